@@ -1,0 +1,1 @@
+//! The kit that vblk functions are written with.

@@ -1,0 +1,1 @@
+//! What vblk needs from an operating system.

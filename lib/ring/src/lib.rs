@@ -1,0 +1,1 @@
+//! Shared-memory rings, their messages and the wake protocol.

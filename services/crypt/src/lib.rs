@@ -1,0 +1,1 @@
+//! The encryption function: LUKS2 and plain AES-XTS.

@@ -1,0 +1,1 @@
+//! The snapshot function: a thin pool of volumes.

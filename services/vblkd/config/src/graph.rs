@@ -1,0 +1,96 @@
+//! A config that has passed every check.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+
+/// The graph that a config describes. All paths are absolute.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// The file that it was read from.
+    pub path: PathBuf,
+    pub run_dir: PathBuf,
+    /// Children come before their parents; otherwise in the order of the file.
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub name: String,
+    pub kind: Kind,
+    /// What it sits on, in the order of `on`.
+    pub on: Vec<Edge>,
+    /// What other nodes use of it: volume and snapshot names (`web`, `web@monday`) for a pool,
+    /// one empty name for a file, mirror or crypt, and nothing for a disk.
+    pub exports: Vec<String>,
+    /// Whether it may write to its children (a file: to its path).
+    pub writes: bool,
+}
+
+/// An index into [`Config::nodes`], and one into that node's [`Node::exports`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Edge {
+    pub node: usize,
+    pub export: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    File(File),
+    Mirror(Mirror),
+    Snap(Snap),
+    Crypt(Crypt),
+    Disk(Disk),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct File {
+    pub path: PathBuf,
+    pub size: Option<u64>,
+    pub direct: bool,
+    /// `format = "raw"` was given, so the content is not second-guessed.
+    pub declared_raw: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mirror {
+    /// Bytes a second.
+    pub resync_rate: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Snap {
+    pub volumes: BTreeMap<String, u64>,
+    pub cluster_size: Option<u32>,
+    pub fail_when_full: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Crypt {
+    pub key_file: PathBuf,
+    /// `format = "plain"`: no header, and the key file is the key.
+    pub plain: bool,
+    pub sector_size: Option<u32>,
+    /// `argon2id`, `argon2i` or `pbkdf2`.
+    pub pbkdf: Option<String>,
+    pub allow_discards: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Disk {
+    pub vhost_user: Option<PathBuf>,
+    pub nbd: Option<Address>,
+    /// The ranges that TCP clients may come from. Loopback, if the config gives none.
+    pub allow: Vec<IpNet>,
+    pub block_size: Option<u32>,
+    pub serial: String,
+    pub queues: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Address {
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+}

@@ -1,0 +1,1 @@
+//! The front ends: vhost-user-blk and NBD.

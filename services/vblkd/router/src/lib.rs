@@ -1,0 +1,1 @@
+//! The logic of the router, free of system calls.
