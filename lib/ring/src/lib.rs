@@ -1,1 +1,15 @@
-//! Shared-memory rings, their messages and the wake protocol.
+//! Shared-memory rings, the messages on them, and the protocol that wakes a sleeping peer.
+
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+
+mod channel;
+mod message;
+mod spin;
+
+pub use channel::{CHANNEL_BYTES, Channel, Entry, Fault, Side};
+pub use message::{
+    Call, Extent, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Outcome, Own, Route, Status, ToFunction,
+    ToRouter,
+};
+pub use spin::Spin;

@@ -1,1 +1,79 @@
-//! The front ends: vhost-user-blk and NBD.
+//! The front ends: what turns a client's protocol into requests for the router.
+//!
+//! A front end serves one endpoint of one disk, inside a router worker. It never blocks, and
+//! nothing that a client sends may panic it or make it grow without bound.
+
+use std::ops::Range;
+
+use vblk_os::{Poller, Ready, Slice};
+use vblk_ring::{Op, Status};
+
+/// What a front end tells its clients about the disk.
+#[derive(Clone, Debug)]
+pub struct Disk {
+    pub name: String,
+    /// A multiple of `block_size`.
+    pub size: u64,
+    pub block_size: u32,
+    /// The unit in which space is allocated and freed below; at least `block_size`.
+    pub granularity: u32,
+    pub read_only: bool,
+    pub serial: String,
+    pub queues: u16,
+}
+
+/// The router checks a request's range, alignment and rights, and fails it if they are wrong.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// Comes back in [`FrontEnd::complete`].
+    pub token: u64,
+    pub op: Op,
+    pub offset: u64,
+    pub len: u64,
+    /// Follow a write with a flush before completing it.
+    pub write_through: bool,
+    /// The client may change the buffers while the request is in flight.
+    pub volatile: bool,
+}
+
+/// The worker, as a front end sees it.
+pub trait Port {
+    /// Starts a request. `data` holds exactly `len` bytes for a read or write and is otherwise
+    /// empty. It is left empty. The completion comes later, never from within this call.
+    fn submit(&mut self, request: Request, data: &mut Vec<Slice>);
+
+    fn poller(&self) -> &Poller;
+
+    /// The poller key whose events reach [`FrontEnd::event`] with this `id`.
+    fn key(&self, id: u32) -> u64;
+}
+
+/// Each turn of a worker calls `event` for what is ready, `poll`, `complete` for what has
+/// finished, and `publish`. Before it sleeps it calls `prepare_to_sleep`, and then `awake`.
+pub trait FrontEnd {
+    /// Notes that a handle is ready. The event may be stale or spurious.
+    fn event(&mut self, id: u32, ready: Ready, port: &mut dyn Port);
+
+    /// Submits a bounded batch of requests. Returns whether it did any work. It is called in a
+    /// tight loop, so without work it makes no system call.
+    fn poll(&mut self, port: &mut dyn Port) -> bool;
+
+    /// `holes` answers [`Op::Holes`]: sorted, merged ranges of the disk that read as zeros.
+    fn complete(&mut self, token: u64, status: Status, holes: &[Range<u64>]);
+
+    /// Tells clients of this turn's completions.
+    fn publish(&mut self, port: &mut dyn Port);
+
+    /// Asks clients for a notification. Returns false if there is work already.
+    fn prepare_to_sleep(&mut self) -> bool;
+
+    /// Tells clients that they are being polled and need not notify.
+    fn awake(&mut self);
+
+    /// Whether a client's requests arrive through the poller, so that a polling worker has to
+    /// ask it on every turn.
+    fn needs_events(&self) -> bool;
+
+    /// Hangs up on every client and leaves the poller. No other call follows.
+    fn close(&mut self, port: &mut dyn Port);
+}

@@ -1,0 +1,5 @@
+//! The Linux side.
+
+mod poll;
+
+pub use poll::{Doorbell, Interest, Poller, Ready};

@@ -1,0 +1,186 @@
+//! Memory that another process, a guest or the kernel may change at any time.
+//!
+//! No Rust reference to its bytes is ever formed: they are copied in and out through raw
+//! pointers, or reached as atomics. A racing peer can make a copy hold garbage, and nothing
+//! worse. Every [`Slice`] keeps its mapping alive, so none can dangle.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::AsFd;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering, compiler_fence};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+struct Mapping(*mut c_void, usize);
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole of a mapping that we made, and its last slice is gone.
+        let _ = unsafe { mm::munmap(self.0, self.1) };
+    }
+}
+
+/// A range of a mapping. Cloning it costs a counter increment.
+///
+/// Methods that take an offset panic if the range is outside the slice. Cut a range that a
+/// peer named with [`Self::get`].
+#[derive(Clone)]
+pub struct Slice {
+    mapping: Rc<Mapping>,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+impl Slice {
+    /// Zeroed, page-aligned private memory. Pages cost nothing until they are touched.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an address that overlaps nothing.
+        let base =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Self::whole(base, len)
+    }
+
+    /// Maps `len` bytes of a file, shared, from the page-aligned `offset`.
+    pub fn map(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an address that overlaps nothing.
+        let base =
+            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
+        Self::whole(base, len)
+    }
+
+    fn whole(base: *mut c_void, len: usize) -> io::Result<Self> {
+        let mapping = Rc::new(Mapping(base, len));
+        let start = NonNull::new(base.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Self { mapping, start, len })
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The first byte, for system calls and for checking alignment.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    #[inline]
+    fn find(&self, offset: usize, len: usize) -> Option<NonNull<u8>> {
+        // SAFETY: the offset is at most `self.len`, so the result is within the mapping.
+        (offset.checked_add(len)? <= self.len).then(|| unsafe { self.start.add(offset) })
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        self.find(offset, len).expect("a range inside the slice").as_ptr()
+    }
+
+    #[inline]
+    pub fn get(&self, offset: usize, len: usize) -> Option<Self> {
+        let start = self.find(offset, len)?;
+        Some(Self { mapping: self.mapping.clone(), start, len })
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        self.get(offset, len).expect("a range inside the slice")
+    }
+
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: `at` checked the source, which no reference such as `into` can overlap.
+        unsafe {
+            ptr::copy_nonoverlapping(self.at(offset, into.len()), into.as_mut_ptr(), into.len())
+        };
+        // Keeps the compiler from reading the source again in place of the checked copy.
+        compiler_fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub fn write(&self, offset: usize, from: &[u8]) {
+        // SAFETY: `at` checked the target, which no reference such as `from` can overlap.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), self.at(offset, from.len()), from.len()) }
+    }
+
+    #[inline]
+    pub fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+        let mut value = T::new_zeroed();
+        self.read(offset, value.as_mut_bytes());
+        value
+    }
+
+    #[inline]
+    pub fn store<T: IntoBytes + Immutable>(&self, offset: usize, value: &T) {
+        self.write(offset, value.as_bytes());
+    }
+
+    /// Copies all of `from` to `offset`.
+    #[inline]
+    pub fn copy_from(&self, offset: usize, from: &Self) {
+        // SAFETY: both ranges are inside live mappings, and `copy` allows overlap.
+        unsafe { ptr::copy(from.as_ptr(), self.at(offset, from.len), from.len) }
+    }
+
+    #[inline]
+    pub fn zero(&self) {
+        // SAFETY: the whole slice is inside a live, writable mapping.
+        unsafe { self.start.write_bytes(0, self.len) }
+    }
+
+    /// The atomic at `offset`, if it is inside the slice and aligned.
+    #[inline]
+    pub fn atomic_u16(&self, offset: usize) -> Option<&AtomicU16> {
+        let at = self.find(offset, size_of::<u16>())?.cast::<AtomicU16>();
+        // SAFETY: in bounds, aligned, alive as long as `self`, and valid whatever its bits.
+        at.is_aligned().then(|| unsafe { at.as_ref() })
+    }
+
+    /// Views the slice as atomic words. Panics unless it is aligned for them.
+    pub fn into_words(self) -> Words {
+        assert!(self.start.cast::<AtomicU64>().is_aligned());
+        Words(self)
+    }
+}
+
+/// The memory of a ring.
+pub struct Words(Slice);
+
+impl AsRef<[AtomicU64]> for Words {
+    #[inline]
+    fn as_ref(&self) -> &[AtomicU64] {
+        let (start, count) = (self.0.as_ptr().cast(), self.0.len / size_of::<AtomicU64>());
+        // SAFETY: in bounds, aligned by `into_words`, alive as long as `self`, and atomics may
+        // be changed by others.
+        unsafe { std::slice::from_raw_parts(start, count) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slice_outlives_its_parent_and_stays_in_bounds() {
+        let part = Slice::anonymous(8192).unwrap().slice(4096, 16);
+        part.store(8, &7u64);
+        assert_eq!(part.load::<[u64; 2]>(0), [0, 7]);
+        assert!(part.get(16, 0).is_some());
+        assert!(part.get(9, 8).is_none());
+        assert!(part.get(usize::MAX, 2).is_none());
+        assert!(part.atomic_u16(1).is_none() && part.atomic_u16(16).is_none());
+    }
+}

@@ -1,0 +1,242 @@
+//! A pair of single-producer, single-consumer rings between two processes.
+//!
+//! The peer may write anything to the shared words at any time. So each side keeps its own
+//! indices in private memory, checks the peer's on every load, and copies an entry out before
+//! anyone looks at it.
+
+use core::fmt;
+use core::sync::atomic::{AtomicU64, Ordering, fence};
+
+/// One cache line of a ring.
+pub type Entry = [u64; LINE];
+
+const LINE: usize = 8;
+const SLOTS: usize = 512;
+const HELLO: u64 = u64::from_le_bytes(*b"vblkrng\x01");
+
+// Each side writes one half: three lines of header, then the entries that it produces.
+const GREETING: usize = 0;
+const PRODUCED: usize = LINE;
+const CONSUMED: usize = LINE + 1;
+const WAKE_ME: usize = 2 * LINE;
+const ENTRIES: usize = 4 * LINE;
+const HALF: usize = ENTRIES + SLOTS * LINE;
+
+const ON_ENTRIES: u64 = 1;
+const ON_SPACE: u64 = 2;
+
+/// How much zeroed shared memory a channel needs.
+pub const CHANNEL_BYTES: usize = 2 * HALF * size_of::<u64>();
+
+#[derive(Clone, Copy, Debug)]
+pub enum Side {
+    Router,
+    Function,
+}
+
+/// The peer broke the protocol. The channel is of no further use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault(pub &'static str);
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl core::error::Error for Fault {}
+
+/// One side's view of both rings.
+pub struct Channel<M> {
+    memory: M,
+    ours: usize,
+    theirs: usize,
+    produced: u64,
+    consumed: u64,
+    published: (u64, u64),
+    peer_produced: u64,
+    peer_consumed: u64,
+}
+
+impl<M: AsRef<[AtomicU64]>> Channel<M> {
+    /// Joins a channel in [`CHANNEL_BYTES`] of memory that started as zeros.
+    pub fn new(memory: M, side: Side) -> Result<Self, Fault> {
+        if memory.as_ref().len() < 2 * HALF {
+            return Err(Fault("the ring's memory is too small"));
+        }
+        let (ours, theirs) = match side {
+            Side::Router => (0, HALF),
+            Side::Function => (HALF, 0),
+        };
+        memory.as_ref()[ours + GREETING].store(HELLO, Ordering::Release);
+        Ok(Self {
+            memory,
+            ours,
+            theirs,
+            produced: 0,
+            consumed: 0,
+            published: (0, 0),
+            peer_produced: 0,
+            peer_consumed: 0,
+        })
+    }
+
+    fn word(&self, index: usize) -> &AtomicU64 {
+        &self.memory.as_ref()[index]
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "only the low bits count")]
+    fn slot(&self, half: usize, index: u64) -> &[AtomicU64] {
+        let start = half + ENTRIES + index as usize % SLOTS * LINE;
+        &self.memory.as_ref()[start..start + LINE]
+    }
+
+    fn is_full(&self, peer_consumed: u64) -> bool {
+        self.produced.wrapping_sub(peer_consumed) >= SLOTS as u64
+    }
+
+    /// Queues an entry, unseen until [`Self::publish`]. Returns false if the ring is full; a
+    /// peer with a wild index just has a full ring.
+    #[must_use]
+    pub fn push(&mut self, entry: &Entry) -> bool {
+        if self.is_full(self.peer_consumed) {
+            self.peer_consumed = self.word(self.theirs + CONSUMED).load(Ordering::Acquire);
+            if self.is_full(self.peer_consumed) {
+                return false;
+            }
+        }
+        for (word, value) in self.slot(self.ours, self.produced).iter().zip(entry) {
+            word.store(*value, Ordering::Relaxed);
+        }
+        self.produced = self.produced.wrapping_add(1);
+        true
+    }
+
+    /// Takes a private copy of the peer's next entry.
+    pub fn pop(&mut self) -> Result<Option<Entry>, Fault> {
+        if self.consumed == self.peer_produced {
+            let produced = self.word(self.theirs + PRODUCED).load(Ordering::Acquire);
+            if produced == self.consumed {
+                return Ok(None);
+            }
+            if self.word(self.theirs + GREETING).load(Ordering::Relaxed) != HELLO {
+                return Err(Fault("the peer speaks another version of the ring protocol"));
+            }
+            if produced.wrapping_sub(self.consumed) > SLOTS as u64 {
+                return Err(Fault("the peer's ring index is out of range"));
+            }
+            self.peer_produced = produced;
+        }
+        let slot = self.slot(self.theirs, self.consumed);
+        let entry = core::array::from_fn(|word| slot[word].load(Ordering::Relaxed));
+        self.consumed = self.consumed.wrapping_add(1);
+        Ok(Some(entry))
+    }
+
+    /// Ends a batch. Returns true if the peer sleeps and its doorbell must be rung.
+    #[must_use]
+    pub fn publish(&mut self) -> bool {
+        let news = (u64::from(self.produced != self.published.0) * ON_ENTRIES)
+            | (u64::from(self.consumed != self.published.1) * ON_SPACE);
+        if news == 0 {
+            return false;
+        }
+        self.published = (self.produced, self.consumed);
+        self.word(self.ours + PRODUCED).store(self.produced, Ordering::Release);
+        self.word(self.ours + CONSUMED).store(self.consumed, Ordering::Release);
+        // Pairs with the fence in `prepare_to_sleep`: either the peer sees these indices, or
+        // we see its flag.
+        fence(Ordering::SeqCst);
+        let flag = self.word(self.theirs + WAKE_ME);
+        // Clearing the flag spares a doorbell per batch while the peer is on its way up.
+        flag.load(Ordering::Relaxed) & news != 0 && flag.swap(0, Ordering::Relaxed) != 0
+    }
+
+    /// Asks to be woken for entries and, if `needs_space`, for room to push. Returns false if
+    /// there is work already. Call [`Self::awake`] afterwards either way.
+    #[must_use]
+    pub fn prepare_to_sleep(&mut self, needs_space: bool) -> bool {
+        let reasons = ON_ENTRIES | (u64::from(needs_space) * ON_SPACE);
+        self.word(self.ours + WAKE_ME).store(reasons, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        let produced = self.word(self.theirs + PRODUCED).load(Ordering::Relaxed);
+        let consumed = self.word(self.theirs + CONSUMED).load(Ordering::Relaxed);
+        produced == self.consumed && (!needs_space || self.is_full(consumed))
+    }
+
+    /// Tells the peer that no doorbell is needed.
+    pub fn awake(&mut self) {
+        self.word(self.ours + WAKE_ME).store(0, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::mpsc::{Receiver, Sender, channel};
+    use std::time::Duration;
+
+    use super::*;
+
+    type End = Channel<Arc<[AtomicU64]>>;
+
+    fn pair() -> (End, End) {
+        let memory: Arc<[AtomicU64]> = (0..2 * HALF).map(|_| AtomicU64::new(0)).collect();
+        let end = |side| Channel::new(memory.clone(), side).unwrap();
+        (end(Side::Router), end(Side::Function))
+    }
+
+    #[test]
+    fn only_a_sleeping_peer_is_woken_and_only_once() {
+        let (mut router, mut function) = pair();
+        assert!(router.push(&[1; 8]));
+        assert_eq!(function.pop(), Ok(None), "unpublished");
+        assert!(!router.publish());
+        assert!(!function.prepare_to_sleep(false), "an entry waits");
+        assert_eq!(function.pop(), Ok(Some([1; 8])));
+        assert!(function.prepare_to_sleep(false));
+        assert!(router.push(&[2; 8]) && router.publish());
+        assert!(router.push(&[3; 8]) && !router.publish());
+    }
+
+    #[test]
+    fn wild_index_and_wrong_version_are_faults() {
+        for (word, value) in [(PRODUCED, SLOTS as u64 + 1), (GREETING, HELLO + 1)] {
+            let (mut router, mut function) = pair();
+            assert!(function.push(&[0; 8]) && !function.publish());
+            router.word(HALF + word).store(value, Ordering::Relaxed);
+            assert!(router.pop().is_err());
+        }
+    }
+
+    #[test]
+    fn no_wake_up_is_lost_between_threads() {
+        const COUNT: u64 = 200_000;
+        fn run(mut end: End, ring: &Sender<()>, bell: &Receiver<()>) {
+            let (mut sent, mut received) = (0, 0);
+            while sent < COUNT || received < COUNT {
+                while sent < COUNT && end.push(&[sent; 8]) {
+                    sent += 1;
+                }
+                while let Some(entry) = end.pop().unwrap() {
+                    assert_eq!(entry, [received; 8]);
+                    received += 1;
+                }
+                if end.publish() {
+                    let _ = ring.send(());
+                }
+                if (sent < COUNT || received < COUNT) && end.prepare_to_sleep(sent < COUNT) {
+                    bell.recv_timeout(Duration::from_secs(60)).unwrap();
+                }
+                end.awake();
+            }
+        }
+        let (router, function) = pair();
+        let ((to_router, router_bell), (to_function, function_bell)) = (channel(), channel());
+        let keep_open = (to_router.clone(), to_function.clone());
+        let peer = std::thread::spawn(move || run(function, &to_router, &function_bell));
+        run(router, &to_function, &router_bell);
+        peer.join().unwrap();
+        drop(keep_open);
+    }
+}

@@ -1,0 +1,482 @@
+//! What the router and a function say to each other, and how it is laid out in an [`Entry`].
+//!
+//! Decoding checks only the form of a message. Whether the sender may say it is for the
+//! receiver to judge.
+
+use core::fmt;
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use crate::{Entry, Fault};
+
+/// The most children that one route can name.
+pub const MAX_LEGS: usize = 4;
+/// The most requests and revokes of its own that a function may have unanswered.
+pub const MAX_OWN: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Read,
+    Write,
+    /// Makes every completed write durable. Has no range.
+    Flush,
+    /// The range may read as anything that was ever written to it, or as zeros, afterwards.
+    Discard,
+    /// Writes zeros, and keeps the space.
+    Zero,
+    /// Writes zeros, and may give the space back.
+    Unmap,
+    /// Lists the ranges that read as zeros. Routed like a read.
+    Holes,
+    /// Succeeds if the range provably holds nobody's data. Routed like a read.
+    IsBlank,
+    /// Succeeds if the range provably reads as zeros. Routed like a read.
+    IsZero,
+}
+
+impl Op {
+    const ALL: [Self; 9] = [
+        Self::Read,
+        Self::Write,
+        Self::Flush,
+        Self::Discard,
+        Self::Zero,
+        Self::Unmap,
+        Self::Holes,
+        Self::IsBlank,
+        Self::IsZero,
+    ];
+
+    /// Whether it changes what is stored.
+    pub fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::Discard | Self::Zero | Self::Unmap)
+    }
+
+    /// Whether it comes with a buffer.
+    pub fn has_data(self) -> bool {
+        matches!(self, Self::Read | Self::Write)
+    }
+
+    /// Whether it only asks about a range, so that its failure is an answer and no fault.
+    pub fn is_query(self) -> bool {
+        matches!(self, Self::Holes | Self::IsBlank | Self::IsZero)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Status {
+    #[default]
+    Ok,
+    Io,
+    NoSpace,
+    /// Out of range or misaligned.
+    Invalid,
+    ReadOnly,
+    /// The answer "no" to [`Op::IsBlank`] or [`Op::IsZero`].
+    HasData,
+}
+
+impl Status {
+    const ALL: [Self; 6] =
+        [Self::Ok, Self::Io, Self::NoSpace, Self::Invalid, Self::ReadOnly, Self::HasData];
+
+    pub fn result(self) -> Result<(), Self> {
+        if self == Self::Ok { Ok(()) } else { Err(self) }
+    }
+
+    /// The first of two statuses that is not `Ok`.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        if self == Self::Ok { other } else { self }
+    }
+}
+
+impl From<Result<(), Status>> for Status {
+    fn from(result: Result<(), Status>) -> Self {
+        result.err().unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ok => "no error",
+            Self::Io => "I/O error",
+            Self::NoSpace => "out of space",
+            Self::Invalid => "out of range or misaligned",
+            Self::ReadOnly => "read-only",
+            Self::HasData => "holds data",
+        })
+    }
+}
+
+impl core::error::Error for Status {}
+
+/// A range of bytes in one of a node's exports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    pub export: u16,
+    pub offset: u64,
+    pub len: u64,
+}
+
+impl Extent {
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.len)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.export == other.export && self.offset < other.end() && other.offset < self.end()
+    }
+}
+
+/// A child, by its position in `on`, and where in it the routed range starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Leg {
+    pub child: u8,
+    pub offset: u64,
+}
+
+/// Up to [`MAX_LEGS`] legs. With none, a read returns zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Legs {
+    // Two arrays, not one of `Leg`, so that a lease takes 40 bytes and not 72.
+    offsets: [u64; MAX_LEGS],
+    children: [u8; MAX_LEGS],
+    count: u8,
+}
+
+impl Legs {
+    pub fn one(child: u8, offset: u64) -> Self {
+        Self::from_iter([Leg { child, offset }])
+    }
+
+    pub fn len(&self) -> usize {
+        self.count.into()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Leg> + '_ {
+        let legs = self.children.iter().zip(self.offsets).take(self.len());
+        legs.map(|(&child, offset)| Leg { child, offset })
+    }
+
+    /// The same legs with `by` added to each offset, wrapping.
+    #[must_use]
+    pub fn shifted(mut self, by: u64) -> Self {
+        for offset in self.offsets.iter_mut().take(self.count.into()) {
+            *offset = offset.wrapping_add(by);
+        }
+        self
+    }
+}
+
+impl FromIterator<Leg> for Legs {
+    /// Panics if there are more than [`MAX_LEGS`].
+    fn from_iter<I: IntoIterator<Item = Leg>>(iter: I) -> Self {
+        let mut legs = Self::default();
+        for leg in iter {
+            let index = legs.len();
+            (legs.children[index], legs.offsets[index]) = (leg.child, leg.offset);
+            legs.count += 1;
+        }
+        legs
+    }
+}
+
+/// How each leg of a route ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Outcome {
+    children: [u8; MAX_LEGS],
+    statuses: [Status; MAX_LEGS],
+    count: u8,
+}
+
+impl Outcome {
+    pub fn new(legs: &Legs) -> Self {
+        Self { children: legs.children, count: legs.count, ..Self::default() }
+    }
+
+    /// Records the status of the leg at this position in the route.
+    pub fn set(&mut self, leg: usize, status: Status) {
+        self.statuses[leg] = status;
+    }
+
+    /// Each child with its status.
+    pub fn iter(&self) -> impl Iterator<Item = (u8, Status)> + '_ {
+        let legs = self.children.into_iter().zip(self.statuses);
+        legs.take(self.count.into())
+    }
+
+    /// The first error, if any.
+    pub fn status(&self) -> Status {
+        self.statuses.into_iter().fold(Status::Ok, Status::and)
+    }
+}
+
+/// A request that the router could not finish without the function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub tag: u32,
+    pub op: Op,
+    pub extent: Extent,
+    /// For a function that changes data: the request's offset in both of its pools.
+    pub buffer: u32,
+    /// Set if the request has been below: a leg failed, or a read is to be decoded.
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    pub legs: Legs,
+    /// Send a discard on as [`Op::Unmap`], so that its result is the same on every leg.
+    pub as_zeros: bool,
+    /// Send [`ToFunction::Routed`] with this ticket when the legs finish, and await an answer.
+    pub resume: Option<u32>,
+}
+
+/// A request of the function's own to one of its children.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Own {
+    pub ticket: u32,
+    pub op: Op,
+    pub leg: Leg,
+    pub len: u64,
+    /// The data's offset in the function's own pool.
+    pub buffer: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToFunction {
+    Call(Call),
+    Routed {
+        ticket: u32,
+        outcome: Outcome,
+    },
+    /// An own request or a revoke has finished.
+    Done {
+        ticket: u32,
+        status: Status,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToRouter {
+    Answer {
+        tag: u32,
+        status: Status,
+    },
+    Route {
+        tag: u32,
+        route: Route,
+    },
+    /// Sends the extent's writes, or else its reads, to these legs from now on.
+    Lease {
+        extent: Extent,
+        writes: bool,
+        legs: Legs,
+    },
+    /// Drops the extent's leases, and finishes when all that was routed there has.
+    Revoke {
+        ticket: u32,
+        extent: Extent,
+        writes_only: bool,
+    },
+    Own(Own),
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Wire {
+    kind: u8,
+    /// An [`Op`] or a [`Status`], as an index into its `ALL`.
+    code: u8,
+    flags: u8,
+    count: u8,
+    tag: u32,
+    children: [u8; MAX_LEGS],
+    export: u16,
+    reserved: u16,
+    offset: u64,
+    len: u64,
+    /// The legs' offsets. Towards a function, and for an own request, a buffer and statuses.
+    words: [u64; MAX_LEGS],
+}
+
+const BAD: Fault = Fault("a ring entry is malformed");
+
+fn listed<T: Copy>(all: &[T], index: impl TryInto<usize>) -> Result<T, Fault> {
+    let index = index.try_into().map_err(|_| BAD)?;
+    all.get(index).copied().ok_or(BAD)
+}
+
+impl Wire {
+    fn new(kind: u8, code: u8, tag: u32) -> Self {
+        Self { kind, code, tag, ..Self::new_zeroed() }
+    }
+
+    fn with_extent(self, extent: Extent) -> Self {
+        let Extent { export, offset, len } = extent;
+        Self { export, offset, len, ..self }
+    }
+
+    fn extent(&self) -> Extent {
+        Extent { export: self.export, offset: self.offset, len: self.len }
+    }
+
+    fn with_legs(self, legs: Legs) -> Self {
+        Self { count: legs.count, children: legs.children, words: legs.offsets, ..self }
+    }
+
+    fn legs(&self) -> Result<Legs, Fault> {
+        let children = self.children.get(..self.count.into()).ok_or(BAD)?;
+        let legs = children.iter().zip(self.words);
+        Ok(legs.map(|(&child, offset)| Leg { child, offset }).collect())
+    }
+
+    fn with_outcome(mut self, outcome: Outcome) -> Self {
+        self.words[2] = u32::from_le_bytes(outcome.statuses.map(|status| status as u8)).into();
+        Self { count: outcome.count, children: outcome.children, ..self }
+    }
+
+    fn outcome(&self) -> Result<Outcome, Fault> {
+        let mut outcome = Outcome::new(&self.legs()?);
+        for (leg, code) in self.words[2].to_le_bytes()[..outcome.count.into()].iter().enumerate() {
+            outcome.set(leg, listed(&Status::ALL, *code)?);
+        }
+        Ok(outcome)
+    }
+
+    fn with_buffer(mut self, buffer: u32) -> Self {
+        self.words[1] = buffer.into();
+        self
+    }
+
+    fn buffer(&self) -> Result<u32, Fault> {
+        self.words[1].try_into().map_err(|_| BAD)
+    }
+
+    fn with_flag(mut self, bit: u8, set: bool) -> Self {
+        self.flags |= u8::from(set) << bit;
+        self
+    }
+
+    fn flag(&self, bit: u8) -> bool {
+        self.flags >> bit & 1 != 0
+    }
+}
+
+impl ToFunction {
+    pub fn encode(&self) -> Entry {
+        let wire = match *self {
+            Self::Call(call) => Wire::new(1, call.op as u8, call.tag)
+                .with_extent(call.extent)
+                .with_buffer(call.buffer)
+                .with_flag(0, call.outcome.is_some())
+                .with_outcome(call.outcome.unwrap_or_default()),
+            Self::Routed { ticket, outcome } => Wire::new(2, 0, ticket).with_outcome(outcome),
+            Self::Done { ticket, status } => Wire::new(3, status as u8, ticket),
+        };
+        transmute!(wire)
+    }
+
+    pub fn decode(entry: Entry) -> Result<Self, Fault> {
+        let wire: Wire = transmute!(entry);
+        Ok(match wire.kind {
+            1 => Self::Call(Call {
+                tag: wire.tag,
+                op: listed(&Op::ALL, wire.code)?,
+                extent: wire.extent(),
+                buffer: wire.buffer()?,
+                outcome: wire.flag(0).then(|| wire.outcome()).transpose()?,
+            }),
+            2 => Self::Routed { ticket: wire.tag, outcome: wire.outcome()? },
+            3 => Self::Done { ticket: wire.tag, status: listed(&Status::ALL, wire.code)? },
+            _ => return Err(BAD),
+        })
+    }
+}
+
+impl ToRouter {
+    pub fn encode(&self) -> Entry {
+        let wire = match *self {
+            Self::Answer { tag, status } => Wire::new(16, status as u8, tag),
+            Self::Route { tag, route } => {
+                Wire { offset: route.resume.unwrap_or(0).into(), ..Wire::new(17, 0, tag) }
+                    .with_legs(route.legs)
+                    .with_flag(0, route.as_zeros)
+                    .with_flag(1, route.resume.is_some())
+            }
+            Self::Lease { extent, writes, legs } => {
+                Wire::new(18, 0, 0).with_extent(extent).with_legs(legs).with_flag(0, writes)
+            }
+            Self::Revoke { ticket, extent, writes_only } => {
+                Wire::new(19, 0, ticket).with_extent(extent).with_flag(0, writes_only)
+            }
+            Self::Own(own) => Wire { len: own.len, ..Wire::new(20, own.op as u8, own.ticket) }
+                .with_legs(Legs::from_iter([own.leg]))
+                .with_buffer(own.buffer),
+        };
+        transmute!(wire)
+    }
+
+    pub fn decode(entry: Entry) -> Result<Self, Fault> {
+        let wire: Wire = transmute!(entry);
+        let (tag, extent) = (wire.tag, wire.extent());
+        Ok(match wire.kind {
+            16 => Self::Answer { tag, status: listed(&Status::ALL, wire.code)? },
+            17 => {
+                let ticket = wire.offset.try_into().map_err(|_| BAD)?;
+                let resume = wire.flag(1).then_some(ticket);
+                let route = Route { legs: wire.legs()?, as_zeros: wire.flag(0), resume };
+                Self::Route { tag, route }
+            }
+            18 => Self::Lease { extent, writes: wire.flag(0), legs: wire.legs()? },
+            19 => Self::Revoke { ticket: tag, extent, writes_only: wire.flag(0) },
+            20 => Self::Own(Own {
+                ticket: tag,
+                op: listed(&Op::ALL, wire.code)?,
+                leg: wire.legs()?.iter().next().ok_or(BAD)?,
+                len: wire.len,
+                buffer: wire.buffer()?,
+            }),
+            _ => return Err(BAD),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn codes_are_positions_in_the_lists() {
+        assert!(Op::ALL.iter().zip(0..).all(|(op, code)| *op as u8 == code));
+        assert!(Status::ALL.iter().zip(0..).all(|(status, code)| *status as u8 == code));
+    }
+
+    #[test]
+    fn any_entry_is_refused_or_survives_a_round_trip() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut decoded = 0;
+        for _ in 0..200_000 {
+            let mut bytes = [0u8; 64];
+            bytes[0] = rng.u8(..22);
+            for _ in 0..8 {
+                bytes[rng.usize(1..64)] = rng.u8(..) >> rng.u8(..8);
+            }
+            if let Ok(message) = ToRouter::decode(transmute!(bytes)) {
+                assert_eq!(ToRouter::decode(message.encode()), Ok(message));
+                decoded += 1;
+            }
+            if let Ok(message) = ToFunction::decode(transmute!(bytes)) {
+                assert_eq!(ToFunction::decode(message.encode()), Ok(message));
+                decoded += 1;
+            }
+        }
+        assert!(decoded > 10_000, "{decoded}");
+    }
+}
