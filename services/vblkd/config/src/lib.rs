@@ -1,1 +1,28 @@
 //! Reads and validates a vblk config.
+//!
+//! [`Config::load`] returns a graph that has passed every check that needs no disk, or an
+//! [`Error`] that shows the line and the fix. `load.rs` lists the steps, and `docs/config.md` the
+//! rules.
+
+#![forbid(unsafe_code)]
+
+mod claims;
+mod error;
+mod graph;
+mod kinds;
+mod link;
+mod load;
+mod lookup;
+mod name;
+mod net;
+mod paths;
+mod size;
+mod source;
+mod table;
+mod writers;
+
+pub use error::Error;
+pub use graph::{Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Snap};
+pub use load::run_dir_of;
+pub use name::check_name;
+pub use size::{format_size, parse_size};

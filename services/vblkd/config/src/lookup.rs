@@ -1,0 +1,39 @@
+//! Questions that a loaded config answers.
+
+use std::path::PathBuf;
+
+use crate::graph::{Config, Edge, Kind};
+use crate::paths::CONTROL_SOCKET;
+
+impl Config {
+    /// The index in [`Config::nodes`] of the node with this name.
+    pub fn find(&self, name: &str) -> Option<usize> {
+        self.nodes.iter().position(|node| node.name == name)
+    }
+
+    /// An edge as `on` spells it: `safe`, `pool/web` or `pool/web@monday`.
+    pub fn edge_name(&self, edge: Edge) -> String {
+        let node = &self.nodes[edge.node];
+        match &*node.exports[edge.export] {
+            "" => node.name.clone(),
+            export => format!("{}/{export}", node.name),
+        }
+    }
+
+    pub fn control_socket(&self) -> PathBuf {
+        self.run_dir.join(CONTROL_SOCKET)
+    }
+}
+
+impl Kind {
+    /// The `KIND` of `[KIND.NAME]`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::File(_) => "file",
+            Self::Mirror(_) => "mirror",
+            Self::Snap(_) => "snap",
+            Self::Crypt(_) => "crypt",
+            Self::Disk(_) => "disk",
+        }
+    }
+}

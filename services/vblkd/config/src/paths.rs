@@ -1,0 +1,100 @@
+//! Makes a config's paths absolute, and finds its run directory.
+//!
+//! Links in the config's folder are resolved, so that every way to name a config finds the same
+//! stack. Links in the paths that it gives are kept: `/dev/disk/by-id/...` must stay what it is.
+
+use std::io;
+use std::path::{self, Component, Path, PathBuf};
+
+use crate::error::{Fault, quote};
+use crate::table::Entry;
+
+pub(crate) const CONTROL_SOCKET: &str = "control.sock";
+
+/// `sun_path` has 108 bytes, and C clients need one for the NUL.
+const MAX_SOCKET_BYTES: usize = 107;
+const MAX_PATH_BYTES: usize = 4095;
+
+/// Where a config is.
+pub(crate) struct Home {
+    pub config: PathBuf,
+    folder: PathBuf,
+}
+
+impl Home {
+    pub fn of(config: &Path) -> io::Result<Self> {
+        let config = path::absolute(config)?;
+        let folder = config.parent().unwrap_or(&config).canonicalize()?;
+        Ok(Self { config: folder.join(config.file_name().unwrap_or_default()), folder })
+    }
+
+    pub fn path(&self, entry: &Entry) -> Result<PathBuf, Fault> {
+        let text = entry.string()?;
+        if text.trim().is_empty() {
+            return Err(entry.must_be("a path, and this is empty"));
+        }
+        if text.len() > MAX_PATH_BYTES {
+            return Err(entry.must_be(&format!("a path of at most {MAX_PATH_BYTES} bytes")));
+        }
+        if text.contains(char::is_control) {
+            return Err(entry
+                .fault(format!("the path {} has a control character", quote(text)))
+                .help("a backslash starts an escape; separate folders with `/`"));
+        }
+        if text == "~" || text.starts_with("~/") {
+            return Err(entry.fault("`~` is not expanded in a config").help("write the full path"));
+        }
+        // The folder holds no links, so a leading `..` can be taken off it.
+        let mut base = self.folder.clone();
+        let mut parts = Path::new(text).components().filter(|&c| c != Component::CurDir).peekable();
+        while parts.next_if_eq(&Component::ParentDir).is_some() {
+            base.pop();
+        }
+        base.extend(parts);
+        Ok(base)
+    }
+
+    pub fn socket(&self, entry: &Entry) -> Result<PathBuf, Fault> {
+        let path = self.path(entry)?;
+        match too_long_for_a_socket(&path) {
+            None => Ok(path),
+            Some(message) => Err(entry.fault(message).help(format!(
+                "give `{}` a shorter, absolute path, or move the config to a shorter one",
+                entry.key
+            ))),
+        }
+    }
+
+    pub fn run_dir(&self, entry: Option<&Entry>) -> Result<PathBuf, Fault> {
+        if let Some(entry) = entry {
+            return self.path(entry);
+        }
+        let stem = self.config.file_stem().unwrap_or_default();
+        let etc = Path::new("/etc").canonicalize();
+        Ok(if etc.is_ok_and(|etc| self.folder.starts_with(etc)) {
+            Path::new("/run/vblk").join(stem)
+        } else {
+            self.folder.join(format!(".{}.run", stem.display()))
+        })
+    }
+}
+
+pub(crate) fn too_long_for_a_socket(path: &Path) -> Option<String> {
+    let length = path.as_os_str().len();
+    (length > MAX_SOCKET_BYTES).then(|| {
+        let path = quote(&path.to_string_lossy());
+        format!("the socket path {path} is {length} bytes long; the limit is {MAX_SOCKET_BYTES}")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn config_in_etc_runs_under_run() {
+        let run_dir = |path| Home::of(Path::new(path)).unwrap().run_dir(None).unwrap();
+        assert_eq!(run_dir("/etc/vblk.toml"), Path::new("/run/vblk/vblk"));
+        assert_eq!(run_dir("/etc/../lab.toml"), Path::new("/.lab.run"));
+    }
+}
