@@ -1,0 +1,122 @@
+//! One copy of a LUKS2 header: a binary block, then JSON, under one checksum.
+//!
+//! The layout is the "Binary Header" of the LUKS2 On-Disk Format Specification. The second copy
+//! directly follows the first, so its offset equals the size of either.
+
+use zerocopy::big_endian::{U16, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{BLOCK, Hash};
+
+/// LUKS1 has the same magic, and its version in the same place.
+const PRIMARY_MAGIC: [u8; 6] = *b"LUKS\xba\xbe";
+const SECONDARY_MAGIC: [u8; 6] = *b"SKUL\xba\xbe";
+
+/// The sizes that a copy may have, which also bound the JSON.
+pub const SIZES: [usize; 9] =
+    [16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20];
+
+#[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct BinaryHeader {
+    magic: [u8; 6],
+    pub version: U16,
+    size: U64,
+    pub seqid: U64,
+    label: [u8; 48],
+    checksum_hash: [u8; 32],
+    salt: [u8; 64],
+    uuid: [u8; 40],
+    subsystem: [u8; 48],
+    offset: U64,
+    reserved: [u8; 184],
+    checksum: [u8; 64],
+    padding: [u8; 7 * 512],
+}
+
+const _: () = assert!(size_of::<BinaryHeader>() == BLOCK);
+
+impl BinaryHeader {
+    /// Whether this has the magic of a copy that lies at `offset`.
+    pub fn has_magic(&self, offset: u64) -> bool {
+        self.magic == magic_at(offset)
+    }
+
+    /// The size of the whole copy, if this block is plausible at `offset`.
+    pub fn copy_size(&self, offset: u64) -> Result<usize, String> {
+        if self.version != 2 {
+            return Err(format!("unknown version {}", self.version));
+        }
+        if self.offset != offset {
+            return Err(format!("it belongs at offset {}", self.offset));
+        }
+        SIZES
+            .into_iter()
+            .find(|&size| self.size == size as u64 && (offset == 0 || self.size == offset))
+            .ok_or_else(|| format!("impossible size {}", self.size))
+    }
+
+    /// Checks the checksum, and returns the text in `json_area`.
+    pub fn verify<'a>(&self, json_area: &'a [u8]) -> Result<&'a [u8], String> {
+        let name = String::from_utf8_lossy(until_nul(&self.checksum_hash));
+        let hash = Hash::from_name(&name).map_err(|error| error.to_string())?;
+        let length = hash.output_size();
+        if self.compute_checksum(hash, json_area)[..length] != self.checksum[..length] {
+            return Err("wrong checksum".into());
+        }
+        Ok(until_nul(json_area))
+    }
+
+    pub fn uuid(&self) -> String {
+        until_nul(&self.uuid).escape_ascii().to_string()
+    }
+
+    fn compute_checksum(&self, hash: Hash, json_area: &[u8]) -> [u8; 64] {
+        let mut blank = self.clone();
+        blank.checksum = [0; 64];
+        hash.digest(&[blank.as_bytes(), json_area])
+    }
+}
+
+/// What both copies of a header have in common.
+pub struct Contents<'a> {
+    pub size: usize,
+    pub seqid: u64,
+    pub uuid: &'a str,
+    pub json: &'a [u8],
+}
+
+impl Contents<'_> {
+    /// The copy that lies at `offset`.
+    pub fn encode(&self, offset: u64, mut random: impl FnMut(&mut [u8])) -> Vec<u8> {
+        assert!(BLOCK + self.json.len() < self.size, "the JSON does not fit");
+        let hash = Hash::Sha256;
+        let mut copy = vec![0; self.size];
+        let (block, json_area) = copy.split_at_mut(BLOCK);
+        json_area[..self.json.len()].copy_from_slice(self.json);
+
+        let mut header = BinaryHeader::new_zeroed();
+        header.magic = magic_at(offset);
+        header.version = 2.into();
+        header.size = (self.size as u64).into();
+        header.seqid = self.seqid.into();
+        header.offset = offset.into();
+        header.checksum_hash[..hash.name().len()].copy_from_slice(hash.name().as_bytes());
+        header.uuid[..self.uuid.len()].copy_from_slice(self.uuid.as_bytes());
+        random(&mut header.salt);
+        header.checksum = header.compute_checksum(hash, json_area);
+        block.copy_from_slice(header.as_bytes());
+        copy
+    }
+}
+
+fn magic_at(offset: u64) -> [u8; 6] {
+    match offset {
+        0 => PRIMARY_MAGIC,
+        _ => SECONDARY_MAGIC,
+    }
+}
+
+fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}

@@ -1,0 +1,49 @@
+//! Why a LUKS device does not open. Text from a header is escaped and cut short before it gets
+//! into a message, since messages end up on terminals.
+
+use crate::xts::KeyError;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// Every key slot was tried.
+    #[error("the passphrase opens no key slot")]
+    WrongKey,
+    /// The passphrase may belong to this slot, so it is not known to be wrong.
+    #[error("key slot {slot} cannot be tried, and the passphrase opens no other: {cause}")]
+    UnusableSlot { slot: u8, cause: Box<Error> },
+    #[error("the LUKS2 header has no key slot in use")]
+    NoKeySlot,
+    #[error("the volume key does not belong to this LUKS2 header")]
+    WrongVolumeKey,
+    #[error("LUKS1 is not supported (`cryptsetup convert --type luks2` converts it)")]
+    Luks1,
+    #[error("a re-encryption is unfinished (`cryptsetup reencrypt --resume-only` finishes it)")]
+    Reencrypting,
+    #[error("{0} is not supported")]
+    Unsupported(String),
+    #[error("neither copy of the LUKS2 header is valid (first: {primary}; second: {secondary})")]
+    Damaged { primary: String, secondary: String },
+    #[error("invalid LUKS2 header: {0}")]
+    Invalid(String),
+    #[error("cannot read {length} bytes of the LUKS header at offset {offset}: {cause}")]
+    Read { offset: u64, length: usize, cause: String },
+    #[error("cannot allocate the {kib} KiB that Argon2 needs")]
+    OutOfMemory { kib: u32 },
+    #[error(transparent)]
+    Key(#[from] KeyError),
+}
+
+impl Error {
+    pub(super) fn invalid(problem: impl Into<String>) -> Error {
+        Error::Invalid(problem.into())
+    }
+
+    /// Refuses something by the name that the header gives it.
+    pub(super) fn unsupported(what: &str, name: &str) -> Error {
+        Error::Unsupported(format!("{what} {:?}", shorten(name)))
+    }
+}
+
+pub(super) fn shorten(text: &str) -> String {
+    text.chars().take(120).collect()
+}

@@ -1,0 +1,113 @@
+//! Turns a passphrase into a key, slowly.
+//!
+//! Costs come from untrusted headers, so they are checked before any work. The limits on time
+//! are ten or more times what cryptsetup chooses for its usual two seconds.
+
+use std::str::FromStr;
+
+use argon2::{Algorithm, Argon2, Block, Params, Version};
+use zeroize::Zeroizing;
+
+use super::{Error, Hash};
+
+const MAX_ITERATIONS: u32 = 200_000_000;
+/// 4 GiB, which is also cryptsetup's limit.
+const MAX_MEMORY_KIB: u32 = 4 << 20;
+/// Memory times passes, which is what Argon2's running time follows: 128 GiB.
+const MAX_WORK_KIB: u64 = 128 << 20;
+const MAX_LANES: u32 = 64;
+
+/// A passphrase hash and its cost.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pbkdf {
+    Argon2id(Argon2Cost),
+    Argon2i(Argon2Cost),
+    Pbkdf2 { hash: Hash, iterations: u32 },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Argon2Cost {
+    /// At least 8 for each lane.
+    pub memory_kib: u32,
+    pub passes: u32,
+    /// They are computed in turn here; cryptsetup gives each a thread.
+    pub lanes: u32,
+}
+
+impl Default for Argon2Cost {
+    fn default() -> Self {
+        Argon2Cost { memory_kib: 256 << 10, passes: 4, lanes: 4 }
+    }
+}
+
+impl Default for Pbkdf {
+    fn default() -> Self {
+        Pbkdf::Argon2id(Argon2Cost::default())
+    }
+}
+
+impl FromStr for Pbkdf {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Pbkdf, Error> {
+        match name {
+            "argon2id" => Ok(Pbkdf::Argon2id(Argon2Cost::default())),
+            "argon2i" => Ok(Pbkdf::Argon2i(Argon2Cost::default())),
+            "pbkdf2" => Ok(Pbkdf::Pbkdf2 { hash: Hash::Sha256, iterations: 2_000_000 }),
+            _ => Err(Error::unsupported("PBKDF", name)),
+        }
+    }
+}
+
+impl Pbkdf {
+    pub(super) fn derive(
+        self,
+        secret: &[u8],
+        salt: &[u8],
+        length: usize,
+    ) -> Result<Zeroizing<Vec<u8>>, Error> {
+        let mut key = Zeroizing::new(vec![0; length]);
+        match self {
+            Pbkdf::Argon2id(cost) => argon2(Algorithm::Argon2id, cost, secret, salt, &mut key)?,
+            Pbkdf::Argon2i(cost) => argon2(Algorithm::Argon2i, cost, secret, salt, &mut key)?,
+            Pbkdf::Pbkdf2 { hash, iterations } => {
+                check_cost("PBKDF2 iterations", iterations, MAX_ITERATIONS)?;
+                hash.pbkdf2(secret, salt, iterations, &mut key);
+            }
+        }
+        Ok(key)
+    }
+}
+
+fn check_cost(what: &str, cost: impl Into<u64>, limit: impl Into<u64>) -> Result<(), Error> {
+    let (cost, limit) = (cost.into(), limit.into());
+    if (1..=limit).contains(&cost) {
+        return Ok(());
+    }
+    let refused = format!("a cost of {cost} {what} (outside 1 to {limit})");
+    Err(Error::Unsupported(refused))
+}
+
+fn argon2(
+    algorithm: Algorithm,
+    cost: Argon2Cost,
+    secret: &[u8],
+    salt: &[u8],
+    key: &mut [u8],
+) -> Result<(), Error> {
+    let kib = cost.memory_kib;
+    let work = u64::from(kib) * u64::from(cost.passes);
+    check_cost("KiB of Argon2 memory", kib, MAX_MEMORY_KIB)?;
+    check_cost("KiB over all Argon2 passes", work, MAX_WORK_KIB)?;
+    check_cost("Argon2 lanes", cost.lanes, MAX_LANES)?;
+    let refused = |cause| Error::Unsupported(format!("this Argon2 setting ({cause})"));
+    let params = Params::new(kib, cost.passes, cost.lanes, None).map_err(refused)?;
+
+    // The key can be computed from the last blocks, so they are as secret as it is.
+    let mut memory = Zeroizing::new(Vec::new());
+    memory.try_reserve_exact(params.block_count()).map_err(|_| Error::OutOfMemory { kib })?;
+    memory.resize(params.block_count(), Block::default());
+    Argon2::new(algorithm, Version::V0x13, params)
+        .hash_password_into_with_memory(secret, salt, key, memory.as_mut_slice())
+        .map_err(refused)
+}
