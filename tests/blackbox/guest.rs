@@ -1,0 +1,100 @@
+//! A real Linux guest on the full stack, over vhost-user-blk. Its scripts are in `guest/`.
+
+use vblk_testkit::{Guest, Machine, Stack};
+
+use crate::{FULL_STACK, up};
+
+const SNAPSHOT_DISK: &str = r#"
+[crypt.then]
+on = "pool/web@t"
+key_file = "web.key"
+
+[disk.past]
+on = "then"
+nbd = "past.nbd"
+read_only = true
+"#;
+
+fn boot(stack: &Stack, machine: Machine) -> Guest {
+    Machine { disks: &[&stack.path("web.vhost")], ..machine }.boot()
+}
+
+fn on_ext4(script: &str) -> Machine<'_> {
+    Machine { script, modules: &["ext4"], ..Machine::default() }
+}
+
+#[test]
+#[ignore = "needs QEMU, a guest kernel, nbdcopy and e2fsprogs"]
+fn ext4_survives_a_snapshot_under_load_and_a_restart() {
+    let mut stack = up(FULL_STACK);
+    let script = concat!(include_str!("guest/probe.sh"), include_str!("guest/fill.sh"));
+    let machine = Machine { programs: &["mke2fs"], queue_size: 1024, ..on_ext4(script) };
+    let mut guest = boot(&stack, machine);
+    assert_eq!(guest.hear("serial"), "web");
+    assert_eq!(guest.hear("queues"), "2");
+    assert_eq!(guest.hear("requests"), "4 4", "4 MiB in 1 MiB requests, written and read");
+    assert_eq!(guest.hear("discarded"), "4096");
+
+    // The writers go on until they are told to stop, so the snapshot falls inside their work.
+    let synced = guest.hear_more("synced", 12);
+    stack.run("snap create pool/web@t").ok();
+    guest.hear_more("synced", 12);
+    guest.tell("stop");
+    let manifest = guest.hear("manifest");
+    guest.finish();
+
+    stack.down();
+    stack.configure(&format!("{FULL_STACK}{SNAPSHOT_DISK}"));
+    stack.up();
+    assert_snapshot_holds(&stack, &synced);
+
+    let mut guest = boot(&stack, on_ext4(include_str!("guest/verify.sh")));
+    assert_eq!(guest.hear("manifest"), manifest);
+    guest.finish();
+    stack.tool("nbdcopy nbd+unix:///?socket=web.nbd web.img").ok();
+    stack.tool("e2fsck -fn web.img").ok();
+    stack.down();
+}
+
+/// `synced` has a line of `md5sum` for each file that was durable before the snapshot.
+fn assert_snapshot_holds(stack: &Stack, synced: &[String]) {
+    assert!(stack.nbd("past.nbd").is_read_only());
+    stack.tool("nbdcopy nbd+unix:///?socket=past.nbd past.img").ok();
+    let superblock = stack.tool("dumpe2fs -h past.img").ok();
+    assert!(superblock.contains("needs_recovery"), "it was not mounted:\n{superblock}");
+
+    // Status 1 says that something was changed, which is what a replay does.
+    let replay = stack.tool("e2fsck -p -E journal_only past.img").run();
+    assert!(matches!(replay.code, Some(0 | 1)), "{replay:?}");
+    stack.tool("e2fsck -fn past.img").ok();
+
+    stack.tool("debugfs past.img -R").arg("rdump /kept .").ok();
+    stack.write("synced.md5", synced.join("\n") + "\n");
+    stack.tool("md5sum --check --strict synced.md5").ok();
+    assert!(!stack.path("kept/last").exists(), "a later write reached the snapshot");
+}
+
+#[test]
+#[ignore = "needs QEMU and a guest kernel"]
+fn a_guest_notices_the_death_of_no_process() {
+    let mut stack = up(FULL_STACK);
+    let script = include_str!("guest/hammer.sh");
+    let mut guest = boot(&stack, Machine { script, ..Machine::default() });
+    guest.hear_more("verified", 4);
+
+    for node in ["secret", "pool", "safe", "router"] {
+        // After a snapshot every write allocates again, so snap too dies with work in hand.
+        stack.run(&format!("snap create pool/web@before-{node}")).ok();
+        stack.kill(node);
+        guest.hear_more("verified", 4);
+        stack.freeze_and_kill(node);
+        guest.hear_more("verified", 4);
+    }
+
+    guest.tell("stop");
+    guest.finish();
+    stack.wait_for_state("safe", "ok");
+    stack.down();
+    // Past the mirror's header, the legs must have come out identical.
+    stack.tool("cmp --ignore-initial=1M a.img b.img").ok();
+}

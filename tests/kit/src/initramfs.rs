@@ -1,0 +1,57 @@
+//! Builds a guest's initramfs: busybox, kernel modules, host programs and the test's script.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::tool::{cache, locate, tool};
+
+/// Makes the archive in `dir`, and gives its path.
+pub fn build(dir: &Path, script: &str, modules: &[&str], programs: &[&str]) -> PathBuf {
+    let root = dir.join("root");
+    let guest = cache().join("guest");
+    let version = fs::read_to_string(guest.join("version"));
+    let version = version.expect("the guest kernel is missing: run scripts/tools");
+    let install = |from: &Path, to: &str| {
+        let to = root.join(to.trim_start_matches('/'));
+        fs::create_dir_all(to.parent().unwrap()).unwrap();
+        fs::copy(from, to).unwrap();
+    };
+
+    install(&guest.join("bin/busybox"), "bin/busybox");
+    fs::write(root.join("init"), include_str!("init.sh")).unwrap();
+    fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::write(root.join("test.sh"), script).unwrap();
+
+    let modprobe = tool(dir, "modprobe -C /dev/null --show-depends -S").arg(version.trim());
+    let needed = modprobe.arg("-d").arg(&guest).arg("-a").args(&modules.join(" ")).ok();
+    let mut seen = Vec::new();
+    for file in needed.lines().filter_map(|line| line.strip_prefix("insmod ")) {
+        let file = Path::new(file.trim());
+        if seen.contains(&file) {
+            continue;
+        }
+        // Numbered in load order, and unpacked here, where that is many times faster.
+        let name = format!("modules/{:02}-{}", seen.len(), file.file_name().unwrap().display());
+        install(file, &name);
+        match file.extension().and_then(|extension| extension.to_str()) {
+            Some("xz") => drop(tool(&root, "xz -d").arg(name).ok()),
+            Some("zst") => drop(tool(&root, "zstd -d --rm").arg(name).ok()),
+            _ => {}
+        }
+        seen.push(file);
+    }
+
+    for name in programs {
+        let program = locate(name);
+        install(&program, &format!("host/{name}"));
+        let libraries = tool(dir, "ldd").arg(program).ok();
+        for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
+            install(Path::new(library), library);
+        }
+    }
+
+    let pack = tool(&root, "sh -c").arg(r#"find . | "$0" -o -H newc >../initramfs"#);
+    pack.arg(locate("cpio")).ok();
+    dir.join("initramfs")
+}

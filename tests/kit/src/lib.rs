@@ -1,0 +1,28 @@
+//! The harness for black-box tests and benchmarks: it runs the real executable and talks to it as
+//! users do, through libblkio, NBD, a Linux guest and command-line tools.
+//!
+//! A broken expectation panics, and the output of every process involved is shown. Every wait has
+//! a deadline, and only processes that the harness started are ever signalled.
+
+mod data;
+mod guest;
+mod initramfs;
+mod load;
+mod nbd;
+pub mod peer;
+mod process;
+mod stack;
+mod tool;
+mod vhost;
+mod wait;
+
+pub use data::{KIB, MIB, assert_same, noise};
+pub use guest::{Guest, Machine};
+pub use load::{Load, Model};
+pub use nbd::Nbd;
+pub use process::{Outcome, Process};
+pub use rustix::process::Signal;
+pub use stack::Stack;
+pub use tool::{Tool, tool};
+pub use vhost::{Op, Vhost};
+pub use wait::{DEADLINE, wait_for, wait_until};

@@ -1,0 +1,230 @@
+//! A vblk stack in a temporary folder, driven through the command line alone.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Nbd, Outcome, Process, Tool, Vhost, tool, wait_until};
+
+/// A folder with a `vblk.toml`, and the `vblk up` that may be running on it.
+pub struct Stack {
+    // Before `dir`, so that it ends before its files go.
+    up: Option<Process>,
+    dir: TempDir,
+    exe: PathBuf,
+}
+
+impl Stack {
+    /// Writes the config and starts nothing.
+    pub fn new(exe: impl AsRef<Path>, config: &str) -> Self {
+        Self::new_in(&env::temp_dir(), exe, config)
+    }
+
+    /// Like [`Stack::new`], with the folder under `parent`.
+    pub fn new_in(parent: &Path, exe: impl AsRef<Path>, config: &str) -> Self {
+        let dir = TempDir::with_prefix_in("vblk-", parent).unwrap();
+        let stack = Self { up: None, dir, exe: exe.as_ref().into() };
+        stack.configure(config);
+        stack
+    }
+
+    /// Replaces the config. Unless it starts with a `run_dir`, one inside the folder is added, so
+    /// that a test leaves nothing behind.
+    pub fn configure(&self, config: &str) {
+        let has_own = config.trim_start().starts_with("run_dir");
+        let run_dir = if has_own { "" } else { "run_dir = \"run\"\n" };
+        self.write("vblk.toml", format!("{run_dir}{config}"));
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir().join(name)
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).expect(name)
+    }
+
+    #[track_caller]
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).expect(name);
+    }
+
+    /// An outside tool that will run in the folder.
+    #[track_caller]
+    pub fn tool(&self, line: &str) -> Tool {
+        tool(self.dir(), line)
+    }
+
+    /// `vblk -c FILE` and `args`, split at white space. It runs outside the folder, as paths in
+    /// a config must not depend on the working directory.
+    pub fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(&self.exe);
+        command.arg("-c").arg(self.path("vblk.toml")).args(args.split_whitespace());
+        command.current_dir("/");
+        command
+    }
+
+    /// Runs a command to its end.
+    #[track_caller]
+    pub fn run(&self, args: &str) -> Outcome {
+        Process::spawn(&mut self.command(args)).wait()
+    }
+
+    /// Starts the stack and waits for `ready`.
+    #[track_caller]
+    pub fn up(&mut self) {
+        self.up_with(&mut self.command("up"));
+    }
+
+    /// Like [`Stack::up`], for a command with another user or environment.
+    #[track_caller]
+    pub fn up_with(&mut self, command: &mut Command) {
+        assert!(self.up.is_none(), "the stack is already up");
+        let mut up = Process::spawn(command);
+        assert!(becomes_ready(&mut up), "vblk up ended before it was ready");
+        self.up = Some(up);
+    }
+
+    /// Runs an `up` that must end without becoming ready. The stack may be up already.
+    #[track_caller]
+    pub fn up_refused(&self) -> Outcome {
+        let mut up = Process::spawn(&mut self.command("up"));
+        assert!(!becomes_ready(&mut up), "vblk up should have failed");
+        up.wait()
+    }
+
+    /// Stops the stack with `vblk down`, and asserts that both commands exit 0.
+    #[track_caller]
+    pub fn down(&mut self) {
+        self.run("down").ok();
+        self.ended().ok();
+    }
+
+    #[track_caller]
+    pub fn restart(&mut self) {
+        self.down();
+        self.up();
+    }
+
+    /// Signals the supervisor and waits for it to end.
+    #[track_caller]
+    pub fn stop(&mut self, signal: Signal) -> Outcome {
+        self.supervisor().signal(signal);
+        self.ended()
+    }
+
+    #[track_caller]
+    fn ended(&mut self) -> Outcome {
+        let outcome = self.up.take().expect("the stack is down").wait();
+        // The test runner shows this only if the test fails later on.
+        eprint!("{}", outcome.stderr);
+        outcome
+    }
+
+    /// The running `vblk up`, for its pid and its output.
+    #[track_caller]
+    pub fn supervisor(&mut self) -> &mut Process {
+        self.up.as_mut().expect("the stack is down")
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.run("status --json").ok()).expect("status is not JSON")
+    }
+
+    /// One node's part of the status, or the router's.
+    #[track_caller]
+    pub fn node(&self, name: &str) -> Value {
+        let status = self.status();
+        let mut nodes = status["nodes"].as_array().into_iter().flatten();
+        let node = match name {
+            "router" => status.get("router"),
+            _ => nodes.find(|node| node["name"] == name),
+        };
+        node.unwrap_or_else(|| panic!("no {name} in {status}")).clone()
+    }
+
+    #[track_caller]
+    pub fn pid(&self, node: &str) -> u32 {
+        self.number(node, "pid").try_into().unwrap()
+    }
+
+    #[track_caller]
+    pub fn calls(&self, node: &str) -> u64 {
+        self.number(node, "calls")
+    }
+
+    #[track_caller]
+    pub fn restarts(&self, node: &str) -> u64 {
+        self.number(node, "restarts")
+    }
+
+    #[track_caller]
+    fn number(&self, name: &str, key: &str) -> u64 {
+        let node = self.node(name);
+        node[key].as_u64().unwrap_or_else(|| panic!("no {key} in {node}"))
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, node: &str, state: &str) {
+        wait_until(&format!("{node} to be {state}"), || self.node(node)["state"] == state);
+    }
+
+    /// Kills a node's process, or the router, and waits until it has been replaced.
+    #[track_caller]
+    pub fn kill(&self, node: &str) {
+        self.replace(node, None);
+    }
+
+    /// Like [`Stack::kill`], but freezes the process for a moment first, so that under load it
+    /// dies with requests unanswered.
+    #[track_caller]
+    pub fn freeze_and_kill(&self, node: &str) {
+        self.replace(node, Some(Duration::from_millis(300)));
+    }
+
+    #[track_caller]
+    fn replace(&self, node: &str, freeze: Option<Duration>) {
+        let old = self.pid(node);
+        // A pidfd, because the supervisor may reap a frozen process and its id be used again.
+        let pid = Pid::from_raw(old.try_into().unwrap()).unwrap();
+        let process = pidfd_open(pid, PidfdFlags::empty()).unwrap();
+        if let Some(time) = freeze {
+            pidfd_send_signal(&process, Signal::STOP).unwrap();
+            thread::sleep(time);
+        }
+        let killed = pidfd_send_signal(&process, Signal::KILL);
+        assert!(killed.is_ok() || freeze.is_some(), "cannot kill {node}: {killed:?}");
+        wait_until(&format!("a new process for {node}"), || {
+            let node = self.node(node);
+            node["pid"].is_u64() && node["pid"] != old && node["state"] != "restarting"
+        });
+    }
+
+    /// Connects libblkio to a vhost-user socket in the folder.
+    #[track_caller]
+    pub fn vhost(&self, socket: &str) -> Vhost {
+        Vhost::connect(&self.path(socket)).expect(socket)
+    }
+
+    /// Connects to the default export of an NBD socket in the folder.
+    #[track_caller]
+    pub fn nbd(&self, socket: &str) -> Nbd {
+        Nbd::connect(&self.path(socket), "").expect(socket)
+    }
+}
+
+#[track_caller]
+fn becomes_ready(up: &mut Process) -> bool {
+    up.prints("vblk up to be ready", |out| out.lines().any(|line| line == "ready"))
+}
