@@ -3,6 +3,7 @@
 
 mod memory;
 pub use memory::{Slice, Words};
+pub mod socket;
 
 #[cfg(target_os = "linux")]
 mod linux;

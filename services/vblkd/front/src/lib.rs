@@ -3,10 +3,22 @@
 //! A front end serves one endpoint of one disk, inside a router worker. It never blocks, and
 //! nothing that a client sends may panic it or make it grow without bound.
 
+#![forbid(unsafe_code)]
+
+mod listener;
+mod nbd;
+#[cfg(target_os = "linux")]
+mod vhost_user;
+mod warnings;
+
 use std::ops::Range;
 
 use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
+
+pub use nbd::Nbd;
+#[cfg(target_os = "linux")]
+pub use vhost_user::VhostUser;
 
 /// What a front end tells its clients about the disk.
 #[derive(Clone, Debug)]

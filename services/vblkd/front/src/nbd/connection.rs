@@ -1,0 +1,311 @@
+//! One client's connection, from the greeting to the last reply.
+//!
+//! Its two directions end separately. Whole requests that a client sent before it left are still
+//! carried out, and those that it sent before `NBD_CMD_DISC` are still answered.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use rustix::net::{Shutdown, shutdown};
+use vblk_ring::Status;
+use zerocopy::FromBytes;
+
+use super::command::{self, Failure};
+use super::handshake::{Handshake, Next, Terms};
+use super::inbox::Inbox;
+use super::jobs::Jobs;
+use super::wire::{self, RequestHeader, Violation};
+use super::{Export, token};
+use crate::{Port, Request};
+
+// What one connection may do in a turn.
+const STEPS: usize = 128;
+const READS: usize = 4;
+const SENDS: usize = 4;
+
+enum Input {
+    Handshake(Handshake),
+    /// Negotiated, but behind the writes of a client that has left.
+    Held,
+    Header,
+    /// The payload of a write. That of a refused one is dropped.
+    Payload {
+        job: usize,
+        received: usize,
+        request: Result<Request, Failure>,
+    },
+    Ended,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Output {
+    Writable,
+    Full,
+    Ended,
+}
+
+enum Step {
+    Taken,
+    NeedsBytes,
+    /// Waits for a reply to be sent, or to be admitted.
+    Blocked,
+}
+
+pub struct Connection {
+    pub socket: OwnedFd,
+    /// Its place among the connections, which its tokens name.
+    id: usize,
+    /// Connections that came later have higher ones.
+    pub serial: u64,
+    input: Input,
+    output: Output,
+    inbox: Inbox,
+    jobs: Jobs,
+    /// Set once the client has finished the handshake.
+    terms: Option<Terms>,
+    writes_in_flight: usize,
+    /// Something has changed since input last came to a halt.
+    stirred: bool,
+}
+
+impl Connection {
+    pub fn new(socket: OwnedFd, id: usize, serial: u64) -> Self {
+        let mut jobs = Jobs::default();
+        if let Some(job) = jobs.begin(RequestHeader::default(), 0) {
+            Handshake::greet(&mut jobs.get(job).reply);
+            jobs.queue_reply(job);
+        }
+        Self {
+            socket,
+            id,
+            serial,
+            input: Input::Handshake(Handshake::default()),
+            output: Output::Writable,
+            inbox: Inbox::new(),
+            jobs,
+            terms: None,
+            writes_in_flight: 0,
+            stirred: false,
+        }
+    }
+
+    pub fn event(&mut self, closed: bool) {
+        self.inbox.event(closed);
+        if self.output == Output::Full {
+            self.output = Output::Writable;
+        }
+        self.stirred = true;
+    }
+
+    pub fn is_negotiated(&self) -> bool {
+        self.terms.is_some()
+    }
+
+    pub fn is_held(&self) -> bool {
+        matches!(self.input, Input::Held)
+    }
+
+    pub fn admit(&mut self) {
+        (self.input, self.stirred) = (Input::Header, true);
+    }
+
+    /// Whether the client has left, and writes of its may be yet to land. One that has closed only
+    /// its sending side and is not reading has not left, and must not stop others.
+    pub fn has_orphaned_writes(&self) -> bool {
+        if matches!(self.input, Input::Ended) {
+            return self.writes_in_flight > 0;
+        }
+        let may_submit = self.is_negotiated() && self.output != Output::Full;
+        self.inbox.is_closing() && (self.writes_in_flight > 0 || may_submit)
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.stirred || (self.jobs.has_replies() && self.output != Output::Full)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.input, Input::Ended) && self.jobs.is_empty()
+    }
+
+    /// Takes a bounded batch of input. Returns whether there was any reason to look.
+    pub fn poll(&mut self, export: &mut Export, port: &mut dyn Port) -> bool {
+        if !self.stirred {
+            return false;
+        }
+        let mut reads = 0;
+        for _ in 0..STEPS {
+            match self.step(export, port) {
+                Ok(Step::Taken) => continue,
+                Ok(Step::NeedsBytes) if self.inbox.is_readable() => {
+                    if reads == READS {
+                        break;
+                    }
+                    reads += 1;
+                    self.read();
+                    continue;
+                }
+                Ok(Step::NeedsBytes) if self.inbox.has_ended() => self.end_input(),
+                Ok(Step::NeedsBytes | Step::Blocked) => {}
+                Err(violation) => {
+                    export.warnings.warn(format_args!("dropped a client: {violation}"));
+                    self.end_input();
+                    self.output = Output::Ended;
+                    let _ = shutdown(&self.socket, Shutdown::Both);
+                }
+            }
+            self.stirred = false;
+            break;
+        }
+        true
+    }
+
+    fn read(&mut self) {
+        if let Input::Payload { job, received, request: Ok(_) } = &mut self.input {
+            *received += self.inbox.read(&self.socket, &self.jobs.get(*job).payload, *received);
+        } else {
+            self.inbox.read(&self.socket, &[], 0);
+        }
+    }
+
+    fn end_input(&mut self) {
+        if let Input::Payload { job, .. } = self.input {
+            self.jobs.end(job);
+        }
+        self.input = Input::Ended;
+    }
+
+    fn step(&mut self, export: &mut Export, port: &mut dyn Port) -> Result<Step, Violation> {
+        match &mut self.input {
+            Input::Handshake(_) => self.negotiate(export),
+            Input::Held | Input::Ended => Ok(Step::Blocked),
+            Input::Header => self.take_header(export, port),
+            Input::Payload { job, received, request } => {
+                let (id, request, job) = (*job, *request, self.jobs.get(*job));
+                let missing = job.header.len.get() as usize - *received;
+                let len = missing.min(self.inbox.bytes().len());
+                if request.is_ok() {
+                    job.fill(*received, &self.inbox.bytes()[..len]);
+                }
+                self.inbox.consume(len);
+                *received += len;
+                if len < missing {
+                    return Ok(Step::NeedsBytes);
+                }
+                self.input = Input::Header;
+                self.start(id, request, export, port);
+                Ok(Step::Taken)
+            }
+        }
+    }
+
+    fn negotiate(&mut self, export: &mut Export) -> Result<Step, Violation> {
+        let Input::Handshake(handshake) = &mut self.input else { return Ok(Step::Blocked) };
+        let Some(job) = self.jobs.begin(RequestHeader::default(), 0) else {
+            return Ok(Step::Blocked);
+        };
+        let reply = &mut self.jobs.get(job).reply;
+        let result = handshake.step(self.inbox.bytes(), reply, &export.disk, export.has_room());
+        if reply.is_empty() {
+            self.jobs.end(job);
+        } else {
+            self.jobs.queue_reply(job);
+        }
+        let Some((len, next)) = result? else { return Ok(Step::NeedsBytes) };
+        self.inbox.consume(len);
+        match next {
+            Next::Negotiate => {}
+            Next::Abort => self.input = Input::Ended,
+            Next::Transmit(terms) => {
+                self.jobs.allocate_buffers().map_err(Violation::NoMemory)?;
+                (self.input, self.terms) = (Input::Held, Some(terms));
+                export.negotiated += 1;
+            }
+        }
+        Ok(Step::Taken)
+    }
+
+    fn take_header(&mut self, export: &mut Export, port: &mut dyn Port) -> Result<Step, Violation> {
+        let Ok((header, _)) = RequestHeader::read_from_prefix(self.inbox.bytes()) else {
+            return Ok(Step::NeedsBytes);
+        };
+        if header.magic != wire::REQUEST_MAGIC {
+            return Err(Violation::RequestMagic);
+        }
+        if header.command == wire::command::DISC {
+            self.end_input();
+            return Ok(Step::Blocked);
+        }
+        let request = command::decode(&header, self.terms.unwrap_or_default(), &export.disk);
+        let has_data = request.is_ok_and(|request| request.op.has_data());
+        let len = if has_data { header.len.get() as usize } else { 0 };
+        let Some(job) = self.jobs.begin(header, len) else { return Ok(Step::Blocked) };
+        self.inbox.consume(size_of::<RequestHeader>());
+        if header.command == wire::command::WRITE {
+            self.input = Input::Payload { job, received: 0, request };
+        } else {
+            self.start(job, request, export, port);
+        }
+        Ok(Step::Taken)
+    }
+
+    fn start(
+        &mut self,
+        job: usize,
+        request: Result<Request, Failure>,
+        export: &mut Export,
+        port: &mut dyn Port,
+    ) {
+        match request {
+            Ok(request) => {
+                self.writes_in_flight += usize::from(request.op.writes());
+                export.data.extend_from_slice(&self.jobs.get(job).payload);
+                port.submit(Request { token: token(self.id, job), ..request }, &mut export.data);
+            }
+            Err(failure) => {
+                export.warnings.warn(format_args!("refused a request: {}", failure.message));
+                self.reply(job, Err(failure));
+            }
+        }
+    }
+
+    pub fn complete(&mut self, job: usize, status: Status, holes: &[Range<u64>]) {
+        use wire::command::{TRIM, WRITE, WRITE_ZEROES};
+        if matches!(self.jobs.get(job).header.command.get(), WRITE | TRIM | WRITE_ZEROES) {
+            self.writes_in_flight -= 1;
+        }
+        self.reply(job, command::outcome(status).map(|()| holes));
+    }
+
+    fn reply(&mut self, id: usize, result: Result<&[Range<u64>], Failure>) {
+        let job = self.jobs.get(id);
+        command::encode_reply(&job.header, self.terms.unwrap_or_default(), result, &mut job.reply);
+        if result.is_err() || job.header.command != wire::command::READ {
+            self.jobs.free_payload(id);
+            self.stirred |= self.has_backlog();
+        }
+        self.jobs.queue_reply(id);
+    }
+
+    /// Whether input may be waiting for a job or for buffers.
+    fn has_backlog(&self) -> bool {
+        !self.inbox.bytes().is_empty() || !self.is_negotiated()
+    }
+
+    pub fn publish(&mut self) {
+        for _ in 0..SENDS {
+            if !self.jobs.has_replies() || self.output == Output::Full {
+                break;
+            }
+            self.stirred |= self.has_backlog();
+            if self.output == Output::Ended {
+                return self.jobs.discard_replies();
+            }
+            match self.jobs.send(&self.socket).map_err(|error| error.kind()) {
+                Ok(()) | Err(ErrorKind::Interrupted) => {}
+                Err(ErrorKind::WouldBlock) => self.output = Output::Full,
+                Err(_) => self.output = Output::Ended,
+            }
+        }
+    }
+}

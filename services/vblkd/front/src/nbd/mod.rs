@@ -1,0 +1,225 @@
+//! NBD: one export, over a Unix socket or TCP, for several pipelining clients.
+//!
+//! A client that reconnects sends its unanswered writes again and then newer ones. So a new
+//! connection is held until the writes of those that have left have finished, or an old write
+//! could land on top of a newer one.
+
+mod command;
+mod connection;
+mod handshake;
+mod inbox;
+mod jobs;
+mod wire;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use ipnet::IpNet;
+use rustix::net::sockopt;
+use slab::Slab;
+use vblk_os::{Interest, Ready, Slice};
+use vblk_ring::Status;
+
+use self::connection::Connection;
+use crate::listener::Listener;
+use crate::warnings::Warnings;
+use crate::{Disk, FrontEnd, Port};
+
+/// A connection's poller id is one more than its place.
+const LISTENER: u32 = 0;
+const MAX_NEGOTIATED: usize = 32;
+/// Beyond this, a new client takes the place of the one that has been negotiating longest.
+const MAX_NEGOTIATING: usize = 64;
+/// Asked for on a Unix socket, which does not size its own buffer as TCP does.
+const SEND_BUFFER: usize = 2 << 20;
+
+fn token(connection: usize, job: usize) -> u64 {
+    (connection as u64) << 32 | job as u64
+}
+
+/// What the connections share.
+struct Export {
+    disk: Disk,
+    warnings: Warnings,
+    /// How many connections are past the handshake, and so have buffers.
+    negotiated: usize,
+    /// Carries a request's buffers to the port.
+    data: Vec<Slice>,
+}
+
+impl Export {
+    fn has_room(&self) -> bool {
+        self.negotiated < MAX_NEGOTIATED
+    }
+}
+
+pub struct Nbd {
+    export: Export,
+    listener: Listener,
+    allow: Option<Vec<IpNet>>,
+    /// Each stays until the router has finished its requests.
+    connections: Slab<Connection>,
+    accepted: u64,
+}
+
+impl Nbd {
+    /// `allow` is `None` for a Unix listener. For a TCP one it lists the addresses that may
+    /// connect, and an empty list stands for loopback.
+    pub fn new(
+        listener: OwnedFd,
+        allow: Option<Vec<IpNet>>,
+        disk: Disk,
+        port: &mut dyn Port,
+    ) -> io::Result<Self> {
+        let warnings = Warnings::new(&disk.name, "NBD");
+        Ok(Self {
+            export: Export { disk, warnings, negotiated: 0, data: Vec::new() },
+            listener: Listener::new(listener, LISTENER, port)?,
+            allow,
+            connections: Slab::new(),
+            accepted: 0,
+        })
+    }
+
+    fn accept(&mut self, port: &dyn Port) -> io::Result<()> {
+        let Some((socket, peer)) = self.listener.accept(&mut self.export.warnings) else {
+            return Ok(());
+        };
+        if let Some(allow) = &self.allow {
+            let peer = peer.and_then(|peer| SocketAddr::try_from(peer).ok());
+            let address = peer.ok_or(io::ErrorKind::AddrNotAvailable)?.ip();
+            if !is_allowed(allow, address) {
+                return Err(io::Error::other(format!("{address} is not in the disk's `allow`")));
+            }
+            sockopt::set_tcp_nodelay(&socket, true)?;
+            // Without it, a host that vanished would keep its connection for ever.
+            sockopt::set_socket_keepalive(&socket, true)?;
+        } else {
+            let _ = sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER);
+        }
+        if self.connections.len() - self.export.negotiated >= MAX_NEGOTIATING {
+            let negotiating = self.connections.iter().filter(|(_, other)| !other.is_negotiated());
+            if let Some((oldest, _)) = negotiating.min_by_key(|(_, other)| other.serial) {
+                self.export.warnings.warn("dropped a client that did not finish the handshake");
+                port.poller().remove(self.connections.remove(oldest).socket);
+            }
+        }
+        let entry = self.connections.vacant_entry();
+        let id = entry.key();
+        let key = port.key(u32::try_from(id + 1).map_err(io::Error::other)?);
+        port.poller().add(&socket, key, Interest::EdgeBothWays)?;
+        self.accepted += 1;
+        entry.insert(Connection::new(socket, id, self.accepted));
+        Ok(())
+    }
+
+    /// A held connection that no earlier one stands in the way of.
+    fn admissible(&self) -> Option<usize> {
+        let all = || self.connections.iter();
+        let (id, first) =
+            all().filter(|(_, one)| one.is_held()).min_by_key(|(_, one)| one.serial)?;
+        let waits = all().any(|(_, old)| old.serial < first.serial && old.has_orphaned_writes());
+        (!waits).then_some(id)
+    }
+}
+
+fn is_allowed(allow: &[IpNet], address: IpAddr) -> bool {
+    // An IPv6 listener sees an IPv4 client as ::ffff:a.b.c.d, and the list may use either form.
+    let plain = address.to_canonical();
+    let mapped = match plain {
+        IpAddr::V4(address) => address.to_ipv6_mapped().into(),
+        IpAddr::V6(_) => plain,
+    };
+    let names =
+        |net: &IpNet| net.contains(&plain) || (net.prefix_len() >= 96 && net.contains(&mapped));
+    if allow.is_empty() { plain.is_loopback() } else { allow.iter().any(names) }
+}
+
+impl FrontEnd for Nbd {
+    fn event(&mut self, id: u32, ready: Ready, _: &mut dyn Port) {
+        if id == LISTENER {
+            self.listener.event();
+        } else if let Some(connection) = self.connections.get_mut(id as usize - 1) {
+            connection.event(ready.closed);
+        }
+    }
+
+    fn poll(&mut self, port: &mut dyn Port) -> bool {
+        let mut worked = self.listener.is_ready();
+        if worked && let Err(error) = self.accept(port) {
+            self.export.warnings.warn(format_args!("refused a client: {error}"));
+        }
+        if let Some(id) = self.admissible() {
+            self.connections[id].admit();
+        }
+        for (_, connection) in &mut self.connections {
+            worked |= connection.poll(&mut self.export, port);
+        }
+        worked
+    }
+
+    fn complete(&mut self, token: u64, status: Status, holes: &[Range<u64>]) {
+        let (id, job) = ((token >> 32) as usize, (token & 0xffff_ffff) as usize);
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.complete(job, status, holes);
+        }
+    }
+
+    fn publish(&mut self, port: &mut dyn Port) {
+        self.connections.retain(|_, connection| {
+            connection.publish();
+            let finished = connection.is_finished();
+            if finished {
+                self.export.negotiated -= usize::from(connection.is_negotiated());
+                port.poller().remove(&connection.socket);
+            }
+            !finished
+        });
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let has_work = self.connections.iter().any(|(_, connection)| connection.has_work());
+        !has_work && !self.listener.is_ready() && self.admissible().is_none()
+    }
+
+    fn awake(&mut self) {
+        self.listener.awake();
+    }
+
+    fn needs_events(&self) -> bool {
+        self.export.negotiated > 0
+    }
+
+    fn close(&mut self, port: &mut dyn Port) {
+        for connection in self.connections.drain() {
+            port.poller().remove(connection.socket);
+        }
+        self.listener.close(port);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(list: &[&str], address: &str) -> bool {
+        let list: Vec<IpNet> = list.iter().map(|net| net.parse().unwrap()).collect();
+        is_allowed(&list, address.parse().unwrap())
+    }
+
+    #[test]
+    fn ipv4_clients_match_in_plain_and_mapped_form() {
+        assert!(allows(&["192.0.2.0/24"], "::ffff:192.0.2.7"));
+        assert!(allows(&["::ffff:192.0.2.0/120"], "192.0.2.7"));
+        assert!(!allows(&["192.0.2.0/24"], "::ffff:198.51.100.7"));
+        assert!(!allows(&["::/0"], "::ffff:192.0.2.7"));
+    }
+
+    #[test]
+    fn empty_list_allows_only_loopback() {
+        assert!(allows(&[], "::1") && allows(&[], "::ffff:127.0.0.1"));
+        assert!(!allows(&[], "192.0.2.7"));
+    }
+}

@@ -1,0 +1,200 @@
+//! A started queue: takes requests from its ring and puts their completions back.
+//!
+//! A request is marked in the inflight record before anything is done about it, and unmarked only
+//! after the driver can see its completion. At most a ring's worth are ever taken and unpublished.
+
+use vblk_os::Slice;
+
+use super::Device;
+use super::block::{self, Action, Code, Features};
+use super::chain::Stop;
+use super::error::QueueError;
+use super::inflight::Record;
+use super::memory::Memory;
+use super::ring::{Addresses, Ring};
+use crate::{Port, Request};
+
+/// The most requests that one queue submits in a turn.
+const BATCH: u16 = 32;
+
+/// What it takes to complete a request.
+pub struct Pending {
+    pub queue: usize,
+    head: u16,
+    used_len: u32,
+    status: Slice,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Serving,
+    /// The next request names memory that is being remapped.
+    AwaitsMemory,
+    Broken,
+}
+
+pub struct Queue {
+    index: usize,
+    ring: Ring,
+    record: Option<Record>,
+    state: State,
+    /// The heads that an earlier router left unanswered, newest first.
+    replay: Vec<u16>,
+    /// The heads that are in the used ring, but not published.
+    finished: Vec<u16>,
+    /// How many requests are with the router or in `finished`.
+    taken: u16,
+}
+
+impl Queue {
+    pub fn new(index: usize, mut ring: Ring, mut record: Option<Record>) -> Self {
+        let replay = record.as_mut().and_then(|record| record.recover(&ring));
+        if let Some(heads) = &replay {
+            // The VMM can only guess the base of a back end that died.
+            let count = u16::try_from(heads.len()).unwrap_or(0);
+            ring.next_available = ring.used_index().wrapping_add(count);
+        }
+        ring.want_kicks(false);
+        let (replay, finished) = (replay.unwrap_or_default(), Vec::with_capacity(BATCH.into()));
+        Self { index, ring, record, state: State::Serving, replay, finished, taken: 0 }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.taken == 0
+    }
+
+    /// Ends an idle queue, and returns the base from which it would resume.
+    pub fn stop(self) -> u16 {
+        if let Some(record) = self.record.filter(|_| self.replay.is_empty()) {
+            record.retire();
+        }
+        self.ring.want_kicks(true);
+        self.ring.next_available
+    }
+
+    pub fn remap(&mut self, memory: &Memory, at: Addresses) {
+        self.ring.remap(memory, at);
+        if self.state == State::AwaitsMemory {
+            self.state = State::Serving;
+        }
+    }
+
+    pub fn want_kicks(&self, wanted: bool) {
+        self.ring.want_kicks(wanted);
+    }
+
+    #[inline]
+    pub fn has_requests(&self) -> bool {
+        self.state == State::Serving
+            && self.taken < self.ring.size()
+            && (self.ring.waiting() != 0 || !self.replay.is_empty())
+    }
+
+    /// Takes a batch of requests. After an error it takes none until the driver resets it.
+    pub fn serve(
+        &mut self,
+        device: &mut Device,
+        memory: &Memory,
+        features: Features,
+        port: &mut dyn Port,
+    ) -> Result<(), QueueError> {
+        let result = self.take_batch(device, memory, features, port);
+        // Left-over slices would keep a client's memory mapped after it has gone.
+        device.chain.data.clear();
+        match result {
+            Ok(()) => {}
+            Err(Stop::Unmapped) => self.state = State::AwaitsMemory,
+            Err(Stop::Broken(error)) => {
+                self.state = State::Broken;
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_batch(
+        &mut self,
+        device: &mut Device,
+        memory: &Memory,
+        features: Features,
+        port: &mut dyn Port,
+    ) -> Result<(), Stop> {
+        let mut waiting = self.ring.waiting();
+        if waiting > self.ring.size() {
+            return Err(QueueError::Overrun.into());
+        }
+        for _ in 0..BATCH.min(self.ring.size() - self.taken) {
+            let replayed = self.replay.last().copied();
+            if !device.has_room() || (replayed.is_none() && waiting == 0) {
+                break;
+            }
+            let head = replayed.unwrap_or_else(|| self.ring.next_head());
+            let status = device.chain.walk(&self.ring, memory, head)?;
+            if self.replay.pop().is_none() {
+                if let Some(record) = &mut self.record {
+                    record.mark(head);
+                }
+                self.ring.next_available = self.ring.next_available.wrapping_add(1);
+                waiting -= 1;
+            }
+            self.taken += 1;
+            let used_len = u32::try_from(device.chain.writable + 1).unwrap_or(u32::MAX);
+            self.start(
+                Pending { queue: self.index, head, used_len, status },
+                device,
+                features,
+                port,
+            );
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn start(
+        &mut self,
+        pending: Pending,
+        device: &mut Device,
+        features: Features,
+        port: &mut dyn Port,
+    ) {
+        match block::decode(&mut device.chain, &device.disk) {
+            Action::Submit { op, offset, len } => {
+                let token = device.pending.insert(pending) as u64;
+                let write_through = features.write_through() && op.writes();
+                let request = Request { token, op, offset, len, write_through, volatile: true };
+                port.submit(request, &mut device.chain.data);
+            }
+            Action::Answer(code) => self.complete(&pending, code),
+            Action::Refuse(code, why) => {
+                device
+                    .warnings
+                    .warn(format_args!("queue {}: refused a request: {why}", self.index));
+                self.complete(&pending, code);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn complete(&mut self, pending: &Pending, code: Code) {
+        pending.status.store(0, &(code as u8));
+        self.ring.push_used(pending.head, pending.used_len);
+        self.finished.push(pending.head);
+    }
+
+    #[inline]
+    pub fn has_unpublished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    /// Returns whether the driver wants a call.
+    pub fn publish(&mut self) -> bool {
+        let before = self.ring.used_index();
+        let wants_call = self.ring.publish();
+        self.taken -= self.ring.used_index().wrapping_sub(before);
+        if let Some(record) = &self.record {
+            record.settle(self.finished.iter().copied(), self.ring.used_index());
+        }
+        self.finished.clear();
+        wants_call
+    }
+}
