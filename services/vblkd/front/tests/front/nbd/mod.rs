@@ -1,0 +1,3 @@
+mod negotiation;
+mod peer;
+mod transmission;

@@ -1,0 +1,3 @@
+mod lifecycle;
+mod peer;
+mod requests;

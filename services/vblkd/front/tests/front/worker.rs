@@ -1,0 +1,221 @@
+//! A stand-in for a router worker: a RAM disk that completes requests in a seeded, random order.
+//!
+//! It sleeps whenever the front end lets it, so a lost wake-up shows as a test that times out.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use vblk_front::{Disk, FrontEnd, Port, Request};
+use vblk_os::{Doorbell, Interest, Poller, Slice, shm};
+use vblk_ring::{Op, Status};
+
+pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const SIZE: u64 = 2 << 30;
+const ORDERS: u64 = u64::MAX;
+
+pub fn disk() -> Disk {
+    Disk {
+        name: "web".into(),
+        size: SIZE,
+        block_size: 512,
+        granularity: 64 << 10,
+        read_only: false,
+        serial: "serial-7".into(),
+        queues: 256,
+    }
+}
+
+/// Sparse, and independent of any worker, so that it outlives a killed one.
+pub fn medium() -> File {
+    shm::create("medium", SIZE.try_into().unwrap()).unwrap().into()
+}
+
+pub fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "timed out");
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+pub struct Below {
+    poller: Poller,
+    medium: Slice,
+    in_flight: Vec<(Request, Vec<Slice>)>,
+    /// Every request so far.
+    pub seen: Vec<Request>,
+    /// Says which requests are not to complete yet.
+    pub holds: fn(&Request) -> bool,
+    pub status: Status,
+    pub holes: Vec<Range<u64>>,
+    /// Keeps the worker from sleeping.
+    pub spins: bool,
+    turns: u64,
+}
+
+impl Port for Below {
+    fn submit(&mut self, request: Request, data: &mut Vec<Slice>) {
+        let len: u64 = data.iter().map(|slice| slice.len() as u64).sum();
+        assert_eq!(len, if request.op.has_data() { request.len } else { 0 });
+        assert!(self.in_flight.iter().all(|(other, _)| other.token != request.token));
+        self.seen.push(request);
+        self.in_flight.push((request, std::mem::take(data)));
+    }
+
+    fn poller(&self) -> &Poller {
+        &self.poller
+    }
+
+    fn key(&self, id: u32) -> u64 {
+        id.into()
+    }
+}
+
+impl Below {
+    fn carry_out(&self, request: &Request, data: &[Slice]) -> Result<(), Status> {
+        self.status.result()?;
+        let size = |bytes| usize::try_from(bytes).unwrap();
+        let aligned = (request.offset | request.len).is_multiple_of(512);
+        let range = self.medium.get(size(request.offset), size(request.len)).filter(|_| aligned);
+        let range = range.ok_or(Status::Invalid)?;
+        let mut at = 0;
+        for slice in data {
+            match request.op {
+                Op::Read => slice.copy_from(0, &range.slice(at, slice.len())),
+                _ => range.copy_from(at, slice),
+            }
+            at += slice.len();
+        }
+        if matches!(request.op, Op::Zero | Op::Unmap) {
+            range.zero();
+        }
+        Ok(())
+    }
+
+    /// Completes about half of what it may, and returns whether there was any.
+    fn complete_some(&mut self, front: &mut dyn FrontEnd, rng: &mut fastrand::Rng) -> bool {
+        let mut any = false;
+        rng.shuffle(&mut self.in_flight);
+        for at in (0..self.in_flight.len()).rev() {
+            let due = !(self.holds)(&self.in_flight[at].0);
+            any |= due;
+            if due && rng.bool() {
+                let (request, data) = self.in_flight.swap_remove(at);
+                front.complete(request.token, self.carry_out(&request, &data).into(), &self.holes);
+            }
+        }
+        any
+    }
+
+    fn run(&mut self, front: &mut dyn FrontEnd, orders: &Receiver<Order>) {
+        let (mut rng, mut ready) = (fastrand::Rng::with_seed(1), Vec::new());
+        loop {
+            match orders.try_recv() {
+                Ok(order) => order(self),
+                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Disconnected) => return,
+            }
+            self.turns += 1;
+            for &ready in ready.iter().filter(|ready: &&vblk_os::Ready| ready.key != ORDERS) {
+                front.event(ready.key.try_into().unwrap(), ready, self);
+            }
+            let worked = front.poll(self) | self.complete_some(front, &mut rng);
+            front.publish(self);
+            let tries_to_sleep = !worked && !self.spins;
+            let sleeps = tries_to_sleep && front.prepare_to_sleep();
+            self.poller.wait(&mut ready, (!sleeps).then_some(Duration::ZERO)).unwrap();
+            if tries_to_sleep {
+                front.awake();
+            }
+        }
+    }
+}
+
+type Order = Box<dyn FnOnce(&mut Below) + Send>;
+
+/// Dropping it is a kill: what is in flight never completes.
+pub struct Worker {
+    orders: Option<Sender<Order>>,
+    bell: Arc<Doorbell>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    pub fn start<F: FrontEnd>(
+        medium: &File,
+        make: impl FnOnce(&mut dyn Port) -> std::io::Result<F> + Send + 'static,
+    ) -> Self {
+        let medium = OwnedFd::from(medium.try_clone().unwrap());
+        let (orders, inbox) = mpsc::channel();
+        let bell = Arc::new(Doorbell::new().unwrap());
+        let its_bell = bell.clone();
+        let thread = thread::spawn(move || {
+            let poller = Poller::new().unwrap();
+            poller.add(&its_bell, ORDERS, Interest::Edge).unwrap();
+            let mut below = Below {
+                poller,
+                medium: shm::map(medium).unwrap(),
+                in_flight: Vec::new(),
+                seen: Vec::new(),
+                holds: |_| false,
+                status: Status::Ok,
+                holes: Vec::new(),
+                spins: false,
+                turns: 0,
+            };
+            let mut front = make(&mut below).unwrap();
+            below.run(&mut front, &inbox);
+            front.close(&mut below);
+        });
+        Self { orders: Some(orders), bell, thread: Some(thread) }
+    }
+
+    pub fn with<T: Send + 'static>(&self, f: impl FnOnce(&mut Below) -> T + Send + 'static) -> T {
+        let (answer, result) = mpsc::channel();
+        let order: Order = Box::new(move |below| answer.send(f(below)).unwrap());
+        self.orders.as_ref().unwrap().send(order).unwrap();
+        self.bell.ring();
+        result.recv_timeout(PATIENCE).expect("the worker is blocked or dead")
+    }
+
+    pub fn hold(&self, holds: fn(&Request) -> bool) {
+        self.with(move |below| below.holds = holds);
+    }
+
+    pub fn seen(&self) -> Vec<Request> {
+        self.with(|below| below.seen.clone())
+    }
+
+    pub fn wait_for_requests(&self, count: usize) {
+        eventually(|| self.with(|below| below.seen.len()) >= count);
+    }
+
+    /// Waits until the worker has done all that it can, and sleeps.
+    pub fn settle(&self) {
+        eventually(|| {
+            let before = self.with(|below| below.turns);
+            thread::sleep(Duration::from_millis(5));
+            self.with(|below| below.turns) - before <= 2
+        });
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.orders = None;
+        self.bell.ring();
+        let survived = self.thread.take().unwrap().join().is_ok();
+        assert!(survived || thread::panicking());
+    }
+}
