@@ -18,7 +18,8 @@ use crate::Disk;
 /// Requests count in these whatever the block size (§5.2.6).
 const SECTOR: u32 = 512;
 const PAGE: u32 = 4096;
-/// 1 MiB in single pages.
+/// 1 MiB in single pages. QEMU reads this before any feature is negotiated, so a guest that is
+/// denied indirect descriptors needs a queue of 512 entries or more.
 const MAX_SEGMENTS: u32 = 256;
 /// For a discard or a write-zeroes.
 const MAX_RANGE_SECTORS: u32 = (1 << 30) / SECTOR;
