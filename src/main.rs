@@ -1,1 +1,118 @@
-fn main() {}
+//! The `vblk` executable: the command line, and under other names each of its processes.
+
+#![forbid(unsafe_code)]
+
+mod commands;
+mod render;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use vblk_function::process::run as run_function;
+use vblkd::control;
+
+/// Virtual disks from sandboxed processes: encryption, snapshots and mirroring.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// The config, which also says which running stack is meant [default: ./vblk.toml, then /etc/vblk.toml]
+    #[arg(short, long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the stack in the foreground
+    Up,
+    /// Flush and stop the running stack
+    Down,
+    /// Validate the config and draw its graph; touches nothing
+    Check {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the graph with each node's health
+    Status {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make a node and the nodes above it anew, destroying what they hold
+    Format {
+        node: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Take and list snapshots
+    #[command(subcommand)]
+    Snap(Snap),
+    /// Look after a mirror
+    #[command(subcommand)]
+    Mirror(Mirror),
+}
+
+#[derive(Subcommand)]
+enum Snap {
+    /// Take snapshots; several in one pool are taken at one instant
+    Create {
+        #[arg(required = true, value_name = "POOL/VOL@NAME")]
+        snapshots: Vec<String>,
+    },
+    /// List volumes and snapshots with the space that each holds
+    List {
+        /// Only this pool
+        pool: Option<String>,
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Subcommand)]
+enum Mirror {
+    /// Declare one leg the truth; the others are overwritten with it
+    Force { name: String, leg: String },
+}
+
+struct Logger;
+
+impl log::Log for Logger {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        let level = match record.level() {
+            log::Level::Error => "error: ",
+            log::Level::Warn => "warning: ",
+            _ => "",
+        };
+        let _ = std::io::stderr().write_all(format!("{level}{}\n", record.args()).as_bytes());
+    }
+
+    fn flush(&self) {}
+}
+
+fn main() -> ExitCode {
+    let result = match vblk_os::process::role().as_deref() {
+        Some("router") => vblkd::worker::run(),
+        Some(role @ "crypt") => run_function::<vblk_crypt::Crypt>(role),
+        Some(role @ "snap") => run_function::<vblk_snap::Snap>(role),
+        Some(role @ "mirror") => run_function::<vblk_mirror::Mirror>(role),
+        _ => {
+            if log::set_logger(&Logger).is_ok() {
+                log::set_max_level(log::LevelFilter::Info);
+            }
+            commands::run(Arguments::parse())
+        }
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    log::error!("{error:#}");
+    let misuse = error
+        .downcast_ref::<control::Error>()
+        .is_some_and(|error| error.code == control::INVALID_PARAMS);
+    ExitCode::from(if misuse || error.is::<vblk_config::Error>() { 2 } else { 1 })
+}

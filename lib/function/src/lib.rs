@@ -1,1 +1,57 @@
-//! The kit that vblk functions are written with.
+//! The kit that every function is written with.
+//!
+//! A function handles the requests that the router has no lease for. It implements [`Function`]
+//! in straight-line `async` code, and reaches the world only through its [`Context`]. There is
+//! no runtime behind that: a [`Runner`] resumes each task when the ring brings its answer, on
+//! one thread, in a fixed order, without allocating per request. So nothing can change between
+//! two `await`s, and the same code runs in a sandboxed process and under the simulator.
+
+mod call;
+mod context;
+pub mod control;
+#[cfg(feature = "process")]
+pub mod process;
+mod runner;
+pub mod store;
+mod task;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub use call::{Call, Reply};
+pub use context::{Context, Environment, OWN_BYTES};
+pub use control::{Geometry, Health, Offer, Start};
+pub use runner::Runner;
+pub use task::{Lock, Signal, Ticket, join_all};
+pub use vblk_ring::{Extent, Leg, Legs, MAX_LEGS, Op, Outcome, Status};
+
+/// The function may be killed at any instant. Its successor is opened anew, and gets every
+/// call that was not answered.
+#[allow(async_fn_in_trait, reason = "functions are single-threaded, so no future need be Send")]
+pub trait Function: Sized + 'static {
+    type Settings: DeserializeOwned;
+
+    /// Finds or makes the function's store. The children have been flushed, so whatever it
+    /// reads from them is durable.
+    async fn open(
+        cx: Context,
+        start: Start,
+        settings: Self::Settings,
+    ) -> anyhow::Result<(Self, Offer)>;
+
+    /// Handles one call. Many run at once. The reply is sent before any other task runs.
+    async fn serve(&self, call: &Call) -> Reply;
+
+    /// Runs beside the calls for as long as it likes.
+    async fn background(&self) {}
+
+    /// Handles a request from the control socket.
+    async fn command(&self, method: &str, _params: Value) -> anyhow::Result<Value> {
+        anyhow::bail!("it has no command {method}")
+    }
+
+    /// Tidies up before an orderly exit. No promise may depend on it.
+    async fn stop(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}

@@ -145,8 +145,9 @@ impl Slice {
     #[inline]
     pub fn atomic_u16(&self, offset: usize) -> Option<&AtomicU16> {
         let at = self.find(offset, size_of::<u16>())?.cast::<AtomicU16>();
+        let at = at.is_aligned().then_some(at)?;
         // SAFETY: in bounds, aligned, alive as long as `self`, and valid whatever its bits.
-        at.is_aligned().then(|| unsafe { at.as_ref() })
+        Some(unsafe { at.as_ref() })
     }
 
     /// Views the slice as atomic words. Panics unless it is aligned for them.

@@ -1,4 +1,104 @@
-//! The encryption function: LUKS2 and plain AES-XTS.
+//! The encryption function: LUKS2 and plain AES-XTS, bit for bit as dm-crypt stores them.
+//!
+//! It is called once for each write, to encrypt it, and once for each read, after the router
+//! has fetched the ciphertext by lease.
 
 pub mod luks;
+mod open;
 pub mod xts;
+
+use serde::{Deserialize, Serialize};
+use vblk_function::control::Making;
+use vblk_function::{
+    Call, Context, Extent, Function, Geometry, Legs, Offer, Op, Reply, Start, Status,
+};
+
+use xts::{TWEAK_UNIT, Xts};
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Settings {
+    /// For messages only: the content comes as the secret.
+    pub key_file: String,
+    pub plain: bool,
+    pub sector_size: Option<u32>,
+    /// How a new header hashes its passphrase.
+    pub pbkdf: Option<String>,
+    pub allow_discards: bool,
+}
+
+pub struct Crypt {
+    cx: Context,
+    xts: Xts,
+    sector_size: usize,
+    first_tweak: u64,
+    data_offset: u64,
+    size: u64,
+    allow_discards: bool,
+}
+
+impl Crypt {
+    fn lease(&self) {
+        let all = Extent { export: 0, offset: 0, len: self.size };
+        self.cx.lease_reads(all, Legs::one(0, self.data_offset));
+    }
+}
+
+impl Function for Crypt {
+    type Settings = Settings;
+
+    async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
+        let (name, child) = start.only_child()?;
+        let (volume, made) = open::volume(&cx, &start, &settings).await?;
+        let luks::Volume { data_offset, sector_size, first_tweak, .. } = volume;
+        anyhow::ensure!(
+            sector_size >= child.block_size && data_offset % u64::from(child.block_size) == 0,
+            "its sectors of {sector_size} bytes do not fit the {}-byte blocks of {name}",
+            child.block_size
+        );
+        let size = volume.data_size.unwrap_or(child.size.saturating_sub(data_offset));
+        let size = size - size % u64::from(sector_size);
+        anyhow::ensure!(size > 0, "{name} has no room for data");
+        let crypt = Self {
+            cx,
+            xts: Xts::new(&volume.key)?,
+            sector_size: sector_size as usize,
+            first_tweak,
+            data_offset,
+            size,
+            allow_discards: settings.allow_discards,
+        };
+        crypt.lease();
+        let granularity = child.granularity.max(sector_size);
+        let geometry =
+            Geometry { size, block_size: sector_size, granularity, unmaps: false, ..child };
+        // A plain volume has no header to say that it is new.
+        let fresh = made || (settings.plain && (child.fresh || start.making == Making::Always));
+        let made = made.then(|| "a LUKS2 header".into()).into_iter().collect();
+        Ok((
+            crypt,
+            Offer { exports: vec![Ok(Geometry { fresh, ..geometry })], boundary: 0, size, made },
+        ))
+    }
+
+    async fn serve(&self, call: &Call) -> Reply {
+        let below = Legs::one(0, self.data_offset + call.extent.offset);
+        let tweak = self.first_tweak.wrapping_add(call.extent.offset / TWEAK_UNIT as u64);
+        match (call.op, call.outcome.map(|outcome| outcome.status())) {
+            (Op::Read, Some(Status::Ok)) => {
+                call.transform(|from, to| self.xts.decrypt(tweak, self.sector_size, from, to));
+                Reply::Done(Status::Ok)
+            }
+            (_, Some(status)) => Reply::Done(status),
+            (Op::Write, None) => {
+                call.transform(|from, to| self.xts.encrypt(tweak, self.sector_size, from, to));
+                Reply::Route(below)
+            }
+            (Op::Discard, None) if !self.allow_discards => Reply::Done(Status::Ok),
+            (Op::Discard | Op::Flush, None) => Reply::Route(below),
+            (_, None) => {
+                self.lease();
+                Reply::Route(below)
+            }
+        }
+    }
+}

@@ -1,1 +1,208 @@
-//! The mirroring function.
+//! The mirroring function: every write goes to all legs, and reads go to one.
+//!
+//! It is called for the first write to a clean region, for flushes and for errors. What must
+//! stay true:
+//! - a region's intent bit is durable before a write to it is routed or leased (`intent.rs`);
+//! - a leg's failure is durable on the others before any call is answered (`members.rs`);
+//! - only the recorded source leg is read, so a sector has one value even where legs differ.
+
+#![forbid(unsafe_code)]
+
+mod assemble;
+mod format;
+mod intent;
+mod members;
+mod resync;
+
+use std::cell::{Cell, RefCell};
+
+use anyhow::Context as _;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use vblk_function::store::Uuid;
+use vblk_function::{
+    Call, Context, Extent, Function, Geometry, Health, Legs, Lock, Offer, Op, Outcome, Reply,
+    Signal, Start, Status,
+};
+
+use format::{DATA_OFFSET, Layout};
+use intent::Regions;
+use members::Members;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Settings {
+    /// Bytes a second.
+    pub resync_rate: Option<u64>,
+    /// The leg that the user has declared to be right.
+    pub force: Option<String>,
+    /// For a new mirror; by default it follows from the size.
+    pub region_size: Option<u64>,
+}
+
+pub struct Mirror {
+    cx: Context,
+    uuid: Uuid,
+    layout: Layout,
+    geometry: Geometry,
+    resync_rate: Option<u64>,
+    members: RefCell<Members>,
+    regions: RefCell<Regions>,
+    /// Held while headers or the bitmap are written.
+    metadata: Lock,
+    /// Notified when `regions`, `members` or `copying` change.
+    changed: Signal,
+    /// What a resync is copying. Writes to it wait.
+    copying: Cell<Option<Extent>>,
+    /// The last error that no leg could make up for, until a write succeeds again.
+    trouble: Cell<Status>,
+    stopping: Cell<bool>,
+}
+
+impl Function for Mirror {
+    type Settings = Settings;
+
+    async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
+        let mirror = assemble::open(cx, &start, &settings).await?;
+        mirror.report();
+        let geometry = mirror.geometry;
+        let made = geometry.fresh.then(|| "a mirror".into()).into_iter().collect();
+        Ok((mirror, Offer { exports: vec![Ok(geometry)], boundary: 0, size: geometry.size, made }))
+    }
+
+    async fn serve(&self, call: &Call) -> Reply {
+        let reply = match (call.op, call.outcome) {
+            (Op::Read, Some(outcome)) => self.read_elsewhere(call, outcome).await,
+            (_, Some(outcome)) => self.conclude(call, outcome).await,
+            // A discard may leave anything behind, and not the same on every leg.
+            (Op::Discard, None) if !self.geometry.unmaps => Ok(Reply::Done(Status::Ok)),
+            (op, None) if op.writes() => self.write(call).await,
+            (Op::Flush, None) => self.record().await.map(|()| Reply::Route(self.live_legs(0))),
+            (_, None) => self.record().await.map(|()| {
+                let source = Legs::one(self.members.borrow().source(), DATA_OFFSET);
+                self.cx.lease_reads(self.layout.all(), source);
+                Reply::Route(source.shifted(call.extent.offset))
+            }),
+        };
+        reply.unwrap_or_else(Reply::Done)
+    }
+
+    async fn background(&self) {
+        if !self.geometry.read_only {
+            self.look_after().await;
+        }
+    }
+
+    async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
+        anyhow::ensure!(method == "force", "it has no command {method}");
+        anyhow::ensure!(!self.geometry.read_only, "it is read-only");
+        let leg = params["leg"].as_str().context("no leg is named")?;
+        self.members.borrow_mut().make_source(leg)?;
+        drop(self.cx.revoke(self.layout.all()));
+        self.record().await?;
+        self.set_intent(self.layout.all()).await?;
+        self.mark_unsynced(self.layout.all());
+        Ok(Value::Null)
+    }
+
+    async fn stop(&self) -> anyhow::Result<()> {
+        self.stopping.set(true);
+        if !self.geometry.read_only {
+            self.cx.revoke_writes(self.layout.all()).await?;
+            self.clear_idle_regions(true).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Mirror {
+    fn live_legs(&self, offset: u64) -> Legs {
+        self.members.borrow().legs(DATA_OFFSET + offset)
+    }
+
+    async fn write(&self, call: &Call) -> Result<Reply, Status> {
+        let regions = self.layout.regions_of(call.extent);
+        let copied =
+            |extent| self.copying.get().is_some_and(|window: Extent| window.overlaps(&extent));
+        let may_go = || !self.stopping.get() && !copied(call.extent);
+        // Each wait can undo what an earlier one waited for.
+        while !(may_go()
+            && self.members.borrow().is_recorded()
+            && self.regions.borrow().is_durable(&regions))
+        {
+            self.changed.until(may_go).await;
+            self.set_intent(call.extent).await?;
+            self.record().await?;
+        }
+        self.regions.borrow_mut().touched.insert_range(regions.clone());
+        let legs = self.live_legs(call.extent.offset);
+        if call.op == Op::Discard {
+            return Ok(Reply::RouteAsZeros(legs));
+        }
+        if self.trouble.get() != Status::Ok {
+            return self.conclude(call, call.send(legs).await).await;
+        }
+        let whole = self.layout.extent_of(regions);
+        if !copied(whole) {
+            self.cx.lease_writes(whole, self.live_legs(whole.offset));
+        }
+        Ok(Reply::Route(legs))
+    }
+
+    /// Ends a write or flush that has been to the legs. All that it learns takes effect before
+    /// its first `await`, and so before any revoke that waited for the request ends.
+    async fn conclude(&self, call: &Call, outcome: Outcome) -> Result<Reply, Status> {
+        let result = self.weigh(outcome.iter());
+        if result.is_err() && call.op != Op::Flush {
+            self.mark_unsynced(call.extent);
+        }
+        self.trouble.set(result.into());
+        self.report();
+        self.record().await?;
+        Ok(result.into())
+    }
+
+    async fn read_elsewhere(&self, call: &Call, outcome: Outcome) -> Result<Reply, Status> {
+        let mut failed: Vec<_> = outcome.iter().map(|(child, _)| (child, Status::Io)).collect();
+        loop {
+            let untried = |child: &u8| failed.iter().all(|(tried, _)| tried != child);
+            let child = self.members.borrow().in_sync().find(untried).ok_or(outcome.status())?;
+            let status =
+                call.send(Legs::one(child, DATA_OFFSET + call.extent.offset)).await.status();
+            if status == Status::Ok
+                && self.weigh([(child, status)].into_iter().chain(failed.clone())).is_ok()
+            {
+                break;
+            }
+            failed.push((child, Status::Io));
+        }
+        if !self.geometry.read_only {
+            // So that the bad sector is written again when its leg returns.
+            self.set_intent(call.extent).await?;
+        }
+        self.record().await?;
+        Ok(Reply::Done(Status::Ok))
+    }
+
+    /// Tells the background task and the supervisor that something has changed.
+    fn report(&self) {
+        self.changed.notify();
+        let members = self.members.borrow();
+        let left = self.regions.borrow().unsynced.count_ones(..);
+        let (health, detail) = match (self.trouble.get(), members.absences()) {
+            (Status::NoSpace, _) => (Health::Full, "a leg is out of space".into()),
+            (Status::Ok, Some(absences)) => (Health::Degraded, absences),
+            (Status::Ok, None) if left == 0 && !members.is_catching_up() => {
+                (Health::Ok, String::new())
+            }
+            (Status::Ok, None) if self.geometry.read_only => {
+                (Health::Degraded, "its legs may differ, and it is read-only".into())
+            }
+            (Status::Ok, None) => (
+                Health::Resyncing,
+                format!("{}% to copy", (left * 100).div_ceil(self.layout.regions())),
+            ),
+            (status, _) => (Health::Failed, format!("no leg takes writes: {status}")),
+        };
+        self.cx.set_health(health, detail);
+    }
+}

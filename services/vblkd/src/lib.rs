@@ -1,1 +1,8 @@
-//! The supervisor and the router process.
+//! The two trusted processes: the supervisor, and the router with its workers.
+
+#![forbid(unsafe_code)]
+
+pub mod control;
+mod protocol;
+pub mod supervisor;
+pub mod worker;

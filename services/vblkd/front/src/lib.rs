@@ -21,7 +21,7 @@ pub use nbd::Nbd;
 pub use vhost_user::VhostUser;
 
 /// What a front end tells its clients about the disk.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
 pub struct Disk {
     pub name: String,
     /// A multiple of `block_size`.

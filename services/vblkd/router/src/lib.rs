@@ -1,1 +1,138 @@
-//! The logic of the router, free of system calls.
+//! The router: moves each request through the graph of nodes, like an MMU whose page-fault
+//! handlers are the functions.
+//!
+//! This crate makes no system call, reads no clock and starts no thread. Memory and files are
+//! passed in, so the same code runs in a worker and under the simulator. One [`Router`] belongs
+//! to one worker. The life of a request is in `flow.rs`.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod data;
+mod flow;
+mod function;
+mod lease;
+mod node;
+mod pool;
+mod routed;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+use vblk_os::Slice;
+use vblk_ring::{Op, Status};
+
+pub use backend::Files;
+pub use function::Attachment;
+pub use pool::POOL_BYTES;
+
+use data::Lists;
+use flow::Request;
+use node::Node;
+
+/// An index into the table of requests, and a request's tag on a ring.
+type Id = u32;
+
+/// The right to use an export. Every request is checked against the edge that it crosses.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Edge {
+    pub node: usize,
+    pub export: u16,
+    pub size: u64,
+    /// A power of two.
+    pub block_size: u32,
+    pub writable: bool,
+}
+
+/// Whom a request from outside is answered to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Client {
+    pub id: u32,
+    pub token: u64,
+}
+
+/// A request from a front end.
+#[derive(Clone, Copy, Debug)]
+pub struct Submission {
+    pub client: Client,
+    pub op: Op,
+    pub offset: u64,
+    pub len: u64,
+    /// Follow a write with a flush before completing it.
+    pub write_through: bool,
+    /// The client may change the buffers in flight.
+    pub volatile: bool,
+}
+
+#[derive(Debug)]
+pub struct Completion {
+    pub client: Client,
+    pub status: Status,
+    /// For [`Op::Holes`]: sorted, merged ranges that read as zeros.
+    pub holes: Vec<Range<u64>>,
+}
+
+/// What the supervisor must hear of.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub enum Event {
+    /// The function broke the protocol and has been detached. It should be killed.
+    Misbehaved { node: usize, reason: String },
+    /// All I/O that a detached function caused has finished, so a successor may start.
+    Fenced { node: usize },
+    /// The host's file system ran out of space under this file, or has space again.
+    Full { node: usize, full: bool },
+    /// The file may have lost data, and fails every request from now on.
+    Failed { node: usize, reason: String },
+}
+
+pub struct Router<F> {
+    pub files: F,
+    /// For the owner to drain.
+    pub completions: Vec<Completion>,
+    /// For the owner to drain.
+    pub events: Vec<Event>,
+    nodes: Vec<Node>,
+    /// The nodes that have a function attached.
+    attached: Vec<usize>,
+    requests: Slab<Request>,
+    lists: Lists,
+    /// Requests that have ended. Their parents hear of it from `settle`, never from within the
+    /// call that started them, so nothing here is re-entered.
+    ended: VecDeque<(Id, Status)>,
+}
+
+impl<F: Files> Router<F> {
+    pub fn new(files: F) -> Self {
+        Self {
+            files,
+            completions: Vec::new(),
+            events: Vec::new(),
+            nodes: Vec::new(),
+            attached: Vec::new(),
+            requests: Slab::with_capacity(1024),
+            lists: Lists::default(),
+            ended: VecDeque::with_capacity(1024),
+        }
+    }
+
+    /// Starts a request. `buffers` holds `len` bytes for a read or write, and is left empty.
+    pub fn submit(&mut self, edge: &Edge, submission: Submission, buffers: &mut Vec<Slice>) {
+        self.enter(edge, submission, buffers);
+        self.settle();
+    }
+
+    /// How many requests have been passed to this node's function.
+    pub fn calls(&self, node: usize) -> u64 {
+        self.nodes.get(node).map_or(0, |node| node.calls)
+    }
+
+    /// The node with this number; one that was never set up fails every request.
+    fn define(&mut self, node: usize) -> &mut Node {
+        if self.nodes.len() <= node {
+            self.nodes.resize_with(node + 1, Node::default);
+        }
+        &mut self.nodes[node]
+    }
+}

@@ -1,0 +1,91 @@
+//! A request that has reached the function, and what can become of it.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+
+use vblk_ring::{Extent, Legs, Op, Outcome, Route, Status, ToRouter};
+
+use crate::Context;
+
+pub struct Call {
+    pub op: Op,
+    pub extent: Extent,
+    /// Set if the request has been below, by a lease or a [`Reply::Route`], and a leg failed;
+    /// or, for a function that changes data, if a read has arrived in the lower pool.
+    pub outcome: Option<Outcome>,
+    tag: u32,
+    buffer: u32,
+    /// The request is below, or its buffers are lent out.
+    busy: Cell<bool>,
+    cx: Context,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Reply {
+    Done(Status),
+    /// Send it to these legs; with none, a read returns zeros. An error comes as a new call.
+    Route(Legs),
+    /// The same, turning a discard into zeros that may be unmapped.
+    RouteAsZeros(Legs),
+}
+
+impl From<Result<(), Status>> for Reply {
+    fn from(result: Result<(), Status>) -> Self {
+        Self::Done(result.into())
+    }
+}
+
+impl Call {
+    pub(crate) fn new(cx: Context, call: vblk_ring::Call) -> Self {
+        let vblk_ring::Call { tag, op, extent, buffer, outcome } = call;
+        Self { op, extent, outcome, tag, buffer, busy: Cell::new(false), cx }
+    }
+
+    pub(crate) fn reply(self, reply: Reply) {
+        let route = |legs, as_zeros| Route { legs, as_zeros, resume: None };
+        self.cx.send(match reply {
+            Reply::Done(status) => ToRouter::Answer { tag: self.tag, status },
+            Reply::Route(legs) => ToRouter::Route { tag: self.tag, route: route(legs, false) },
+            Reply::RouteAsZeros(legs) => {
+                ToRouter::Route { tag: self.tag, route: route(legs, true) }
+            }
+        });
+    }
+
+    /// Sends the request to these legs and waits for them. It still needs a reply.
+    pub async fn send(&self, legs: Legs) -> Outcome {
+        assert!(!self.busy.replace(true), "one thing at a time with a call");
+        let ticket = self.cx.scheduler().ticket();
+        let route = Route { legs, as_zeros: false, resume: Some(ticket.number()) };
+        self.cx.send(ToRouter::Route { tag: self.tag, route });
+        let outcome = ticket.outcome().await;
+        self.busy.set(false);
+        outcome
+    }
+
+    /// For a function that changes data: lends `change` the source and the target, which are
+    /// the upper and the lower buffer for a write, and the reverse for a read.
+    pub fn transform(&self, change: impl FnOnce(&[u8], &mut [u8])) {
+        let (upper, lower) = self.cx.0.pools.as_ref().expect("a function that changes data");
+        let (from, to) = match self.op {
+            Op::Write => (upper, lower),
+            Op::Read => (lower, upper),
+            op => panic!("{op:?} has no data"),
+        };
+        let len = self.extent.len.try_into().unwrap_or(usize::MAX);
+        let [from, to] = [from, to].map(|pool| pool.slice(self.buffer as usize, len));
+        assert!(!self.busy.replace(true), "one thing at a time with a call");
+        // SAFETY: the two slices are in bounds of two separate mappings. The router, which is
+        // trusted, gives a buffer to one request at a time and leaves it alone while the request
+        // is with us; `busy` rules out that it is below or already lent.
+        let (source, target) = unsafe {
+            (
+                std::slice::from_raw_parts(from.as_ptr(), len),
+                std::slice::from_raw_parts_mut(to.as_ptr(), len),
+            )
+        };
+        change(source, target);
+        self.busy.set(false);
+    }
+}

@@ -1,0 +1,131 @@
+//! What the supervisor and a function say to each other, off the data path.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The size of the memory that outlives a function's process.
+pub const KEEP_BYTES: usize = 4096;
+
+/// The shape of something that can be read and written: a file, or a function's export.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Geometry {
+    /// A multiple of `block_size`.
+    pub size: u64,
+    /// Offsets and lengths are multiples of this power of two.
+    pub block_size: u32,
+    /// The unit in which space is taken and given back.
+    pub granularity: u32,
+    pub read_only: bool,
+    /// Writing zeros with permission to unmap is cheap.
+    pub unmaps: bool,
+    /// It has just been made, so it holds nobody's data, whatever it reads as.
+    pub fresh: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Child {
+    /// As the config names it.
+    pub name: String,
+    /// Or why it could not be opened.
+    pub geometry: Result<Geometry, String>,
+}
+
+/// When a function may make its store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub enum Making {
+    Never,
+    IfBlank,
+    /// The user has asked for it, whatever is there.
+    Always,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Start {
+    pub name: String,
+    pub settings: Value,
+    pub children: Vec<Child>,
+    /// The names of what the config uses of this node. An [`crate::Extent`] holds an index.
+    pub exports: Vec<String>,
+    pub making: Making,
+    /// Differs between any two boots of the machine.
+    pub boot: u128,
+    /// Whether an upper and a lower pool come with it.
+    pub transforms: bool,
+}
+
+impl Start {
+    /// The geometry of a function's only child.
+    pub fn only_child(&self) -> anyhow::Result<(&str, Geometry)> {
+        let [Child { name, geometry }] = &self.children[..] else {
+            anyhow::bail!("it sits on exactly one node")
+        };
+        Ok((
+            name,
+            geometry.clone().map_err(|why| anyhow::anyhow!("{name} is not available: {why}"))?,
+        ))
+    }
+}
+
+/// What an opened function serves.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Offer {
+    /// One for each of [`Start::exports`], or why that one is not there.
+    pub exports: Vec<Result<Geometry, String>>,
+    /// If not zero, a power of two. A call then lies between two multiples of it, except that
+    /// a discard or unmap may be a run of whole such units; and those two always come as calls.
+    pub boundary: u64,
+    /// The node's own size, for display.
+    pub size: u64,
+    /// What it made while opening, for display: "a thin pool".
+    pub made: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    #[default]
+    Ok,
+    Degraded,
+    Resyncing,
+    Full,
+    Restarting,
+    Failed,
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The error with which a function asks for its key file to be generated.
+#[derive(Clone, Copy, Debug)]
+pub struct NeedsKey;
+
+impl fmt::Display for NeedsKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("its key file is missing")
+    }
+}
+
+impl std::error::Error for NeedsKey {}
+
+/// To a function, after its [`Start`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum Order {
+    Command { id: u64, method: String, params: Value },
+    Stop,
+}
+
+/// From a function. It exits after `Refused`, `NeedsKey` and `Stopped`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum Report {
+    Ready(Offer),
+    Refused(String),
+    NeedsKey,
+    Health(Health, String),
+    Reply { id: u64, result: Result<Value, String> },
+    Stopped(Result<(), String>),
+}

@@ -1,0 +1,91 @@
+//! The `main` of a function's process: sandbox first, then the ring.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use vblk_os::sandbox::{self, Policy};
+use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, process, shm};
+use zeroize::Zeroizing;
+
+use crate::control::Report;
+use crate::{Environment, Function, Runner, Start};
+
+/// The most that cryptsetup takes from a key file.
+const MAX_SECRET: usize = 8 << 20;
+const LINK: u64 = 0;
+const BELL: u64 = 1;
+
+/// Runs `F` in a process that [`vblk_os::process::spawn`] started, until it is told to stop.
+///
+/// The first message on the link is the [`Start`], with these handles in order: our doorbell,
+/// the router's, the ring, the own pool, the keep; the upper and the lower pool, if it changes
+/// data; and its key file, if it has one.
+pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
+    let link = process::attach(role)?;
+    sandbox::isolate().context("the sandbox could not be set up")?;
+    let (start, handles) = link.receive::<Start>()?;
+    let mut handles = handles.into_iter();
+    let mut next = || handles.next().context("a handle is missing");
+    let (bell, router) = (next()?, Doorbell::from(next()?));
+    let mut map = || anyhow::Ok(shm::map(next()?)?);
+    let (ring, own, keep) = (map()?, map()?, map()?);
+    let pools = if start.transforms { Some((map()?, map()?)) } else { None };
+    let secret = handles.next().map(read_secret).transpose();
+
+    let mut poller = Poller::new()?;
+    poller.add(&link, LINK, Interest::Level)?;
+    poller.add(&bell, BELL, Interest::Edge)?;
+    sandbox::filter(Policy::Function).context("the sandbox could not be set up")?;
+
+    let secret = match secret {
+        Ok(secret) => secret,
+        Err(error) => {
+            return Ok(link.send(&Report::Refused(format!("its key file: {error}")), &[])?);
+        }
+    };
+    let random = |bytes: &mut [u8]| process::random(bytes).expect("the kernel has randomness");
+    let mut runner =
+        Runner::new::<F>(start, Environment { ring, own, pools, keep, secret, random })?;
+    let (mut pacer, mut ready) = (Pacer::default(), Vec::new());
+    loop {
+        let now = pacer.begin();
+        let worked = runner.turn(now)?;
+        if runner.publish() {
+            router.ring();
+        }
+        for report in runner.take_reports() {
+            link.send(&report, &[])?;
+            if matches!(report, Report::Refused(_) | Report::NeedsKey | Report::Stopped(_)) {
+                return Ok(());
+            }
+        }
+        match pacer.end(worked) {
+            Pace::Poll => continue,
+            Pace::Look => poller.wait(&mut ready, Some(Duration::ZERO))?,
+            Pace::Sleep => {
+                ready.clear();
+                if runner.prepare_to_sleep() {
+                    poller
+                        .wait(&mut ready, runner.deadline().map(|due| due.saturating_sub(now)))?;
+                }
+                runner.awake();
+            }
+        }
+        if ready.iter().any(|event| event.key == LINK) {
+            runner.order(link.receive()?.0)?;
+        }
+    }
+}
+
+fn read_secret(handle: OwnedFd) -> io::Result<Zeroizing<Vec<u8>>> {
+    let mut file = File::from(handle);
+    let len = usize::try_from(file.metadata()?.len()).ok().filter(|len| *len <= MAX_SECRET);
+    // Sized once, so that no copy is left behind by a vector that grows.
+    let mut secret =
+        Zeroizing::new(vec![0; len.ok_or_else(|| io::Error::other("it is larger than 8 MiB"))?]);
+    file.read_exact(&mut secret)?;
+    Ok(secret)
+}

@@ -1,0 +1,191 @@
+//! Drives a [`Function`]: takes messages off its ring and resumes the tasks that they are for.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{self, Poll, Waker};
+use std::time::Duration;
+
+use slab::Slab;
+use vblk_ring::{Fault, Outcome, Status, ToFunction};
+
+use crate::control::{NeedsKey, Order, Report};
+use crate::{Call, Context, Environment, Function, Start, join_all};
+
+/// How many messages are taken before the answers are published. Small, so that the router can
+/// work on one batch while we work on the next.
+const BATCH: usize = 8;
+
+type Task = Pin<Box<dyn Future<Output = ()>>>;
+
+/// Calls go to tasks that loop for ever, so that a call allocates nothing.
+#[derive(Default)]
+struct Crew {
+    idle: RefCell<Vec<usize>>,
+    handed: Cell<Option<(usize, vblk_ring::Call)>>,
+}
+
+/// One incarnation of a function.
+pub struct Runner {
+    cx: Context,
+    tasks: Slab<Task>,
+    crew: Rc<Crew>,
+    /// Makes a task that serves calls, or one that obeys an order.
+    new_task: Box<dyn Fn(Option<Order>) -> Result<Task, Fault>>,
+}
+
+impl Runner {
+    pub fn new<F: Function>(start: Start, environment: Environment) -> Result<Self, Fault> {
+        let (cx, crew) = (Context::new(environment)?, Rc::<Crew>::default());
+        let opened = Rc::new(OnceCell::<Rc<F>>::new());
+        let first = Box::pin(open(cx.clone(), start, opened.clone()));
+        let shared = (cx.clone(), crew.clone());
+        let new_task = Box::new(move |order| -> Result<Task, Fault> {
+            let function = opened.get().ok_or(Fault("it was given work before it had opened"))?;
+            let (cx, crew) = shared.clone();
+            Ok(match order {
+                Some(order) => Box::pin(obey(cx, function.clone(), order)),
+                None => Box::pin(serve(cx, function.clone(), crew)),
+            })
+        });
+        let mut runner = Self { cx, tasks: Slab::new(), crew, new_task };
+        runner.spawn(first);
+        Ok(runner)
+    }
+
+    fn spawn(&mut self, task: Task) {
+        self.cx.scheduler().ready.borrow_mut().push_back(self.tasks.insert(task));
+    }
+
+    pub fn order(&mut self, order: Order) -> Result<(), Fault> {
+        self.spawn((self.new_task)(Some(order))?);
+        Ok(())
+    }
+
+    /// Does a batch of work at the time `now`. Returns whether there was any.
+    pub fn turn(&mut self, now: Duration) -> Result<bool, Fault> {
+        self.cx.scheduler().advance(now);
+        let mut worked = self.run_ready();
+        for _ in 0..BATCH {
+            let Some(entry) = self.cx.0.channel.borrow_mut().pop()? else { break };
+            match ToFunction::decode(entry)? {
+                ToFunction::Call(call) => {
+                    let idle = self.crew.idle.borrow_mut().pop();
+                    let task = match idle {
+                        Some(task) => task,
+                        None => self.tasks.insert((self.new_task)(None)?),
+                    };
+                    self.crew.handed.set(Some((task, call)));
+                    self.resume(task);
+                }
+                ToFunction::Routed { ticket, outcome } => {
+                    self.cx.scheduler().answer(ticket, Status::Ok, outcome)?;
+                }
+                ToFunction::Done { ticket, status } => {
+                    self.cx.scheduler().answer(ticket, status, Outcome::default())?;
+                    self.cx.0.own_in_flight.update(|count| count - 1);
+                }
+            }
+            self.run_ready();
+            worked = true;
+        }
+        Ok(worked)
+    }
+
+    fn run_ready(&mut self) -> bool {
+        let mut any = false;
+        loop {
+            let Some(task) = self.cx.scheduler().ready.borrow_mut().pop_front() else { return any };
+            self.resume(task);
+            any = true;
+        }
+    }
+
+    fn resume(&mut self, number: usize) {
+        self.cx.scheduler().current.set(number);
+        if let Some(task) = self.tasks.get_mut(number)
+            && task.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_ready()
+        {
+            drop(self.tasks.remove(number));
+        }
+    }
+
+    /// Ends a batch. Returns true if the router's doorbell must be rung.
+    #[must_use]
+    pub fn publish(&mut self) -> bool {
+        let mut backlog = self.cx.0.backlog.borrow_mut();
+        while backlog.front().is_some_and(|message| self.cx.push(message)) {
+            backlog.pop_front();
+        }
+        self.cx.0.channel.borrow_mut().publish()
+    }
+
+    /// What the supervisor should be told.
+    pub fn take_reports(&mut self) -> Vec<Report> {
+        self.cx.0.reports.take()
+    }
+
+    /// Asks the router for a doorbell. Returns false if there is work already.
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        let needs_space =
+            self.cx.0.backlog.borrow().front().is_some_and(|next| self.cx.may_send(next));
+        self.cx.0.channel.borrow_mut().prepare_to_sleep(needs_space)
+    }
+
+    pub fn awake(&mut self) {
+        self.cx.0.channel.borrow_mut().awake();
+    }
+
+    /// When the next turn is due even without a message.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.cx.scheduler().deadline()
+    }
+}
+
+async fn open<F: Function>(cx: Context, mut start: Start, opened: Rc<OnceCell<Rc<F>>>) {
+    // Our predecessor may have left writes in a cache, and we are about to rely on them.
+    let flushes = join_all((0..).zip(&start.children).map(|(child, _)| cx.flush(child))).await;
+    for (child, flush) in start.children.iter_mut().zip(flushes) {
+        if let (Ok(_), Err(status)) = (&child.geometry, flush) {
+            child.geometry = Err(format!("a flush failed: {status}"));
+        }
+    }
+    let result = match serde_json::from_value(start.settings.take()) {
+        Ok(settings) => F::open(cx.clone(), start, settings).await,
+        Err(error) => Err(error.into()),
+    };
+    match result {
+        Ok((function, offer)) => {
+            cx.report(Report::Ready(offer));
+            opened.get_or_init(|| Rc::new(function)).background().await;
+        }
+        Err(error) if error.is::<NeedsKey>() => cx.report(Report::NeedsKey),
+        Err(error) => cx.report(Report::Refused(format!("{error:#}"))),
+    }
+}
+
+async fn serve<F: Function>(cx: Context, function: Rc<F>, crew: Rc<Crew>) {
+    let me = cx.scheduler().current.get();
+    loop {
+        let call = poll_fn(|_| match crew.handed.get() {
+            Some((task, call)) if task == me => Poll::Ready(call),
+            _ => Poll::Pending,
+        });
+        let call = Call::new(cx.clone(), call.await);
+        crew.handed.set(None);
+        let reply = function.serve(&call).await;
+        call.reply(reply);
+        crew.idle.borrow_mut().push(me);
+    }
+}
+
+async fn obey<F: Function>(cx: Context, function: Rc<F>, order: Order) {
+    let text = |error| format!("{error:#}");
+    cx.report(match order {
+        Order::Command { id, method, params } => {
+            Report::Reply { id, result: function.command(&method, params).await.map_err(text) }
+        }
+        Order::Stop => Report::Stopped(function.stop().await.map_err(text)),
+    });
+}

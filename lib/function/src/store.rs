@@ -1,0 +1,175 @@
+//! What all stores on a child have in common: checksummed blocks, a header in two copies, and
+//! the rule that nothing is overwritten unasked.
+//!
+//! Making a store begins with a marker in the first sector and ends with the header that
+//! replaces it. Whatever stops it in between, the next start finds the marker and begins again.
+
+use anyhow::{Context as _, bail};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::control::Making;
+use crate::{Context, Geometry, Op, Start, Status};
+
+pub const BLOCK_BYTES: u64 = 4096;
+/// How many words a block holds.
+pub const WORDS: usize = 504;
+
+const VERSION: u16 = 1;
+const MARKER: &[u8] = b"vblk is making a store here, and will begin again at its next start.\n";
+
+pub type Uuid = [u8; 16];
+
+/// The form of all of vblk's own metadata.
+#[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Block {
+    pub magic: [u8; 8],
+    /// CRC-32 of the whole block, with this field taken as zero.
+    checksum: U32,
+    version: U16,
+    /// A reader refuses a header with a bit that it does not know. None is defined.
+    features: U16,
+    pub store: Uuid,
+    /// Where in its store it belongs, so that a misdirected block is not believed.
+    pub address: U64,
+    pub generation: U64,
+    /// For the kind of block to define.
+    pub extra: [U64; 2],
+    pub words: [U64; WORDS],
+}
+
+const _: () = assert!(size_of::<Block>() as u64 == BLOCK_BYTES);
+
+impl Block {
+    pub fn new(magic: [u8; 8], store: Uuid) -> Self {
+        Self { magic, store, version: VERSION.into(), ..Self::new_zeroed() }
+    }
+
+    fn sum(&self) -> u32 {
+        let mut sum = crc32fast::Hasher::new();
+        for part in [&self.magic[..], &[0; 4], &self.as_bytes()[12..]] {
+            sum.update(part);
+        }
+        sum.finalize()
+    }
+
+    /// Sets the checksum, and returns the bytes to write.
+    pub fn sealed(&mut self) -> &[u8] {
+        self.checksum = self.sum().into();
+        self.as_bytes()
+    }
+
+    pub fn is_sound(&self, magic: [u8; 8]) -> bool {
+        self.magic == magic && self.checksum == self.sum()
+    }
+
+    /// Whether it is whole and is the block that was asked for.
+    pub fn is(&self, magic: [u8; 8], store: Uuid, address: u64) -> bool {
+        self.store == store && self.address == address && self.is_sound(magic)
+    }
+
+    /// The start of the words, as a struct of little-endian fields.
+    pub fn body<T: FromBytes>(&self) -> T {
+        T::read_from_prefix(self.words.as_bytes()).expect("a body that fits").0
+    }
+
+    pub fn set_body<T: IntoBytes + Immutable + ?Sized>(&mut self, body: &T) {
+        body.write_to_prefix(self.words.as_mut_bytes()).expect("a body that fits");
+    }
+}
+
+/// Reads the header in the first two blocks of a child, and returns the newer sound copy with
+/// its number. Returns `None` if there is no such store there.
+pub async fn read_header(
+    cx: &Context,
+    child: u8,
+    magic: [u8; 8],
+) -> anyhow::Result<Option<(Block, u8)>> {
+    let mut copies = [Block::new_zeroed(), Block::new_zeroed()];
+    let mut failure = Status::Ok;
+    for (copy, offset) in copies.iter_mut().zip([0, BLOCK_BYTES]) {
+        failure = failure.and(cx.read(child, offset, copy.as_mut_bytes()).await.into());
+    }
+    let sound = copies.iter().zip(0..).filter(|(copy, _)| copy.is_sound(magic));
+    if let Some((header, copy)) = sound.max_by_key(|(copy, _)| copy.generation.get()) {
+        if header.version != VERSION || header.features != 0 {
+            let Block { version, features, .. } = header;
+            bail!(
+                "it was written by a newer vblk (format version {version}, features {features:#x})"
+            );
+        }
+        // Leaves room to count on, whatever a damaged or forged header says.
+        anyhow::ensure!(header.generation.get() < u64::MAX / 2, "its header is damaged");
+        return Ok(Some((header.clone(), copy)));
+    }
+    failure.result().context("its header cannot be read")?;
+    if copies.iter().any(|copy| copy.magic == magic) && !is_marker(copies[0].as_bytes()) {
+        bail!("both copies of its header are damaged");
+    }
+    Ok(None)
+}
+
+/// Makes a new header durable in both copies, one at a time. `sound` is, and stays, a copy that
+/// is known to be whole and newest. It is never the one being written.
+pub async fn write_header(
+    cx: &Context,
+    child: u8,
+    header: &mut Block,
+    sound: &mut u8,
+) -> Result<(), Status> {
+    for copy in [1 - *sound, *sound] {
+        cx.write(child, u64::from(copy) * BLOCK_BYTES, header.sealed()).await?;
+        cx.flush(child).await?;
+        *sound = copy;
+    }
+    Ok(())
+}
+
+/// Whether the first bytes of a child say that making a store there was interrupted.
+pub fn is_marker(first: &[u8]) -> bool {
+    first.starts_with(MARKER)
+}
+
+/// Checks that a store may be made on a child where none was found. Writes nothing.
+pub async fn check_blank(
+    cx: &Context,
+    start: &Start,
+    child: u8,
+    geometry: Geometry,
+) -> anyhow::Result<()> {
+    let mut first = [0; size_of::<Block>()];
+    if start.making != Making::Always && !geometry.fresh {
+        cx.read(child, 0, &mut first).await.context("it cannot be read")?;
+        // A crash can leave the marker's page allocated and empty.
+        let from = if first.iter().all(|byte| *byte == 0) { BLOCK_BYTES } else { 0 };
+        if !is_marker(&first)
+            && cx.request(Op::IsBlank, child, from, geometry.size - from).await.is_err()
+        {
+            let found = match &first {
+                [b'L', b'U', b'K', b'S', ..] => "a LUKS header",
+                _ if first.starts_with(b"vblkpool") => "a thin pool",
+                _ if first.starts_with(b"vblkmirr") => "a leg of a mirror",
+                _ => "other data, or may hold some",
+            };
+            bail!("it holds {found}; `vblk format {}` would destroy that", start.name);
+        }
+    }
+    anyhow::ensure!(!geometry.read_only, "it is blank, but read-only");
+    anyhow::ensure!(start.making != Making::Never, "it is blank");
+    Ok(())
+}
+
+/// The first step of making a store.
+pub async fn write_marker(cx: &Context, child: u8, geometry: Geometry) -> Result<(), Status> {
+    let mut sector = MARKER.to_vec();
+    sector.resize(geometry.block_size as usize, 0);
+    cx.write(child, 0, &sector).await?;
+    cx.flush(child).await
+}
+
+pub fn new_uuid(cx: &Context) -> Uuid {
+    let mut uuid = Uuid::default();
+    cx.random(&mut uuid);
+    uuid
+}

@@ -1,0 +1,60 @@
+//! Paces the main loop of a process that polls shared memory.
+
+use std::time::{Duration, Instant};
+
+use vblk_ring::Spin;
+
+/// How often a loop that never sleeps still asks its poller for control messages.
+const LOOK_EVERY: Duration = Duration::from_millis(1);
+
+/// What to do between two turns of the loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    Poll,
+    /// Ask the poller, without waiting.
+    Look,
+    Sleep,
+}
+
+pub struct Pacer {
+    spin: Spin,
+    epoch: Instant,
+    turn: Duration,
+    looked: Duration,
+}
+
+impl Default for Pacer {
+    fn default() -> Self {
+        Self {
+            spin: Spin::default(),
+            epoch: Instant::now(),
+            turn: Duration::ZERO,
+            looked: Duration::ZERO,
+        }
+    }
+}
+
+impl Pacer {
+    /// Begins a turn, and returns the time.
+    pub fn begin(&mut self) -> Duration {
+        self.turn = self.epoch.elapsed();
+        self.turn
+    }
+
+    /// Ends a turn. While it polls without work, it offers the core to any other process.
+    pub fn end(&mut self, worked: bool) -> Pace {
+        if worked {
+            self.spin.busy(self.turn);
+        } else if self.spin.idle(self.turn) {
+            std::thread::yield_now();
+        } else {
+            self.looked = self.turn;
+            return Pace::Sleep;
+        }
+        if self.turn.saturating_sub(self.looked) < LOOK_EVERY {
+            return Pace::Poll;
+        }
+        self.looked = self.turn;
+        Pace::Look
+    }
+}

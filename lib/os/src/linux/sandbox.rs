@@ -1,0 +1,131 @@
+//! Confines a process to the handles that it holds. There is no way back and no way to opt out.
+//!
+//! The seccomp allow-list and the loss of all capabilities are mandatory. Empty namespaces and
+//! Landlock stand behind them where the kernel allows.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::io;
+
+use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, Scope};
+use libc::*;
+use rustix::mount::{self, MountFlags};
+use rustix::process::{self, Resource, Rlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    Function,
+    Router,
+}
+
+/// What every sandboxed process may call, with any arguments.
+#[rustfmt::skip]
+const ALL: &[c_long] = &[
+    // Memory.
+    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
+    // Its link, log and doorbells.
+    SYS_read, SYS_write, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto, SYS_close,
+    SYS_epoll_pwait, SYS_futex, SYS_sched_yield, SYS_restart_syscall,
+    #[cfg(target_arch = "x86_64")] SYS_epoll_wait,
+    // Time and randomness.
+    SYS_clock_gettime, SYS_getrandom,
+    // Exiting and aborting.
+    SYS_exit, SYS_exit_group, SYS_sigaltstack, SYS_rt_sigprocmask, SYS_rt_sigaction,
+    SYS_rt_sigreturn, SYS_getpid, SYS_gettid,
+];
+
+/// What the router may call besides.
+#[rustfmt::skip]
+const ROUTER: &[c_long] = &[
+    // The files that it was given. Its io_uring is restricted in the same way.
+    SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_fdatasync, SYS_fallocate, SYS_lseek,
+    SYS_fstatfs, SYS_io_uring_enter, SYS_io_uring_register,
+    // Clients of the sockets that it was given.
+    SYS_accept4, SYS_readv, SYS_writev, SYS_setsockopt, SYS_shutdown, SYS_epoll_ctl, SYS_ppoll,
+    #[cfg(target_arch = "x86_64")] SYS_poll,
+    // Guest memory, and the record of requests in flight.
+    SYS_fstat, SYS_memfd_create, SYS_ftruncate,
+];
+
+/// Gives up capabilities and every view of the system. Call it before starting any thread.
+pub fn isolate() -> io::Result<()> {
+    // A limit of one byte also stops a core dump to a pipe, which a limit of zero does not.
+    let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
+    let _ = enter_empty_namespaces();
+    thread::set_no_new_privs(true)?;
+    // An empty rule set denies all that it handles. The crate skips what the kernel lacks.
+    let _ = Ruleset::default()
+        .handle_access(AccessFs::from_all(ABI::V6))
+        .and_then(|rules| rules.handle_access(AccessNet::from_all(ABI::V6)))
+        .and_then(|rules| rules.scope(Scope::from_all(ABI::V6)))
+        .and_then(|rules| rules.create()?.restrict_self());
+    for bit in 0..u64::BITS {
+        // Fails for an ordinary user, for whom no_new_privs makes the bounding set moot.
+        let _ =
+            thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit));
+    }
+    let none = CapabilitySet::empty();
+    Ok(thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?)
+}
+
+fn enter_empty_namespaces() -> rustix::io::Result<()> {
+    let flags = UnshareFlags::NEWUSER
+        | UnshareFlags::NEWNS
+        | UnshareFlags::NEWNET
+        | UnshareFlags::NEWIPC
+        | UnshareFlags::NEWUTS;
+    // SAFETY: only unsharing the descriptor table can invalidate handles, and we do not.
+    unsafe { thread::unshare_unsafe(flags) }?;
+    // Any directory serves. Mounts in a new user namespace never propagate out of it.
+    mount::mount("none", "/proc", "tmpfs", MountFlags::RDONLY, None)?;
+    process::chroot("/proc")?;
+    process::chdir("/")
+}
+
+/// From here on, a system call outside the policy kills the process. Covers all its threads.
+pub fn filter(policy: Policy) -> io::Result<()> {
+    let program = compile(policy).map_err(io::Error::other)?;
+    seccompiler::apply_filter_all_threads(&program).map_err(io::Error::other)
+}
+
+fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
+    let when = |argument, test, value: u64| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            test,
+            value,
+        )?])
+    };
+    let is =
+        |argument, value: c_int| when(argument, SeccompCmpOp::Eq, value.cast_unsigned().into());
+    let not_executable = when(2, SeccompCmpOp::MaskedEq(PROT_EXEC as u64), 0)?;
+
+    let mut rules: BTreeMap<_, _> = ALL.iter().map(|&call| (call, vec![])).collect();
+    rules.insert(SYS_mmap, vec![not_executable.clone()]);
+    rules.insert(SYS_mprotect, vec![not_executable]);
+    rules.insert(SYS_tgkill, vec![when(0, SeccompCmpOp::Eq, std::process::id().into())?]);
+    let mut fcntl = vec![F_GETFD];
+    if policy == Policy::Router {
+        rules.extend(ROUTER.iter().map(|&call| (call, vec![])));
+        fcntl.extend([F_GETFL, F_SETFL, F_ADD_SEALS, F_GET_SEALS, F_DUPFD_CLOEXEC]);
+        let ioctls = [FIONBIO, FIONREAD].map(|request| when(1, SeccompCmpOp::Eq, request as _));
+        rules.insert(SYS_ioctl, ioctls.into_iter().collect::<Result<_, _>>()?);
+    }
+    rules.insert(
+        SYS_fcntl,
+        fcntl.into_iter().map(|command| is(1, command)).collect::<Result<_, _>>()?,
+    );
+
+    let arch = std::env::consts::ARCH.try_into()?;
+    SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, arch)?.try_into()
+}

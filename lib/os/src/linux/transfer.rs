@@ -1,0 +1,162 @@
+//! One request to a file, as the series of system calls that it takes: short transfers are
+//! continued, and zeroing falls back from a hole to a zeroed range to plain writes.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use io_uring::{opcode, squeue, types};
+use vblk_ring::Op;
+
+use crate::Slice;
+
+const IOV_MAX: usize = 1024;
+const PUNCH_HOLE: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+const ZERO_RANGE: i32 = libc::FALLOC_FL_ZERO_RANGE | libc::FALLOC_FL_KEEP_SIZE;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Step {
+    Read,
+    Write,
+    #[default]
+    Sync,
+    Discard,
+    PunchHole,
+    ZeroRange,
+    WriteZeros,
+}
+
+/// Reused from request to request, so that its vectors are allocated once.
+#[derive(Default)]
+pub(super) struct Transfer {
+    step: Step,
+    offset: u64,
+    left: u64,
+    /// Keeps the memory behind `vectors` mapped.
+    slices: Vec<Slice>,
+    vectors: Vec<libc::iovec>,
+    /// How many of `vectors` are done.
+    done: usize,
+}
+
+impl Transfer {
+    pub fn start(&mut self, op: Op, offset: u64, len: u64, data: impl Iterator<Item = Slice>) {
+        self.step = match op {
+            Op::Read => Step::Read,
+            Op::Write => Step::Write,
+            Op::Discard => Step::Discard,
+            Op::Unmap => Step::PunchHole,
+            Op::Zero => Step::ZeroRange,
+            _ => Step::Sync,
+        };
+        (self.offset, self.left) = (offset, len);
+        self.use_buffers(data);
+    }
+
+    /// Lets go of the request's memory.
+    pub fn clear(&mut self) {
+        self.slices.clear();
+        self.vectors.clear();
+        self.done = 0;
+    }
+
+    fn use_buffers(&mut self, data: impl Iterator<Item = Slice>) {
+        self.clear();
+        for slice in data {
+            self.vectors
+                .push(libc::iovec { iov_base: slice.as_ptr().cast(), iov_len: slice.len() });
+            self.slices.push(slice);
+        }
+    }
+
+    fn batch(&self) -> &[libc::iovec] {
+        let rest = &self.vectors[self.done..];
+        &rest[..rest.len().min(IOV_MAX)]
+    }
+
+    fn mode(&self) -> i32 {
+        if self.step == Step::ZeroRange { ZERO_RANGE } else { PUNCH_HOLE }
+    }
+
+    /// Makes the next system call, and waits for it.
+    pub fn call(&self, file: BorrowedFd) -> io::Result<usize> {
+        let (file, offset, batch) = (file.as_raw_fd(), self.offset.cast_signed(), self.batch());
+        let count = i32::try_from(batch.len()).unwrap_or_default();
+        // SAFETY: every vector lies in a mapping that `slices` keeps alive, and no reference
+        // to such memory exists for the kernel's writes to disturb.
+        let result = unsafe {
+            match (self.step, batch) {
+                (Step::Read, [one]) => libc::pread(file, one.iov_base, one.iov_len, offset),
+                (Step::Read, _) => libc::preadv(file, batch.as_ptr(), count, offset),
+                (Step::Write, [one]) => libc::pwrite(file, one.iov_base, one.iov_len, offset),
+                (Step::Write | Step::WriteZeros, _) => {
+                    libc::pwritev(file, batch.as_ptr(), count, offset)
+                }
+                (Step::Sync, _) => libc::fdatasync(file) as isize,
+                _ => libc::fallocate(file, self.mode(), offset, self.left.cast_signed()) as isize,
+            }
+        };
+        result.try_into().map_err(|_| io::Error::last_os_error())
+    }
+
+    /// The next system call for io_uring. It points into `self`, which must be neither changed
+    /// nor dropped until it completes.
+    pub fn entry(&self, file: types::Fixed) -> squeue::Entry {
+        let (vectors, count) = (self.batch().as_ptr(), self.batch().len().try_into().unwrap_or(0));
+        match self.step {
+            Step::Read => opcode::Readv::new(file, vectors, count).offset(self.offset).build(),
+            Step::Write | Step::WriteZeros => {
+                opcode::Writev::new(file, vectors, count).offset(self.offset).build()
+            }
+            Step::Sync => opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build(),
+            _ => opcode::Fallocate::new(file, self.left)
+                .offset(self.offset)
+                .mode(self.mode())
+                .build(),
+        }
+    }
+
+    /// Takes the result of a system call. Returns the request's, or `None` if it takes another.
+    pub fn advance(&mut self, result: io::Result<usize>, zeros: &Slice) -> Option<io::Result<()>> {
+        let errno = result.as_ref().err().and_then(io::Error::raw_os_error);
+        let unsupported = matches!(errno, Some(libc::EOPNOTSUPP | libc::EINVAL | libc::ENODEV));
+        match (self.step, result) {
+            // A failed flush is final, whatever the reason: the next one would succeed.
+            (Step::Sync, result) => return Some(result.map(drop)),
+            _ if errno == Some(libc::EINTR) => {}
+            (Step::Discard, _) if unsupported => return Some(Ok(())),
+            (Step::PunchHole, _) if unsupported => self.step = Step::ZeroRange,
+            (Step::ZeroRange, _) if unsupported => self.step = Step::WriteZeros,
+            (Step::Read | Step::Write | Step::WriteZeros, Ok(0)) => {
+                return Some(Err(io::ErrorKind::UnexpectedEof.into()));
+            }
+            (Step::Read | Step::Write | Step::WriteZeros, Ok(moved)) => {
+                self.offset += moved as u64;
+                self.left -= moved as u64;
+                if self.left == 0 {
+                    return Some(Ok(()));
+                }
+                self.skip(moved);
+            }
+            (_, result) => return Some(result.map(drop)),
+        }
+        if self.step == Step::WriteZeros {
+            let len = usize::try_from(self.left).unwrap_or(usize::MAX).min(zeros.len());
+            self.use_buffers([zeros.slice(0, len)].into_iter());
+        }
+        None
+    }
+
+    fn skip(&mut self, mut bytes: usize) {
+        while let Some(vector) = self.vectors.get_mut(self.done) {
+            if bytes < vector.iov_len {
+                vector.iov_base = vector.iov_base.wrapping_byte_add(bytes);
+                vector.iov_len -= bytes;
+                return;
+            }
+            bytes -= vector.iov_len;
+            self.done += 1;
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Comes by the volume key: from a predecessor, from the key file, from a LUKS header, or by
+//! making one.
+
+use anyhow::{Context as _, anyhow, bail, ensure};
+use vblk_function::control::{Making, NeedsKey};
+use vblk_function::{Context, Geometry, Op, Start, store};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zeroize::{Zeroize, Zeroizing};
+
+use crate::Settings;
+use crate::luks::{self, Volume};
+
+/// An unlocked volume, left in the keep so that a restart does not wait for the passphrase hash.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Kept {
+    key: [u8; 64],
+    key_len: u32,
+    sector_size: u32,
+    data_offset: u64,
+    /// Zero for "to the end".
+    data_size: u64,
+    first_tweak: u64,
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        self.key.zeroize();
+    }
+}
+
+/// Set after the rest, so that a kill in between leaves nothing half kept.
+const IS_KEPT: usize = size_of::<Kept>();
+
+fn recall(cx: &Context) -> Option<Volume> {
+    if cx.keep().load::<u8>(IS_KEPT) == 0 {
+        return None;
+    }
+    let kept: Kept = cx.keep().load(0);
+    Some(Volume {
+        key: Zeroizing::new(kept.key.get(..kept.key_len as usize)?.to_vec()),
+        data_offset: kept.data_offset,
+        data_size: Some(kept.data_size).filter(|size| *size != 0),
+        sector_size: kept.sector_size,
+        first_tweak: kept.first_tweak,
+    })
+}
+
+fn remember(cx: &Context, volume: &Volume) -> anyhow::Result<()> {
+    let mut kept = Kept::new_zeroed();
+    kept.key[..volume.key.len()].copy_from_slice(&volume.key);
+    (kept.key_len, kept.sector_size) = (volume.key.len().try_into()?, volume.sector_size);
+    (kept.data_offset, kept.data_size) = (volume.data_offset, volume.data_size.unwrap_or(0));
+    kept.first_tweak = volume.first_tweak;
+    cx.keep().store(0, &kept);
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+    cx.keep().store(IS_KEPT, &1u8);
+    Ok(())
+}
+
+/// Returns the volume, and whether its header has just been made.
+pub async fn volume(
+    cx: &Context,
+    start: &Start,
+    settings: &Settings,
+) -> anyhow::Result<(Volume, bool)> {
+    let secret = cx.take_secret();
+    if let Some(volume) = recall(cx) {
+        return Ok((volume, false));
+    }
+    let (name, child) = start.only_child()?;
+    let key_file = &settings.key_file;
+    let missing = || anyhow!("its key file {key_file} is missing");
+    let sector_size = settings.sector_size.unwrap_or(child.block_size);
+    ensure!(
+        sector_size >= child.block_size,
+        "sector_size = {sector_size} is less than the {}-byte blocks of {name}",
+        child.block_size
+    );
+    let read =
+        async |offset, into: &mut [u8]| cx.read(0, offset, into).await.map_err(|e| e.to_string());
+    let header = match start.making {
+        Making::Always => Ok(None),
+        _ => luks::find(read, child.size).await,
+    };
+    let (volume, made) = match header {
+        // Any key "opens" a plain volume, so this is the one mistake that can be caught.
+        Ok(Some(_)) | Err(luks::Error::Luks1) if settings.plain => {
+            bail!("{name} has a LUKS header, which format = \"plain\" would overwrite")
+        }
+        _ if settings.plain => {
+            let key = secret.ok_or_else(missing)?;
+            let len = key.len();
+            ensure!(
+                matches!(len, 32 | 64),
+                "{key_file} has {len} bytes, but a plain key has 32 or 64"
+            );
+            (Volume { key, data_offset: 0, data_size: None, sector_size, first_tweak: 0 }, false)
+        }
+        Ok(Some(header)) => {
+            let passphrase = secret.ok_or_else(missing)?;
+            let volume = header.unlock(read, &passphrase).await.map_err(|error| match error {
+                luks::Error::WrongKey => {
+                    let newline = " (the file ends in a newline: was that meant?)";
+                    let hint = if passphrase.ends_with(b"\n") { newline } else { "" };
+                    anyhow!("{key_file} opens no key slot on {name}{hint}")
+                }
+                error => anyhow!("{name}: {error}"),
+            })?;
+            if let Some(wanted) = settings.sector_size.filter(|size| *size != volume.sector_size) {
+                bail!("sector_size = {wanted}, but {name} was made with {}", volume.sector_size);
+            }
+            (volume, false)
+        }
+        Err(error) if !is_half_made(cx).await => bail!("{name}: {error}"),
+        _ => {
+            ensure!(
+                child.size > luks::DATA_OFFSET,
+                "{name} is too small: a LUKS2 header takes 16 MiB"
+            );
+            let blank = store::check_blank(cx, start, 0, child).await;
+            blank.with_context(|| format!("{name} has no LUKS header"))?;
+            let passphrase = secret.ok_or(NeedsKey)?;
+            ensure!(!passphrase.is_empty(), "its key file {key_file} is empty");
+            let pbkdf = settings.pbkdf.as_deref().map(str::parse).transpose()?.unwrap_or_default();
+            let options = luks::Options { sector_size, pbkdf };
+            let (volume, image) = luks::format(&options, &passphrase, |bytes| cx.random(bytes))?;
+            let written = write_image(cx, child, start.making, &image).await;
+            written.with_context(|| format!("writing a LUKS header to {name} failed"))?;
+            (volume, true)
+        }
+    };
+    remember(cx, &volume)?;
+    Ok((volume, made))
+}
+
+async fn is_half_made(cx: &Context) -> bool {
+    let mut first = [0; 4096];
+    cx.read(0, 0, &mut first).await.is_ok() && store::is_marker(&first)
+}
+
+async fn write_image(
+    cx: &Context,
+    child: Geometry,
+    making: Making,
+    image: &luks::Image,
+) -> anyhow::Result<()> {
+    store::write_marker(cx, 0, child).await?;
+    if making == Making::Always {
+        // An older header's key slots and second copy may be anywhere in here.
+        cx.request(Op::Unmap, 0, store::BLOCK_BYTES, luks::DATA_OFFSET - store::BLOCK_BYTES)
+            .await?;
+    }
+    let secondary = image.primary.len() as u64;
+    let key_slot = secondary + image.secondary.len() as u64;
+    for (offset, part) in
+        [(key_slot, &image.key_slot), (secondary, &image.secondary), (0, &image.primary)]
+    {
+        cx.write(0, offset, part).await?;
+        cx.flush(0).await?;
+    }
+    Ok(())
+}

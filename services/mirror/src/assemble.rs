@@ -1,0 +1,351 @@
+//! Works out, from the headers that the children hold, which legs can be believed.
+//!
+//! Legs are known by their UUIDs, not by their position. The newest header is right. When it
+//! cannot be known to be the newest, the user has to say which leg is: nothing is written
+//! until that is settled.
+
+use std::cell::{Cell, RefCell};
+
+use anyhow::{Context as _, anyhow, bail, ensure};
+use vblk_function::control::{Child, Making};
+use vblk_function::store::{self, BLOCK_BYTES, Uuid};
+use vblk_function::{Context, Geometry, Lock, Op, Signal, Start, Status};
+
+use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Layout};
+use crate::intent::Regions;
+use crate::members::{KEPT_RECORDED, KEPT_TRIED, Member, Members};
+use crate::{Mirror, Settings};
+
+/// Puts a forced header ahead of any that an absent leg holds from the same past.
+const FORCE_LEAP: u64 = 1 << 32;
+
+/// A child's header.
+struct Found {
+    mirror: Uuid,
+    generation: u64,
+    header: Header,
+    copy: u8,
+}
+
+enum Content {
+    Leg(Box<Found>),
+    Blank,
+    Unusable(String),
+}
+
+async fn examine(cx: &Context, start: &Start, child: u8) -> anyhow::Result<Content> {
+    let geometry =
+        start.children[usize::from(child)].geometry.clone().map_err(|why| anyhow!(why))?;
+    ensure!(
+        geometry.size >= DATA_OFFSET + BLOCK_BYTES,
+        "it is too small: a leg's metadata takes 1 MiB"
+    );
+    let stored = match start.making {
+        Making::Always => None,
+        _ => store::read_header(cx, child, HEADER_MAGIC).await?,
+    };
+    let Some((block, copy)) = stored else {
+        // Whether a blank leg is taken is decided below, not by whether a mirror may be made.
+        let start = Start { making: start.making.max(Making::IfBlank), ..start.clone() };
+        store::check_blank(cx, &start, child, geometry).await?;
+        return Ok(Content::Blank);
+    };
+    let header = Header::parse(&block)?;
+    ensure!(geometry.size - DATA_OFFSET >= header.size.get(), "it is shorter than the mirror");
+    Ok(Content::Leg(Box::new(Found {
+        mirror: block.store,
+        generation: block.generation.get(),
+        header,
+        copy,
+    })))
+}
+
+impl Content {
+    fn found(&self) -> Option<&Found> {
+        if let Self::Leg(found) = self { Some(found) } else { None }
+    }
+}
+
+pub async fn open(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
+    let mut contents = Vec::new();
+    for (child, _) in (0..).zip(&start.children) {
+        let content = examine(&cx, start, child).await;
+        contents.push(content.unwrap_or_else(|error| Content::Unusable(format!("{error:#}"))));
+    }
+    if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
+        return make(cx, start, settings, &contents).await;
+    }
+    let truth = choose(start, settings, &contents)?;
+    let layout =
+        Layout { size: truth.header.size.get(), region_size: truth.header.region_size.get() };
+    let (members, copy_all) = enrol(&cx, start, settings, &contents, truth)?;
+    let mirror = Mirror::new(cx, start, settings, truth.mirror, layout, members);
+    let in_sync: Vec<_> = mirror.members.borrow().in_sync().collect();
+    for child in in_sync {
+        mirror.read_bitmap(child).await;
+    }
+    if copy_all && !mirror.geometry.read_only {
+        for (child, content) in (0..).zip(&contents) {
+            if let (Content::Blank, Ok(geometry)) =
+                (content, &start.children[usize::from(child)].geometry)
+            {
+                let marked = store::write_marker(&mirror.cx, child, *geometry).await;
+                marked.context("a new leg cannot be written")?;
+            }
+        }
+        // Before any header says that these legs need only what the bitmap lists.
+        mirror.mark_unsynced(layout.all());
+        mirror.write_bitmap().await.context("the bitmap cannot be written")?;
+    }
+    mirror.record().await.context("the headers cannot be written")?;
+    Ok(mirror)
+}
+
+fn name_of(start: &Start, child: usize) -> &str {
+    &start.children[child].name
+}
+
+fn force_hint(start: &Start, leg: &str) -> String {
+    format!("`vblk mirror force {} {leg}`", start.name)
+}
+
+/// The header to go by.
+fn choose<'a>(
+    start: &Start,
+    settings: &Settings,
+    contents: &'a [Content],
+) -> anyhow::Result<&'a Found> {
+    if let Some(leg) = &settings.force {
+        let child = start.children.iter().position(|child| child.name == *leg);
+        return match &contents[child.with_context(|| format!("it has no leg {leg}"))?] {
+            Content::Leg(found) => Ok(found),
+            Content::Blank => bail!("leg {leg} is blank"),
+            Content::Unusable(why) => bail!("leg {leg} cannot be used: {why}"),
+        };
+    }
+    let legs = || {
+        contents.iter().enumerate().filter_map(|(child, content)| Some((child, content.found()?)))
+    };
+    let (newest, truth) =
+        legs().max_by_key(|(_, found)| found.generation).context("it has no leg")?;
+    for (child, found) in legs().filter(|(child, _)| *child != newest) {
+        let (one, other) = (name_of(start, newest.min(child)), name_of(start, newest.max(child)));
+        ensure!(found.mirror == truth.mirror, "{one} and {other} are legs of different mirrors");
+        let slot = truth.header.slots().find(|slot| slot.leg == found.header.leg);
+        let went_on = slot.is_some_and(|slot| found.generation > slot.known.get());
+        let share_a_leg = found
+            .header
+            .slots()
+            .any(|slot| slot.in_sync != 0 && truth.header.has_in_sync(slot.leg));
+        ensure!(
+            share_a_leg || !went_on,
+            "legs {one} and {other} went on separately; {} keeps that one and overwrites the other",
+            force_hint(start, "LEG")
+        );
+    }
+    Ok(truth)
+}
+
+/// Gives each child its place. Also returns whether some leg needs all of the data.
+fn enrol(
+    cx: &Context,
+    start: &Start,
+    settings: &Settings,
+    contents: &[Content],
+    truth: &Found,
+) -> anyhow::Result<(Members, bool)> {
+    let forced = settings.force.is_some();
+    let (mut list, mut copy_all) = (Vec::<Member>::new(), forced);
+    for ((child, content), given) in (0..).zip(contents).zip(&start.children) {
+        let name = given.name.clone();
+        let mut member = Member {
+            uuid: Uuid::default(),
+            name,
+            child: Ok(child),
+            in_sync: false,
+            known: 0,
+            copy: 0,
+        };
+        let room =
+            given.geometry.as_ref().map_or(0, |geometry| geometry.size.saturating_sub(DATA_OFFSET));
+        match content {
+            Content::Unusable(why) => member.child = Err(why.clone()),
+            Content::Blank if room < truth.header.size.get() => {
+                member.child = Err("it is shorter than the mirror".into())
+            }
+            Content::Blank => (member.uuid, copy_all) = (store::new_uuid(cx), true),
+            Content::Leg(found) if found.mirror != truth.mirror => {
+                member.child = Err("it is a leg of another mirror".into())
+            }
+            Content::Leg(found) => {
+                let twin = list.iter().find(|other| other.uuid == found.header.leg);
+                if let Some(twin) = twin {
+                    bail!("{} and {} are copies of the same leg", twin.name, member.name);
+                }
+                (member.uuid, member.known, member.copy) =
+                    (found.header.leg, found.generation, found.copy);
+                match truth.header.slots().find(|slot| slot.leg == member.uuid) {
+                    _ if forced => member.in_sync = member.uuid == truth.header.leg,
+                    // An old copy of the leg: the bitmap does not go back that far.
+                    Some(slot) if found.generation < slot.known.get() => copy_all = true,
+                    Some(slot) => member.in_sync = slot.in_sync != 0,
+                    None => {
+                        member.child =
+                            Err("it was replaced; remove its file to have it filled anew".into());
+                        (member.uuid, member.known) = Default::default();
+                    }
+                }
+            }
+        }
+        list.push(member);
+    }
+
+    // A predecessor that had recorded no more than this header says rules out that an absent leg
+    // went on alone. After a cold start nothing does.
+    let recorded: u64 = cx.keep().load(KEPT_RECORDED);
+    let settled = forced || (1..=truth.generation).contains(&recorded);
+    let absent: Vec<_> =
+        truth.header.slots().filter(|slot| list.iter().all(|m| m.uuid != slot.leg)).collect();
+    if !settled && absent.iter().any(|slot| slot.in_sync != 0)
+        || !list.iter().any(|member| member.in_sync)
+    {
+        let causes = list.iter().zip(contents).filter_map(|(member, content)| {
+            match (&member.child, content) {
+                (Err(why), _) => Some(format!("{}: {why}; ", member.name)),
+                (_, Content::Blank) => Some(format!("{} is blank; ", member.name)),
+                _ => None,
+            }
+        });
+        let present =
+            list.iter().find(|member| member.uuid == truth.header.leg).map_or("LEG", |m| &m.name);
+        bail!(
+            "a leg that may hold the newest data is missing ({}put it back, or go on without it by {})",
+            causes.collect::<String>(),
+            force_hint(start, present)
+        );
+    }
+    // Legs that are out keep their slots, so that they are known when they return.
+    let mut absent = absent.into_iter();
+    for member in list.iter_mut().filter(|member| member.child.is_err()) {
+        (member.uuid, member.known) = absent
+            .next()
+            .map_or_else(|| (store::new_uuid(cx), 0), |slot| (slot.leg, slot.known.get()));
+    }
+
+    let old_source =
+        truth.header.slots().zip(0u64..).find(|(_, slot)| *slot == truth.header.source.get());
+    let is_source = |member: &Member| {
+        member.in_sync && old_source.is_some_and(|(slot, _)| slot.leg == member.uuid)
+    };
+    let source = list.iter().position(is_source);
+    let unchanged = source.is_some()
+        && !copy_all
+        && list.len() == truth.header.slots().count()
+        && list.iter().all(|member| {
+            truth
+                .header
+                .slots()
+                .any(|slot| slot.leg == member.uuid && (slot.in_sync != 0) == member.in_sync)
+        });
+    let source = source.or(list.iter().position(|member| member.in_sync)).unwrap_or_default();
+    let newest =
+        contents.iter().filter_map(Content::found).filter(|found| found.mirror == truth.mirror);
+    let generation =
+        newest.map(|found| found.generation).fold(cx.keep().load(KEPT_TRIED), u64::max);
+    let generation = generation + if forced { FORCE_LEAP } else { 0 };
+    if unchanged {
+        cx.keep().store(KEPT_RECORDED, &truth.generation);
+    }
+    let changes = (!unchanged).into();
+    Ok((Members { list, source, generation, changes, recorded: 0, announced: false }, copy_all))
+}
+
+/// Makes a mirror. Generation 0 goes to every leg before any gets generation 1, so a mirror
+/// that was ever used is never taken for one that was left half made.
+async fn make(
+    cx: Context,
+    start: &Start,
+    settings: &Settings,
+    contents: &[Content],
+) -> anyhow::Result<Mirror> {
+    let mut legs = Vec::new();
+    for (child, content) in start.children.iter().zip(contents) {
+        if let Content::Unusable(why) = content {
+            bail!("no mirror was found, and none can be made on {}: {why}", child.name);
+        }
+        legs.extend(child.geometry.clone());
+    }
+    ensure!(start.making != Making::Never, "no mirror was found: its legs are blank");
+    let size = legs.iter().map(|leg| leg.size - DATA_OFFSET).min().context("it has no leg")?;
+    let layout = Layout::new(size - size % BLOCK_BYTES, settings.region_size);
+    let member = |(child, given): (u8, &Child)| Member {
+        uuid: store::new_uuid(&cx),
+        name: given.name.clone(),
+        child: Ok(child),
+        in_sync: true,
+        known: 0,
+        copy: 0,
+    };
+    let list = (0..).zip(&start.children).map(member).collect();
+    let members =
+        Members { list, source: 0, generation: 0, changes: 0, recorded: 0, announced: false };
+    let mut mirror =
+        Mirror::new(cx.clone(), start, settings, store::new_uuid(&cx), layout, members);
+    mirror.geometry.fresh = true;
+    let write = async {
+        for (child, leg) in (0..).zip(legs) {
+            store::write_marker(&cx, child, leg).await?;
+            if cx.request(Op::IsZero, child, DATA_OFFSET, layout.size).await.is_err() {
+                mirror.mark_unsynced(layout.all());
+            }
+        }
+        mirror.write_bitmap().await?;
+        mirror.write_headers().await?;
+        // A leg that failed so far has none of this, and would not be known again.
+        mirror.members.borrow().is_whole().then_some(()).ok_or(Status::Io)?;
+        mirror.members.borrow_mut().changes += 1;
+        mirror.record().await
+    };
+    write.await.context("writing its metadata failed")?;
+    Ok(mirror)
+}
+
+impl Mirror {
+    fn new(
+        cx: Context,
+        start: &Start,
+        settings: &Settings,
+        uuid: Uuid,
+        layout: Layout,
+        members: Members,
+    ) -> Self {
+        let mut geometry = Geometry {
+            size: layout.size,
+            block_size: 512,
+            granularity: 512,
+            read_only: false,
+            unmaps: true,
+            fresh: false,
+        };
+        for leg in start.children.iter().filter_map(|child| child.geometry.as_ref().ok()) {
+            geometry.block_size = geometry.block_size.max(leg.block_size);
+            geometry.granularity = geometry.granularity.max(leg.granularity);
+            geometry.read_only |= leg.read_only;
+            geometry.unmaps &= leg.unmaps;
+        }
+        Self {
+            uuid,
+            layout,
+            geometry,
+            resync_rate: settings.resync_rate,
+            members: RefCell::new(members),
+            regions: RefCell::new(Regions::new(&layout)),
+            metadata: Lock::new(&cx),
+            changed: Signal::new(&cx),
+            copying: Cell::new(None),
+            trouble: Cell::new(Status::Ok),
+            stopping: Cell::new(false),
+            cx,
+        }
+    }
+}

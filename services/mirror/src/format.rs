@@ -1,0 +1,122 @@
+//! What a leg holds: two copies of the header, the write-intent bitmap, and from
+//! `data_offset` on the data, byte for byte.
+
+use std::ops::Range;
+
+use anyhow::ensure;
+use vblk_function::store::{BLOCK_BYTES, Block, Uuid, WORDS};
+use vblk_function::{Extent, MAX_LEGS};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const HEADER_MAGIC: [u8; 8] = *b"vblkmirr";
+pub const BITMAP_MAGIC: [u8; 8] = *b"vblkbits";
+pub const DATA_OFFSET: u64 = 1 << 20;
+pub const REGIONS_PER_BLOCK: usize = WORDS * 64;
+const BITMAP_OFFSET: u64 = 2 * BLOCK_BYTES;
+const MAX_REGIONS: u64 = (DATA_OFFSET - BITMAP_OFFSET) / BLOCK_BYTES * REGIONS_PER_BLOCK as u64;
+
+/// The body of a header block. The block's `store` names the mirror, and its `generation`
+/// counts changes; 0 means that the mirror is still being made.
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    /// The leg that this copy is on.
+    pub leg: Uuid,
+    pub data_offset: U64,
+    pub region_size: U64,
+    pub size: U64,
+    /// The slot of the leg that is read, and that is right where legs differ.
+    pub source: U64,
+    pub count: U64,
+    pub slots: [Slot; MAX_LEGS],
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Slot {
+    pub leg: Uuid,
+    /// 1 if it has every acknowledged write, else 0.
+    pub in_sync: U64,
+    /// A generation that its own header is known to have reached.
+    pub known: U64,
+}
+
+const _: () = assert!(size_of::<Header>() == 184);
+
+impl Header {
+    pub fn parse(block: &Block) -> anyhow::Result<Self> {
+        let header: Self = block.body();
+        let (size, region) = (header.size.get(), header.region_size.get());
+        ensure!(
+            header.data_offset == DATA_OFFSET
+                && region.is_power_of_two()
+                && (BLOCK_BYTES..=1 << 40).contains(&region)
+                && size % BLOCK_BYTES == 0
+                && (1..=MAX_REGIONS).contains(&size.div_ceil(region))
+                && header.count <= MAX_LEGS as u64
+                && header.source < header.count,
+            "its header makes no sense"
+        );
+        Ok(header)
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().zip(0..self.count.get()).map(|(slot, _)| slot)
+    }
+
+    pub fn has_in_sync(&self, leg: Uuid) -> bool {
+        self.slots().any(|slot| slot.leg == leg && slot.in_sync != 0)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub size: u64,
+    pub region_size: u64,
+}
+
+impl Layout {
+    /// About a thousand regions: the first write to a clean one costs a flush, and a crash
+    /// costs a copy of each dirty one.
+    pub fn new(size: u64, region_size: Option<u64>) -> Self {
+        let usual = (size / 1024).next_power_of_two().clamp(1 << 20, 64 << 20);
+        let least = size.div_ceil(MAX_REGIONS).next_power_of_two();
+        Self { size, region_size: region_size.unwrap_or(usual).max(least) }
+    }
+
+    pub fn all(&self) -> Extent {
+        Extent { export: 0, offset: 0, len: self.size }
+    }
+
+    pub fn regions(&self) -> usize {
+        self.regions_of(self.all()).end
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "at most MAX_REGIONS")]
+    pub fn regions_of(&self, extent: Extent) -> Range<usize> {
+        (extent.offset / self.region_size) as usize
+            ..extent.end().div_ceil(self.region_size) as usize
+    }
+
+    pub fn extent_of(&self, regions: Range<usize>) -> Extent {
+        let offset = regions.start as u64 * self.region_size;
+        Extent {
+            export: 0,
+            offset,
+            len: self.size.min(regions.end as u64 * self.region_size) - offset,
+        }
+    }
+
+    pub fn bitmap_blocks(&self) -> Range<usize> {
+        0..self.regions().div_ceil(REGIONS_PER_BLOCK)
+    }
+
+    pub fn regions_in_block(&self, block: usize) -> Range<usize> {
+        block * REGIONS_PER_BLOCK..self.regions().min((block + 1) * REGIONS_PER_BLOCK)
+    }
+}
+
+pub fn bitmap_offset(block: usize) -> u64 {
+    BITMAP_OFFSET + block as u64 * BLOCK_BYTES
+}

@@ -1,0 +1,147 @@
+//! The work that nobody asks for: copying regions in which the legs may differ, taking a leg
+//! that has caught up back in, and clearing the bits of regions that have gone quiet.
+
+use std::time::Duration;
+
+use vblk_function::{Extent, Leg, Op, Status};
+
+use crate::Mirror;
+use crate::format::DATA_OFFSET;
+
+/// How long a region goes unwritten before its bit is cleared, and the pause after an error.
+const QUIET: Duration = Duration::from_secs(5);
+/// Writes wait for the copy of this much, at most.
+const CHUNK: u64 = 256 << 10;
+
+impl Mirror {
+    fn can_copy(&self) -> bool {
+        let members = self.members.borrow();
+        members.is_catching_up()
+            || (members.live().count() > 1 && !self.regions.borrow().unsynced.is_clear())
+    }
+
+    /// Sleeps for good once all is clean, or nothing can be done about it.
+    pub(crate) async fn look_after(&self) {
+        loop {
+            let can_clear =
+                || self.members.borrow().is_whole() && !self.regions.borrow().intent.is_clear();
+            self.changed.until(|| !self.stopping.get() && (self.can_copy() || can_clear())).await;
+            if self.can_copy()
+                && let Err(status) = self.resync().await
+            {
+                log::warn!("the resync is held up: {status}");
+            }
+            // Leased writes pass unseen, so take the leases away and see who comes back.
+            self.regions.borrow_mut().touched.clear();
+            let revoked = self.cx.revoke_writes(self.layout.all()).await;
+            self.cx.sleep(QUIET).await;
+            if let Err(status) = revoked.and(self.clear_idle_regions(false).await) {
+                log::warn!("the bitmap could not be cleared: {status}");
+            }
+        }
+    }
+
+    async fn resync(&self) -> Result<(), Status> {
+        self.announce_writes().await?;
+        let unsynced = self.regions.borrow().unsynced.clone();
+        let mut result = Ok(());
+        for region in unsynced.ones() {
+            let spoiled = self.regions.borrow().spoiled;
+            match self.copy_region(region).await {
+                Ok(()) if self.regions.borrow().spoiled == spoiled => {
+                    self.regions.borrow_mut().unsynced.remove(region);
+                    self.report();
+                }
+                Ok(()) => {}
+                // One unreadable region need not keep the rest from having two copies.
+                Err(Status::Io) if self.can_copy() => result = Err(Status::Io),
+                Err(status) => return Err(status),
+            }
+        }
+        result?;
+        self.promote().await
+    }
+
+    async fn copy_region(&self, region: usize) -> Result<(), Status> {
+        let whole = self.layout.extent_of(region..region + 1);
+        let mut offset = whole.offset;
+        while offset < whole.end() {
+            // Thin legs stay thin, and a region that is one hole goes in one step.
+            let source = self.members.borrow().source();
+            let rest = whole.end() - offset;
+            let hole =
+                self.cx.request(Op::IsZero, source, DATA_OFFSET + offset, rest).await.is_ok();
+            let window = Extent { offset, len: if hole { rest } else { rest.min(CHUNK) }, ..whole };
+            self.copying.set(Some(window));
+            let copied = self.copy_window(window).await;
+            self.copying.set(None);
+            self.changed.notify();
+            let copied = copied?;
+            if let Some(rate) = self.resync_rate {
+                self.cx
+                    .sleep(Duration::from_nanos(copied.saturating_mul(1_000_000_000) / rate.max(1)))
+                    .await;
+            }
+            offset = window.end();
+        }
+        Ok(())
+    }
+
+    /// Returns how many bytes it moved.
+    async fn copy_window(&self, window: Extent) -> Result<u64, Status> {
+        self.cx.revoke_writes(window).await?;
+        loop {
+            self.record().await?;
+            let (source, offset) = (self.members.borrow().source(), DATA_OFFSET + window.offset);
+            let hole = self.cx.request(Op::IsZero, source, offset, window.len).await.is_ok();
+            let targets: Vec<_> =
+                self.members.borrow().live().filter(|child| *child != source).collect();
+            let mut results = vec![(source, Status::Ok)];
+            for child in targets {
+                let copied = match hole {
+                    true => self
+                        .cx
+                        .request(Op::Unmap, child, offset, window.len)
+                        .await
+                        .map_err(|e| (child, e)),
+                    false => {
+                        self.cx
+                            .copy(Leg { child: source, offset }, Leg { child, offset }, window.len)
+                            .await
+                    }
+                };
+                match copied {
+                    Err((culprit, _)) if culprit == source => {
+                        // The others have not failed, so one that is in sync can take over.
+                        results[0].1 = Status::Io;
+                        results.push((child, Status::Ok));
+                    }
+                    _ => results.push((child, copied.map_err(|(_, status)| status).into())),
+                }
+            }
+            self.weigh(results.into_iter())?;
+            if self.members.borrow().source() == source {
+                self.record().await?;
+                return Ok(if hole { 0 } else { window.len });
+            }
+        }
+    }
+
+    /// Takes the legs that have caught up back in.
+    async fn promote(&self) -> Result<(), Status> {
+        let caught_up =
+            || self.members.borrow().is_catching_up() && self.regions.borrow().unsynced.is_clear();
+        if caught_up() {
+            self.write_bitmap().await?;
+            self.on_every_leg(async |child| self.cx.flush(child).await).await?;
+        }
+        if caught_up() {
+            let mut members = self.members.borrow_mut();
+            members.list.iter_mut().for_each(|member| member.in_sync = member.child.is_ok());
+            members.changes += 1;
+        }
+        self.record().await?;
+        self.report();
+        Ok(())
+    }
+}

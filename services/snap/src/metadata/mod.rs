@@ -1,0 +1,117 @@
+//! The pool's maps and counts, as far as they are in memory.
+//!
+//! Nothing here waits. An operation that needs a block which is not cached stops with
+//! [`Snag::Miss`] at a point where everything is consistent, and is simply run again once the
+//! block is there. So an I/O error never leaves a change half made.
+//!
+//! No block that the last checkpoint can reach is ever overwritten: a change goes to a copy in
+//! another place, and a cluster that is released stays held until the next checkpoint.
+
+mod cache;
+mod space;
+mod tree;
+mod volumes;
+
+use std::collections::BTreeSet;
+
+use vblk_function::store::{Block, Uuid};
+
+pub use cache::Cache;
+pub use tree::Tree;
+pub use volumes::Run;
+
+use crate::format::{Header, Layout, Pointer, Volume};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Snag {
+    Miss(Pointer, [u8; 8]),
+    NoSpace,
+    Damaged,
+}
+
+/// The most nodes that one change can copy or make: a path in a map and one in the directory.
+const ONE_CHANGE: isize = 8;
+
+/// How many free clusters an operation must find. The tiers keep a full pool able to finish
+/// the writes that it has begun, and always able to give space back.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// A change that the log shows to have fitted.
+    Replay = 0,
+    /// A change that takes no more space once it is checkpointed.
+    Release = ONE_CHANGE,
+    Change = 2 * ONE_CHANGE,
+    Data = 3 * ONE_CHANGE,
+}
+
+pub struct Metadata {
+    pub layout: Layout,
+    pub cache: Cache,
+    pub volumes: Vec<Volume>,
+    /// That of the last checkpoint.
+    pub generation: u64,
+    space: u64,
+    directory: Tree,
+    /// Those whose entry in the directory is out of date. Their leaves are dirty already.
+    changed_volumes: BTreeSet<usize>,
+    /// Clusters that have no reference and yet are not free: being filled, or in `released`.
+    held: BTreeSet<u64>,
+    released: Vec<u64>,
+    /// Where the search for a free cluster goes on.
+    cursor: u64,
+}
+
+impl Metadata {
+    /// The volumes are still to be read, with [`Self::read_volumes`].
+    pub fn new(uuid: Uuid, layout: Layout, generation: u64, header: &Header) -> Self {
+        Self {
+            layout,
+            cache: Cache::new(uuid),
+            volumes: Vec::new(),
+            generation,
+            space: header.space.get(),
+            directory: Tree {
+                root: Pointer(header.directory.get()),
+                depth: header.directory_depth.get(),
+            },
+            changed_volumes: BTreeSet::new(),
+            held: BTreeSet::new(),
+            released: Vec::new(),
+            cursor: 0,
+        }
+    }
+
+    fn stamp(&self) -> u64 {
+        Pointer::stamp_of(self.generation + 1)
+    }
+
+    /// Whether a checkpoint would free any cluster.
+    pub fn has_released(&self) -> bool {
+        !self.released.is_empty()
+    }
+
+    /// Begins a checkpoint: returns its header. Nothing may change until [`Self::checkpointed`].
+    pub fn checkpoint(&mut self, mut block: Block) -> Block {
+        self.store_volumes();
+        block.generation = (self.generation + 1).into();
+        block.set_body(&Header {
+            cluster_size: self.layout.cluster_size.into(),
+            log_blocks: self.layout.log_blocks.into(),
+            clusters: self.layout.clusters.into(),
+            space: self.space.into(),
+            directory: self.directory.root.0.into(),
+            directory_depth: self.directory.depth.into(),
+            volumes: u32::try_from(self.volumes.len()).expect("at most MAX_VOLUMES").into(),
+        });
+        block
+    }
+
+    /// The checkpoint is durable.
+    pub fn checkpointed(&mut self) {
+        self.generation += 1;
+        self.cache.mark_clean();
+        for cluster in std::mem::take(&mut self.released) {
+            self.let_go(cluster);
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The space map: how many references each cluster has.
+//!
+//! It is a tree of fixed shape. Each block has two fixed homes and alternates between them, so
+//! changing a count never needs an allocation, which would change a count. An entry above the
+//! counts says which home its block is in, and how many clusters under it are in use; an entry
+//! of zero stands for a block of zeros that was never written.
+
+use vblk_function::store::BLOCK_BYTES;
+use zerocopy::FromZeros;
+
+use super::cache::Words;
+use super::{Metadata, Need, Snag};
+use crate::format::{FANOUT, Pointer, SPACE_LEVELS, SPACE_MAGIC};
+
+/// An entry is laid out like a pointer, with this bit and the number in use as its address.
+const SECOND_HOME: u64 = 1 << 39;
+
+fn used(entry: u64) -> u64 {
+    entry & (SECOND_HOME - 1)
+}
+
+/// Which word of the block at `level` leads to `index`.
+pub(super) fn digit(index: u64, level: u32) -> usize {
+    (index / FANOUT.pow(level) % FANOUT) as usize
+}
+
+impl Metadata {
+    /// The block at `level` that covers `cluster`, given its entry.
+    fn space_block(&self, cluster: u64, level: u32, entry: u64) -> Pointer {
+        let first = cluster - cluster % FANOUT.pow(level + 1);
+        let home = u64::from(2 * level) + u64::from(entry & SECOND_HOME != 0);
+        Pointer::new(Pointer(entry).stamp(), self.layout.offset(first) / BLOCK_BYTES + home)
+    }
+
+    /// The word at `level` on the way to a cluster: its count at level 0, else an entry.
+    fn space_word(&self, cluster: u64, level: u32) -> Result<u64, Snag> {
+        (level..SPACE_LEVELS).rev().try_fold(self.space, |entry, level| match entry {
+            0 => Ok(0),
+            _ => Ok(self.cache.get(self.space_block(cluster, level, entry), SPACE_MAGIC)?
+                [digit(cluster, level)]
+            .get()),
+        })
+    }
+
+    /// The counts of a cluster's group, unless they are all zero.
+    pub(super) fn group(&self, cluster: u64) -> Result<Option<&Words>, Snag> {
+        match self.space_word(cluster, 1)? {
+            0 => Ok(None),
+            entry => self.cache.get(self.space_block(cluster, 0, entry), SPACE_MAGIC).map(Some),
+        }
+    }
+
+    pub(super) fn count(&self, cluster: u64) -> Result<u64, Snag> {
+        if self.layout.is_usable(cluster) {
+            self.space_word(cluster, 0)
+        } else {
+            Err(Snag::Damaged)
+        }
+    }
+
+    /// The count of a cluster that something refers to.
+    pub(super) fn references(&self, cluster: u64) -> Result<u64, Snag> {
+        Some(self.count(cluster)?).filter(|count| *count > 0).ok_or(Snag::Damaged)
+    }
+
+    /// Adds to a count. It cannot fail once [`Self::count`] has succeeded for that cluster.
+    pub(super) fn add(&mut self, cluster: u64, delta: i64) -> Result<(), Snag> {
+        let old = self.count(cluster)?;
+        let new = old.checked_add_signed(delta).ok_or(Snag::Damaged)?;
+        let in_use = i64::from(new > 0) - i64::from(old > 0);
+        let (mut parent, mut entry) = (None, self.space);
+        for level in (0..SPACE_LEVELS).rev() {
+            let mut block = self.space_block(cluster, level, entry);
+            let mut home = entry & SECOND_HOME;
+            if !self.cache.is_dirty(block) {
+                let words = if entry == 0 {
+                    Words::new_zeroed()
+                } else {
+                    *self.cache.get(block, SPACE_MAGIC)?
+                };
+                self.cache.forget(block);
+                home ^= SECOND_HOME;
+                block = self.space_block(cluster, level, Pointer::new(self.stamp(), home).0);
+                self.cache.create(block, SPACE_MAGIC, self.generation + 1, words);
+            }
+            entry =
+                Pointer::new(self.stamp(), home | used(used(entry).saturating_add_signed(in_use)))
+                    .0;
+            match parent.replace(block) {
+                Some(parent) => self.cache.edit(parent)[digit(cluster, level + 1)].set(entry),
+                None => self.space = entry,
+            }
+            let word = &mut self.cache.edit(block)[digit(cluster, level)];
+            entry = word.get();
+            if level == 0 {
+                word.set(new);
+            }
+        }
+        if new == 0 {
+            self.held.insert(cluster);
+            self.released.push(cluster);
+        } else if old == 0 {
+            self.held.remove(&cluster);
+        }
+        Ok(())
+    }
+
+    pub fn used_clusters(&self) -> u64 {
+        used(self.space)
+    }
+
+    /// How many clusters could ever hold data.
+    pub fn capacity(&self) -> u64 {
+        self.layout.usable_below(u64::MAX).saturating_sub(Need::Data as u64)
+    }
+
+    pub fn check_room(&self, need: Need) -> Result<(), Snag> {
+        let taken = self.used_clusters() + self.held.len() as u64;
+        if taken + need as u64 <= self.layout.usable_below(u64::MAX) {
+            Ok(())
+        } else {
+            Err(Snag::NoSpace)
+        }
+    }
+
+    /// Whether any cluster is being filled.
+    pub fn has_reserved(&self) -> bool {
+        self.held.len() > self.released.len()
+    }
+
+    /// A free cluster, whose count is in the cache.
+    pub(super) fn find_free(&mut self) -> Result<u64, Snag> {
+        let mut laps = 0;
+        'search: while laps < 2 {
+            if self.cursor >= self.layout.clusters {
+                (self.cursor, laps) = (0, laps + 1);
+            }
+            let first = |span| self.cursor - self.cursor % span;
+            for level in (1..SPACE_LEVELS).rev() {
+                let (start, end) =
+                    (first(FANOUT.pow(level)), first(FANOUT.pow(level)) + FANOUT.pow(level));
+                let usable = self.layout.usable_below(end) - self.layout.usable_below(start);
+                if used(self.space_word(self.cursor, level)?) >= usable {
+                    self.cursor = end;
+                    continue 'search;
+                }
+            }
+            let (counts, end) = (self.group(self.cursor)?, first(FANOUT) + FANOUT);
+            let free = (self.cursor..end).find(|&cluster| {
+                counts.is_none_or(|counts| counts[digit(cluster, 0)] == 0)
+                    && self.layout.is_usable(cluster)
+                    && !self.held.contains(&cluster)
+            });
+            self.cursor = free.unwrap_or(end);
+            if let Some(cluster) = free {
+                return Ok(cluster);
+            }
+        }
+        // The totals promised one.
+        Err(Snag::Damaged)
+    }
+
+    /// Sets a cluster aside for data. Nothing on disk says so until it is mapped.
+    pub fn reserve(&mut self) -> Result<u64, Snag> {
+        self.check_room(Need::Data)?;
+        let cluster = self.find_free()?;
+        self.hold(cluster);
+        Ok(cluster)
+    }
+
+    pub fn hold(&mut self, cluster: u64) {
+        self.held.insert(cluster);
+    }
+
+    /// Makes a held cluster free. Low clusters are used first, which keeps sparse files small.
+    pub fn let_go(&mut self, cluster: u64) {
+        self.held.remove(&cluster);
+        self.cursor = self.cursor.min(cluster);
+    }
+}

@@ -1,0 +1,267 @@
+//! The directory of volumes, and the changes that the log records.
+
+use std::ops::Range;
+
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::space::digit;
+use super::{Metadata, Need, Snag, Tree};
+use crate::format::{
+    FANOUT, MAX_DEPTH, MAX_VOLUME_SIZE, MAX_VOLUMES, Name, Pointer, Record, VOLUMES_PER_LEAF,
+    Volume,
+};
+
+/// Clusters of a volume that are all unmapped, or that lie end to end in the pool.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub indices: Range<u64>,
+    /// Where the first of them is.
+    pub cluster: Option<u64>,
+    /// It was asked for, and no other volume or snapshot has any of them.
+    pub exclusive: bool,
+}
+
+fn directory_index(volume: usize) -> u64 {
+    (volume / VOLUMES_PER_LEAF) as u64 * FANOUT
+}
+
+impl Volume {
+    fn tree(&self) -> Tree {
+        Tree {
+            root: Pointer(self.root.get()),
+            depth: self.depth.get().try_into().unwrap_or(MAX_DEPTH),
+        }
+    }
+}
+
+impl Metadata {
+    /// Reads the directory, going on from where a miss stopped it.
+    pub fn read_volumes(&mut self, count: usize) -> Result<(), Snag> {
+        while self.volumes.len() < count {
+            let found =
+                self.descend(self.directory, directory_index(self.volumes.len()), |_| Ok(()))?;
+            let leaf = found.words.filter(|_| found.level == 0).ok_or(Snag::Damaged)?;
+            let entries = <[Volume; VOLUMES_PER_LEAF]>::read_from_bytes(leaf.as_bytes())
+                .map_err(|_| Snag::Damaged)?;
+            for volume in entries.into_iter().take(count - self.volumes.len()) {
+                let sane = (1..=MAX_DEPTH.into()).contains(&volume.depth.get())
+                    && volume.size <= MAX_VOLUME_SIZE
+                    && self.clusters_of(&volume) <= FANOUT.pow(volume.tree().depth)
+                    && (volume.origin.get() as usize) < count;
+                self.volumes.push(sane.then_some(volume).ok_or(Snag::Damaged)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn store_volumes(&mut self) {
+        for number in std::mem::take(&mut self.changed_volumes) {
+            let mut leaf = Pointer::default();
+            let found = self.descend(self.directory, directory_index(number), |node| {
+                leaf = node;
+                Ok(())
+            });
+            found.expect("its path is dirty");
+            if let Some(volume) = self.volumes.get(number) {
+                let at = number % VOLUMES_PER_LEAF * size_of::<Volume>();
+                self.cache.edit(leaf).as_mut_bytes()[at..][..size_of::<Volume>()]
+                    .copy_from_slice(volume.as_bytes());
+            }
+        }
+    }
+
+    /// Precedes any change to a volume's entry, so that a checkpoint never has to allocate.
+    fn touch(&mut self, number: usize) -> Result<(), Snag> {
+        if !self.changed_volumes.contains(&number) {
+            let (mut tree, index) = (self.directory, directory_index(number));
+            let result = self
+                .deepen(&mut tree, index + FANOUT)
+                .and_then(|()| self.own_path(&mut tree, index));
+            self.directory = tree;
+            result?;
+            self.changed_volumes.insert(number);
+        }
+        Ok(())
+    }
+
+    fn change_map<T>(
+        &mut self,
+        number: usize,
+        change: impl FnOnce(&mut Self, &mut Tree) -> Result<T, Snag>,
+    ) -> Result<T, Snag> {
+        self.touch(number)?;
+        let mut tree = self.volumes[number].tree();
+        let result = change(self, &mut tree);
+        (self.volumes[number].root, self.volumes[number].depth) =
+            (tree.root.0.into(), u64::from(tree.depth).into());
+        result
+    }
+
+    fn clusters_of(&self, volume: &Volume) -> u64 {
+        volume.size.get().div_ceil(self.layout.cluster_size)
+    }
+
+    /// The number of `web` or `web@monday`.
+    pub fn find_volume(&self, full_name: &str) -> Option<usize> {
+        let find = |kind: u32, origin: usize, name: &str| {
+            let name = Name::new(name).ok()?;
+            self.volumes.iter().position(|it| {
+                it.kind == kind && it.origin.get() as usize == origin && it.name == name
+            })
+        };
+        match full_name.split_once('@') {
+            None => find(Volume::WRITABLE, 0, full_name),
+            Some((volume, name)) => {
+                find(Volume::SNAPSHOT, find(Volume::WRITABLE, 0, volume)?, name)
+            }
+        }
+    }
+
+    /// Makes a volume, or grows it. The log has no record for this: a checkpoint must follow.
+    pub fn provide(&mut self, name: Name, size: u64) -> Result<(), Snag> {
+        self.check_room(Need::Change)?;
+        let number = self.find_volume(&name.text()).unwrap_or(self.volumes.len());
+        if number == MAX_VOLUMES || size > MAX_VOLUME_SIZE {
+            return Err(Snag::NoSpace);
+        }
+        self.touch(number)?;
+        if number == self.volumes.len() {
+            self.volumes.push(Volume {
+                name,
+                kind: Volume::WRITABLE.into(),
+                depth: 1.into(),
+                ..Volume::new_zeroed()
+            });
+        }
+        self.change_map(number, |this, tree| {
+            this.deepen(tree, size.div_ceil(this.layout.cluster_size))
+        })?;
+        self.volumes[number].size = size.into();
+        Ok(())
+    }
+
+    /// The longest run around `index` that one node describes.
+    pub fn run(&self, volume: usize, index: u64, to_write: bool) -> Result<Run, Snag> {
+        let (volume, mut exclusive) = (&self.volumes[volume], to_write);
+        let found = self.descend(volume.tree(), index, |node| {
+            exclusive = exclusive && !self.is_shared(node)?;
+            Ok(())
+        })?;
+        let end = self.clusters_of(volume);
+        let Some(words) = found.words else {
+            return Ok(Run { indices: 0..end, cluster: None, exclusive: false });
+        };
+        let here = digit(index, found.level);
+        let cluster = words[here].get();
+        if cluster != 0 && !self.layout.is_usable(cluster) {
+            return Err(Snag::Damaged);
+        }
+        exclusive = exclusive && cluster != 0 && self.references(cluster)? == 1;
+        let counts = if exclusive { self.group(cluster)? } else { None };
+        // A run of clusters ends with its group, as the next one starts with the space map.
+        let continues = |&other: &usize| match words[other].get() {
+            word if cluster == 0 => word == 0,
+            word => {
+                word.wrapping_add(here as u64) == cluster + other as u64
+                    && self.layout.is_usable(word)
+                    && counts.is_none_or(|counts| counts[digit(word, 0)] == 1)
+            }
+        };
+        let before = (0..here).rev().take_while(continues).count() as u64;
+        let from_here = (here..words.len()).take_while(continues).count() as u64;
+        let span = FANOUT.pow(found.level);
+        let start = index - index % span;
+        let indices = start - before * span..end.min(start + from_here * span);
+        Ok(Run { indices, cluster: (cluster != 0).then(|| cluster - before), exclusive })
+    }
+
+    /// Makes all of these changes or none. More than one must all be snapshots.
+    pub fn apply(&mut self, records: &[Record], replaying: bool) -> Result<(), Snag> {
+        let mut need = Need::Change;
+        for record in records {
+            let volume = self
+                .volumes
+                .get(record.volume.get() as usize)
+                .filter(|it| it.kind == Volume::WRITABLE);
+            let volume = volume.ok_or(Snag::Damaged)?;
+            if record.kind != Record::SNAPSHOT && record.index >= self.clusters_of(volume) {
+                return Err(Snag::Damaged);
+            }
+            if record.kind == Record::UNMAP {
+                need = Need::Release;
+                self.descend(volume.tree(), record.index.get(), |node| {
+                    need = if self.is_shared(node)? { Need::Change } else { need };
+                    Ok(())
+                })?;
+            }
+        }
+        self.check_room(if replaying { Need::Replay } else { need })?;
+        match records {
+            [record] if record.kind == Record::MAP => {
+                let cluster = record.value.get();
+                if self.count(cluster)? != 0 {
+                    return Err(Snag::Damaged);
+                }
+                self.replace(record, 1, cluster)
+            }
+            [record] if record.kind == Record::UNMAP => self.replace(record, record.value.get(), 0),
+            _ => self.snapshot(records),
+        }
+    }
+
+    /// Sets `count` entries of one leaf to `cluster`, and releases what they held.
+    fn replace(&mut self, record: &Record, count: u64, cluster: u64) -> Result<(), Snag> {
+        let (number, index) = (record.volume.get() as usize, record.index.get());
+        let leaf = self.change_map(number, |this, tree| this.own_path(tree, index))?;
+        let (old, first) = (*self.cache.edit(leaf), digit(index, 0));
+        let count = usize::try_from(count).map_err(|_| Snag::Damaged)?;
+        let old = old[first..]
+            .get(..count)
+            .ok_or(Snag::Damaged)?
+            .iter()
+            .map(|word| word.get())
+            .filter(|it| *it != 0);
+        old.clone().try_for_each(|cluster| self.references(cluster).map(drop))?;
+        // Nothing can miss from here on.
+        self.cache.edit(leaf)[first..][..count].fill(cluster.into());
+        let mapped = &mut self.volumes[number].mapped;
+        mapped.set(
+            mapped
+                .get()
+                .saturating_add((cluster != 0).into())
+                .saturating_sub(old.clone().count() as u64),
+        );
+        if cluster != 0 {
+            self.add(cluster, 1)?;
+        }
+        old.into_iter().try_for_each(|cluster| self.add(cluster, -1))
+    }
+
+    fn snapshot(&mut self, records: &[Record]) -> Result<(), Snag> {
+        let root_of = |this: &Self, record: &Record| {
+            let root = this.volumes[record.volume.get() as usize].tree().root;
+            (!root.is_null()).then(|| this.layout.cluster_at(root))
+        };
+        for (record, number) in records.iter().zip(self.volumes.len()..) {
+            if record.kind != Record::SNAPSHOT
+                || record.index != number as u64
+                || number >= MAX_VOLUMES
+            {
+                return Err(Snag::Damaged);
+            }
+            self.touch(number)?;
+            root_of(self, record).map(|root| self.references(root)).transpose()?;
+        }
+        for record in records {
+            root_of(self, record).map(|root| self.add(root, 1)).transpose()?;
+            self.volumes.push(Volume {
+                name: record.name,
+                kind: Volume::SNAPSHOT.into(),
+                origin: record.volume,
+                created: record.value,
+                ..self.volumes[record.volume.get() as usize]
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,181 @@
+//! Finds or makes the pool, replays its log, and makes the volumes that the config lists.
+//! A pool that has all of them is opened without a single write.
+
+use std::cell::{Cell, RefCell};
+
+use anyhow::{Context as _, bail, ensure};
+use vblk_function::control::Making;
+use vblk_function::store::{self, Block};
+use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start};
+use zerocopy::FromZeros;
+
+use crate::format::{HEADER_MAGIC, Header, Layout, Name, Record, Volume};
+use crate::log::Log;
+use crate::metadata::{Metadata, Need, Snag};
+use crate::{Error, Settings, Snap};
+
+const CLUSTER_SIZE: u32 = 64 << 10;
+
+pub async fn open(
+    cx: Context,
+    start: &Start,
+    settings: &Settings,
+) -> anyhow::Result<(Snap, Offer)> {
+    let (below, child) = start.only_child()?;
+    ensure!(child.size >= 2 * store::BLOCK_BYTES, "{below} is too small for a pool");
+    let found = match start.making {
+        Making::Always => None,
+        _ => store::read_header(&cx, 0, HEADER_MAGIC).await.context(below.to_owned())?,
+    };
+    let mut made = Vec::new();
+    let (block, header_copy) = match found {
+        Some(found) => found,
+        None => {
+            made.push("a thin pool".to_owned());
+            make(&cx, start, settings).await?
+        }
+    };
+    let (layout, header) = Layout::parse(&block, child.size).context(below.to_owned())?;
+    if let Some(wanted) =
+        settings.cluster_size.filter(|size| u64::from(*size) != layout.cluster_size)
+    {
+        bail!("cluster_size = {wanted}, but the pool was made with {}", layout.cluster_size);
+    }
+    let mut log = Log::default();
+    (log.boot, log.header_copy) = (start.boot, header_copy);
+    let mut snap = Snap {
+        name: start.name.clone(),
+        uuid: block.store,
+        layout,
+        read_only: child.read_only,
+        fail_when_full: settings.fail_when_full,
+        exports: Vec::new(),
+        metadata: RefCell::new(Metadata::new(block.store, layout, block.generation.get(), &header)),
+        log: RefCell::new(log),
+        busy: RefCell::default(),
+        snapshots: Cell::new(0),
+        one_command: Lock::new(&cx),
+        one_commit: Lock::new(&cx),
+        changed: Signal::new(&cx),
+        broken: Cell::new(false),
+        cx,
+    };
+    let directory =
+        snap.persist(|metadata| metadata.read_volumes(header.volumes.get() as usize)).await;
+    directory.context("its list of volumes cannot be read")?;
+    snap.replay().await.context("its log cannot be replayed")?;
+    let old_volumes = snap.metadata.borrow().volumes.len();
+    if !snap.read_only && start.making != Making::Never {
+        made.extend(snap.provide(settings).await?);
+    }
+
+    let metadata = snap.metadata.get_mut();
+    snap.exports = start.exports.iter().map(|name| metadata.find_volume(name)).collect();
+    let geometry = |(name, number): (&String, &Option<usize>)| {
+        let number = number.ok_or_else(|| match name.contains('@') {
+            true => format!("pool {} has no snapshot {name}", start.name),
+            false => format!("pool {} has no volume {name}", start.name),
+        })?;
+        let volume = &metadata.volumes[number];
+        Ok(Geometry {
+            size: volume.size.get() - volume.size.get() % u64::from(child.block_size),
+            block_size: child.block_size,
+            granularity: layout.cluster_size.try_into().unwrap_or(CLUSTER_SIZE),
+            read_only: child.read_only || volume.kind != Volume::WRITABLE,
+            unmaps: true,
+            fresh: number >= old_volumes,
+        })
+    };
+    let exports = start.exports.iter().zip(&snap.exports).map(geometry).collect();
+    Ok((snap, Offer { exports, boundary: layout.cluster_size, size: child.size, made }))
+}
+
+/// An empty pool is only a header: a space map and a directory that were never written are empty.
+async fn make(cx: &Context, start: &Start, settings: &Settings) -> anyhow::Result<(Block, u8)> {
+    let (below, child) = start.only_child()?;
+    store::check_blank(cx, start, 0, child)
+        .await
+        .with_context(|| format!("{below} has no thin pool"))?;
+    let cluster_size = settings.cluster_size.unwrap_or(CLUSTER_SIZE).into();
+    let layout = Layout::new(cluster_size, settings.log_blocks, child.size)?;
+    let least = Need::Data as u64 + Need::Change as u64;
+    ensure!(
+        layout.usable_below(u64::MAX) >= least,
+        "{below} is too small for a pool with this cluster size, which needs {} bytes",
+        layout.offset(least + layout.head())
+    );
+    let uuid = store::new_uuid(cx);
+    let empty = Header { directory_depth: 1.into(), ..Header::new_zeroed() };
+    let (mut header, mut copy) =
+        (Metadata::new(uuid, layout, 0, &empty).checkpoint(Block::new(HEADER_MAGIC, uuid)), 0);
+    let write = async {
+        store::write_marker(cx, 0, child).await?;
+        store::write_header(cx, 0, &mut header, &mut copy).await
+    };
+    write.await.with_context(|| format!("writing a pool's header to {below} failed"))?;
+    Ok((header, copy))
+}
+
+impl Snap {
+    async fn replay(&self) -> Result<(), Error> {
+        let records = self.read_log().await?;
+        let data = || {
+            records
+                .iter()
+                .filter(|record| record.kind == Record::MAP)
+                .map(|record| record.value.get())
+        };
+        // Nodes need not land where they did before, but they must keep clear of this data.
+        data().for_each(|cluster| self.metadata.borrow_mut().hold(cluster));
+        for record in &records {
+            // Never a checkpoint in the midst of this: it would drop the rest of the log.
+            let apply = |metadata: &mut Metadata| match metadata
+                .apply(std::slice::from_ref(record), true)
+            {
+                Err(Snag::NoSpace) => Err(Snag::Damaged),
+                result => result,
+            };
+            match self.persist(apply).await {
+                Err(Error::Damaged) if self.is_unreadable(record).await => {
+                    if record.kind == Record::MAP {
+                        self.metadata.borrow_mut().let_go(record.value.get());
+                    }
+                }
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the part of a map that a record changes is lost anyway. Reads of it fail, so
+    /// skipping the record hides nothing, and lets the other volumes open.
+    async fn is_unreadable(&self, record: &Record) -> bool {
+        let (volume, index) = (record.volume.get() as usize, record.index.get());
+        record.kind != Record::SNAPSHOT
+            && volume < self.metadata.borrow().volumes.len()
+            && self.persist(|metadata| metadata.run(volume, index, false)).await.err()
+                == Some(Error::Damaged)
+    }
+
+    /// Makes and grows volumes, and says which.
+    async fn provide(&self, settings: &Settings) -> anyhow::Result<Vec<String>> {
+        let mut made = Vec::new();
+        for (text, &size) in &settings.volumes {
+            let old = self.metadata.borrow().find_volume(text);
+            if old.is_some_and(|number| self.metadata.borrow().volumes[number].size >= size) {
+                continue;
+            }
+            let name = Name::new(text)?;
+            match self.persist(|metadata| metadata.provide(name, size)).await {
+                Ok(()) if old.is_some() => made.push(format!("volume {text} larger")),
+                Ok(()) => made.push(format!("volume {text}")),
+                // The volumes that are there can still be used.
+                Err(error) => log::warn!("volume {text} cannot be made or grown: {error}"),
+            }
+        }
+        if !made.is_empty() {
+            self.checkpoint().await.context("its volumes cannot be stored")?;
+        }
+        Ok(made)
+    }
+}

@@ -1,0 +1,241 @@
+//! Reads, writes and discards that the router has no lease for.
+//!
+//! A cluster is mapped only once all of it has been written, because it may hold another
+//! volume's old data; and a mapping is leased or acknowledged only once it is in the log.
+
+use std::ops::Range;
+
+use vblk_function::{Call, Extent, Health, Leg, Legs, Op, Reply, Status};
+
+use crate::format::{FANOUT, Record};
+use crate::metadata::{Need, Run};
+use crate::{Error, Snap};
+
+/// Marks clusters of a volume as changing, for as long as it lives.
+struct Busy<'a>(&'a Snap, usize, Range<u64>);
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        self.0
+            .busy
+            .borrow_mut()
+            .retain(|(volume, indices)| (*volume, indices) != (self.1, &self.2));
+        self.0.changed.notify();
+    }
+}
+
+/// A cluster that is set aside. Unless it has been mapped by then, it is free when this goes.
+struct Reserved<'a>(&'a Snap, Option<u64>);
+
+impl Drop for Reserved<'_> {
+    fn drop(&mut self) {
+        if let Some(cluster) = self.1 {
+            self.0.metadata.borrow_mut().let_go(cluster);
+            self.0.changed.notify();
+        }
+    }
+}
+
+fn number(volume: usize) -> u32 {
+    volume.try_into().expect("at most MAX_VOLUMES")
+}
+
+impl Snap {
+    fn is_idle(&self, volume: usize, indices: &Range<u64>) -> bool {
+        let overlaps = |other: &Range<u64>| other.start < indices.end && indices.start < other.end;
+        !self.busy.borrow().iter().any(|(other, busy)| *other == volume && overlaps(busy))
+    }
+
+    fn mark_busy(&self, volume: usize, indices: Range<u64>) -> Busy<'_> {
+        self.busy.borrow_mut().push((volume, indices.clone()));
+        Busy(self, volume, indices)
+    }
+
+    fn index_of(&self, call: &Call) -> u64 {
+        call.extent.offset / self.layout.cluster_size
+    }
+
+    fn extent_of(&self, call: &Call, indices: &Range<u64>) -> Extent {
+        let size = self.layout.cluster_size;
+        Extent {
+            offset: indices.start * size,
+            len: (indices.end - indices.start) * size,
+            ..call.extent
+        }
+    }
+
+    /// Waits until the call's cluster is not changing, and returns the run around it that is
+    /// not either. That holds until the caller's next `await`.
+    async fn settled_run(&self, call: &Call, volume: usize) -> Result<Run, Error> {
+        let (index, writes) = (self.index_of(call), call.op.writes());
+        let paused = || writes && self.snapshots.get() % 2 == 1;
+        let mut run = loop {
+            self.changed.until(|| !paused() && self.is_idle(volume, &(index..index + 1))).await;
+            let run = self.metadata.borrow().run(volume, index, writes);
+            match run {
+                Ok(run) => break run,
+                Err(snag) => self.overcome(snag).await?,
+            }
+        };
+        for (_, busy) in self.busy.borrow().iter().filter(|(other, _)| *other == volume) {
+            if busy.start > index {
+                run.indices.end = run.indices.end.min(busy.start);
+            } else if busy.end > run.indices.start {
+                run.cluster = run.cluster.map(|cluster| cluster + (busy.end - run.indices.start));
+                run.indices.start = busy.end;
+            }
+        }
+        Ok(run)
+    }
+
+    /// Leases a run, and returns where the call's own bytes are.
+    fn lease(&self, call: &Call, run: &Run) -> Legs {
+        let extent = self.extent_of(call, &run.indices);
+        let legs = run
+            .cluster
+            .map_or_else(Legs::default, |cluster| Legs::one(0, self.layout.offset(cluster)));
+        self.cx.lease_reads(extent, legs);
+        if run.exclusive {
+            self.cx.lease_writes(extent, legs);
+        }
+        legs.shifted(call.extent.offset - extent.offset)
+    }
+
+    pub(crate) async fn read(&self, call: &Call, volume: usize) -> Result<Reply, Error> {
+        Ok(Reply::Route(self.lease(call, &self.settled_run(call, volume).await?)))
+    }
+
+    pub(crate) async fn write(&self, call: &Call, volume: usize) -> Result<Reply, Error> {
+        let mut spare = Reserved(self, None);
+        loop {
+            let run = self.settled_run(call, volume).await?;
+            self.check_writable()?;
+            if run.exclusive {
+                return Ok(Reply::Route(self.lease(call, &run)));
+            }
+            if run.cluster.is_none() && call.op == Op::Unmap {
+                return Ok(Reply::Done(Status::Ok));
+            }
+            // Space comes first: a cluster that is busy holds up reads, which a full pool must not.
+            let result = match spare.1 {
+                None => self
+                    .persist(|metadata| metadata.reserve())
+                    .await
+                    .map(|cluster| spare.1 = Some(cluster)),
+                Some(_) => {
+                    let old =
+                        run.cluster.map(|first| first + (self.index_of(call) - run.indices.start));
+                    match self.remap(call, volume, old, Reserved(self, spare.1.take())).await {
+                        Ok(()) => return Ok(Reply::Done(Status::Ok)),
+                        error => error,
+                    }
+                }
+            };
+            match result {
+                Err(Error::Full) => self.wait_for_space().await?,
+                result => result?,
+            }
+        }
+    }
+
+    /// Gives the call's cluster a new place, with the call's data in the midst of what it held.
+    async fn remap(
+        &self,
+        call: &Call,
+        volume: usize,
+        old: Option<u64>,
+        mut new: Reserved<'_>,
+    ) -> Result<(), Error> {
+        let (index, size) = (self.index_of(call), self.layout.cluster_size);
+        let cluster = new.1.expect("a reserved cluster");
+        let busy = self.mark_busy(volume, index..index + 1);
+        let (base, start) = (self.layout.offset(cluster), call.extent.offset % size);
+        let around = [(0, start), (start + call.extent.len, size - start - call.extent.len)];
+        let zeroing = around.map(|(at, len)| {
+            (old.is_none() && len > 0).then(|| self.cx.request(Op::Unmap, 0, base + at, len))
+        });
+        if let Some(old) = old {
+            // No read may still be on its way to the old place once that is no longer ours.
+            self.cx.revoke(self.extent_of(call, &busy.2)).await?;
+            for (at, len) in around {
+                let [from, to] =
+                    [self.layout.offset(old), base].map(|base| Leg { child: 0, offset: base + at });
+                self.cx.copy(from, to, len).await.map_err(|(_, status)| status)?;
+            }
+        }
+        let mut status = call.send(Legs::one(0, base + start)).await.status();
+        for zeros in zeroing.into_iter().flatten() {
+            status = status.and(zeros.await.into());
+        }
+        status.result()?;
+
+        let change =
+            self.change(&[Record::new(Record::MAP, number(volume), index, cluster)]).await?;
+        new.1 = None;
+        let snapshots = self.snapshots.get();
+        let logged = self.logged(change).await;
+        let exclusive =
+            logged.is_ok() && snapshots == self.snapshots.get() && snapshots.is_multiple_of(2);
+        self.lease(call, &Run { indices: busy.2.clone(), cluster: Some(cluster), exclusive });
+        logged
+    }
+
+    async fn wait_for_space(&self) -> Result<(), Error> {
+        let has_room = || {
+            let metadata = self.metadata.borrow();
+            metadata.check_room(Need::Data).is_ok() || metadata.has_released()
+        };
+        // Writes that are under way may yet give theirs back.
+        self.changed.until(|| has_room() || !self.metadata.borrow().has_reserved()).await;
+        if !has_room() {
+            let writes = if self.fail_when_full { "fail" } else { "wait" };
+            self.set_health(
+                Health::Full,
+                format!("pool {} is full: writes that need space {writes}", self.name),
+            );
+            if self.fail_when_full {
+                return Err(Error::Full);
+            }
+            self.changed.until(|| has_room() || self.broken.get()).await;
+        }
+        Ok(())
+    }
+
+    /// Discards or zeroes whole clusters.
+    pub(crate) async fn unmap(&self, call: &Call, volume: usize) -> Result<Reply, Error> {
+        loop {
+            match self.try_to_unmap(call, volume).await {
+                // Unsharing a map takes space too.
+                Err(Error::Full) if call.op == Op::Unmap => self.wait_for_space().await?,
+                Ok(()) | Err(Error::Full) => return Ok(Reply::Done(Status::Ok)),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn try_to_unmap(&self, call: &Call, volume: usize) -> Result<(), Error> {
+        let indices = self.index_of(call)..call.extent.end() / self.layout.cluster_size;
+        self.changed.until(|| self.is_idle(volume, &indices)).await;
+        self.check_writable()?;
+        let _busy = self.mark_busy(volume, indices.clone());
+        self.cx.revoke(call.extent).await?;
+        let mut index = indices.start;
+        while index < indices.end {
+            let run = self.persist(|metadata| metadata.run(volume, index, false)).await?;
+            if run.cluster.is_none() {
+                index = run.indices.end;
+                continue;
+            }
+            let end = indices.end.min((index + 1).next_multiple_of(FANOUT));
+            let change = self
+                .change(&[Record::new(Record::UNMAP, number(volume), index, end - index)])
+                .await?;
+            self.logged(change).await?;
+            if self.metadata.borrow().has_released() {
+                self.cx.recover_from(Health::Full);
+            }
+            index = end;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! The nodes that the router serves itself: files and block devices.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+
+use vblk_os::Slice;
+use vblk_ring::{Op, Status};
+
+use crate::data::{Data, Lists};
+use crate::flow::Request;
+use crate::node::{Node, State};
+use crate::pool::Pool;
+use crate::{Event, Id, Router};
+
+/// The system's side of file I/O.
+pub trait Files {
+    /// Returns the result, or `None` if [`Router::file_finished`] will be told it with `token`.
+    fn submit(
+        &mut self,
+        file: u32,
+        token: u32,
+        op: Op,
+        range: Range<u64>,
+        data: impl Iterator<Item = Slice>,
+    ) -> Option<io::Result<()>>;
+
+    /// The first part of `range` that is known to be a hole.
+    fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>>;
+}
+
+#[derive(Default)]
+pub(crate) struct File {
+    number: u32,
+    /// The low address bits that a buffer must not have.
+    misaligned: usize,
+    full: bool,
+    /// One flush runs at a time, because the kernel tells only one of them of an error. These
+    /// are the requests that it answers, and those that came too late for it.
+    flushing: Vec<Id>,
+    next_flush: Vec<Id>,
+}
+
+impl File {
+    /// Whether the request's buffers can go to the file as they are.
+    pub fn suits(&self, lists: &Lists, request: &Request) -> bool {
+        self.misaligned == 0
+            || lists
+                .slices(&request.data, request.extent.len)
+                .all(|slice| (slice.as_ptr().addr() | slice.len()) & self.misaligned == 0)
+    }
+}
+
+impl<F: Files> Router<F> {
+    /// Serves `node` from a file. `bounce` is the alignment that its buffers need, if any, and
+    /// [`crate::POOL_BYTES`] of memory for those that lack it.
+    pub fn add_file(&mut self, node: usize, number: u32, bounce: Option<(usize, Slice)>) {
+        let (alignment, lower) = bounce.unzip();
+        let misaligned = alignment.map_or(0, |alignment| alignment - 1);
+        let file = Some(File { number, misaligned, ..File::default() });
+        *self.define(node) =
+            Node { state: State::Serving, file, lower, pool: Pool::new(), ..Node::default() };
+    }
+
+    /// Takes the result that [`Files::submit`] left for later.
+    pub fn file_finished(&mut self, token: u32, result: io::Result<()>) {
+        self.take_result(token, result);
+        self.settle();
+    }
+
+    pub(crate) fn serve_from_file(&mut self, id: Id) {
+        let request = &self.requests[id as usize];
+        let node = &mut self.nodes[request.node];
+        let Some(file) = &mut node.file else { return };
+        let (op, range) = (request.op, request.extent.offset..request.extent.end());
+        match op {
+            Op::Flush => {
+                file.next_flush.push(id);
+                self.start_flush(request.node);
+            }
+            Op::IsBlank | Op::IsZero => {
+                let empty = self.files.first_hole(file.number, range.clone()) == Some(range);
+                self.end(id, if empty { Status::Ok } else { Status::HasData });
+            }
+            Op::Holes => {
+                let mut at = range.start;
+                while let Some(hole) = self.files.first_hole(file.number, at..range.end)
+                    && self
+                        .lists
+                        .note_hole(&request.data, hole.start - range.start..hole.end - range.start)
+                {
+                    at = hole.end;
+                }
+                self.end(id, Status::Ok);
+            }
+            _ => {
+                let bounce = request.buffer_in(&node.lower);
+                if let Some(bounce) = bounce.as_ref().filter(|_| op == Op::Write) {
+                    self.lists.gather(&request.data, bounce);
+                }
+                let bounce = bounce.map(Data::stable);
+                let data =
+                    self.lists.slices(bounce.as_ref().unwrap_or(&request.data), request.extent.len);
+                if let Some(result) = self.files.submit(file.number, id, op, range, data) {
+                    self.take_result(id, result);
+                }
+            }
+        }
+    }
+
+    fn start_flush(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        let Some(file) = node.file.as_mut().filter(|file| file.flushing.is_empty()) else { return };
+        std::mem::swap(&mut file.flushing, &mut file.next_flush);
+        let Some(&first) = file.flushing.first() else { return };
+        let result = match node.state {
+            State::Failed => Some(Err(ErrorKind::Other.into())),
+            _ => self.files.submit(file.number, first, Op::Flush, 0..0, std::iter::empty()),
+        };
+        if let Some(result) = result {
+            self.take_result(first, result);
+        }
+    }
+
+    fn take_result(&mut self, id: Id, result: io::Result<()>) {
+        let request = &self.requests[id as usize];
+        let (index, op) = (request.node, request.op);
+        let node = &mut self.nodes[index];
+        let Some(file) = &mut node.file else { return };
+        let status = match &result {
+            Ok(()) => Status::Ok,
+            Err(_) if node.state == State::Failed => Status::Io,
+            Err(error) if op == Op::Flush || error.kind() == ErrorKind::UnexpectedEof => {
+                // A later flush would succeed, and a later write would grow the file again;
+                // either would hide that data is gone.
+                let reason = match op {
+                    Op::Flush => format!("a flush failed, so writes may be lost: {error}"),
+                    _ => "the file has been cut short".into(),
+                };
+                node.state = State::Failed;
+                self.events.push(Event::Failed { node: index, reason });
+                Status::Io
+            }
+            Err(error)
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
+            {
+                Status::NoSpace
+            }
+            Err(error) => {
+                log::warn!("{op:?} at byte {} of a file failed: {error}", request.extent.offset);
+                Status::Io
+            }
+        };
+        let full =
+            status == Status::NoSpace || (file.full && (op, status) != (Op::Write, Status::Ok));
+        if std::mem::replace(&mut file.full, full) != full {
+            self.events.push(Event::Full { node: index, full });
+        }
+        if op == Op::Flush {
+            self.ended.extend(file.flushing.drain(..).map(|id| (id, status)));
+            return self.start_flush(index);
+        }
+        if (op, status) == (Op::Read, Status::Ok)
+            && let Some(bounce) = request.buffer_in(&node.lower)
+        {
+            self.lists.scatter(&request.data, &bounce);
+        }
+        self.end(id, status);
+    }
+}

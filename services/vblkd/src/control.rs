@@ -1,0 +1,245 @@
+//! The control socket: JSON-RPC 2.0, one message a line, open to its owner only.
+//!
+//! Each connection has a thread, so a client that stalls holds up nobody else.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender, SyncSender};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context as _;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use vblk_config::Config;
+
+use crate::supervisor::{Ask, Event};
+
+const MAX_LINE: u64 = 1 << 20;
+const MAX_CLIENTS: usize = 64;
+
+const PARSE_ERROR: i64 = -32700;
+const INVALID_REQUEST: i64 = -32600;
+const UNKNOWN_METHOD: i64 = -32601;
+/// The caller's mistake, as opposed to [`FAILED`].
+pub const INVALID_PARAMS: i64 = -32602;
+const FAILED: i64 = 1;
+
+#[derive(Clone, Debug, Deserialize, serde::Serialize)]
+pub struct Error {
+    pub code: i64,
+    pub message: String,
+}
+
+impl Error {
+    fn new(code: i64, message: impl ToString) -> Self {
+        Self { code, message: message.to_string() }
+    }
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A socket's name, which is removed when this is dropped.
+pub(crate) struct SocketFile(PathBuf);
+
+impl SocketFile {
+    /// Replaces whatever has that name.
+    pub fn bind(path: &Path) -> io::Result<(UnixListener, Self)> {
+        let _ = std::fs::remove_file(path);
+        Ok((UnixListener::bind(path)?, Self(path.to_owned())))
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// Calls a method of a running stack. Returns `None` if there is none.
+pub fn call(socket: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
+    let stream = match UnixStream::connect(socket) {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+        {
+            return Ok(None);
+        }
+        other => other.with_context(|| format!("{} cannot be reached", socket.display()))?,
+    };
+    (&stream).write_all(
+        format!("{}\n", json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
+            .as_bytes(),
+    )?;
+    let mut line = String::new();
+    BufReader::new(&stream).read_line(&mut line)?;
+    let mut reply: Value =
+        serde_json::from_str(&line).ok().context("the stack went away before it answered")?;
+    match reply["error"].take() {
+        Value::Null => Ok(Some(reply["result"].take())),
+        error => Err(serde_json::from_value::<Error>(error)?.into()),
+    }
+}
+
+/// The node of this name and kind.
+pub fn find(config: &Config, name: &str, kind: &str) -> Result<usize, Error> {
+    let node = config.find(name).filter(|node| config.nodes[*node].kind.name() == kind);
+    node.ok_or_else(|| Error::new(INVALID_PARAMS, format!("the config has no [{kind}.{name}]")))
+}
+
+pub(crate) fn listen(config: Arc<Config>, events: SyncSender<Event>) -> anyhow::Result<SocketFile> {
+    let path = config.control_socket();
+    let bound = vblk_os::process::privately(|| SocketFile::bind(&path));
+    let (listener, file) = bound.with_context(|| format!("cannot listen on {}", path.display()))?;
+    let server = Arc::new(Server { config, events });
+    std::thread::spawn(move || {
+        for stream in listener.incoming() {
+            match stream {
+                Ok(stream) if Arc::strong_count(&server) <= MAX_CLIENTS => {
+                    let server = server.clone();
+                    let _ = std::thread::Builder::new().spawn(move || server.serve(&stream));
+                }
+                Ok(_) => {}
+                Err(_) => std::thread::sleep(Duration::from_millis(100)),
+            }
+        }
+    });
+    Ok(file)
+}
+
+struct Server {
+    config: Arc<Config>,
+    events: SyncSender<Event>,
+}
+
+fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Error> {
+    serde_json::from_value(params).map_err(|error| Error::new(INVALID_PARAMS, error))
+}
+
+impl Server {
+    fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
+        let mut lines = BufReader::new(stream);
+        loop {
+            let mut line = Vec::new();
+            if lines.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? == 0 {
+                return Ok(());
+            }
+            // Held until the reply is written: a supervisor that is stopping waits for that.
+            let mut telling = Vec::new();
+            let reply = match serde_json::from_slice(&line) {
+                Ok(Value::Array(batch)) if !batch.is_empty() => {
+                    let replies: Vec<_> =
+                        batch.into_iter().filter_map(|it| self.reply(it, &mut telling)).collect();
+                    (!replies.is_empty()).then(|| replies.into())
+                }
+                Ok(request) => self.reply(request, &mut telling),
+                Err(error) => Some(
+                    json!({"jsonrpc": "2.0", "id": null, "error": Error::new(PARSE_ERROR, error)}),
+                ),
+            };
+            if let Some(reply) = reply {
+                stream.write_all(format!("{reply}\n").as_bytes())?;
+            }
+            if !line.ends_with(b"\n") {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A notification, which has no `id`, gets no reply.
+    fn reply(&self, request: Value, telling: &mut Vec<Sender<()>>) -> Option<Value> {
+        let id = request.get("id");
+        let Some(method) = request["method"].as_str().filter(|_| request["jsonrpc"] == "2.0")
+        else {
+            let error = Error::new(INVALID_REQUEST, "not a JSON-RPC 2.0 request");
+            return Some(json!({"jsonrpc": "2.0", "id": id, "error": error}));
+        };
+        Some(match self.dispatch(method, request["params"].clone(), telling) {
+            Ok(result) => json!({"jsonrpc": "2.0", "id": id?, "result": result}),
+            Err(error) => json!({"jsonrpc": "2.0", "id": id?, "error": error}),
+        })
+    }
+
+    fn dispatch(
+        &self,
+        method: &str,
+        params: Value,
+        telling: &mut Vec<Sender<()>>,
+    ) -> Result<Value, Error> {
+        match method {
+            "status" => self.ask(Ask::Status),
+            "down" => {
+                let (sender, told) = mpsc::channel();
+                telling.push(sender);
+                self.ask(Ask::Down(told))
+            }
+            "snap.create" => self.create_snapshots(parse(params["snapshots"].clone())?),
+            "snap.list" => {
+                let pools = match parse::<Option<String>>(params["pool"].clone())? {
+                    Some(pool) => vec![find(&self.config, &pool, "snap")?],
+                    None => self
+                        .config
+                        .nodes
+                        .iter()
+                        .filter_map(|it| find(&self.config, &it.name, "snap").ok())
+                        .collect(),
+                };
+                pools
+                    .into_iter()
+                    .map(|node| {
+                        self.ask(Ask::Command { node, method: "list", params: Value::Null })
+                    })
+                    .collect()
+            }
+            "mirror.force" => {
+                let node =
+                    find(&self.config, &parse::<String>(params["mirror"].clone())?, "mirror")?;
+                self.ask(Ask::Force { node, leg: parse(params["leg"].clone())? })
+            }
+            _ => Err(Error::new(UNKNOWN_METHOD, format!("there is no method {method}"))),
+        }
+    }
+
+    fn create_snapshots(&self, names: Vec<String>) -> Result<Value, Error> {
+        let invalid = |message| Error::new(INVALID_PARAMS, message);
+        let (mut node, mut snapshots) = (None, Vec::new());
+        for full in &names {
+            let parts = full
+                .split_once('/')
+                .and_then(|(pool, rest)| Some((pool, rest, rest.split_once('@')?.1)));
+            let (pool, snapshot, name) =
+                parts.ok_or_else(|| invalid(format!("{full} is not POOL/VOLUME@NAME")))?;
+            vblk_config::check_name(name).map_err(|why| invalid(format!("{full}: {why}")))?;
+            let pool = find(&self.config, pool, "snap")?;
+            if *node.get_or_insert(pool) != pool {
+                return Err(invalid(
+                    "snapshots that are taken together must be in one pool".into(),
+                ));
+            }
+            snapshots.push(snapshot);
+        }
+        let node = node.ok_or_else(|| invalid("no snapshot is named".into()))?;
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        self.ask(Ask::Command {
+            node,
+            method: "create",
+            params: json!({"snapshots": snapshots, "time": time}),
+        })
+    }
+
+    fn ask(&self, ask: Ask) -> Result<Value, Error> {
+        let (answer, answered) = mpsc::channel();
+        let result =
+            self.events.send(Event::Ask(ask, answer)).ok().and_then(|()| answered.recv().ok());
+        result
+            .unwrap_or_else(|| Err("the stack has stopped".into()))
+            .map_err(|message| Error::new(FAILED, message))
+    }
+}

@@ -1,0 +1,160 @@
+//! Opens a disk's sockets and hands them to the router. They stay open here, so clients find
+//! them while a router restarts.
+
+use std::io::{self, ErrorKind};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use anyhow::{Context as _, ensure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use vblk_config::{Address, Disk};
+use vblk_function::Geometry;
+use vblk_router::Edge;
+
+use super::{Phase, Supervisor, grant, say};
+use crate::control::SocketFile;
+use crate::protocol::{Endpoint, Order};
+
+const IN_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+pub struct Listener {
+    handle: OwnedFd,
+    endpoint: Endpoint,
+    /// What a client is given to use it.
+    pub usage: String,
+    _file: Option<SocketFile>,
+}
+
+/// One word for a shell.
+pub fn quoted(word: &str) -> String {
+    shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into)
+}
+
+fn listen(address: &Address, endpoint: Endpoint, usage: String) -> anyhow::Result<Listener> {
+    let (handle, file) = match address {
+        Address::Tcp(address) => (
+            TcpListener::bind(address)
+                .with_context(|| format!("it cannot listen on {address}"))?
+                .into(),
+            None,
+        ),
+        Address::Unix(path) => {
+            let bound = check_unused(path).and_then(|()| SocketFile::bind(path));
+            let (listener, file) =
+                bound.with_context(|| format!("it cannot listen on {}", path.display()))?;
+            (listener.into(), Some(file))
+        }
+    };
+    Ok(Listener { handle, endpoint, usage, _file: file })
+}
+
+/// Only a socket that nobody listens on may be replaced.
+fn check_unused(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Ok(found) if !found.file_type().is_socket() => {
+            Err(io::Error::other("something else has that name"))
+        }
+        _ if vblk_os::is_listening(path)? => {
+            Err(io::Error::other("it is in use by another program"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn listeners(name: &str, disk: &Disk) -> anyhow::Result<Vec<Listener>> {
+    let mut all = Vec::new();
+    if let Some(path) = &disk.vhost_user {
+        let socket = path.to_string_lossy().replace(',', ",,");
+        let chardev = format!("socket,id=vblk-{name},path={socket},reconnect-ms=200");
+        // The quoting crate would put every `=` and `,` in quotes.
+        let chardev = if quoted(&socket) == socket { chardev } else { quoted(&chardev) };
+        let usage = format!("-chardev {chardev} -device vhost-user-blk-pci,chardev=vblk-{name}");
+        all.push(listen(&Address::Unix(path.clone()), Endpoint::VhostUser, usage)?);
+    }
+    if let Some(address) = &disk.nbd {
+        let (allow, usage) = match address {
+            Address::Tcp(address) => (Some(disk.allow.clone()), format!("nbd://{address}/{name}")),
+            Address::Unix(path) => (
+                None,
+                format!(
+                    "nbd+unix:///{name}?socket={}",
+                    percent_encode(path.as_os_str().as_bytes(), IN_URI)
+                ),
+            ),
+        };
+        all.push(listen(address, Endpoint::Nbd { allow }, usage)?);
+    }
+    Ok(all)
+}
+
+impl Supervisor {
+    fn shape(&self, node: usize, disk: &Disk) -> anyhow::Result<(Geometry, Edge)> {
+        let (below, edge) = (self.only_geometry(node)?, self.config.nodes[node].on[0]);
+        let block_size = disk.block_size.unwrap_or(below.block_size);
+        ensure!(
+            block_size >= below.block_size,
+            "block_size = {block_size} is less than the {}-byte blocks of {}",
+            below.block_size,
+            self.config.edge_name(edge)
+        );
+        let size = below.size - below.size % u64::from(block_size);
+        ensure!(size > 0, "{} is smaller than one block", self.config.edge_name(edge));
+        let geometry =
+            Geometry { size, block_size, granularity: below.granularity.max(block_size), ..below };
+        Ok((geometry, grant(edge, geometry)))
+    }
+
+    pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
+        let (Geometry { size, block_size, granularity, read_only, .. }, edge) =
+            self.shape(node, config)?;
+        let name = self.config.nodes[node].name.clone();
+        let mut sockets = std::mem::take(&mut self.nodes[node].listeners);
+        if sockets.is_empty() {
+            sockets = listeners(&name, config)?;
+        }
+        let (serial, queues) = (config.serial.clone(), config.queues);
+        let disk =
+            vblk_front::Disk { name, size, block_size, granularity, read_only, serial, queues };
+        let (endpoints, handles): (_, Vec<_>) =
+            sockets.iter().map(|it| (it.endpoint.clone(), it.handle.as_fd())).unzip();
+        self.tell_router(node, &Order::OpenDisk { node, edge, disk, endpoints }, &handles);
+        let state = &mut self.nodes[node];
+        (state.phase, state.size, state.listeners) = (Phase::Starting, Some(size), sockets);
+        Ok(())
+    }
+
+    pub(super) fn disk_opened(&mut self, node: usize) {
+        let (title, state) = (self.title(node), &mut self.nodes[node]);
+        if state.phase == Phase::Starting {
+            state.phase = Phase::Up;
+        }
+        if state.exports.replace(Vec::new()).is_none() {
+            for Listener { endpoint, usage, .. } in &state.listeners {
+                let kind = if let Endpoint::VhostUser = endpoint {
+                    "QEMU, with shared guest RAM"
+                } else {
+                    "NBD"
+                };
+                say(&format!("{title} for {kind}: {usage}"));
+            }
+        }
+    }
+
+    pub(super) fn close_disk(&mut self, node: usize, config: &Disk) -> Phase {
+        self.nodes[node].listeners.clear();
+        match self.shape(node, config) {
+            Ok((_, edge)) => {
+                self.tell_router(node, &Order::CloseDisk { node, edge }, &[]);
+                Phase::Stopping
+            }
+            Err(error) => {
+                self.stopped(node, Err(format!("it cannot be flushed: {error}")));
+                Phase::Stopped
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Opens a file node for the router, making it first if the config says how large.
+
+use std::io::{self, ErrorKind, Read, Seek};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, bail, ensure};
+use vblk_config::{File, format_size};
+use vblk_function::Geometry;
+use vblk_function::control::Making;
+use vblk_os::file::{self, Locked};
+
+use super::{Supervisor, say};
+use crate::protocol::Order;
+
+/// A dead router's I/O holds its lock for a moment. Whoever holds it for longer is someone else.
+const LOCK_WAIT: Duration = Duration::from_secs(5);
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+/// The name that `qemu-img` has for a format, its file endings and its first bytes.
+type ImageFormat = (&'static str, &'static [&'static str], &'static [&'static [u8]]);
+const IMAGE_FORMATS: [ImageFormat; 3] = [
+    ("qcow2", &["qcow2", "qcow"], &[b"QFI\xfb"]),
+    ("vmdk", &["vmdk"], &[b"KDMV", b"COWD", b"# Disk DescriptorFile"]),
+    ("vhdx", &["vhdx"], &[b"vhdxfile"]),
+];
+
+impl Supervisor {
+    pub(super) fn start_file(
+        &mut self,
+        node: usize,
+        config: &File,
+        now: Instant,
+    ) -> anyhow::Result<()> {
+        let (path, making) = (config.path.display(), self.making(node));
+        let writes = self.config.nodes[node].writes;
+        let mut fresh = false;
+        if let Some(size) =
+            config.size.filter(|_| writes && making != Making::Never && !config.path.exists())
+        {
+            let folder = config.path.parent().unwrap_or(Path::new("/"));
+            ensure!(
+                folder.is_dir(),
+                "{path} cannot be made: the folder {} does not exist",
+                folder.display()
+            );
+            file::create(&config.path, |file| file.set_len(size))
+                .with_context(|| format!("{path} cannot be made"))?;
+            say(&format!("made {path}, {}, sparse", format_size(size)));
+            fresh = true;
+        }
+        let Locked { mut file, mut size } = match file::open(&config.path, writes) {
+            Ok(locked) => locked,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                ensure!(
+                    now < self.router_due + LOCK_WAIT,
+                    "{path} is in use by another program, or mounted"
+                );
+                self.nodes[node].not_before = Some(now + LOCK_RETRY);
+                return Ok(());
+            }
+            Err(error)
+                if error.kind() == ErrorKind::NotFound && config.size.is_none() && writes =>
+            {
+                bail!("{path} does not exist; with a `size` it would be made")
+            }
+            Err(error) => return Err(error).context(format!("{path} cannot be opened")),
+        };
+        if making == Making::Always || (size == 0 && writes && making == Making::IfBlank) {
+            if file.metadata()?.is_file() {
+                size = config.size.unwrap_or(size);
+                let emptied = file
+                    .set_len(0)
+                    .and_then(|()| file.set_len(size))
+                    .and_then(|()| file.sync_all());
+                emptied.with_context(|| format!("{path} cannot be emptied"))?;
+            }
+            fresh = true;
+        } else if let Some(wanted) =
+            config.size.filter(|wanted| *wanted != size && making != Making::Never)
+        {
+            log::warn!(
+                "{}: {path} keeps its {size} bytes, though the config says {wanted}",
+                self.title(node)
+            );
+        }
+        if !config.declared_raw {
+            refuse_image(&mut file, &config.path)?;
+        }
+        let alignment = config.direct.then(|| file::bypass_cache(&file)).transpose();
+        let alignment =
+            alignment.with_context(|| format!("{path} is on a file system without direct I/O"))?;
+        let block_size = alignment.unwrap_or(512);
+        ensure!(
+            block_size.is_power_of_two() && block_size <= 4096,
+            "{path} needs blocks of {block_size} bytes, over 4096"
+        );
+        let size = size - size % u64::from(block_size);
+        ensure!(size > 0, "{path} is empty");
+        let geometry = Geometry {
+            size,
+            block_size,
+            granularity: 4096,
+            read_only: !writes,
+            unmaps: true,
+            fresh,
+        };
+        self.opened(node, vec![Ok(geometry)], size)?;
+        self.tell_router(node, &Order::AddFile { node, alignment }, &[file.as_fd()]);
+        Ok(())
+    }
+}
+
+/// A guest can write any first bytes to a raw disk, so they alone prove nothing.
+fn refuse_image(file: &mut std::fs::File, path: &Path) -> anyhow::Result<()> {
+    let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let Some((format, _, magics)) =
+        IMAGE_FORMATS.iter().find(|(_, endings, _)| endings.iter().any(|it| ending == *it))
+    else {
+        return Ok(());
+    };
+    let mut first = Vec::new();
+    file.rewind()?;
+    io::copy(&mut file.take(512), &mut first)?;
+    let [from, to] = [path, &path.with_extension("img")]
+        .map(|path| super::disk::quoted(&path.to_string_lossy()));
+    ensure!(
+        !magics.iter().any(|magic| first.starts_with(magic)),
+        "{} is a {format} image, and files must be raw: `qemu-img convert -f {format} -O raw {from} {to}` converts it",
+        path.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,347 @@
+//! A function's process, from what it is granted to what follows its death.
+//!
+//! `start_function` is the one place that says what a function can reach.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context as _, ensure};
+use serde_json::{Value, json};
+use vblk_config::Kind;
+use vblk_function::control::{self, KEEP_BYTES, Report};
+use vblk_function::{Geometry, Health, OWN_BYTES, Offer, Start};
+use vblk_os::{Doorbell, file, process, shm};
+use vblk_ring::CHANNEL_BYTES;
+use vblk_router::POOL_BYTES;
+use zeroize::Zeroizing;
+
+use super::child::{self, Child, Deaths, printable};
+use super::{Answer, Event, Phase, Supervisor, above, grant, say};
+use crate::protocol::Order;
+
+#[derive(Default)]
+pub struct State {
+    process: Option<(Child, u64)>,
+    /// The router has this function's ring, or I/O that it caused: no successor may start.
+    pub attached: bool,
+    /// Never mapped here.
+    keep: Option<OwnedFd>,
+    pub deaths: Deaths,
+    made_key: bool,
+    /// The leg to force at its next start, and who wants to know.
+    pub force: Option<String>,
+    forcer: Option<Answer>,
+}
+
+impl State {
+    pub fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(|(child, _)| child.pid())
+    }
+
+    pub fn fenced(&mut self) {
+        self.attached = false;
+    }
+}
+
+fn settings(kind: &Kind, force: Option<&str>) -> Value {
+    match kind {
+        Kind::Mirror(mirror) => json!({"resync_rate": mirror.resync_rate, "force": force}),
+        Kind::Snap(snap) => {
+            json!({"volumes": snap.volumes, "cluster_size": snap.cluster_size, "fail_when_full": snap.fail_when_full})
+        }
+        Kind::Crypt(crypt) => json!({
+            "key_file": crypt.key_file.to_string_lossy(),
+            "plain": crypt.plain,
+            "sector_size": crypt.sector_size,
+            "pbkdf": crypt.pbkdf,
+            "allow_discards": crypt.allow_discards,
+        }),
+        Kind::File(_) | Kind::Disk(_) => Value::Null,
+    }
+}
+
+/// The function reads it; we only open it.
+fn open_key(path: &Path) -> anyhow::Result<Option<File>> {
+    let opened =
+        path.metadata().and_then(|found| found.is_file().then(|| File::open(path)).transpose());
+    match opened {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Ok(None) => anyhow::bail!("its key file {} is not a regular file", path.display()),
+        other => other.with_context(|| format!("its key file {} cannot be opened", path.display())),
+    }
+}
+
+fn generate_key(path: &Path) -> anyhow::Result<()> {
+    // Printable, so that it can be copied to a password manager or to paper.
+    let mut key = Zeroizing::new([0; 64]);
+    process::random(key.as_mut_slice())?;
+    key.iter_mut().for_each(|byte| *byte = b"0123456789abcdef"[usize::from(*byte % 16)]);
+    match file::create(path, |file| file.write_all(key.as_slice())) {
+        // Another node has the same key file, and was quicker.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
+        other => {
+            other.with_context(|| format!("its key file {} cannot be made", path.display()))?
+        }
+    }
+    say(&format!("made {}, a random passphrase", path.display()));
+    log::warn!("back up {}: without it the data is lost", path.display());
+    Ok(())
+}
+
+/// A function is no more trusted about its shape than about anything else.
+fn check_offer(offer: &Offer, exports: usize) -> anyhow::Result<()> {
+    let sound = |it: &Geometry| {
+        it.block_size.is_power_of_two()
+            && (512..=4096).contains(&it.block_size)
+            && it.granularity.is_power_of_two()
+            && it.size < 1 << 62
+            && it.size.is_multiple_of(it.block_size.into())
+    };
+    ensure!(
+        offer.exports.len() == exports
+            && offer.exports.iter().flatten().all(sound)
+            && (offer.boundary == 0
+                || (offer.boundary.is_power_of_two() && offer.boundary >= 4096)),
+        "what it offers makes no sense"
+    );
+    Ok(())
+}
+
+impl Supervisor {
+    pub(super) fn start_function(&mut self, node: usize) -> anyhow::Result<()> {
+        let config = self.config.clone();
+        let this = &config.nodes[node];
+        if this.on.len() == 1 {
+            self.only_geometry(node)?;
+        }
+        let children = this.on.iter().map(|edge| control::Child {
+            name: config.edge_name(*edge),
+            geometry: self.geometry(node, *edge),
+        });
+        let start = Start {
+            name: this.name.clone(),
+            settings: settings(&this.kind, self.nodes[node].function.force.as_deref()),
+            children: children.collect(),
+            exports: this.exports.clone(),
+            making: self.making(node),
+            boot: self.boot,
+            transforms: matches!(this.kind, Kind::Crypt(_)),
+        };
+        // Once it has been open, the volume key is in the keep.
+        let key = match &this.kind {
+            Kind::Crypt(crypt) if self.nodes[node].exports.is_none() => open_key(&crypt.key_file)?,
+            _ => None,
+        };
+
+        // All new for each process, so that nothing of a dead one's is left in them.
+        let bells = [Doorbell::new()?, Doorbell::new()?];
+        let rings = [shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-own", OWN_BYTES)?];
+        let pools = if start.transforms { &["vblk-upper", "vblk-lower"][..] } else { &[] };
+        let pools = pools
+            .iter()
+            .map(|name| shm::create(name, POOL_BYTES))
+            .collect::<Result<Vec<_>, _>>()?;
+        let keep = match &mut self.nodes[node].function.keep {
+            Some(keep) => keep,
+            none => none.insert(shm::create("vblk-keep", KEEP_BYTES)?),
+        }
+        .try_clone()?;
+        let mut handles: Vec<_> = bells
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(rings.iter().chain(&pools).map(AsFd::as_fd))
+            .collect();
+
+        let process = Child::spawn(this.kind.name(), &this.name, self.title(node))
+            .context("it cannot be started")?;
+        self.serials += 1;
+        let serial = self.serials;
+        child::listen(process.link.clone(), self.events.clone(), move |report| Event::Function {
+            node,
+            serial,
+            report,
+        })?;
+        let edges = this.on.iter().zip(&start.children);
+        let children =
+            edges.map(|(edge, child)| Some(grant(*edge, *child.geometry.as_ref().ok()?))).collect();
+        self.tell_router(
+            node,
+            &Order::Attach { node, children, exports: this.exports.len() },
+            &handles,
+        );
+        handles.insert(bells.len() + rings.len(), keep.as_fd());
+        handles.extend(key.as_ref().map(AsFd::as_fd));
+        // If it is dead already, its listener says so.
+        let _ = process.link.send(&start, &handles);
+        let state = &mut self.nodes[node];
+        (state.phase, state.health) = (Phase::Starting, Default::default());
+        (state.function.process, state.function.attached) = (Some((process, serial)), true);
+        Ok(())
+    }
+
+    pub(super) fn hear_function(&mut self, node: usize, serial: u64, report: Option<Report>) {
+        if self.nodes[node].function.process.as_ref().is_none_or(|(_, current)| *current != serial)
+        {
+            return;
+        }
+        let result = match (report, &self.nodes[node].phase) {
+            (Some(Report::Ready(offer)), Phase::Starting) => self.function_ready(node, offer),
+            (Some(Report::NeedsKey), Phase::Starting) => self.provide_key(node),
+            (Some(Report::Refused(reason)), Phase::Starting) => {
+                Err(anyhow::Error::msg(printable(&reason)))
+            }
+            (Some(Report::Stopped(result)), Phase::Stopping) => {
+                self.end_function(node);
+                // All that was promised is kept without it: the next start has more to do.
+                result.unwrap_or_else(|error| {
+                    log::warn!("{}: stopping: {}", self.title(node), printable(&error))
+                });
+                return self.stopped(node, Ok(()));
+            }
+            (Some(Report::Health(health, detail)), _) => {
+                return self.set_health(node, (health, printable(&detail)));
+            }
+            (Some(Report::Reply { id, result }), _) => {
+                for (_, (_, answer)) in self
+                    .commands
+                    .extract_if(id..=id, |_, (asked, _)| *asked == node)
+                    .collect::<Vec<_>>()
+                {
+                    let _ =
+                        answer.send(result.clone().map_err(|error| {
+                            format!("{}: {}", self.title(node), printable(&error))
+                        }));
+                }
+                return;
+            }
+            (Some(_), _) => return self.function_died(node, Some("it spoke out of turn")),
+            (None, _) => return self.function_died(node, None),
+        };
+        if let Err(error) = result {
+            self.fail(node, format!("{error:#}"));
+        }
+    }
+
+    fn function_ready(&mut self, node: usize, offer: Offer) -> anyhow::Result<()> {
+        check_offer(&offer, self.config.nodes[node].exports.len())?;
+        let exports = offer.exports.into_iter().map(|export| export.map_err(|why| printable(&why)));
+        self.opened(node, exports.collect(), offer.size)?;
+        self.tell_router(node, &Order::Serve { node, boundary: offer.boundary }, &[]);
+        for made in offer.made {
+            say(&format!("{} made {}", self.title(node), printable(&made)));
+        }
+        let state = &mut self.nodes[node].function;
+        (state.deaths.serving_since, state.force) = (Some(Instant::now()), None);
+        if let Some(answer) = state.forcer.take() {
+            let _ = answer.send(Ok(Value::Null));
+        }
+        Ok(())
+    }
+
+    fn provide_key(&mut self, node: usize) -> anyhow::Result<()> {
+        let Kind::Crypt(crypt) = &self.config.nodes[node].kind else {
+            anyhow::bail!("it has no key file")
+        };
+        let again = std::mem::replace(&mut self.nodes[node].function.made_key, true);
+        ensure!(!again, "its key file {} cannot be found or made", crypt.key_file.display());
+        generate_key(&crypt.key_file)?;
+        self.end_function(node);
+        self.nodes[node].phase = Phase::Waiting;
+        Ok(())
+    }
+
+    pub(super) fn set_health(&mut self, node: usize, health: (Health, String)) {
+        if health.0 != self.nodes[node].health.0 {
+            match health.0 {
+                Health::Ok => log::info!("{}: healthy again", self.title(node)),
+                _ => log::warn!("{}: {}: {}", self.title(node), health.0, health.1),
+            }
+        }
+        self.nodes[node].health = health;
+    }
+
+    /// Kills a node's process, if it has one, and has the router fence it. Says how it died.
+    pub(super) fn end_function(&mut self, node: usize) -> Option<String> {
+        let title = self.title(node);
+        let state = &mut self.nodes[node];
+        if let Phase::Failed(reason) = &state.phase
+            && let Some(answer) = state.function.forcer.take()
+        {
+            let _ = answer.send(Err(format!("{title}: {reason}")));
+        }
+        let how = state.function.process.take()?.0.reap();
+        self.tell_router(node, &Order::Detach { node }, &[]);
+        for (_, (_, answer)) in self.commands.extract_if(.., |_, (asked, _)| *asked == node) {
+            let _ = answer.send(Err(format!(
+                "{title} died before it answered; look whether the command took effect"
+            )));
+        }
+        Some(how)
+    }
+
+    pub(super) fn function_died(&mut self, node: usize, misdeed: Option<&str>) {
+        let Some(how) = self.end_function(node) else { return };
+        let how = misdeed.map_or(how, |misdeed| format!("killed because {misdeed}"));
+        if matches!(self.nodes[node].phase, Phase::Stopping | Phase::Stopped) {
+            return self.stopped(node, Ok(()));
+        }
+        match self.nodes[node].function.deaths.note() {
+            None => self.fail(node, format!("it keeps dying ({how})")),
+            due => {
+                log::warn!("{} died ({how}); starting it again", self.title(node));
+                (self.nodes[node].phase, self.nodes[node].not_before) = (Phase::Waiting, due);
+            }
+        }
+    }
+
+    fn order(&mut self, node: usize, order: &control::Order) {
+        if let Some((process, _)) = &mut self.nodes[node].function.process
+            && process.link.send(order, &[]).is_err()
+        {
+            process.kill();
+        }
+    }
+
+    pub(super) fn stop_function(&mut self, node: usize) -> Phase {
+        self.order(node, &control::Order::Stop);
+        Phase::Stopping
+    }
+
+    pub(super) fn command(&mut self, node: usize, method: &str, params: Value, answer: Answer) {
+        let title = self.title(node);
+        let refusal = match &self.nodes[node].phase {
+            Phase::Up => {
+                self.serials += 1;
+                self.commands.insert(self.serials, (node, answer));
+                return self.order(
+                    node,
+                    &control::Order::Command { id: self.serials, method: method.into(), params },
+                );
+            }
+            Phase::Failed(reason) => format!("{title} has failed: {reason}"),
+            Phase::Waiting | Phase::Starting => format!("{title} is starting; try again"),
+            Phase::Stopping | Phase::Stopped => format!("{title} is stopping"),
+        };
+        let _ = answer.send(Err(refusal));
+    }
+
+    /// A mirror that never opened is started again with the leg forced, and so is what failed
+    /// for lack of it. One that is running is asked.
+    pub(super) fn force(&mut self, node: usize, leg: String, answer: Answer) {
+        let never_opened =
+            |node: &super::Node| matches!(node.phase, Phase::Failed(_)) && node.exports.is_none();
+        if !never_opened(&self.nodes[node]) || self.stopping.is_some() {
+            return self.command(node, "force", json!({"leg": leg}), answer);
+        }
+        let state = &mut self.nodes[node].function;
+        (state.force, state.forcer) = (Some(leg), Some(answer));
+        for node in above(&self.config, node) {
+            if never_opened(&self.nodes[node]) {
+                self.nodes[node].phase = Phase::Waiting;
+            }
+        }
+    }
+}

@@ -1,0 +1,461 @@
+//! The supervisor: opens every file and socket, starts the router and the functions with only
+//! their own handles, and starts them again when they die. It touches no I/O.
+//!
+//! One thread owns all state and waits on one queue of events. After each event `reconcile`
+//! moves every node one step towards what is wanted: running, from the bottom up, or stopped,
+//! from the top down. Helper threads do all the reading, so no child can stall it.
+
+mod child;
+mod disk;
+mod file;
+mod function;
+mod router;
+mod status;
+
+use std::collections::BTreeMap;
+use std::fs::{File, TryLockError};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, bail, ensure};
+use serde_json::Value;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use vblk_config::{Config, Kind};
+use vblk_function::control::{Making, Report};
+use vblk_function::{Geometry, Health};
+use vblk_os::{Words, process, shm};
+use vblk_router::Edge;
+
+pub use status::{NodeStatus, ProcessStatus, Status};
+
+use crate::control;
+use crate::protocol::{Notice, Order};
+use child::Deaths;
+
+/// How long one node may take to stop before the stack is ended without it.
+const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What a run of the supervisor is for.
+#[derive(Clone, Debug)]
+pub enum Job {
+    /// Serve the disks until told to stop.
+    Serve,
+    /// Make these nodes anew, and stop.
+    Format(Vec<usize>),
+    /// Declare a mirror's leg to be right, and stop.
+    Force { mirror: usize, leg: String },
+}
+
+pub(crate) type Answer = Sender<Result<Value, String>>;
+
+/// What the control socket can ask for.
+pub(crate) enum Ask {
+    Status,
+    Command {
+        node: usize,
+        method: &'static str,
+        params: Value,
+    },
+    Force {
+        node: usize,
+        leg: String,
+    },
+    /// The sender is dropped once the client has been told.
+    Down(Receiver<()>),
+}
+
+/// A process is named by a serial number, so that its last words are not taken for those of
+/// its successor. `None` says that it has gone.
+pub(crate) enum Event {
+    Function { node: usize, serial: u64, report: Option<Report> },
+    Router { serial: u64, notice: Option<Notice> },
+    Ask(Ask, Answer),
+    Signal,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Waiting,
+    Starting,
+    Up,
+    Stopping,
+    Stopped,
+    Failed(String),
+}
+
+#[derive(Default)]
+struct Node {
+    phase: Phase,
+    /// A waiting node is not started before this.
+    not_before: Option<Instant>,
+    /// Set from its first successful start on.
+    exports: Option<Vec<Result<Geometry, String>>>,
+    size: Option<u64>,
+    health: (Health, String),
+    worker: usize,
+    function: function::State,
+    listeners: Vec<disk::Listener>,
+}
+
+struct Supervisor {
+    config: Arc<Config>,
+    job: Job,
+    nodes: Vec<Node>,
+    events: SyncSender<Event>,
+    router: Option<router::Process>,
+    router_deaths: Deaths,
+    /// When a router may next be started, and when the current one was.
+    router_due: Instant,
+    counters: (OwnedFd, Words),
+    boot: u128,
+    serials: u64,
+    commands: BTreeMap<u64, (usize, Answer)>,
+    /// Every node has been started once, or has failed.
+    settled: bool,
+    /// The deadline for the next step of stopping.
+    stopping: Option<Instant>,
+    /// What makes this run a failure.
+    errors: Vec<String>,
+    waiting_for_stop: Vec<(Answer, Receiver<()>)>,
+}
+
+/// Runs the stack until its job is done.
+pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
+    let config = Arc::new(config);
+    let has_disk = config.nodes.iter().any(|node| matches!(node.kind, Kind::Disk(_)));
+    ensure!(
+        has_disk || !matches!(job, Job::Serve),
+        "the config has no [disk.NAME], so there is nothing to serve"
+    );
+    let lock = lock_run_dir(&config)?;
+    process::raise_handle_limit();
+    let (events, inbox) = mpsc::sync_channel(256);
+    let socket = matches!(job, Job::Serve)
+        .then(|| control::listen(config.clone(), events.clone()))
+        .transpose()?;
+    let (mut signals, to_us) =
+        (signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?, events.clone());
+    std::thread::spawn(move || signals.forever().try_for_each(|_| to_us.send(Event::Signal).ok()));
+
+    let mut supervisor = Supervisor::new(config, job, events)?;
+    supervisor.run(&inbox);
+    let (errors, waiting) =
+        (std::mem::take(&mut supervisor.errors), std::mem::take(&mut supervisor.waiting_for_stop));
+    // Whoever is told that the stack is down may start it again at once.
+    drop((supervisor, socket, lock));
+    let result = if errors.is_empty() { Ok(Value::Null) } else { Err(errors.join("\n")) };
+    for (answer, told) in waiting {
+        let _ = answer.send(result.clone());
+        let _ = told.recv_timeout(Duration::from_secs(1));
+    }
+    result.map(drop).map_err(anyhow::Error::msg)
+}
+
+fn lock_run_dir(config: &Config) -> anyhow::Result<File> {
+    let path = &config.run_dir;
+    let made = process::privately(|| std::fs::create_dir_all(path)).and_then(|()| File::open(path));
+    let folder =
+        made.with_context(|| format!("the run directory {} cannot be made", path.display()))?;
+    match folder.try_lock() {
+        Ok(()) => Ok(folder),
+        Err(TryLockError::WouldBlock) => {
+            bail!(
+                "the stack is in use: another vblk holds {} (`vblk down` stops it)",
+                path.display()
+            )
+        }
+        Err(TryLockError::Error(error)) => {
+            Err(error).context(format!("{} cannot be locked", path.display()))
+        }
+    }
+}
+
+/// `node`, and every node that sits on it, however indirectly.
+pub fn above(config: &Config, node: usize) -> Vec<usize> {
+    let mut found = vec![node];
+    for (index, candidate) in config.nodes.iter().enumerate() {
+        if candidate.on.iter().any(|edge| found.contains(&edge.node)) {
+            found.push(index);
+        }
+    }
+    found
+}
+
+impl Supervisor {
+    fn new(config: Arc<Config>, job: Job, events: SyncSender<Event>) -> anyhow::Result<Self> {
+        let mut needed = match &job {
+            Job::Serve => (0..config.nodes.len()).collect(),
+            Job::Format(nodes) => nodes.clone(),
+            Job::Force { mirror, .. } => vec![*mirror],
+        };
+        let mut nodes: Vec<_> = config
+            .nodes
+            .iter()
+            .map(|_| Node { phase: Phase::Stopped, ..Node::default() })
+            .collect();
+        while let Some(index) = needed.pop() {
+            if std::mem::take(&mut nodes[index].phase) == Phase::Stopped {
+                needed.extend(config.nodes[index].on.iter().map(|edge| edge.node));
+            }
+        }
+        for (node, worker) in nodes.iter_mut().zip(router::assign_workers(&config)) {
+            node.worker = worker;
+        }
+        if let Job::Force { mirror, leg } = &job {
+            nodes[*mirror].function.force = Some(leg.clone());
+        }
+        let counters = shm::create("vblk-counters", nodes.len() * size_of::<u64>())?;
+        let words = shm::map(&counters)?.into_words();
+        Ok(Self {
+            config,
+            job,
+            nodes,
+            events,
+            router: None,
+            router_deaths: Deaths::default(),
+            router_due: Instant::now(),
+            counters: (counters, words),
+            boot: process::boot_id().context("the machine's boot id cannot be read")?,
+            serials: 0,
+            commands: BTreeMap::new(),
+            settled: false,
+            stopping: None,
+            errors: Vec::new(),
+            waiting_for_stop: Vec::new(),
+        })
+    }
+
+    fn run(&mut self, inbox: &Receiver<Event>) {
+        loop {
+            let now = Instant::now();
+            self.reconcile(now);
+            let active = |node: &Node| !matches!(node.phase, Phase::Stopped | Phase::Failed(_));
+            match self.stopping {
+                Some(_) if !self.nodes.iter().any(active) => return,
+                Some(deadline) if now >= deadline => {
+                    let stuck = self.nodes.iter().rposition(active).map(|node| self.title(node));
+                    return self
+                        .errors
+                        .push(format!("{} did not stop in time", stuck.unwrap_or_default()));
+                }
+                _ => {}
+            }
+            let timers = self.nodes.iter().filter_map(|node| node.not_before).chain(self.stopping);
+            let event = match timers.chain([self.router_due]).filter(|due| *due > now).min() {
+                Some(due) => inbox.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
+                None => inbox.recv().ok(),
+            };
+            match event {
+                Some(Event::Function { node, serial, report }) => {
+                    self.hear_function(node, serial, report)
+                }
+                Some(Event::Router { serial, notice }) => self.hear_router(serial, notice),
+                Some(Event::Ask(ask, answer)) => self.answer(ask, answer),
+                Some(Event::Signal) if self.stopping.is_some() => {
+                    return self
+                        .errors
+                        .push("ended by a second signal, perhaps before all was flushed".into());
+                }
+                Some(Event::Signal) => {
+                    if !matches!(self.job, Job::Serve) {
+                        self.errors.push("interrupted".into());
+                    }
+                    self.stop();
+                }
+                None => {}
+            }
+        }
+    }
+
+    fn reconcile(&mut self, now: Instant) {
+        if self.stopping.is_none() && self.router.is_none() && now >= self.router_due {
+            self.start_router();
+        }
+        if self.stopping.is_none() || self.router.is_some() {
+            self.start_nodes(now);
+        }
+        if !self.settled
+            && self.nodes.iter().all(|node| !matches!(node.phase, Phase::Waiting | Phase::Starting))
+        {
+            self.settled = true;
+            self.on_settled();
+        }
+        if self.stopping.is_some() {
+            self.stop_nodes();
+        }
+    }
+
+    fn start_nodes(&mut self, now: Instant) {
+        let config = self.config.clone();
+        for (index, node) in config.nodes.iter().enumerate() {
+            let state = &self.nodes[index];
+            let decided = |edge: &vblk_config::Edge| {
+                matches!(self.nodes[edge.node].phase, Phase::Up | Phase::Failed(_))
+            };
+            let due = state.not_before.is_none_or(|due| now >= due) && !state.function.attached;
+            if state.phase != Phase::Waiting
+                || self.router.is_none()
+                || !due
+                || !node.on.iter().all(decided)
+            {
+                continue;
+            }
+            let result = match &node.kind {
+                Kind::File(file) => self.start_file(index, file, now),
+                Kind::Disk(disk) => self.start_disk(index, disk),
+                _ => self.start_function(index),
+            };
+            if let Err(error) = result {
+                self.fail(index, format!("{error:#}"));
+            }
+        }
+    }
+
+    fn stop(&mut self) {
+        self.stopping.get_or_insert(Instant::now() + STOP_TIMEOUT);
+        self.settled = true;
+    }
+
+    /// A node keeps running, and is even restarted, until nothing above it can need it.
+    fn stop_nodes(&mut self) {
+        let config = self.config.clone();
+        let mut needed = vec![false; self.nodes.len()];
+        for (index, node) in config.nodes.iter().enumerate().rev() {
+            if !needed[index] {
+                let next = match (&self.nodes[index].phase, &node.kind) {
+                    (Phase::Starting | Phase::Up, Kind::Disk(disk)) => self.close_disk(index, disk),
+                    (Phase::Up, Kind::Mirror(_) | Kind::Snap(_) | Kind::Crypt(_)) => {
+                        self.stop_function(index)
+                    }
+                    (Phase::Waiting | Phase::Starting | Phase::Up, _) => Phase::Stopped,
+                    (phase, _) => phase.clone(),
+                };
+                if std::mem::replace(&mut self.nodes[index].phase, next.clone()) != next {
+                    self.stopping = Some(Instant::now() + STOP_TIMEOUT);
+                }
+            }
+            if !matches!(self.nodes[index].phase, Phase::Stopped | Phase::Failed(_)) {
+                node.on.iter().for_each(|edge| needed[edge.node] = true);
+            }
+        }
+    }
+
+    fn on_settled(&mut self) {
+        let failed = |node: &usize| matches!(self.nodes[*node].phase, Phase::Failed(_));
+        let is_disk = |node: &usize| matches!(self.config.nodes[*node].kind, Kind::Disk(_));
+        let error = match &self.job {
+            Job::Serve if !(0..self.nodes.len()).filter(is_disk).all(|disk| failed(&disk)) => {
+                return say("ready");
+            }
+            Job::Serve => Some("no disk could be started"),
+            Job::Format(nodes) => nodes.iter().any(failed).then_some("not all was formatted"),
+            Job::Force { mirror, .. } => failed(mirror).then_some("the mirror was not forced"),
+        };
+        self.errors.extend(error.map(str::to_owned));
+        self.stop();
+    }
+
+    fn answer(&mut self, ask: Ask, answer: Answer) {
+        match ask {
+            Ask::Status => drop(
+                answer.send(serde_json::to_value(self.status()).map_err(|error| error.to_string())),
+            ),
+            Ask::Command { node, method, params } => self.command(node, method, params, answer),
+            Ask::Force { node, leg } => self.force(node, leg, answer),
+            Ask::Down(told) => {
+                self.waiting_for_stop.push((answer, told));
+                self.stop();
+            }
+        }
+    }
+
+    fn fail(&mut self, node: usize, reason: String) {
+        log::error!("{}: {reason}", self.title(node));
+        self.nodes[node].phase = Phase::Failed(reason);
+        self.nodes[node].listeners.clear();
+        self.end_function(node);
+        self.tell_router(node, &Order::Fail { node }, &[]);
+    }
+
+    /// A step of stopping has ended.
+    fn stopped(&mut self, node: usize, result: Result<(), String>) {
+        self.nodes[node].phase = Phase::Stopped;
+        self.errors.extend(result.err().map(|error| format!("{}: {error}", self.title(node))));
+    }
+
+    /// `crypt "secret"`.
+    fn title(&self, node: usize) -> String {
+        let node = &self.config.nodes[node];
+        format!("{} \"{}\"", node.kind.name(), node.name)
+    }
+
+    fn making(&self, node: usize) -> Making {
+        match &self.job {
+            _ if self.nodes[node].exports.is_some() => Making::Never,
+            Job::Format(nodes) if nodes.contains(&node) => Making::Always,
+            Job::Format(_) | Job::Serve => Making::IfBlank,
+            Job::Force { .. } => Making::Never,
+        }
+    }
+
+    /// What `parent` sees over one of its edges, or why there is nothing.
+    fn geometry(&self, parent: usize, edge: vblk_config::Edge) -> Result<Geometry, String> {
+        let geometry = match &self.nodes[edge.node] {
+            Node { phase: Phase::Failed(reason), .. } => Err(reason.clone()),
+            Node { exports, .. } => {
+                exports.as_ref().ok_or("it has not started")?[edge.export].clone()
+            }
+        }?;
+        Ok(Geometry {
+            read_only: geometry.read_only || !self.config.nodes[parent].writes,
+            fresh: geometry.fresh && self.nodes[parent].exports.is_none(),
+            ..geometry
+        })
+    }
+
+    /// What `parent` sees of its only child.
+    fn only_geometry(&self, parent: usize) -> anyhow::Result<Geometry> {
+        let edge = self.config.nodes[parent].on[0];
+        self.geometry(parent, edge).map_err(|why| match self.nodes[edge.node].phase {
+            Phase::Failed(_) => {
+                anyhow::anyhow!("{}, which it sits on, has failed", self.title(edge.node))
+            }
+            _ => anyhow::Error::msg(why),
+        })
+    }
+
+    /// Notes what a node serves. After a restart that must be what it served before.
+    fn opened(
+        &mut self,
+        node: usize,
+        exports: Vec<Result<Geometry, String>>,
+        size: u64,
+    ) -> anyhow::Result<()> {
+        for (old, new) in self.nodes[node].exports.iter().flatten().zip(&exports) {
+            let fits = |old: &Geometry| {
+                new.as_ref()
+                    .is_ok_and(|new| new.size >= old.size && new.block_size <= old.block_size)
+            };
+            ensure!(old.as_ref().map_or(true, fits), "what it serves has shrunk or changed shape");
+        }
+        let state = &mut self.nodes[node];
+        state.exports.get_or_insert(exports);
+        (state.phase, state.size) = (Phase::Up, Some(size));
+        Ok(())
+    }
+}
+
+fn grant(edge: vblk_config::Edge, geometry: Geometry) -> Edge {
+    let Geometry { size, block_size, read_only, .. } = geometry;
+    let export = edge.export.try_into().expect("a config has fewer nodes than that");
+    Edge { node: edge.node, export, size, block_size, writable: !read_only }
+}
+
+/// Prints a result. A reader that has gone away is no reason to stop serving disks.
+fn say(line: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stdout(), "{line}");
+}

@@ -1,0 +1,142 @@
+//! Starts the router, hears from its workers, and starts everything over when it dies.
+
+use std::num::NonZero;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use vblk_config::Config;
+use vblk_function::Health;
+use vblk_os::Link;
+use vblk_router::Event as RouterEvent;
+
+use super::child::{self, Child};
+use super::{Event, Phase, Supervisor};
+use crate::protocol::{Notice, Order};
+
+const MAX_WORKERS: usize = 16;
+
+pub struct Process {
+    pub child: Child,
+    serial: u64,
+    workers: Vec<Arc<Link>>,
+}
+
+/// The worker of each node. Nodes that are connected share one, and stacks take turns.
+pub fn assign_workers(config: &Config) -> Vec<usize> {
+    let mut stack: Vec<_> = (0..config.nodes.len()).collect();
+    for (index, node) in config.nodes.iter().enumerate() {
+        for edge in &node.on {
+            let (joined, into) = (stack[edge.node], stack[index]);
+            stack.iter_mut().filter(|stack| **stack == joined).for_each(|stack| *stack = into);
+        }
+    }
+    let workers = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
+    let rank = |root: &usize| (0..*root).filter(|other| stack[*other] == *other).count();
+    stack.iter().map(|root| rank(root) % workers).collect()
+}
+
+impl Supervisor {
+    pub(super) fn start_router(&mut self) {
+        self.serials += 1;
+        match self.spawn_router(self.serials) {
+            Ok(process) => {
+                (self.router, self.router_due) = (Some(process), Instant::now());
+                self.router_deaths.serving_since = Some(Instant::now());
+            }
+            Err(error) => self.give_up(format!("the router cannot be started: {error}")),
+        }
+    }
+
+    fn spawn_router(&self, serial: u64) -> std::io::Result<Process> {
+        let child = Child::spawn("router", "router", "router".into())?;
+        let (mut workers, mut theirs) = (vec![child.link.clone()], Vec::new());
+        for _ in 0..self.nodes.iter().map(|node| node.worker).max().unwrap_or(0) {
+            let (link, end) = Link::pair()?;
+            workers.push(Arc::new(link));
+            theirs.push(end);
+        }
+        let handles: Vec<_> =
+            [&self.counters.0].into_iter().chain(&theirs).map(AsFd::as_fd).collect();
+        // If it is dead already, the listeners say so.
+        let _ = child.link.send(&(), &handles);
+        for link in &workers {
+            child::listen(link.clone(), self.events.clone(), move |notice| Event::Router {
+                serial,
+                notice,
+            })?;
+        }
+        Ok(Process { child, serial, workers })
+    }
+
+    /// A router that cannot be told is killed, and its successor is told everything.
+    pub(super) fn tell_router(&mut self, node: usize, order: &Order, handles: &[BorrowedFd]) {
+        if let Some(router) = &mut self.router
+            && router.workers[self.nodes[node].worker].send(order, handles).is_err()
+        {
+            router.child.kill();
+        }
+    }
+
+    pub(super) fn hear_router(&mut self, serial: u64, notice: Option<Notice>) {
+        if self.router.as_ref().is_none_or(|router| router.serial != serial) {
+            return;
+        }
+        match notice {
+            None => self.router_died(),
+            Some(Notice::Opened { node, result: Ok(()) }) => self.disk_opened(node),
+            Some(
+                Notice::Opened { node, result: Err(reason) }
+                | Notice::Router(RouterEvent::Failed { node, reason }),
+            ) => {
+                self.fail(node, reason);
+            }
+            Some(Notice::Closed { node, result }) => self.stopped(node, result),
+            Some(Notice::Router(RouterEvent::Fenced { node })) => {
+                self.nodes[node].function.fenced()
+            }
+            Some(Notice::Router(RouterEvent::Misbehaved { node, reason })) => {
+                self.function_died(node, Some(&reason))
+            }
+            Some(Notice::Router(RouterEvent::Full { node, full })) => {
+                let health = if full {
+                    (Health::Full, "its file system is out of space".into())
+                } else {
+                    Default::default()
+                };
+                self.set_health(node, health);
+            }
+        }
+    }
+
+    /// The functions restart with it. Its files are opened anew, which waits for the locks that
+    /// its last I/O still holds.
+    fn router_died(&mut self) {
+        let how = self.router.take().map(|router| router.child.reap()).unwrap_or_default();
+        for node in 0..self.nodes.len() {
+            let had_process = self.nodes[node].function.pid().is_some();
+            self.end_function(node);
+            let state = &mut self.nodes[node];
+            state.function.fenced();
+            state.function.deaths.total += u64::from(had_process);
+            if !matches!(state.phase, Phase::Stopped | Phase::Failed(_)) {
+                state.phase = Phase::Waiting;
+            }
+        }
+        match self.router_deaths.note() {
+            _ if self.stopping.is_some() => {
+                self.give_up(format!("the router died ({how}), perhaps before all was flushed"))
+            }
+            None => self.give_up(format!("the router keeps dying ({how})")),
+            Some(due) => {
+                log::warn!("the router died ({how}); starting the stack again");
+                self.router_due = due;
+            }
+        }
+    }
+
+    fn give_up(&mut self, error: String) {
+        self.errors.push(error);
+        self.stop();
+    }
+}

@@ -1,0 +1,78 @@
+//! What `vblk status` shows. Fields may be added; none is ever removed or changed.
+
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+use vblk_function::Health;
+
+use super::{Phase, Supervisor};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Status {
+    pub router: ProcessStatus,
+    /// Children come before their parents.
+    pub nodes: Vec<NodeStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ProcessStatus {
+    pub pid: Option<u32>,
+    pub restarts: u64,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub kind: String,
+    pub state: Health,
+    /// Why it is in that state, for people.
+    pub detail: String,
+    /// What it sits on, as the config names it.
+    pub on: Vec<String>,
+    pub size: Option<u64>,
+    #[serde(flatten)]
+    pub process: ProcessStatus,
+    pub calls: u64,
+}
+
+impl Supervisor {
+    pub(super) fn status(&self) -> Status {
+        let mut nodes: Vec<NodeStatus> = Vec::new();
+        for ((config, node), calls) in
+            self.config.nodes.iter().zip(&self.nodes).zip(self.counters.1.as_ref())
+        {
+            // A node learns that a child has failed only from its next request.
+            let children = config.on.iter().map(|edge| &nodes[edge.node]);
+            let failed: Vec<_> = children
+                .filter(|child| child.state == Health::Failed)
+                .map(|it| &*it.name)
+                .collect();
+            let (state, detail) = match &node.phase {
+                Phase::Failed(reason) => (Health::Failed, reason.clone()),
+                Phase::Waiting | Phase::Starting => (Health::Restarting, String::new()),
+                _ if failed.len() == config.on.len().max(1) => {
+                    (Health::Failed, format!("{} failed", failed.join(", ")))
+                }
+                _ if !failed.is_empty() && node.health.0 == Health::Ok => {
+                    (Health::Degraded, format!("{} failed", failed.join(", ")))
+                }
+                _ => node.health.clone(),
+            };
+            nodes.push(NodeStatus {
+                name: config.name.clone(),
+                kind: config.kind.name().into(),
+                state,
+                detail,
+                on: config.on.iter().map(|edge| self.config.edge_name(*edge)).collect(),
+                size: node.size,
+                process: ProcessStatus {
+                    pid: node.function.pid(),
+                    restarts: node.function.deaths.total,
+                },
+                calls: calls.load(Ordering::Relaxed),
+            });
+        }
+        let pid = self.router.as_ref().map(|router| router.child.pid());
+        Status { router: ProcessStatus { pid, restarts: self.router_deaths.total }, nodes }
+    }
+}

@@ -1,0 +1,335 @@
+//! The router's process. Each worker is one thread that ties a [`Router`] to front ends, files
+//! and doorbells, and shares nothing with the others.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Barrier;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use vblk_front::{FrontEnd, Nbd, Port, Request, VhostUser};
+use vblk_os::sandbox::{self, Policy};
+use vblk_os::{
+    Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, Words, process, shm,
+};
+use vblk_ring::Op;
+use vblk_router::{Attachment, Client, Completion, Edge, Files, POOL_BYTES, Router, Submission};
+
+use crate::protocol::{Endpoint, Notice, Order};
+
+/// Poller keys. Those of a front end have its number, plus one, in the upper half.
+const LINK: u64 = 0;
+const WAKE_ONLY: u64 = 1;
+/// The client that flushes a closed disk.
+const CLOSER: u32 = u32::MAX;
+
+/// The `main` of the router.
+pub fn run() -> anyhow::Result<()> {
+    let first = process::attach("router")?;
+    process::raise_handle_limit();
+    sandbox::isolate().context("the sandbox could not be set up")?;
+    let ((), mut handles) = first.receive()?;
+    let others = handles.split_off(1);
+    let counters = &handles[0];
+    let (built, confined) = (Barrier::new(others.len() + 1), Barrier::new(others.len() + 1));
+    let work = |link, filter: bool| {
+        let result = Worker::new(link, counters).and_then(|mut worker| {
+            built.wait();
+            if filter {
+                sandbox::filter(Policy::Router).context("the sandbox could not be set up")?;
+            }
+            confined.wait();
+            worker.run()
+        });
+        if let Err(error) = result {
+            log::error!("{error:#}");
+        }
+        std::process::exit(1)
+    };
+    std::thread::scope(|scope| {
+        for link in others {
+            scope.spawn(|| work(link.into(), false));
+        }
+        work(first, true)
+    })
+}
+
+struct HostFiles(FileIo);
+
+impl Files for HostFiles {
+    fn submit(
+        &mut self,
+        file: u32,
+        token: u32,
+        op: Op,
+        range: Range<u64>,
+        data: impl Iterator<Item = Slice>,
+    ) -> Option<io::Result<()>> {
+        self.0.submit(file, token, op, range, data)
+    }
+
+    fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
+        self.0.first_hole(file, range)
+    }
+}
+
+/// The part of a worker that front ends call into.
+struct Core {
+    router: Router<HostFiles>,
+    poller: Poller,
+}
+
+struct DiskPort<'a> {
+    core: &'a mut Core,
+    edge: &'a Edge,
+    id: u32,
+}
+
+impl Port for DiskPort<'_> {
+    fn submit(&mut self, request: Request, data: &mut Vec<Slice>) {
+        let Request { token, op, offset, len, write_through, volatile } = request;
+        let client = Client { id: self.id, token };
+        self.core.router.submit(
+            self.edge,
+            Submission { client, op, offset, len, write_through, volatile },
+            data,
+        );
+    }
+
+    fn poller(&self) -> &Poller {
+        &self.core.poller
+    }
+
+    fn key(&self, id: u32) -> u64 {
+        u64::from(self.id + 1) << 32 | u64::from(id)
+    }
+}
+
+struct Front {
+    node: usize,
+    edge: Edge,
+    front_end: Box<dyn FrontEnd>,
+}
+
+struct Bells {
+    node: usize,
+    function: Doorbell,
+    ours: OwnedFd,
+    /// How many of the node's calls are in the shared counter.
+    counted: u64,
+}
+
+struct Worker {
+    link: Link,
+    core: Core,
+    /// A closed front end's number is not used again, so its late completions find nobody.
+    fronts: Vec<Option<Front>>,
+    bells: Vec<Bells>,
+    counters: Words,
+    finished: Vec<(u32, io::Result<()>)>,
+}
+
+impl Worker {
+    fn new(link: Link, counters: &OwnedFd) -> anyhow::Result<Self> {
+        let (poller, files) = (Poller::new()?, FileIo::new()?);
+        poller.add(&link, LINK, Interest::Level)?;
+        if let Some(completions) = files.handle() {
+            poller.add(completions, WAKE_ONLY, Interest::Level)?;
+        }
+        let core = Core { router: Router::new(HostFiles(files)), poller };
+        let counters = shm::map(counters)?.into_words();
+        Ok(Self {
+            link,
+            core,
+            fronts: Vec::new(),
+            bells: Vec::new(),
+            counters,
+            finished: Vec::new(),
+        })
+    }
+
+    fn run(&mut self) -> anyhow::Result<()> {
+        let (mut pacer, mut ready) = (Pacer::default(), Vec::new());
+        loop {
+            pacer.begin();
+            let mut worked = false;
+            for event in ready.drain(..) {
+                worked |= self.dispatch(event)?;
+            }
+            worked |= self.turn()?;
+            let mut fronts = self.fronts.iter_mut().flatten().map(|front| &mut front.front_end);
+            match pacer.end(worked) {
+                Pace::Poll if !fronts.any(|front| front.needs_events()) => {}
+                Pace::Poll | Pace::Look => {
+                    self.core.poller.wait(&mut ready, Some(Duration::ZERO))?
+                }
+                Pace::Sleep => {
+                    if fronts.all(|front| front.prepare_to_sleep())
+                        && self.core.router.prepare_to_sleep()
+                    {
+                        self.core.poller.wait(&mut ready, None)?;
+                    }
+                    self.fronts.iter_mut().flatten().for_each(|front| front.front_end.awake());
+                    self.core.router.awake();
+                }
+            }
+        }
+    }
+
+    fn each_front(&mut self, mut visit: impl FnMut(&mut dyn FrontEnd, &mut dyn Port)) {
+        for (front, id) in self.fronts.iter_mut().zip(0..) {
+            if let Some(Front { edge, front_end, .. }) = front {
+                visit(front_end.as_mut(), &mut DiskPort { core: &mut self.core, edge, id });
+            }
+        }
+    }
+
+    /// Moves everything on that can be. Returns whether anything could.
+    fn turn(&mut self) -> anyhow::Result<bool> {
+        let mut worked = false;
+        self.each_front(|front, port| worked |= front.poll(port));
+        // Early, so that the functions work on these while we see to their answers.
+        self.publish_to_functions();
+        worked |= self.core.router.poll();
+
+        let (router, finished) = (&mut self.core.router, &mut self.finished);
+        router.files.0.poll(|token, result| finished.push((token, result)));
+        worked |= !finished.is_empty();
+        finished.drain(..).for_each(|(token, result)| router.file_finished(token, result));
+        worked |= router.files.0.has_unsent();
+        self.publish_to_functions();
+
+        for Completion { client, status, holes } in self.core.router.completions.drain(..) {
+            worked = true;
+            if let Some(Some(front)) = self.fronts.get_mut(client.id as usize) {
+                front.front_end.complete(client.token, status, &holes);
+            } else if client.id == CLOSER {
+                let result =
+                    status.result().map_err(|status| format!("its last flush failed: {status}"));
+                self.link.send(&Notice::Closed { node: client.token.try_into()?, result }, &[])?;
+            }
+        }
+        self.each_front(|front, port| front.publish(port));
+        for event in self.core.router.events.drain(..) {
+            self.link.send(&Notice::Router(event), &[])?;
+        }
+        Ok(worked)
+    }
+
+    fn publish_to_functions(&mut self) {
+        for bells in &mut self.bells {
+            let calls = self.core.router.calls(bells.node);
+            if calls != bells.counted {
+                let counter = &self.counters.as_ref()[bells.node];
+                counter.store(
+                    counter.load(Ordering::Relaxed) + calls - bells.counted,
+                    Ordering::Relaxed,
+                );
+                bells.counted = calls;
+            }
+        }
+        let bells = &self.bells;
+        self.core.router.publish(|node| {
+            bells.iter().filter(|it| it.node == node).for_each(|it| it.function.ring())
+        });
+    }
+
+    fn dispatch(&mut self, event: Ready) -> anyhow::Result<bool> {
+        let (number, id) =
+            (u32::try_from(event.key >> 32)?, u32::try_from(event.key & 0xffff_ffff)?);
+        if let Some(number) = number.checked_sub(1)
+            && let Some(Front { edge, front_end, .. }) = &mut self.fronts[number as usize]
+        {
+            front_end.event(id, event, &mut DiskPort { core: &mut self.core, edge, id: number });
+        } else if event.key == LINK {
+            let (order, handles) = self.link.receive().context("the supervisor is gone")?;
+            self.obey(order, handles)?;
+        }
+        Ok(event.key == LINK)
+    }
+
+    fn obey(&mut self, order: Order, handles: Vec<OwnedFd>) -> anyhow::Result<()> {
+        let mut handles = handles.into_iter();
+        let mut next = || handles.next().context("a handle is missing");
+        let router = &mut self.core.router;
+        match order {
+            Order::AddFile { node, alignment } => {
+                let number = router.files.0.add(next()?)?;
+                let bounce = alignment
+                    .map(|to| Slice::anonymous(POOL_BYTES).map(|pool| (to as usize, pool)));
+                router.add_file(node, number, bounce.transpose()?);
+            }
+            Order::Attach { node, children, exports } => {
+                let (function, ours) = (next()?.into(), next()?);
+                let (ring, own) = (shm::map(next()?)?, shm::map(next()?)?);
+                let upper = next().ok().map(shm::map).transpose()?;
+                let lower =
+                    if upper.is_some() { shm::map(next()?) } else { Slice::anonymous(POOL_BYTES) }?;
+                router.attach(node, Attachment { ring, own, upper, lower, children, exports })?;
+                self.core.poller.add(&ours, WAKE_ONLY, Interest::Edge)?;
+                self.bells.push(Bells { node, function, ours, counted: router.calls(node) });
+            }
+            Order::Serve { node, boundary } => router.serve(node, boundary),
+            Order::Detach { node } => {
+                router.detach(node);
+                for bells in self.bells.extract_if(.., |bells| bells.node == node) {
+                    self.core.poller.remove(&bells.ours);
+                }
+            }
+            Order::Fail { node } => router.fail(node),
+            Order::OpenDisk { node, edge, disk, endpoints } => {
+                let result = endpoints.into_iter().try_for_each(|endpoint| {
+                    let port = &mut DiskPort {
+                        core: &mut self.core,
+                        edge: &edge,
+                        id: self.fronts.len().try_into()?,
+                    };
+                    let front_end: Box<dyn FrontEnd> = match endpoint {
+                        Endpoint::VhostUser => {
+                            Box::new(VhostUser::new(next()?, disk.clone(), port)?)
+                        }
+                        Endpoint::Nbd { allow } => {
+                            Box::new(Nbd::new(next()?, allow, disk.clone(), port)?)
+                        }
+                    };
+                    self.fronts.push(Some(Front { node, edge, front_end }));
+                    anyhow::Ok(())
+                });
+                if result.is_err() {
+                    self.close_fronts(node);
+                }
+                self.link.send(
+                    &Notice::Opened { node, result: result.map_err(|error| error.to_string()) },
+                    &[],
+                )?;
+            }
+            Order::CloseDisk { node, edge } => {
+                // Nothing is acknowledged from here on, so the flush covers all that ever was.
+                self.close_fronts(node);
+                let client = Client { id: CLOSER, token: node as u64 };
+                let flush = Submission {
+                    client,
+                    op: Op::Flush,
+                    offset: 0,
+                    len: 0,
+                    write_through: false,
+                    volatile: false,
+                };
+                self.core.router.submit(&edge, flush, &mut Vec::new());
+            }
+        }
+        Ok(())
+    }
+
+    fn close_fronts(&mut self, node: usize) {
+        for (front, id) in self.fronts.iter_mut().zip(0..) {
+            if let Some(Front { edge, mut front_end, .. }) =
+                front.take_if(|front| front.node == node)
+            {
+                front_end.close(&mut DiskPort { core: &mut self.core, edge: &edge, id });
+            }
+        }
+    }
+}

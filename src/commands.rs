@@ -1,0 +1,139 @@
+//! What each command does. Most are thin clients of the control socket.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, ensure};
+use serde_json::{Value, json};
+use vblk_config::{Config, Kind};
+use vblkd::control;
+use vblkd::supervisor::{self, Job};
+
+use crate::{Arguments, Command, Mirror, Snap, render};
+
+fn misuse(message: String) -> anyhow::Error {
+    control::Error { code: control::INVALID_PARAMS, message }.into()
+}
+
+pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
+    let usual = || {
+        ["vblk.toml", "/etc/vblk.toml"].map(PathBuf::from).into_iter().find(|path| path.exists())
+    };
+    let nowhere = || {
+        misuse("there is no ./vblk.toml and no /etc/vblk.toml; name a config with -c FILE".into())
+    };
+    let path = &config.or_else(usual).ok_or_else(nowhere)?;
+    match command {
+        Command::Up => supervisor::run(Config::load(path)?, Job::Serve),
+        Command::Down => call(path, "down", json!({})).map(drop),
+        Command::Check { json } => {
+            let config = Config::load(path)?;
+            print(&if json {
+                pretty(&render::config_json(&config))
+            } else {
+                render::config(&config)
+            })
+        }
+        Command::Status { json } => {
+            let status = call(path, "status", json!({}))?;
+            print(&if json {
+                pretty(&status)
+            } else {
+                render::status(&serde_json::from_value(status)?)
+            })
+        }
+        Command::Format { node, yes } => format(Config::load(path)?, &node, yes),
+        Command::Snap(Snap::Create { snapshots }) => {
+            call(path, "snap.create", json!({"snapshots": snapshots}))?;
+            print(&snapshots.iter().map(|name| format!("made {name}\n")).collect::<String>())
+        }
+        Command::Snap(Snap::List { pool, json }) => {
+            let pools = call(path, "snap.list", json!({"pool": pool}))?;
+            print(&if json {
+                pretty(&pools)
+            } else {
+                render::pools(&serde_json::from_value::<Vec<_>>(pools)?)
+            })
+        }
+        Command::Mirror(Mirror::Force { name, leg }) => force(Config::load(path)?, &name, &leg),
+    }
+}
+
+fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value> {
+    let socket = vblk_config::run_dir_of(config)?.join("control.sock");
+    let reply = control::call(&socket, method, params)?;
+    reply.with_context(|| {
+        format!("the stack of {} is not running (`vblk up` starts it)", config.display())
+    })
+}
+
+fn pretty(value: &Value) -> String {
+    format!("{value:#}\n")
+}
+
+fn print(text: &str) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => Ok(other?),
+    }
+}
+
+fn format(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
+    let node = config.find(name).ok_or_else(|| misuse(format!("the config has no node {name}")))?;
+    if let Kind::Disk(_) = config.nodes[node].kind {
+        return Err(misuse(format!("disk {name} stores nothing itself; name a node below it")));
+    }
+    ensure!(config.nodes[node].writes, "{name} is read-only");
+    let running = control::call(&config.control_socket(), "status", json!({}))?.is_some();
+    ensure!(!running, "the stack is in use; stop it with `vblk down` first");
+
+    let mut nodes = supervisor::above(&config, node);
+    eprintln!("This destroys all that is stored in:");
+    for node in nodes.iter().map(|node| &config.nodes[*node]) {
+        let on: Vec<_> = node.on.iter().map(|edge| config.edge_name(*edge)).collect();
+        let what = match &node.kind {
+            Kind::File(file) => file.path.display().to_string(),
+            Kind::Snap(_) => {
+                format!("every volume and snapshot, and whatever else is on {}", on.join(", "))
+            }
+            Kind::Disk(_) => "all that it shows".into(),
+            Kind::Mirror(_) | Kind::Crypt(_) => format!("whatever is on {}", on.join(" and ")),
+        };
+        eprintln!("  {} \"{}\": {what}", node.kind.name(), node.name);
+    }
+    if !yes {
+        eprint!("Type yes to go on: ");
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer)?;
+        if !io::stdin().is_terminal() {
+            eprintln!();
+        }
+        ensure!(
+            matches!(answer.trim().to_lowercase().as_str(), "yes" | "y"),
+            "nothing was changed (--yes skips the question)"
+        );
+    }
+    nodes.retain(|node| {
+        config.nodes[*node].writes && !matches!(config.nodes[*node].kind, Kind::Disk(_))
+    });
+    supervisor::run(config, Job::Format(nodes))
+}
+
+fn force(config: Config, name: &str, leg: &str) -> anyhow::Result<()> {
+    let mirror = control::find(&config, name, "mirror")?;
+    let legs: Vec<_> = config.nodes[mirror].on.iter().map(|edge| config.edge_name(*edge)).collect();
+    if !legs.iter().any(|known| known == leg) {
+        return Err(misuse(format!(
+            "mirror {name} has no leg {leg}; its legs are {}",
+            legs.join(", ")
+        )));
+    }
+    if control::call(&config.control_socket(), "mirror.force", json!({"mirror": name, "leg": leg}))?
+        .is_none()
+    {
+        supervisor::run(config, Job::Force { mirror, leg: leg.to_owned() })?;
+    }
+    print(&format!(
+        "mirror \"{name}\" goes on from leg {leg}, which is copied to the others while the stack is up\n"
+    ))
+}
