@@ -304,6 +304,8 @@ impl<F: Files> Router<F> {
             self.release_buffer(id);
         }
         match route.resume {
+            // A child that has failed just knows of no holes.
+            None if op == Op::Holes => self.end(id, Status::Ok),
             None if settled => self.end(id, outcome.status()),
             _ if !serving => self.arrive(id),
             None => self.call(id, Some(outcome)),
