@@ -34,8 +34,7 @@ pub struct Block {
     /// Where in its store it belongs, so that a misdirected block is not believed.
     pub address: U64,
     pub generation: U64,
-    /// For the kind of block to define.
-    pub extra: [U64; 2],
+    reserved: [U64; 2],
     pub words: [U64; WORDS],
 }
 

@@ -43,6 +43,8 @@ pub fn spawn(role: &str, node: &str) -> io::Result<Spawned> {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             // A service manager signals every process; the supervisor stops them in order.
             libc::signal(libc::SIGTERM, libc::SIG_IGN);
+            // A limit on file size is an error for one request, not the end of the router.
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
             // Whatever the supervisor inherited without close-on-exec stays with it.
             if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
                 for handle in 3..1024 {
