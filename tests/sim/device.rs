@@ -24,6 +24,8 @@ pub struct Device {
     cache: Vec<(u64, u64, Sector)>,
     serial: u64,
     pub dead: bool,
+    /// Its file system has no space to fill a hole.
+    pub full: bool,
 }
 
 fn set(sectors: &mut Sectors, index: u64, sector: Sector) {
@@ -72,6 +74,9 @@ impl Device {
             Op::Write => {
                 let bytes = gather(&job.data);
                 for (index, sector) in indices.zip(bytes.as_chunks().0) {
+                    if self.full && !self.current.contains_key(&index) {
+                        return Err(io::ErrorKind::StorageFull.into());
+                    }
                     self.write(index, Some(Rc::new(*sector)));
                 }
             }
@@ -123,6 +128,10 @@ impl Devices {
         let job =
             self.jobs.swap_remove(if self.jobs[first].op == Op::Flush { second } else { first });
         Some((job.token, self.all[job.file].execute(&job)))
+    }
+
+    pub fn is_flushing(&self) -> bool {
+        self.jobs.iter().any(|job| job.op == Op::Flush)
     }
 
     /// What was in flight when its router died lands or not, before the next one starts.

@@ -185,7 +185,7 @@ impl Stack {
                     self.nodes[node].phase = Phase::Waiting
                 }
                 Event::Failed { node, .. } => self.nodes[node].phase = Phase::Failed,
-                Event::Fenced { .. } => {}
+                Event::Fenced { .. } | Event::Full { .. } => {}
                 _ => panic!("{event:?}"),
             }
         }

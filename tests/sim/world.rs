@@ -54,8 +54,12 @@ pub struct World {
     /// The pool of which snapshots are taken.
     pool: Option<usize>,
     snapshots_left: u8,
+    guest_flushes: bool,
     encrypted: bool,
+    /// The pool is too small for its volumes.
     tight: bool,
+    /// Devices may run out of space for a while.
+    crowded: bool,
     /// The one device that may fail, so that the others always have the data.
     victim: Option<usize>,
     requests: BTreeMap<u64, Request>,
@@ -91,8 +95,10 @@ impl World {
             taking: None,
             pool: stack.nodes.iter().position(|node| node.kind == Kind::Snap).filter(|_| one_pool),
             snapshots_left: 3,
+            guest_flushes: true,
             encrypted: initial == Value::Noise,
             tight,
+            crowded: rng.u8(..4) == 0,
             victim: (devices > 1 && rng.bool()).then(|| rng.usize(..devices)),
             requests: BTreeMap::new(),
             clock: 1,
@@ -107,19 +113,27 @@ impl World {
         self.boot(true);
         for _ in 0..6 {
             let depth = 1 << self.rng.u32(..6);
-            for _ in 0..self.rng.u32(..6000) {
+            self.guest_flushes = self.rng.u8(..3) > 0;
+            // The moments at which order matters most are those while a flush is under way.
+            let (steps, more) = (self.rng.u32(..6000), self.rng.u32(..2) * 2000);
+            for step in 0..steps + more {
+                if step > steps && self.stack.router.files.is_flushing() && self.rng.u8(..8) == 0 {
+                    break;
+                }
                 self.disturb(depth);
                 self.step();
             }
+            self.stack.router.files.all.iter_mut().for_each(|device| device.full = false);
             if self.rng.u8(..6) == 0 {
                 self.shut_down();
             }
             let power_cut = self.rng.u8(..3) > 0;
             self.boot(power_cut);
+            if self.rng.bool() {
+                self.compare_legs();
+            }
         }
-        self.run_until(|world| {
-            world.stack.nodes.iter().all(|it| it.kind != Kind::Mirror || it.health == Health::Ok)
-        });
+        self.scribble();
         self.compare_legs();
         self.check_for_leaks();
         self.tally
@@ -247,6 +261,10 @@ impl World {
                 }
             }
             6..16 => self.stack.now += Duration::from_secs(3),
+            16..20 if self.crowded => {
+                let device = self.rng.choice(&mut self.stack.router.files.all).unwrap();
+                device.full = !device.full;
+            }
             2000.. if self.requests.len() < depth => self.submit_random(),
             _ => {}
         }
@@ -272,7 +290,7 @@ impl World {
                 && other.sectors.start < sectors.end
                 && sectors.start < other.sectors.end
         };
-        if !self.requests.values().any(meets) {
+        if !self.requests.values().any(meets) && (op != Flush || self.guest_flushes) {
             self.submit(disk, op, sectors, false);
         }
     }
@@ -300,7 +318,7 @@ impl World {
                 model.begin_write(sector, value);
             }
         }
-        let write_through = self.rng.u8(..16) == 0;
+        let write_through = self.guest_flushes && self.rng.u8(..16) == 0;
         let (client, offset) = (Client { id: 0, token: self.clock }, sectors.start as u64 * SECTOR);
         let submission =
             Submission { client, op, offset, len: len as u64, write_through, volatile: true };
@@ -323,7 +341,7 @@ impl World {
     fn complete(&mut self, completion: &Completion) {
         let Request { disk, op, sectors, data, began, write_through, settle } =
             self.requests.remove(&completion.client.token).expect("one completion a request");
-        if completion.status == Status::NoSpace && self.tight && op.writes() {
+        if completion.status == Status::NoSpace && (self.tight || self.crowded) && op.writes() {
             self.tally.full += 1;
             return;
         }
@@ -354,6 +372,19 @@ impl World {
         }
     }
 
+    /// Overlapping writes whose buffers change in flight. Only the legs' agreement is promised.
+    fn scribble(&mut self) {
+        for first in 0..16 {
+            self.submit(0, Op::Write, first..first + 20, false);
+        }
+        while !self.requests.is_empty() {
+            for slice in self.requests.values().flat_map(|request| &request.data) {
+                slice.write(0, &self.clock.to_le_bytes()[..slice.len().min(8)]);
+            }
+            self.step();
+        }
+    }
+
     fn check_for_leaks(&mut self) {
         let Some(pool) = self.pool else { return };
         self.stack
@@ -366,7 +397,10 @@ impl World {
         assert!(listing.used <= most + listing.cluster_size, "{listing:?}");
     }
 
-    fn compare_legs(&self) {
+    fn compare_legs(&mut self) {
+        self.run_until(|world| {
+            world.stack.nodes.iter().all(|it| it.kind != Kind::Mirror || it.health == Health::Ok)
+        });
         let devices = &self.stack.router.files.all;
         let on_files = |node: &&Node| node.kind == Kind::Mirror && node.on[0] == 0;
         if let (Some(_), Kind::File(size)) =
