@@ -2,7 +2,7 @@
 
 use vblk_testkit::{Guest, Machine, Stack};
 
-use crate::{FULL_STACK, up};
+use crate::{FULL_STACK, small, started, up};
 
 const SNAPSHOT_DISK: &str = r#"
 [crypt.then]
@@ -97,4 +97,17 @@ fn a_guest_notices_the_death_of_no_process() {
     stack.down();
     // Past the mirror's header, the legs must have come out identical.
     stack.tool("cmp --ignore-initial=1M a.img b.img").ok();
+}
+
+#[test]
+#[ignore = "needs QEMU and a guest kernel"]
+fn a_guest_sees_the_serial_block_size_and_rights_of_the_config() {
+    let keys =
+        "disk.web = { serial = 'twenty chars, no NUL', block_size = 4096, read_only = true }";
+    let stack = started(small(&[keys]));
+    let script = r#"cd /sys/block/vda
+        echo "disk $(cat serial)/$(cat queue/logical_block_size)/$(cat ro)""#;
+    let mut guest = boot(&stack, Machine { script, ..Machine::default() });
+    assert_eq!(guest.hear("disk"), "twenty chars, no NUL/4096/1");
+    guest.finish();
 }

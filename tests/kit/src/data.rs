@@ -27,3 +27,15 @@ pub fn assert_same(got: &[u8], want: &[u8], what: &str) {
         &want[near]
     );
 }
+
+pub fn contains(haystack: &[u8], needle: &[u8]) -> bool {
+    memchr::memmem::find(haystack, needle).is_some()
+}
+
+/// Asserts a message's substance, and leaves its wording free.
+#[track_caller]
+pub fn assert_says(message: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(message.contains(phrase), "{phrase:?} is not in:\n{message}");
+    }
+}

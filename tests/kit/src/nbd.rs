@@ -4,9 +4,12 @@
 //! An error reply becomes the `io::Error` of that number, which NBD shares with Linux.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::DEADLINE;
 
@@ -43,8 +46,11 @@ impl Nbd {
         Self::negotiate(Box::new(stream), export)
     }
 
-    pub fn connect_tcp(address: SocketAddr, export: &str) -> io::Result<Self> {
-        let stream = TcpStream::connect_timeout(&address, DEADLINE)?;
+    /// `from` is the local address that the server sees.
+    pub fn connect_tcp(from: Ipv4Addr, to: SocketAddr, export: &str) -> io::Result<Self> {
+        let socket = bound_socket(from)?;
+        net::connect(&socket, &to)?;
+        let stream = TcpStream::from(socket);
         stream.set_read_timeout(Some(DEADLINE))?;
         stream.set_write_timeout(Some(DEADLINE))?;
         stream.set_nodelay(true)?;
@@ -170,4 +176,19 @@ impl Nbd {
     fn take<const N: usize>(&mut self) -> io::Result<[u8; N]> {
         Ok(self.receive_raw(N)?.try_into().unwrap())
     }
+}
+
+/// A loopback address for a server to listen on. The kernel gives its port to nobody else for as
+/// long as the handle is kept.
+pub fn reserve_port() -> (SocketAddr, OwnedFd) {
+    let socket = bound_socket(Ipv4Addr::LOCALHOST).unwrap();
+    net::sockopt::set_socket_reuseaddr(&socket, true).unwrap();
+    (net::getsockname(&socket).unwrap().try_into().unwrap(), socket)
+}
+
+fn bound_socket(address: Ipv4Addr) -> io::Result<OwnedFd> {
+    let socket =
+        net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    net::bind(&socket, &SocketAddr::from((address, 0)))?;
+    Ok(socket)
 }

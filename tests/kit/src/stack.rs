@@ -1,5 +1,8 @@
 //! A vblk stack in a temporary folder, driven through the command line alone.
 
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -8,8 +11,9 @@ use std::{env, fs, thread};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde_json::Value;
 use tempfile::TempDir;
+use toml::Table;
 
-use crate::{Nbd, Outcome, Process, Tool, Vhost, tool, wait_until};
+use crate::{Nbd, Outcome, Proc, Process, Tool, Vhost, assert_says, tool, wait_until};
 
 /// A folder with a `vblk.toml`, and the `vblk up` that may be running on it.
 pub struct Stack {
@@ -41,6 +45,29 @@ impl Stack {
         self.write("vblk.toml", format!("{run_dir}{config}"));
     }
 
+    /// Merges TOML into the config: `stack.set("file.a.direct = true")`.
+    #[track_caller]
+    pub fn set(&self, changes: &str) {
+        let mut config = self.config();
+        merge(&mut config, changes.parse().expect(changes));
+        self.write("vblk.toml", config.to_string());
+    }
+
+    /// Takes a key out of the config: `stack.unset("file.a.size")`.
+    #[track_caller]
+    pub fn unset(&self, path: &str) {
+        let mut config = self.config();
+        let (tables, key) = path.rsplit_once('.').expect(path);
+        let table =
+            tables.split('.').fold(&mut config, |at, name| at[name].as_table_mut().unwrap());
+        table.remove(key).expect(path);
+        self.write("vblk.toml", config.to_string());
+    }
+
+    fn config(&self) -> Table {
+        toml::from_slice(&self.read("vblk.toml")).unwrap()
+    }
+
     pub fn dir(&self) -> &Path {
         self.dir.path()
     }
@@ -57,6 +84,45 @@ impl Stack {
     #[track_caller]
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.path(name), contents).expect(name);
+    }
+
+    /// Opens a file to read or damage a part of it.
+    #[track_caller]
+    pub fn open(&self, name: &str) -> File {
+        File::options().read(true).write(true).open(self.path(name)).expect(name)
+    }
+
+    #[track_caller]
+    pub fn read_at(&self, name: &str, offset: usize, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.open(name).read_exact_at(&mut bytes, offset as u64).expect(name);
+        bytes
+    }
+
+    #[track_caller]
+    pub fn write_at(&self, name: &str, offset: usize, bytes: &[u8]) {
+        self.open(name).write_all_at(bytes, offset as u64).expect(name);
+    }
+
+    #[track_caller]
+    pub fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).expect(from);
+    }
+
+    /// Asserts that `action` makes, removes and changes no file in the folder.
+    #[track_caller]
+    pub fn unchanged_by<T>(&self, action: impl FnOnce() -> T) -> T {
+        let before = self.checksums();
+        let result = action();
+        assert_eq!(self.checksums(), before, "the files have changed");
+        result
+    }
+
+    fn checksums(&self) -> BTreeMap<PathBuf, (usize, u32)> {
+        let paths = fs::read_dir(self.dir()).unwrap().map(|entry| entry.unwrap().path());
+        let sum = |bytes: Vec<u8>| (bytes.len(), crc32fast::hash(&bytes));
+        let files = paths.filter(|path| path.is_file());
+        files.map(|path| (path.clone(), sum(fs::read(path).unwrap()))).collect()
     }
 
     /// An outside tool that will run in the folder.
@@ -101,6 +167,14 @@ impl Stack {
         let mut up = Process::spawn(&mut self.command("up"));
         assert!(!becomes_ready(&mut up), "vblk up should have failed");
         up.wait()
+    }
+
+    /// Asserts that a command ends with this status, says these things and changes no file.
+    #[track_caller]
+    pub fn refuses(&self, args: &str, code: i32, phrases: &[&str]) {
+        let outcome =
+            self.unchanged_by(|| if args == "up" { self.up_refused() } else { self.run(args) });
+        assert_says(&outcome.fails(code), phrases);
     }
 
     /// Stops the stack with `vblk down`, and asserts that both commands exit 0.
@@ -157,6 +231,12 @@ impl Stack {
     #[track_caller]
     pub fn pid(&self, node: &str) -> u32 {
         self.number(node, "pid").try_into().unwrap()
+    }
+
+    /// What the kernel says of a node's process, or the router.
+    #[track_caller]
+    pub fn proc(&self, node: &str) -> Proc {
+        Proc(self.pid(node))
     }
 
     #[track_caller]
@@ -221,6 +301,15 @@ impl Stack {
     #[track_caller]
     pub fn nbd(&self, socket: &str) -> Nbd {
         Nbd::connect(&self.path(socket), "").expect(socket)
+    }
+}
+
+fn merge(config: &mut Table, changes: Table) {
+    for (key, change) in changes {
+        match (config.get_mut(&key), change) {
+            (Some(toml::Value::Table(table)), toml::Value::Table(change)) => merge(table, change),
+            (_, change) => drop(config.insert(key, change)),
+        }
     }
 }
 

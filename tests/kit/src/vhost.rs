@@ -30,6 +30,8 @@ pub struct Vhost {
     blkio: Blkio,
     memory: MemoryRegion,
     busy: [bool; Self::SLOTS],
+    /// How far past a page boundary each buffer starts.
+    skew: usize,
 }
 
 impl Vhost {
@@ -59,9 +61,19 @@ impl Vhost {
             let queue = blkio.start()?.queues.remove(0);
             let memory = blkio.alloc_mem_region(Self::SLOTS * Self::STRIDE)?;
             blkio.map_mem_region(&memory)?;
-            Ok(Self { queue, blkio, memory, busy: [false; Self::SLOTS] })
+            Ok(Self { queue, blkio, memory, busy: [false; Self::SLOTS], skew: 0 })
         };
         bounded("the vhost-user handshake", handshake).map_err(io::Error::other)
+    }
+
+    /// Moves every buffer this many bytes off its page boundary.
+    pub fn misaligned(self, skew: usize) -> Self {
+        assert!(self.is_idle() && skew <= Self::STRIDE - Self::SLOT_LEN);
+        Self { skew, ..self }
+    }
+
+    pub fn max_queues(&self) -> usize {
+        self.blkio.get_i32("max-queues").unwrap().try_into().unwrap()
     }
 
     pub fn size(&self) -> usize {
@@ -128,7 +140,7 @@ impl Vhost {
 
     fn idle_slot(&self, slot: usize) -> *mut u8 {
         assert!(!self.busy[slot], "slot {slot} is in flight");
-        (self.memory.addr + slot * Self::STRIDE) as *mut u8
+        (self.memory.addr + slot * Self::STRIDE + self.skew) as *mut u8
     }
 
     /// Queues a request on an idle slot. The device hears of it in [`Vhost::complete`].
