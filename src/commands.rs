@@ -132,6 +132,7 @@ fn force(config: Config, name: &str, leg: &str) -> anyhow::Result<()> {
         .is_none()
     {
         supervisor::run(config, Job::Force { mirror, leg: leg.to_owned() })?;
+        log::logger().flush();
     }
     print(&format!(
         "mirror \"{name}\" goes on from leg {leg}, which is copied to the others while the stack is up\n"

@@ -5,12 +5,12 @@
 mod commands;
 mod render;
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use vblk_function::process::run as run_function;
+use vblkd::console::Logger;
 use vblkd::control;
 
 /// Virtual disks from sandboxed processes: encryption, snapshots and mirroring.
@@ -77,25 +77,6 @@ enum Mirror {
     Force { name: String, leg: String },
 }
 
-struct Logger;
-
-impl log::Log for Logger {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record) {
-        let level = match record.level() {
-            log::Level::Error => "error: ",
-            log::Level::Warn => "warning: ",
-            _ => "",
-        };
-        let _ = std::io::stderr().write_all(format!("{level}{}\n", record.args()).as_bytes());
-    }
-
-    fn flush(&self) {}
-}
-
 fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
         Some("router") => vblkd::worker::run(),
@@ -109,8 +90,9 @@ fn main() -> ExitCode {
             commands::run(Arguments::parse())
         }
     };
+    let result = result.inspect_err(|error| log::error!("{error:#}"));
+    log::logger().flush();
     let Err(error) = result else { return ExitCode::SUCCESS };
-    log::error!("{error:#}");
     let misuse = error
         .downcast_ref::<control::Error>()
         .is_some_and(|error| error.code == control::INVALID_PARAMS);

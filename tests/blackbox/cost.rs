@@ -74,12 +74,13 @@ fn an_idle_stack_uses_under_a_500th_of_a_core_and_then_never_wakes() {
     wait_until("the mirror to clear its bitmap", || bitmap_is_clear(&stack));
     // The flush of that bitmap, and of the other leg's, may still be under way.
     sleep(Duration::from_millis(500));
-    let (mut ours, mut kernels) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
     for _attempt in 0..3 {
         let before = sample();
         sleep(WINDOW);
-        let awake = spent(&before, &sample()).into_iter();
-        (kernels, ours) = awake.partition(|thread| thread.name.starts_with("iou-wrk"));
+        ours = spent(&before, &sample());
+        // The kernel keeps an io_uring's last worker, and wakes it on a timer of its own.
+        ours.retain(|thread| !thread.name.starts_with("iou-wrk"));
         if ours.is_empty() {
             break;
         }
@@ -91,5 +92,4 @@ fn an_idle_stack_uses_under_a_500th_of_a_core_and_then_never_wakes() {
     assert_eq!(ours, [], "threads that ran in {WINDOW:?} without work");
     // It was asleep, not dead.
     assert!(vhost.read(0, MIB).unwrap() == nbd.read(0, MIB).unwrap());
-    assert_eq!(kernels, [], "io_uring workers that ran in {WINDOW:?} without work");
 }

@@ -202,3 +202,43 @@ fn resync_rate_slows_a_resync_that_a_load_runs_through() {
     drop(fast.finish());
     assert_legs_identical(&stack);
 }
+
+#[test]
+fn a_copy_of_a_leg_that_was_taken_while_it_ran_is_known_to_be_old() {
+    let mut stack = started(mirror());
+    fill(&stack, 2);
+    let copy = stack.read("a.img");
+    stack.nbd("web.nbd").write(8 * MIB, &[3; 512]).unwrap();
+    fill(&stack, 3);
+    stack.down();
+    stack.write("a.img", copy);
+    stack.up();
+    assert_heals(&mut stack, 3);
+}
+
+#[test]
+fn a_half_filled_leg_cannot_be_forced_over_a_whole_one() {
+    let mut stack = started(mirror());
+    stack.open("b.img").set_len(0).unwrap();
+    stack.nbd("web.nbd").flush().unwrap();
+    stack.set("file.b.size = '32M'\nmirror.safe.resync_rate = '1K'");
+    stack.restart();
+    stack.wait_for_state("safe", "resyncing");
+    assert_says(&stack.run("mirror force safe b").fails(1), &["leg b lacks writes"]);
+    stack.down();
+    stack.refuses("mirror force safe b", 1, &["filled only in part"]);
+}
+
+#[test]
+fn a_leg_of_another_mirror_is_left_alone_for_good_after_a_force() {
+    let (mut stack, foreign) = (mirror(), used(small(&[MIRROR])).read("b.img"));
+    stack.write("b.img", &foreign);
+    stack.refuses("up", 1, &["different mirrors", "`vblk mirror force safe LEG`"]);
+    stack.run("mirror force safe a").ok();
+    stack.up();
+    stack.kill("safe");
+    assert_out(&stack, "b");
+    fill(&stack, 2);
+    stack.down();
+    assert!(stack.read("b.img") == foreign);
+}

@@ -7,8 +7,8 @@ use std::{fs, thread};
 use vblk_testkit::{DEADLINE, Load, MIB, Process, Signal, Stack, wait_until};
 
 use crate::{
-    FUNCTIONS, STORES, assert_filled, assert_legs_identical, fill, luks_stack, plain_stack, small,
-    started,
+    CRYPT, FUNCTIONS, SNAP, STORES, assert_filled, assert_legs_identical, fill, luks_stack,
+    plain_stack, small, started, used,
 };
 
 #[test]
@@ -105,4 +105,38 @@ fn a_first_up_that_is_killed_inside_a_header_resumes() {
             }
         });
     }
+}
+
+#[test]
+fn a_new_router_gets_the_same_file_whatever_has_its_name_now() {
+    let stack = started(small(&[]));
+    fill(&stack, 1);
+    stack.rename("a.img", "moved.img");
+    stack.write("a.img", vec![0; 32 * MIB]);
+    stack.kill("router");
+    assert_filled(&stack, 1);
+}
+
+#[test]
+fn a_stop_just_after_the_routers_death_still_flushes() {
+    let mut stack = started(small(&[SNAP]));
+    fill(&stack, 1);
+    // The pool commits what a dead process logged with a checkpoint, which rewrites its header.
+    let header = stack.read_at("a.img", 0, 4096);
+    stack.proc("router").kill();
+    // `timeout` sends its signal twice.
+    stack.supervisor().signal(Signal::TERM);
+    stack.stop(Signal::TERM).ok();
+    assert!(stack.read_at("a.img", 0, 4096) != header);
+}
+
+#[test]
+fn a_luks_header_that_was_left_half_made_is_made_again_before_it_is_used() {
+    let mut stack = used(small(&[CRYPT]));
+    let mut sector =
+        b"vblk is making a store here, and will begin again at its next start.\n".to_vec();
+    sector.resize(512, 0);
+    stack.write_at("a.img", 0, &sector);
+    stack.up();
+    assert_eq!(stack.read_at("a.img", 0, 4), b"LUKS");
 }

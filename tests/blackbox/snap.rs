@@ -4,7 +4,7 @@ use std::io::ErrorKind::StorageFull;
 use std::thread;
 
 use serde_json::Value;
-use vblk_testkit::{KIB, Load, MIB, Stack, assert_same, assert_says, noise};
+use vblk_testkit::{KIB, Load, MIB, Op, Signal, Stack, assert_same, assert_says, noise};
 
 use crate::{FILLED, SNAP, assert_filled, fill, plain_stack, small, started, unaligned, used};
 
@@ -33,7 +33,11 @@ fn cluster_size_is_the_unit_of_allocation_and_is_fixed_by_the_header() {
         stack.down();
 
         stack.set("snap.pool.cluster_size = '64K'");
-        stack.refuses("up", 1, &[r#"snap "pool""#, "cluster_size", &format!("made with {size}")]);
+        stack.refuses(
+            "up",
+            1,
+            &[r#"snap "pool""#, "cluster_size", &format!("made with {}K", size / KIB)],
+        );
         stack.unset("snap.pool.cluster_size");
         stack.up();
         model.verify(&stack.vhost("web.vhost").read(0, model.span()).unwrap());
@@ -47,7 +51,7 @@ fn tight(keys: &str) -> Stack {
 
 fn assert_full_but_readable(stack: &Stack, data: &[u8]) {
     stack.wait_for_state("pool", "full");
-    assert_says(&stack.run("status").ok(), &["pool pool is full"]);
+    assert_says(&stack.run("status").ok(), &[r#"pool "pool" is full"#]);
     assert_same(&stack.vhost("web.vhost").read(0, MIB).unwrap(), &data[..MIB], "the full pool");
 }
 
@@ -92,6 +96,85 @@ fn a_stack_whose_write_waits_for_space_still_goes_down() {
     stack.wait_for_state("pool", "full");
     stack.down();
     writer.join().unwrap().unwrap_err();
+}
+
+#[test]
+fn a_waiting_write_holds_up_neither_a_restart_above_it_nor_the_next_client() {
+    let mut stack = small(&[SNAP, "file.a.size = '8M'", "disk.web.on = 'secret'"]);
+    stack.set("crypt.secret = { on = 'pool/web', key_file = 'web.key', format = 'plain' }");
+    stack.write("web.key", noise(9, 64));
+    stack.up();
+    fill(&stack, 1);
+    let mut vhost = stack.vhost("web.vhost");
+    (2..16).for_each(|slot| vhost.submit(slot, Op::Write(slot * MIB, MIB)));
+    vhost.complete(&mut Vec::new());
+    let mut nbd = stack.nbd("web.nbd");
+    stack.wait_for_state("pool", "full");
+    let header = [&0x2560_9513_0000_0001u64.to_be_bytes()[..], &[0; 8], &(15 * MIB).to_be_bytes()];
+    nbd.send_raw(&[&header.concat()[..], &512u32.to_be_bytes(), &[1; 512]].concat()).unwrap();
+
+    stack.kill("secret");
+    assert_filled(&stack, 1);
+    drop((vhost, nbd));
+    assert_filled(&stack, 1);
+    assert_same(&stack.vhost("web.vhost").read(0, FILLED).unwrap(), &noise(1, FILLED), "the disk");
+    stack.down();
+}
+
+/// Where the blocks with this magic are in the pool's file.
+fn blocks(stack: &Stack, magic: &[u8]) -> Vec<usize> {
+    let image = stack.read("a.img");
+    (0..image.len()).step_by(4 * KIB).filter(|at| image[*at..].starts_with(magic)).collect()
+}
+
+#[test]
+fn a_bad_block_amid_the_committed_log_is_refused_and_not_skipped() {
+    let mut stack = started(small(&[SNAP]));
+    fill(&stack, 1);
+    stack.nbd("web.nbd").write(8 * MIB, &[1; 512]).unwrap();
+    stack.nbd("web.nbd").flush().unwrap();
+    drop(stack.stop(Signal::KILL));
+    stack.write_at("a.img", blocks(&stack, b"vblkplog")[0] + 100, b"rot");
+    stack.refuses("up", 1, &["its log cannot be replayed", "damaged"]);
+}
+
+#[test]
+fn a_damaged_map_fails_its_own_volume_and_no_other() {
+    let mut stack = used(small(&[SNAP]));
+    // The directory's nodes begin with a name.
+    let map = |at: &usize| stack.read_at("a.img", at + 64, 3) != b"web";
+    let node = blocks(&stack, b"vblknode").into_iter().find(map).unwrap();
+    stack.write_at("a.img", node + 100, b"rot");
+    stack.set("snap.pool.volumes.logs = '1M'\ndisk.logs = { on = 'pool/logs', nbd = 'logs.nbd' }");
+    stack.up();
+    stack.nbd("web.nbd").read(0, 512).unwrap_err();
+    stack.wait_for_state("pool", "degraded");
+    let mut logs = stack.nbd("logs.nbd");
+    logs.write(0, &noise(3, MIB)).unwrap();
+    assert_same(&logs.read_all().unwrap(), &noise(3, MIB), "the other volume");
+}
+
+#[test]
+fn the_deepest_map_outgrows_the_cache_and_survives_a_snapshot_and_a_kill() {
+    let keys = "file.a.size = '1G'\nsnap.pool.cluster_size = '4K'\nsnap.pool.volumes.web = '1P'";
+    let mut stack = started(small(&[SNAP, keys]));
+    // Each of these takes up to three nodes of its own.
+    let mut rng = fastrand::Rng::with_seed(1);
+    let places: Vec<_> = (0..7000).map(|_| rng.usize(..1 << 41) * 512).collect();
+    let sector = |round: usize, at: usize| noise((at + round) as u64, 512);
+    let mut nbd = stack.nbd("web.nbd");
+    places.iter().for_each(|&at| nbd.write(at, &sector(0, at)).unwrap());
+    stack.run("snap create pool/web@then").ok();
+    places[..1000].iter().for_each(|&at| nbd.write(at, &sector(1, at)).unwrap());
+
+    drop(stack.stop(Signal::KILL));
+    stack.set("disk.past = { on = 'pool/web@then', nbd = 'past.nbd' }");
+    stack.up();
+    let (mut now, mut past) = (stack.nbd("web.nbd"), stack.nbd("past.nbd"));
+    for (index, &at) in places.iter().enumerate() {
+        assert!(now.read(at, 512).unwrap() == sector((index < 1000).into(), at), "at {at}");
+        assert!(past.read(at, 512).unwrap() == sector(0, at), "at {at} of the snapshot");
+    }
 }
 
 #[test]

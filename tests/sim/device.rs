@@ -166,6 +166,10 @@ impl Files for Devices {
         None
     }
 
+    fn is_whole(&mut self, _: u32) -> bool {
+        true
+    }
+
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
         let device = Some(&self.all[file as usize]).filter(|device| !device.dead)?;
         let start = (range.start / SECTOR..range.end / SECTOR)

@@ -90,7 +90,7 @@ impl Stack {
                 exports = vec!["one".into(), "two".into()];
                 let (cluster_size, log_blocks) = (4096 << rng.u32(..3), rng.u64(1..40));
                 let volumes = json!({"one": size, "two": size});
-                json!({"volumes": volumes, "cluster_size": cluster_size, "log_blocks": log_blocks, "fail_when_full": true})
+                json!({"volumes": volumes, "cluster_size": cluster_size, "log_blocks": log_blocks, "fail_when_full": rng.bool()})
             }
             Kind::Mirror => {
                 let legs = rng.usize(2..=3);

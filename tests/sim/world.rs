@@ -229,7 +229,10 @@ impl World {
         while !done(self) {
             (0..8).for_each(|_| self.step());
             let parts = self.stack.nodes.len() + 2;
-            if !(0..3 * parts).any(|part| self.turn(part % parts)) && !done(self) {
+            let mut worked = (0..3 * parts).any(|part| self.turn(part % parts));
+            self.stack.router.abandon_stalled(|_| true);
+            worked |= !self.stack.router.completions.is_empty();
+            if !worked && !done(self) {
                 self.stack.now = self.stack.deadline().expect("the stack hangs");
                 waits += 1;
                 assert!(waits < 100, "the stack makes no progress");
@@ -265,6 +268,7 @@ impl World {
                 let device = self.rng.choice(&mut self.stack.router.files.all).unwrap();
                 device.full = !device.full;
             }
+            20..30 => self.stack.router.abandon_stalled(|_| self.rng.bool()),
             2000.. if self.requests.len() < depth => self.submit_random(),
             _ => {}
         }
@@ -377,12 +381,13 @@ impl World {
         for first in 0..16 {
             self.submit(0, Op::Write, first..first + 20, false);
         }
-        while !self.requests.is_empty() {
+        for _ in 0..500 {
             for slice in self.requests.values().flat_map(|request| &request.data) {
                 slice.write(0, &self.clock.to_le_bytes()[..slice.len().min(8)]);
             }
             self.step();
         }
+        self.run_until(|world| world.requests.is_empty());
     }
 
     fn check_for_leaks(&mut self) {

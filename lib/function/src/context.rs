@@ -128,6 +128,11 @@ impl Context {
         self.ask(|ticket| ToRouter::Revoke { ticket, extent, writes_only: true })
     }
 
+    /// Has the router try again what was answered with [`Status::Full`].
+    pub fn announce_room(&self) {
+        self.send(ToRouter::Room);
+    }
+
     fn ask(&self, message: impl FnOnce(u32) -> ToRouter) -> Ticket {
         let ticket = self.0.scheduler.ticket();
         self.send(message(ticket.number()));

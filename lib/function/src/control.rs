@@ -33,7 +33,7 @@ pub struct Child {
 }
 
 /// When a function may make its store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Making {
     Never,
     IfBlank,

@@ -16,6 +16,7 @@ pub const BLOCK_BYTES: u64 = 4096;
 pub const WORDS: usize = 504;
 
 const VERSION: u16 = 1;
+const BINDING_FEATURES: u16 = 0x0fff;
 const MARKER: &[u8] = b"vblk is making a store here, and will begin again at its next start.\n";
 
 pub type Uuid = [u8; 16];
@@ -28,7 +29,8 @@ pub struct Block {
     /// CRC-32 of the whole block, with this field taken as zero.
     checksum: U32,
     version: U16,
-    /// A reader refuses a header with a bit that it does not know. None is defined.
+    /// None is defined. A reader refuses a header with an unknown bit of [`BINDING_FEATURES`];
+    /// it ignores the others, and clears them when it writes the header.
     features: U16,
     pub store: Uuid,
     /// Where in its store it belongs, so that a misdirected block is not believed.
@@ -90,9 +92,13 @@ pub async fn read_header(
     for (copy, offset) in copies.iter_mut().zip([0, BLOCK_BYTES]) {
         failure = failure.and(cx.read(child, offset, copy.as_mut_bytes()).await.into());
     }
+    // A store is never used while its marker stands, so that the marker always means "blank".
+    if is_marker(copies[0].as_bytes()) {
+        return Ok(None);
+    }
     let sound = copies.iter().zip(0..).filter(|(copy, _)| copy.is_sound(magic));
     if let Some((header, copy)) = sound.max_by_key(|(copy, _)| copy.generation.get()) {
-        if header.version != VERSION || header.features != 0 {
+        if header.version != VERSION || header.features.get() & BINDING_FEATURES != 0 {
             let Block { version, features, .. } = header;
             bail!(
                 "it was written by a newer vblk (format version {version}, features {features:#x})"
@@ -103,8 +109,8 @@ pub async fn read_header(
         return Ok(Some((header.clone(), copy)));
     }
     failure.result().context("its header cannot be read")?;
-    if copies.iter().any(|copy| copy.magic == magic) && !is_marker(copies[0].as_bytes()) {
-        bail!("both copies of its header are damaged");
+    if copies.iter().any(|copy| copy.magic == magic) {
+        bail!("both copies of its header are damaged; restore it from a backup");
     }
     Ok(None)
 }
@@ -130,6 +136,32 @@ pub fn is_marker(first: &[u8]) -> bool {
     first.starts_with(MARKER)
 }
 
+/// Says what a child holds, unless it is provably blank. Writes nothing.
+pub async fn content(
+    cx: &Context,
+    child: u8,
+    geometry: Geometry,
+) -> anyhow::Result<Option<&'static str>> {
+    let mut first = [0; size_of::<Block>()];
+    if geometry.fresh {
+        return Ok(None);
+    }
+    cx.read(child, 0, &mut first).await.context("it cannot be read")?;
+    // A crash can leave the marker's page allocated and empty.
+    let from = if first.iter().all(|byte| *byte == 0) { BLOCK_BYTES } else { 0 };
+    if is_marker(&first) || cx.request(Op::IsBlank, child, from, geometry.size - from).await.is_ok()
+    {
+        return Ok(None);
+    }
+    let known = [
+        (&b"LUKS"[..], "a LUKS header"),
+        (b"vblkpool", "a thin pool"),
+        (b"vblkmirr", "a leg of a mirror"),
+    ];
+    let found = known.into_iter().find(|(magic, _)| first.starts_with(magic));
+    Ok(Some(found.map_or("other data, or may hold some", |(_, name)| name)))
+}
+
 /// Checks that a store may be made on a child where none was found. Writes nothing.
 pub async fn check_blank(
     cx: &Context,
@@ -137,22 +169,10 @@ pub async fn check_blank(
     child: u8,
     geometry: Geometry,
 ) -> anyhow::Result<()> {
-    let mut first = [0; size_of::<Block>()];
-    if start.making != Making::Always && !geometry.fresh {
-        cx.read(child, 0, &mut first).await.context("it cannot be read")?;
-        // A crash can leave the marker's page allocated and empty.
-        let from = if first.iter().all(|byte| *byte == 0) { BLOCK_BYTES } else { 0 };
-        if !is_marker(&first)
-            && cx.request(Op::IsBlank, child, from, geometry.size - from).await.is_err()
-        {
-            let found = match &first {
-                [b'L', b'U', b'K', b'S', ..] => "a LUKS header",
-                _ if first.starts_with(b"vblkpool") => "a thin pool",
-                _ if first.starts_with(b"vblkmirr") => "a leg of a mirror",
-                _ => "other data, or may hold some",
-            };
-            bail!("it holds {found}; `vblk format {}` would destroy that", start.name);
-        }
+    if start.making != Making::Always
+        && let Some(found) = content(cx, child, geometry).await?
+    {
+        bail!("it holds {found}; `vblk format {}` would destroy that", start.name);
     }
     anyhow::ensure!(!geometry.read_only, "it is blank, but read-only");
     anyhow::ensure!(start.making != Making::Never, "it is blank");

@@ -74,14 +74,28 @@ pub enum Status {
     ReadOnly,
     /// The answer "no" to [`Op::IsBlank`] or [`Op::IsZero`].
     HasData,
+    /// Out of space, and meant to be waited out. The router holds the client's request, above
+    /// every function and buffer, and tries it again after [`ToRouter::Room`].
+    Full,
 }
 
 impl Status {
-    const ALL: [Self; 6] =
-        [Self::Ok, Self::Io, Self::NoSpace, Self::Invalid, Self::ReadOnly, Self::HasData];
+    const ALL: [Self; 7] = [
+        Self::Ok,
+        Self::Io,
+        Self::NoSpace,
+        Self::Invalid,
+        Self::ReadOnly,
+        Self::HasData,
+        Self::Full,
+    ];
 
     pub fn result(self) -> Result<(), Self> {
         if self == Self::Ok { Ok(()) } else { Err(self) }
+    }
+
+    pub fn is_out_of_space(self) -> bool {
+        matches!(self, Self::NoSpace | Self::Full)
     }
 
     /// The first of two statuses that is not `Ok`.
@@ -102,7 +116,7 @@ impl fmt::Display for Status {
         f.write_str(match self {
             Self::Ok => "no error",
             Self::Io => "I/O error",
-            Self::NoSpace => "out of space",
+            Self::NoSpace | Self::Full => "out of space",
             Self::Invalid => "out of range or misaligned",
             Self::ReadOnly => "read-only",
             Self::HasData => "holds data",
@@ -286,6 +300,8 @@ pub enum ToRouter {
         writes_only: bool,
     },
     Own(Own),
+    /// What was answered with [`Status::Full`] may fit now.
+    Room,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -419,6 +435,7 @@ impl ToRouter {
             Self::Own(own) => Wire { len: own.len, ..Wire::new(20, own.op as u8, own.ticket) }
                 .with_legs(Legs::from_iter([own.leg]))
                 .with_buffer(own.buffer),
+            Self::Room => Wire::new(21, 0, 0),
         };
         transmute!(wire)
     }
@@ -436,6 +453,7 @@ impl ToRouter {
             }
             18 => Self::Lease { extent, writes: wire.flag(0), legs: wire.legs()? },
             19 => Self::Revoke { ticket: tag, extent, writes_only: wire.flag(0) },
+            21 => Self::Room,
             20 => Self::Own(Own {
                 ticket: tag,
                 op: listed(&Op::ALL, wire.code)?,
@@ -464,7 +482,7 @@ mod tests {
         let mut decoded = 0;
         for _ in 0..200_000 {
             let mut bytes = [0u8; 64];
-            bytes[0] = rng.u8(..22);
+            bytes[0] = rng.u8(..23);
             for _ in 0..8 {
                 bytes[rng.usize(1..64)] = rng.u8(..) >> rng.u8(..8);
             }

@@ -70,7 +70,7 @@ pub async fn volume(
     }
     let (name, child) = start.only_child()?;
     let key_file = &settings.key_file;
-    let missing = || anyhow!("its key file {key_file} is missing");
+    let missing = || anyhow!("its key file {key_file} is missing; put it back from a backup");
     let sector_size = settings.sector_size.unwrap_or(child.block_size);
     ensure!(
         sector_size >= child.block_size,
@@ -79,22 +79,26 @@ pub async fn volume(
     );
     let read =
         async |offset, into: &mut [u8]| cx.read(0, offset, into).await.map_err(|e| e.to_string());
-    let header = match start.making {
-        Making::Always => Ok(None),
-        _ => luks::find(read, child.size).await,
-    };
+    // A volume is never used while the marker stands, even if its second header is whole.
+    let anew = start.making == Making::Always || is_half_made(cx).await;
+    let header = if anew { Ok(None) } else { luks::find(read, child.size).await };
     let (volume, made) = match header {
         // Any key "opens" a plain volume, so this is the one mistake that can be caught.
-        Ok(Some(_)) | Err(luks::Error::Luks1) if settings.plain => {
+        Ok(Some(_)) if settings.plain => {
             bail!("{name} has a LUKS header, which format = \"plain\" would overwrite")
         }
-        _ if settings.plain => {
+        Err(error) => bail!("{name}: {error}"),
+        Ok(None) if settings.plain => {
             let key = secret.ok_or_else(missing)?;
             let len = key.len();
             ensure!(
                 matches!(len, 32 | 64),
                 "{key_file} has {len} bytes, but a plain key has 32 or 64"
             );
+            if start.making == Making::Always {
+                cx.request(Op::Unmap, 0, 0, child.size.min(luks::DATA_OFFSET)).await?;
+                cx.flush(0).await?;
+            }
             (Volume { key, data_offset: 0, data_size: None, sector_size, first_tweak: 0 }, false)
         }
         Ok(Some(header)) => {
@@ -112,8 +116,7 @@ pub async fn volume(
             }
             (volume, false)
         }
-        Err(error) if !is_half_made(cx).await => bail!("{name}: {error}"),
-        _ => {
+        Ok(None) => {
             ensure!(
                 child.size > luks::DATA_OFFSET,
                 "{name} is too small: a LUKS2 header takes 16 MiB"
@@ -125,7 +128,7 @@ pub async fn volume(
             let pbkdf = settings.pbkdf.as_deref().map(str::parse).transpose()?.unwrap_or_default();
             let options = luks::Options { sector_size, pbkdf };
             let (volume, image) = luks::format(&options, &passphrase, |bytes| cx.random(bytes))?;
-            let written = write_image(cx, child, start.making, &image).await;
+            let written = write_image(cx, child, anew, &image).await;
             written.with_context(|| format!("writing a LUKS header to {name} failed"))?;
             (volume, true)
         }
@@ -142,11 +145,11 @@ async fn is_half_made(cx: &Context) -> bool {
 async fn write_image(
     cx: &Context,
     child: Geometry,
-    making: Making,
+    anew: bool,
     image: &luks::Image,
 ) -> anyhow::Result<()> {
     store::write_marker(cx, 0, child).await?;
-    if making == Making::Always {
+    if anew {
         // An older header's key slots and second copy may be anywhere in here.
         cx.request(Op::Unmap, 0, store::BLOCK_BYTES, luks::DATA_OFFSET - store::BLOCK_BYTES)
             .await?;

@@ -30,6 +30,7 @@ struct Found {
 enum Content {
     Leg(Box<Found>),
     Blank,
+    Foreign(String),
     Unusable(String),
 }
 
@@ -45,9 +46,12 @@ async fn examine(cx: &Context, start: &Start, child: u8) -> anyhow::Result<Conte
         _ => store::read_header(cx, child, HEADER_MAGIC).await?,
     };
     let Some((block, copy)) = stored else {
-        // Whether a blank leg is taken is decided below, not by whether a mirror may be made.
-        let start = Start { making: start.making.max(Making::IfBlank), ..start.clone() };
-        store::check_blank(cx, &start, child, geometry).await?;
+        if start.making != Making::Always
+            && let Some(found) = store::content(cx, child, geometry).await?
+        {
+            return Ok(Content::Foreign(format!("it holds {found}")));
+        }
+        ensure!(!geometry.read_only, "it is blank, but read-only");
         return Ok(Content::Blank);
     };
     let header = Header::parse(&block)?;
@@ -58,6 +62,18 @@ async fn examine(cx: &Context, start: &Start, child: u8) -> anyhow::Result<Conte
         header,
         copy,
     })))
+}
+
+impl Found {
+    /// Whether it was in sync when its header was written.
+    fn is_complete(&self) -> bool {
+        self.header.has_in_sync(self.header.leg)
+    }
+
+    /// Whether `other` is of this mirror, or has been turned away by a force.
+    fn accounts_for(&self, other: &Self) -> bool {
+        other.mirror == self.mirror || self.header.slots().any(|slot| slot.leg == other.header.leg)
+    }
 }
 
 impl Content {
@@ -118,19 +134,48 @@ fn choose<'a>(
     if let Some(leg) = &settings.force {
         let child = start.children.iter().position(|child| child.name == *leg);
         return match &contents[child.with_context(|| format!("it has no leg {leg}"))?] {
-            Content::Leg(found) => Ok(found),
+            Content::Leg(found) if found.is_complete() => Ok(found),
+            Content::Leg(found) => {
+                let better = contents
+                    .iter()
+                    .filter_map(Content::found)
+                    .any(|it| it.mirror == found.mirror && it.is_complete());
+                ensure!(
+                    !better,
+                    "leg {leg} has been filled only in part, and would overwrite a whole one"
+                );
+                log::warn!("leg {leg} was filled only in part: what it lacks is lost");
+                Ok(found)
+            }
             Content::Blank => bail!("leg {leg} is blank"),
-            Content::Unusable(why) => bail!("leg {leg} cannot be used: {why}"),
+            Content::Foreign(why) | Content::Unusable(why) => {
+                bail!("leg {leg} cannot be used: {why}")
+            }
         };
     }
     let legs = || {
         contents.iter().enumerate().filter_map(|(child, content)| Some((child, content.found()?)))
     };
-    let (newest, truth) =
-        legs().max_by_key(|(_, found)| found.generation).context("it has no leg")?;
-    for (child, found) in legs().filter(|(child, _)| *child != newest) {
+    let is_newest = |one: &Found| {
+        legs().all(|(_, other)| other.mirror != one.mirror || other.generation <= one.generation)
+    };
+    let mut candidates = legs()
+        .filter(|(_, one)| is_newest(one) && legs().all(|(_, other)| one.accounts_for(other)));
+    let only = candidates
+        .next()
+        .filter(|(_, first)| candidates.all(|(_, other)| other.mirror == first.mirror));
+    let Some((newest, truth)) = only else {
+        let names: Vec<_> = legs().map(|(child, _)| name_of(start, child)).collect();
+        bail!(
+            "{} are legs of different mirrors; {} goes on with one",
+            names.join(" and "),
+            force_hint(start, "LEG")
+        );
+    };
+    for (child, found) in
+        legs().filter(|(child, found)| *child != newest && found.mirror == truth.mirror)
+    {
         let (one, other) = (name_of(start, newest.min(child)), name_of(start, newest.max(child)));
-        ensure!(found.mirror == truth.mirror, "{one} and {other} are legs of different mirrors");
         let slot = truth.header.slots().find(|slot| slot.leg == found.header.leg);
         let went_on = slot.is_some_and(|slot| found.generation > slot.known.get());
         let share_a_leg = found
@@ -163,19 +208,21 @@ fn enrol(
             name,
             child: Ok(child),
             in_sync: false,
+            promoted: false,
             known: 0,
             copy: 0,
         };
         let room =
             given.geometry.as_ref().map_or(0, |geometry| geometry.size.saturating_sub(DATA_OFFSET));
         match content {
-            Content::Unusable(why) => member.child = Err(why.clone()),
+            Content::Foreign(why) | Content::Unusable(why) => member.child = Err(why.clone()),
             Content::Blank if room < truth.header.size.get() => {
                 member.child = Err("it is shorter than the mirror".into())
             }
             Content::Blank => (member.uuid, copy_all) = (store::new_uuid(cx), true),
             Content::Leg(found) if found.mirror != truth.mirror => {
-                member.child = Err("it is a leg of another mirror".into())
+                (member.uuid, member.child) =
+                    (found.header.leg, Err("it is a leg of another mirror".into()))
             }
             Content::Leg(found) => {
                 let twin = list.iter().find(|other| other.uuid == found.header.leg);
@@ -219,14 +266,15 @@ fn enrol(
         let present =
             list.iter().find(|member| member.uuid == truth.header.leg).map_or("LEG", |m| &m.name);
         bail!(
-            "a leg that may hold the newest data is missing ({}put it back, or go on without it by {})",
+            "a leg that may hold the newest data is missing ({}put it back, or go on without it by {}{})",
             causes.collect::<String>(),
-            force_hint(start, present)
+            force_hint(start, present),
+            if truth.is_complete() { "" } else { ", though that leg has been filled only in part" }
         );
     }
     // Legs that are out keep their slots, so that they are known when they return.
     let mut absent = absent.into_iter();
-    for member in list.iter_mut().filter(|member| member.child.is_err()) {
+    for member in list.iter_mut().filter(|member| member.uuid == Uuid::default()) {
         (member.uuid, member.known) = absent
             .next()
             .map_or_else(|| (store::new_uuid(cx), 0), |slot| (slot.leg, slot.known.get()));
@@ -270,8 +318,14 @@ async fn make(
 ) -> anyhow::Result<Mirror> {
     let mut legs = Vec::new();
     for (child, content) in start.children.iter().zip(contents) {
-        if let Content::Unusable(why) = content {
-            bail!("no mirror was found, and none can be made on {}: {why}", child.name);
+        match content {
+            Content::Foreign(why) => bail!(
+                "{} is no leg of a mirror: {why}; `vblk format {}` would destroy that",
+                child.name,
+                start.name
+            ),
+            Content::Unusable(why) => bail!("leg {} cannot be used: {why}", child.name),
+            _ => {}
         }
         legs.extend(child.geometry.clone());
     }
@@ -283,6 +337,7 @@ async fn make(
         name: given.name.clone(),
         child: Ok(child),
         in_sync: true,
+        promoted: false,
         known: 0,
         copy: 0,
     };

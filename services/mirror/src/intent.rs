@@ -143,6 +143,8 @@ impl Mirror {
             return Ok(());
         }
         self.on_every_leg(async |child| self.cx.flush(child).await).await?;
+        // The bitmap is about to forget what an older copy of a leg lacks.
+        self.move_on().await?;
         if keep_only_idle(&mut idle) {
             {
                 let regions = &mut *self.regions.borrow_mut();

@@ -75,7 +75,10 @@ impl Function for Mirror {
             (_, Some(outcome)) => self.conclude(call, outcome).await,
             // A discard may leave anything behind, and not the same on every leg.
             (Op::Discard, None) if !self.geometry.unmaps => Ok(Reply::Done(Status::Ok)),
-            (op, None) if op.writes() => self.write(call).await,
+            (op, None) if op.writes() => self.write(call).await.inspect_err(|status| {
+                self.trouble.set(*status);
+                self.report();
+            }),
             (Op::Flush, None) => self.record().await.map(|()| Reply::Route(self.live_legs(0))),
             (_, None) => self.record().await.map(|()| {
                 let source = Legs::one(self.members.borrow().source(), DATA_OFFSET);
@@ -96,11 +99,14 @@ impl Function for Mirror {
         anyhow::ensure!(method == "force", "it has no command {method}");
         anyhow::ensure!(!self.geometry.read_only, "it is read-only");
         let leg = params["leg"].as_str().context("no leg is named")?;
-        self.members.borrow_mut().make_source(leg)?;
+        self.members.borrow().find_in_sync(leg)?;
+        self.set_intent(self.layout.all()).await?;
+        // All at once, or a resync could begin from the old source.
+        let slot = self.members.borrow().find_in_sync(leg)?;
+        self.members.borrow_mut().trust_only(slot);
+        self.mark_unsynced(self.layout.all());
         drop(self.cx.revoke(self.layout.all()));
         self.record().await?;
-        self.set_intent(self.layout.all()).await?;
-        self.mark_unsynced(self.layout.all());
         Ok(Value::Null)
     }
 
@@ -189,7 +195,7 @@ impl Mirror {
         let members = self.members.borrow();
         let left = self.regions.borrow().unsynced.count_ones(..);
         let (health, detail) = match (self.trouble.get(), members.absences()) {
-            (Status::NoSpace, _) => (Health::Full, "a leg is out of space".into()),
+            (Status::NoSpace | Status::Full, _) => (Health::Full, "a leg is out of space".into()),
             (Status::Ok, Some(absences)) => (Health::Degraded, absences),
             (Status::Ok, None) if left == 0 && !members.is_catching_up() => {
                 (Health::Ok, String::new())

@@ -17,6 +17,9 @@ pub struct Member {
     /// Or why it is out.
     pub child: Result<u8, String>,
     pub in_sync: bool,
+    /// It has caught up. It counts as in sync only once every header says so: until then, a
+    /// leg that it outvoted could still be started alone.
+    pub promoted: bool,
     /// The newest generation that is durable on it.
     pub known: u64,
     /// The copy of its header that is sure to hold that.
@@ -78,16 +81,24 @@ impl Members {
         out.reduce(|all, next| format!("{all}; {next}"))
     }
 
-    pub fn make_source(&mut self, name: &str) -> anyhow::Result<()> {
+    /// The slot of a leg that may be forced while the mirror is in use.
+    pub fn find_in_sync(&self, name: &str) -> anyhow::Result<usize> {
         let slot = self.list.iter().position(|member| member.name == name);
         let slot = slot.with_context(|| format!("it has no leg {name}"))?;
         ensure!(
             self.list[slot].in_sync,
-            "leg {name} lacks writes that its users have seen; stop the stack to go back to it"
+            "leg {name} lacks writes that the mirror's users have seen"
         );
+        Ok(slot)
+    }
+
+    /// Leaves one leg as the only one in sync.
+    pub fn trust_only(&mut self, slot: usize) {
+        for (other, member) in self.list.iter_mut().enumerate() {
+            (member.in_sync, member.promoted) = (other == slot, false);
+        }
         self.source = slot;
         self.changes += 1;
-        Ok(())
     }
 }
 
@@ -99,15 +110,16 @@ impl Mirror {
         let mut members = self.members.borrow_mut();
         let live = results.filter(|(child, _)| members.live().any(|live| live == *child));
         let (done, failed): (Vec<_>, Vec<_>) = live.partition(|(_, status)| *status == Status::Ok);
-        let full = failed.iter().any(|(_, status)| *status == Status::NoSpace);
+        let full = failed.iter().map(|(_, status)| *status).find(|status| status.is_out_of_space());
         let Some(good) = members.in_sync().find(|child| done.iter().any(|(did, _)| did == child))
         else {
-            return Err(if full { Status::NoSpace } else { Status::Io });
+            return Err(full.unwrap_or(Status::Io));
         };
         let before = members.changes;
-        for (child, status) in failed.into_iter().filter(|(_, status)| *status != Status::NoSpace) {
+        for (child, status) in failed.into_iter().filter(|(_, status)| !status.is_out_of_space()) {
             for member in members.list.iter_mut().filter(|member| member.child == Ok(child)) {
-                (member.child, member.in_sync) = (Err(status.to_string()), false);
+                (member.child, member.in_sync, member.promoted) =
+                    (Err(status.to_string()), false, false);
             }
             members.changes += 1;
         }
@@ -123,7 +135,7 @@ impl Mirror {
             drop(self.cx.revoke(self.layout.all()));
             self.report();
         }
-        if full { Err(Status::NoSpace) } else { Ok(()) }
+        full.map_or(Ok(()), Err)
     }
 
     /// Does `operation` on every live leg at once, and weighs the results.
@@ -149,17 +161,31 @@ impl Mirror {
         Ok(())
     }
 
-    /// Before the first write, makes every leg's header say that the others have moved on. An
-    /// old copy of a leg is then known for what it is. That takes two rounds, as each header
-    /// tells of the round before.
+    /// Makes every leg's header say that the others have moved on, so that a copy of a leg from
+    /// before now is known for what it is. That takes two rounds, as each header tells of the
+    /// round before.
+    pub(crate) async fn move_on(&self) -> Result<(), Status> {
+        let _held = self.metadata.take().await;
+        self.two_rounds().await
+    }
+
+    /// Does that once, before this process's first write.
     pub(crate) async fn announce_writes(&self) -> Result<(), Status> {
         if !self.members.borrow().announced {
-            for _ in 0..2 {
-                self.members.borrow_mut().changes += 1;
-                self.record().await?;
+            let _held = self.metadata.take().await;
+            if !self.members.borrow().announced {
+                self.two_rounds().await?;
             }
-            self.members.borrow_mut().announced = true;
         }
+        Ok(())
+    }
+
+    async fn two_rounds(&self) -> Result<(), Status> {
+        for _ in 0..2 {
+            self.members.borrow_mut().generation += 1;
+            self.write_headers().await?;
+        }
+        self.members.borrow_mut().announced = true;
         Ok(())
     }
 
@@ -201,7 +227,7 @@ impl Mirror {
         for (slot, member) in header.slots.iter_mut().zip(&members.list) {
             *slot = Slot {
                 leg: member.uuid,
-                in_sync: u64::from(member.in_sync).into(),
+                in_sync: u64::from(member.in_sync || member.promoted).into(),
                 known: member.known.into(),
             };
         }

@@ -137,10 +137,13 @@ impl Mirror {
         }
         if caught_up() {
             let mut members = self.members.borrow_mut();
-            members.list.iter_mut().for_each(|member| member.in_sync = member.child.is_ok());
+            members.list.iter_mut().for_each(|member| member.promoted = member.child.is_ok());
             members.changes += 1;
         }
         self.record().await?;
+        for member in &mut self.members.borrow_mut().list {
+            member.in_sync |= std::mem::take(&mut member.promoted);
+        }
         self.report();
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
-use vblk_function::{Extent, join_all};
+use vblk_function::join_all;
 
 use crate::Snap;
 use crate::format::{MAX_VOLUMES, Name, RECORDS_PER_BLOCK, Record, Volume};
@@ -71,14 +71,8 @@ impl Snap {
         // The instant: no write is on its way to a cluster that is about to be shared.
         self.snapshots.update(|count| count + 1);
         let concerned =
-            |volume| records.iter().any(|record| Some(record.volume.get() as usize) == volume);
-        let exports = (0..).zip(&self.exports).filter(|(_, volume)| concerned(**volume));
-        join_all(
-            exports.map(|(export, _)| {
-                self.cx.revoke_writes(Extent { export, offset: 0, len: u64::MAX })
-            }),
-        )
-        .await;
+            |volume| records.iter().any(|record| record.volume.get() as usize == volume);
+        join_all(self.revoke_writes(concerned)).await;
         let change = self.change(&records).await;
         self.snapshots.update(|count| count + 1);
         self.changed.notify();

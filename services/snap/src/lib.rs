@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vblk_function::store::{BLOCK_BYTES, Block, Uuid};
 use vblk_function::{
-    Call, Context, Function, Health, Lock, Offer, Op, Reply, Signal, Start, Status,
+    Call, Context, Extent, Function, Health, Lock, Offer, Op, Reply, Signal, Start, Status, Ticket,
 };
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -145,7 +145,7 @@ impl Snap {
                 return self.checkpoint().await;
             }
             Snag::NoSpace => return Err(Error::Full),
-            Snag::Damaged => return Err(self.damaged("its counts and maps disagree")),
+            Snag::Damaged => return Err(self.damaged()),
         };
         let (mut block, generation) =
             (Box::new(Block::new_zeroed()), self.metadata.borrow().generation);
@@ -157,7 +157,11 @@ impl Snap {
             _ if metadata.generation != generation => Ok(()),
             Ok(()) if metadata.cache.admit(pointer, magic, block) => Ok(()),
             Ok(()) | Err(Status::Invalid) => {
-                Err(self.damaged(&format!("the block at byte {offset} is bad")))
+                metadata.cache.condemn(pointer);
+                self.damaged();
+                ::log::warn!("the block of metadata at byte {offset} is bad");
+                // The operation may be able to go round it.
+                Ok(())
             }
             Err(status) => Err(status.into()),
         }
@@ -177,8 +181,16 @@ impl Snap {
         }
     }
 
-    fn damaged(&self, detail: &str) -> Error {
-        self.set_health(Health::Degraded, format!("its metadata is damaged: {detail}"));
+    /// Revokes the write leases of whole volumes, at once.
+    fn revoke_writes(&self, concerned: impl Fn(usize) -> bool) -> Vec<Ticket> {
+        let exports = (0..).zip(&self.exports).filter(|(_, volume)| volume.is_some_and(&concerned));
+        exports
+            .map(|(export, _)| self.cx.revoke_writes(Extent { export, offset: 0, len: u64::MAX }))
+            .collect()
+    }
+
+    fn damaged(&self) -> Error {
+        self.set_health(Health::Degraded, "some of its metadata is damaged".into());
         Error::Damaged
     }
 

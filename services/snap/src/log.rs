@@ -20,7 +20,7 @@ use crate::format::{HEADER_MAGIC, LOG_MAGIC, LogBlock, RECORDS_PER_BLOCK, Record
 use crate::{Error, Snap};
 
 /// Bounds the memory that changes take, and the time that replaying them does.
-const MAX_DIRTY: usize = 2048;
+pub const MAX_DIRTY: usize = 2048;
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -51,26 +51,27 @@ impl Log {
 
 impl Snap {
     /// Returns the records that count, from the log that a predecessor left.
-    pub(crate) async fn read_log(&self) -> Result<Vec<Record>, Status> {
-        let generation = self.metadata.borrow().generation;
+    pub(crate) async fn read_log(&self) -> Result<Vec<Record>, Error> {
+        let (generation, boot) = (self.metadata.borrow().generation, self.log.borrow().boot);
         let (mut blocks, mut batch) = (Vec::<LogBlock>::new(), vec![Block::new_zeroed(); 32]);
+        let (mut committed, mut certain) = (0, 0);
         for first in (0..self.layout.log_blocks).step_by(batch.len()) {
             batch.truncate((self.layout.log_blocks - first).try_into().unwrap_or(usize::MAX));
             self.cx.read(0, self.layout.log_offset(first), batch.as_mut_bytes()).await?;
-            let sound = |(block, position): &(&Block, u64)| {
-                block.generation == generation && block.is(LOG_MAGIC, self.uuid, *position)
-            };
-            blocks
-                .extend(batch.iter().zip(first..).take_while(sound).map(|(block, _)| block.body()));
-            if (blocks.len() as u64) < first + batch.len() as u64 {
-                break;
+            for (block, position) in batch.iter().zip(first..) {
+                if block.generation == generation && block.is(LOG_MAGIC, self.uuid, position) {
+                    let body: LogBlock = block.body();
+                    committed = committed.max(body.committed.get() as usize);
+                    certain = if body.boot == boot { position } else { certain };
+                    blocks.extend((blocks.len() as u64 == position).then_some(body));
+                }
             }
         }
-        let committed =
-            blocks.iter().map(|block| block.committed.get() as usize).max().unwrap_or(0);
-        let mut log = self.log.borrow_mut();
-        let boot = log.boot;
-        let mut records = Vec::new();
+        // A power cut explains a gap only among blocks that were not committed.
+        if blocks.len() < committed || (blocks.len() as u64) < certain {
+            return Err(Error::Damaged);
+        }
+        let (mut log, mut records) = (self.log.borrow_mut(), Vec::new());
         for (position, block) in
             blocks.iter().enumerate().take_while(|(at, it)| *at < committed || it.boot == boot)
         {
@@ -182,6 +183,7 @@ impl Snap {
                 format!("writing its metadata failed ({status}), so it serves only reads"),
             );
             self.broken.set(true);
+            self.revoke_writes(|_| true);
         }
         let mut log = self.log.borrow_mut();
         (log.writing, log.frozen) = (false, false);
@@ -195,7 +197,7 @@ impl Snap {
         mut write: impl AsyncFnMut() -> Result<(), Status>,
     ) -> Result<(), Status> {
         let mut result = write().await;
-        while result == Err(Status::NoSpace) {
+        while result.is_err_and(Status::is_out_of_space) {
             self.set_health(Health::Full, "there is no space below it for its metadata".into());
             self.cx.sleep(RETRY_WHEN_FULL).await;
             result = write().await;

@@ -10,7 +10,7 @@ use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start};
 use zerocopy::FromZeros;
 
 use crate::format::{HEADER_MAGIC, Header, Layout, Name, Record, Volume};
-use crate::log::Log;
+use crate::log::{Log, MAX_DIRTY};
 use crate::metadata::{Metadata, Need, Snag};
 use crate::{Error, Settings, Snap};
 
@@ -39,7 +39,11 @@ pub async fn open(
     if let Some(wanted) =
         settings.cluster_size.filter(|size| u64::from(*size) != layout.cluster_size)
     {
-        bail!("cluster_size = {wanted}, but the pool was made with {}", layout.cluster_size);
+        bail!(
+            "cluster_size = {}K, but the pool was made with {}K",
+            wanted >> 10,
+            layout.cluster_size >> 10
+        );
     }
     let mut log = Log::default();
     (log.boot, log.header_copy) = (start.boot, header_copy);
@@ -73,8 +77,8 @@ pub async fn open(
     snap.exports = start.exports.iter().map(|name| metadata.find_volume(name)).collect();
     let geometry = |(name, number): (&String, &Option<usize>)| {
         let number = number.ok_or_else(|| match name.contains('@') {
-            true => format!("pool {} has no snapshot {name}", start.name),
-            false => format!("pool {} has no volume {name}", start.name),
+            true => format!("pool {:?} has no snapshot {name}", start.name),
+            false => format!("pool {:?} has no volume {name}", start.name),
         })?;
         let volume = &metadata.volumes[number];
         Ok(Geometry {
@@ -133,6 +137,8 @@ impl Snap {
                 .apply(std::slice::from_ref(record), true)
             {
                 Err(Snag::NoSpace) => Err(Snag::Damaged),
+                // No log of ours changes this much.
+                _ if metadata.cache.dirty().len() > 4 * MAX_DIRTY => Err(Snag::Damaged),
                 result => result,
             };
             match self.persist(apply).await {

@@ -180,6 +180,7 @@ impl Snap {
         logged
     }
 
+    /// `Ok` means that there may be space after all.
     async fn wait_for_space(&self) -> Result<(), Error> {
         let has_room = || {
             let metadata = self.metadata.borrow();
@@ -191,12 +192,9 @@ impl Snap {
             let writes = if self.fail_when_full { "fail" } else { "wait" };
             self.set_health(
                 Health::Full,
-                format!("pool {} is full: writes that need space {writes}", self.name),
+                format!("pool {:?} is full: writes that need space {writes}", self.name),
             );
-            if self.fail_when_full {
-                return Err(Error::Full);
-            }
-            self.changed.until(|| has_room() || self.broken.get()).await;
+            return Err(if self.fail_when_full { Error::Full } else { Status::Full.into() });
         }
         Ok(())
     }
@@ -233,6 +231,7 @@ impl Snap {
             self.logged(change).await?;
             if self.metadata.borrow().has_released() {
                 self.cx.recover_from(Health::Full);
+                self.cx.announce_room();
             }
             index = end;
         }

@@ -2,9 +2,11 @@
 //!
 //! Each connection has a thread, so a client that stalls holds up nobody else.
 
+use std::fs::Permissions;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender, SyncSender};
 use std::time::{Duration, SystemTime};
@@ -15,6 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use vblk_config::Config;
 
+use crate::socket_file::SocketFile;
 use crate::supervisor::{Ask, Event};
 
 const MAX_LINE: u64 = 1 << 20;
@@ -46,23 +49,6 @@ impl std::fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
-
-/// A socket's name, which is removed when this is dropped.
-pub(crate) struct SocketFile(PathBuf);
-
-impl SocketFile {
-    /// Replaces whatever has that name.
-    pub fn bind(path: &Path) -> io::Result<(UnixListener, Self)> {
-        let _ = std::fs::remove_file(path);
-        Ok((UnixListener::bind(path)?, Self(path.to_owned())))
-    }
-}
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
-    }
-}
 
 /// Calls a method of a running stack. Returns `None` if there is none.
 pub fn call(socket: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
@@ -96,8 +82,8 @@ pub fn find(config: &Config, name: &str, kind: &str) -> Result<usize, Error> {
 
 pub(crate) fn listen(config: Arc<Config>, events: SyncSender<Event>) -> anyhow::Result<SocketFile> {
     let path = config.control_socket();
-    let bound = vblk_os::process::privately(|| SocketFile::bind(&path));
-    let (listener, file) = bound.with_context(|| format!("cannot listen on {}", path.display()))?;
+    let (listener, file) = vblk_os::process::privately(|| SocketFile::bind(&path))?;
+    std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
     let server = Arc::new(Server { config, events });
     std::thread::spawn(move || {
         for stream in listener.incoming() {

@@ -2,7 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+pub mod console;
 pub mod control;
 mod protocol;
+mod socket_file;
 pub mod supervisor;
 pub mod worker;

@@ -70,6 +70,10 @@ impl Files for HostFiles {
         self.0.submit(file, token, op, range, data)
     }
 
+    fn is_whole(&mut self, file: u32) -> bool {
+        self.0.is_whole(file)
+    }
+
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
         self.0.first_hole(file, range)
     }
@@ -199,6 +203,10 @@ impl Worker {
         worked |= !finished.is_empty();
         finished.drain(..).for_each(|(token, result)| router.file_finished(token, result));
         worked |= router.files.0.has_unsent();
+        router.abandon_stalled(|client| {
+            let front = self.fronts.get(client.id as usize).and_then(Option::as_ref);
+            front.is_none_or(|front| front.front_end.is_abandoned(client.token))
+        });
         self.publish_to_functions();
 
         for Completion { client, status, holes } in self.core.router.completions.drain(..) {

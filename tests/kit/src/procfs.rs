@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 use rustix::mount::{MountFlags, mount};
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::contains;
@@ -40,6 +41,11 @@ struct Mapping {
 impl Proc {
     pub fn path(self, entry: &str) -> PathBuf {
         format!("/proc/{}/{entry}", self.0).into()
+    }
+
+    pub fn kill(self) {
+        let pid = Pid::from_raw(self.0.try_into().unwrap()).unwrap();
+        kill_process(pid, Signal::KILL).unwrap();
     }
 
     fn text(self, entry: &str) -> Option<String> {

@@ -4,7 +4,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -17,9 +17,18 @@ pub struct Locked {
     pub size: u64,
 }
 
-/// Fails with `WouldBlock` if another program, or a dead router's I/O, still holds it.
-pub fn open(path: &Path, writes: bool) -> io::Result<Locked> {
-    let kind = path.metadata()?.file_type();
+/// One particular file, whatever becomes of its name. It holds no lock.
+pub struct Pinned(OwnedFd);
+
+pub fn pin(path: &Path) -> io::Result<Pinned> {
+    Ok(Pinned(fs::open(path, OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty())?))
+}
+
+/// Fails with `WouldBlock` if another program, or a dead router's I/O, still holds it. A reader
+/// minds other readers only if it asks to be `alone`.
+pub fn open(file: &Pinned, writes: bool, alone: bool) -> io::Result<Locked> {
+    let path = format!("/proc/self/fd/{}", file.0.as_raw_fd());
+    let kind = std::fs::metadata(&path)?.file_type();
     if !kind.is_file() && !kind.is_block_device() {
         return Err(io::Error::other("it is neither a regular file nor a block device"));
     }
@@ -30,6 +39,9 @@ pub fn open(path: &Path, writes: bool) -> io::Result<Locked> {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(Errno::AGAIN.into()),
         other => other,
     }?;
+    if alone {
+        fs::flock(&file, FlockOperation::NonBlockingLockExclusive)?;
+    }
     lock(&file, writes)?;
     let size = file.seek(SeekFrom::End(0))?;
     Ok(Locked { file, size })

@@ -23,11 +23,14 @@ use crate::Slice;
 const DEPTH: u32 = 256;
 const MAX_FILES: u32 = 1024;
 const IORING_REGISTER_FILES_UPDATE: u8 = 6;
+/// Plain calls for more than this are spread over turns, so that others get theirs.
+const AT_ONCE: u64 = 1 << 20;
 /// Finding the next hole can mean scanning the rest of the file, so small ranges go without.
 const WORTH_A_SCAN: u64 = 1 << 20;
 
 struct Open {
     handle: OwnedFd,
+    size: u64,
     in_ring: bool,
     /// The last run of data that a scan found. If stale, a hole goes unreported, which is safe.
     data: Range<u64>,
@@ -47,6 +50,8 @@ pub struct FileIo {
     free: Vec<usize>,
     /// Jobs whose next call is not in the ring yet.
     waiting: VecDeque<usize>,
+    /// Jobs for plain calls.
+    slow: VecDeque<usize>,
     in_ring: u32,
     plain: Transfer,
     zeros: Slice,
@@ -81,6 +86,7 @@ impl FileIo {
             jobs: Vec::new(),
             free: Vec::new(),
             waiting: VecDeque::new(),
+            slow: VecDeque::new(),
             in_ring: 0,
             plain: Transfer::default(),
             zeros: Slice::anonymous(1 << 20)?,
@@ -103,7 +109,8 @@ impl FileIo {
             !in_memory
                 && ring.submitter().register_files_update(number, &[handle.as_raw_fd()]).is_ok()
         });
-        self.files.push(Open { handle, in_ring, data: 0..0 });
+        let size = fs::seek(&handle, SeekFrom::End(0))?;
+        self.files.push(Open { handle, size, in_ring, data: 0..0 });
         Ok(number)
     }
 
@@ -120,12 +127,11 @@ impl FileIo {
         if !op.has_data() {
             open.data = 0..0;
         }
-        if !open.in_ring {
+        if !open.in_ring && range.end - range.start <= AT_ONCE {
             self.plain.start(op, range.start, range.end - range.start, data);
             loop {
                 let result = self.plain.call(open.handle.as_fd());
                 if let Some(result) = self.plain.advance(result, &self.zeros) {
-                    self.plain.clear();
                     return Some(result);
                 }
             }
@@ -137,18 +143,30 @@ impl FileIo {
         let job = &mut self.jobs[index];
         (job.file, job.token) = (file, token);
         job.transfer.start(op, range.start, range.end - range.start, data);
-        self.waiting.push_back(index);
+        if open.in_ring { &mut self.waiting } else { &mut self.slow }.push_back(index);
         None
     }
 
     /// Whether [`Self::poll`] has something to hand to the kernel.
     pub fn has_unsent(&mut self) -> bool {
-        (!self.waiting.is_empty() && self.in_ring < DEPTH)
+        !self.slow.is_empty()
+            || (!self.waiting.is_empty() && self.in_ring < DEPTH)
             || self.ring.as_mut().is_some_and(|ring| !ring.submission().is_empty())
     }
 
     /// Hands the kernel what was submitted, in one call, and reports what has finished.
     pub fn poll(&mut self, mut finished: impl FnMut(u32, io::Result<()>)) {
+        if let Some(index) = self.slow.pop_front() {
+            let job = &mut self.jobs[index];
+            let result = job.transfer.call(self.files[job.file as usize].handle.as_fd());
+            match job.transfer.advance(result, &self.zeros) {
+                None => self.slow.push_back(index),
+                Some(result) => {
+                    self.free.push(index);
+                    finished(job.token, result);
+                }
+            }
+        }
         let Some(ring) = self.ring.as_mut().filter(|_| self.free.len() < self.jobs.len()) else {
             return;
         };
@@ -178,12 +196,17 @@ impl FileIo {
             match job.transfer.advance(result, &self.zeros) {
                 None => self.waiting.push_back(index),
                 Some(result) => {
-                    job.transfer.clear();
                     self.free.push(index);
                     finished(job.token, result);
                 }
             }
         }
+    }
+
+    /// Whether the file is still as long as when it was added.
+    pub fn is_whole(&self, file: u32) -> bool {
+        let open = &self.files[file as usize];
+        fs::seek(&open.handle, SeekFrom::End(0)).is_ok_and(|size| size >= open.size)
     }
 
     /// The first hole in `range`, if one can be found cheaply. A block device has none.

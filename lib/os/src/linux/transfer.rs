@@ -54,8 +54,7 @@ impl Transfer {
         self.use_buffers(data);
     }
 
-    /// Lets go of the request's memory.
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.slices.clear();
         self.vectors.clear();
         self.done = 0;
@@ -117,8 +116,13 @@ impl Transfer {
         }
     }
 
-    /// Takes the result of a system call. Returns the request's, or `None` if it takes another.
+    /// Takes the result of a system call. Returns the request's, having let go of its memory,
+    /// or `None` if it takes another call.
     pub fn advance(&mut self, result: io::Result<usize>, zeros: &Slice) -> Option<io::Result<()>> {
+        self.step(result, zeros).inspect(|_| self.clear())
+    }
+
+    fn step(&mut self, result: io::Result<usize>, zeros: &Slice) -> Option<io::Result<()>> {
         let errno = result.as_ref().err().and_then(io::Error::raw_os_error);
         let unsupported = matches!(errno, Some(libc::EOPNOTSUPP | libc::EINVAL | libc::ENODEV));
         match (self.step, result) {

@@ -2,7 +2,7 @@
 //! the next checkpoint will write.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use vblk_function::store::{BLOCK_BYTES, Block, Uuid, WORDS};
 use zerocopy::little_endian::U64;
@@ -24,12 +24,19 @@ pub struct Cache {
     uuid: Uuid,
     clean: BTreeMap<Pointer, Clean>,
     dirty: BTreeMap<Pointer, Box<Block>>,
+    bad: BTreeSet<Pointer>,
     hand: Pointer,
 }
 
 impl Cache {
     pub fn new(uuid: Uuid) -> Self {
-        Self { uuid, clean: BTreeMap::new(), dirty: BTreeMap::new(), hand: Pointer::default() }
+        Self {
+            uuid,
+            clean: BTreeMap::new(),
+            dirty: BTreeMap::new(),
+            bad: BTreeSet::new(),
+            hand: Pointer::default(),
+        }
     }
 
     /// Blocks are evicted only by [`Self::admit`] and [`Self::mark_clean`], so what an operation
@@ -37,6 +44,7 @@ impl Cache {
     pub fn get(&self, pointer: Pointer, magic: [u8; 8]) -> Result<&Words, Snag> {
         let block = match self.dirty.get(&pointer) {
             Some(block) => block,
+            None if self.bad.contains(&pointer) => return Err(Snag::Damaged),
             None => {
                 let clean = self.clean.get(&pointer).ok_or(Snag::Miss(pointer, magic))?;
                 clean.used.set(true);
@@ -55,6 +63,14 @@ impl Cache {
             self.evict();
         }
         right
+    }
+
+    /// Makes a block that is not what it should be count as damaged, and no longer as missing.
+    pub fn condemn(&mut self, pointer: Pointer) {
+        if self.bad.len() == CAPACITY {
+            self.bad.clear();
+        }
+        self.bad.insert(pointer);
     }
 
     fn evict(&mut self) {

@@ -140,7 +140,13 @@ impl Metadata {
                 let (start, end) =
                     (first(FANOUT.pow(level)), first(FANOUT.pow(level)) + FANOUT.pow(level));
                 let usable = self.layout.usable_below(end) - self.layout.usable_below(start);
-                if used(self.space_word(self.cursor, level)?) >= usable {
+                let full = match self.space_word(self.cursor, level) {
+                    Ok(entry) if used(entry) >= usable => Ok(true),
+                    Ok(_) => self.space_word(self.cursor, level - 1).map(|_| false),
+                    Err(snag) => Err(snag),
+                };
+                // What lies under a damaged block is taken to be in use.
+                if full == Err(Snag::Damaged) || full? {
                     self.cursor = end;
                     continue 'search;
                 }

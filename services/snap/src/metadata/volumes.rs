@@ -141,6 +141,9 @@ impl Metadata {
     }
 
     /// The longest run around `index` that one node describes.
+    ///
+    /// A count of one proves a cluster exclusive only because its other holders are snapshots,
+    /// which never let go. Once they can, it must count as shared until that is committed.
     pub fn run(&self, volume: usize, index: u64, to_write: bool) -> Result<Run, Snag> {
         let (volume, mut exclusive) = (&self.volumes[volume], to_write);
         let found = self.descend(volume.tree(), index, |node| {

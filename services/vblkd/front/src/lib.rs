@@ -73,6 +73,10 @@ pub trait FrontEnd {
     /// `holes` answers [`Op::Holes`]: sorted, merged ranges of the disk that read as zeros.
     fn complete(&mut self, token: u64, status: Status, holes: &[Range<u64>]);
 
+    /// Whether a request that waits for space should be failed, because its client has left or
+    /// is waiting for its queue to drain.
+    fn is_abandoned(&self, token: u64) -> bool;
+
     /// Tells clients of this turn's completions.
     fn publish(&mut self, port: &mut dyn Port);
 

@@ -24,16 +24,23 @@ pub trait Files {
         data: impl Iterator<Item = Slice>,
     ) -> Option<io::Result<()>>;
 
+    /// Whether the file is still as long as it was.
+    fn is_whole(&mut self, file: u32) -> bool;
+
     /// The first part of `range` that is known to be a hole.
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>>;
 }
+
+/// Overwrites succeed on a full file system too, so one success proves nothing.
+const WRITES_TO_RECOVER: u32 = 256;
 
 #[derive(Default)]
 pub(crate) struct File {
     number: u32,
     /// The low address bits that a buffer must not have.
     misaligned: usize,
-    full: bool,
+    /// While it counts as full: how many more writes must succeed for that to end.
+    full: u32,
     /// One flush runs at a time, because the kernel tells only one of them of an error. These
     /// are the requests that it answers, and those that came too late for it.
     flushing: Vec<Id>,
@@ -48,6 +55,11 @@ impl File {
                 .slices(&request.data, request.extent.len)
                 .all(|slice| (slice.as_ptr().addr() | slice.len()) & self.misaligned == 0)
     }
+}
+
+/// Samples one word of each sector.
+fn has_zeros(slice: &Slice) -> bool {
+    (0..slice.len()).step_by(512).any(|at| slice.len() - at < 8 || slice.load::<u64>(at) == 0)
 }
 
 impl<F: Files> Router<F> {
@@ -76,6 +88,9 @@ impl<F: Files> Router<F> {
             Op::Flush => {
                 file.next_flush.push(id);
                 self.start_flush(request.node);
+            }
+            _ if op.is_query() && !self.files.is_whole(file.number) => {
+                self.take_result(id, Err(ErrorKind::UnexpectedEof.into()));
             }
             Op::IsBlank | Op::IsZero => {
                 let empty = self.files.first_hole(file.number, range.clone()) == Some(range);
@@ -121,20 +136,30 @@ impl<F: Files> Router<F> {
         }
     }
 
-    fn take_result(&mut self, id: Id, result: io::Result<()>) {
+    fn take_result(&mut self, id: Id, mut result: io::Result<()>) {
         let request = &self.requests[id as usize];
         let (index, op) = (request.node, request.op);
         let node = &mut self.nodes[index];
         let Some(file) = &mut node.file else { return };
+        let bounce = request.buffer_in(&node.lower).filter(|_| op == Op::Read && result.is_ok());
+        if let Some(bounce) = bounce {
+            self.lists.scatter(&request.data, &bounce);
+        }
+        // A write past the end of a file that was cut short leaves a hole where the data was.
+        let may_be_hole = op == Op::Read
+            && self.lists.slices(&request.data, request.extent.len).any(|it| has_zeros(&it));
+        if result.is_ok() && (op == Op::Flush || may_be_hole) && !self.files.is_whole(file.number) {
+            result = Err(ErrorKind::UnexpectedEof.into());
+        }
         let status = match &result {
             Ok(()) => Status::Ok,
             Err(_) if node.state == State::Failed => Status::Io,
             Err(error) if op == Op::Flush || error.kind() == ErrorKind::UnexpectedEof => {
                 // A later flush would succeed, and a later write would grow the file again;
                 // either would hide that data is gone.
-                let reason = match op {
-                    Op::Flush => format!("a flush failed, so writes may be lost: {error}"),
-                    _ => "the file has been cut short".into(),
+                let reason = match error.kind() {
+                    ErrorKind::UnexpectedEof => "the file has been cut short".into(),
+                    _ => format!("a flush failed, so writes may be lost: {error}"),
                 };
                 node.state = State::Failed;
                 self.events.push(Event::Failed { node: index, reason });
@@ -150,20 +175,20 @@ impl<F: Files> Router<F> {
                 Status::Io
             }
         };
-        let full =
-            status == Status::NoSpace || (file.full && (op, status) != (Op::Write, Status::Ok));
-        if std::mem::replace(&mut file.full, full) != full {
-            self.events.push(Event::Full { node: index, full });
+        let was_full = file.full > 0;
+        file.full = match (op, status) {
+            (_, Status::NoSpace) => WRITES_TO_RECOVER,
+            (Op::Write, Status::Ok) => file.full.saturating_sub(1),
+            _ => file.full,
+        };
+        if was_full != (file.full > 0) {
+            self.events.push(Event::Full { node: index, full: !was_full });
         }
         if op == Op::Flush {
             self.ended.extend(file.flushing.drain(..).map(|id| (id, status)));
             return self.start_flush(index);
         }
-        if (op, status) == (Op::Read, Status::Ok)
-            && let Some(bounce) = request.buffer_in(&node.lower)
-        {
-            self.lists.scatter(&request.data, &bounce);
-        }
+
         self.end(id, status);
     }
 }

@@ -18,12 +18,17 @@ use crate::{Client, Completion, Edge, Files, Id, Router, Submission};
 
 /// How many pieces of one request are in flight at once.
 const WINDOW: u8 = 16;
+/// With more requests than this the window is one piece, so that windows within windows cannot
+/// multiply what clients have in flight.
+const CROWDED: usize = 2048;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Parent {
     Client {
         client: Client,
         then_flush: bool,
+        /// The epoch of `Stalled` in which it last set out.
+        epoch: u64,
     },
     /// A function's own request.
     Function {
@@ -79,6 +84,13 @@ impl Request {
         }
     }
 
+    /// Readies a client's request for another try. Returns whether that would be in a new epoch.
+    pub fn start_over(&mut self, now: u64) -> bool {
+        (self.cursor, self.status) = (0, Status::Ok);
+        let Parent::Client { epoch, .. } = &mut self.parent else { return false };
+        std::mem::replace(epoch, now) != now
+    }
+
     /// Its buffer in one of its node's pools.
     pub fn buffer_in(&self, pool: &Option<Slice>) -> Option<Slice> {
         pool.as_ref()?.get(self.buffer?.offset as usize, self.extent.len.try_into().ok()?)
@@ -105,7 +117,11 @@ impl<F: Files> Router<F> {
         let Submission { client, op, offset, len, write_through, volatile } = submission;
         let given: u64 = buffers.iter().map(|slice| slice.len() as u64).sum();
         let data = self.lists.adopt(self.next_id(), buffers, volatile);
-        let parent = Parent::Client { client, then_flush: write_through && op.writes() };
+        let parent = Parent::Client {
+            client,
+            then_flush: write_through && op.writes(),
+            epoch: self.stalled.epoch,
+        };
         let fits = given == if op.has_data() { len } else { 0 };
         self.cross(fits.then_some(edge).ok_or(Status::Invalid), parent, op, offset, len, data);
     }
@@ -182,9 +198,10 @@ impl<F: Files> Router<F> {
     fn split(&mut self, id: Id) {
         loop {
             let piece = self.next_id();
+            let window = if self.requests.len() < CROWDED { WINDOW } else { 1 };
             let request = &mut self.requests[id as usize];
             let Request { op, extent, cursor, status, pending, .. } = *request;
-            if cursor == extent.len || status != Status::Ok || pending == WINDOW {
+            if cursor == extent.len || status != Status::Ok || pending >= window {
                 if pending == 0 {
                     self.end(id, status);
                 }
@@ -346,15 +363,21 @@ impl<F: Files> Router<F> {
     pub(crate) fn settle(&mut self) {
         while let Some((id, status)) = self.ended.pop_front() {
             self.release_buffer(id);
+            if status == Status::Full
+                && matches!(self.requests[id as usize].parent, Parent::Client { .. })
+            {
+                self.stall(id);
+                continue;
+            }
             let Request { parent, node, op, extent, .. } = self.requests.remove(id as usize);
             let status =
                 if status == Status::HasData && !op.is_query() { Status::Io } else { status };
             match parent {
-                Parent::Client { client, then_flush } => {
+                Parent::Client { client, then_flush, epoch } => {
                     let holes = self.lists.close(id, extent.offset);
                     if then_flush && status == Status::Ok {
                         // The table hands out the slot that was freed last: this one.
-                        let parent = Parent::Client { client, then_flush: false };
+                        let parent = Parent::Client { client, then_flush: false, epoch };
                         let extent = Extent { offset: 0, len: 0, ..extent };
                         self.requests.insert(Request::new(
                             parent,

@@ -19,8 +19,9 @@ use crate::node::{Node, State};
 use crate::pool::Pool;
 use crate::{Edge, Event, Files, Id, Router};
 
-/// How many of a function's messages are taken before others get a turn.
-const BATCH: usize = 64;
+/// How many of a function's messages are taken in a turn. Small, so that a client refills its
+/// queue, and the function works on that, while we are busy with the rest.
+const BATCH: usize = 8;
 
 /// What a function shares with the router, and what it may reach.
 pub struct Attachment {
@@ -40,8 +41,7 @@ pub(crate) struct Peer {
     /// What the ring had no room for.
     backlog: VecDeque<ToFunction>,
     own: Slice,
-    /// Own requests and revokes whose end is not in the ring yet. The limit on this bounds the
-    /// backlog of a function that never reads.
+    /// Own requests and revokes whose end is not in the ring yet.
     owed: usize,
 }
 
@@ -115,6 +115,8 @@ impl<F: Files> Router<F> {
         for id in std::mem::take(&mut self.nodes[index].parked) {
             self.arrive(id);
         }
+        // A successor does not know whom its predecessor turned away.
+        self.retry_stalled();
         self.settle();
     }
 
@@ -172,6 +174,9 @@ impl<F: Files> Router<F> {
     }
 
     fn poll_function(&mut self, index: usize) -> Result<bool, Fault> {
+        if self.peer(index).backlog.len() > self.requests.len() + MAX_OWN {
+            return Err(Fault("it answers calls that it has not read"));
+        }
         for taken in 0..BATCH {
             let Some(entry) = self.peer(index).channel.pop()? else { return Ok(taken > 0) };
             self.obey(index, ToRouter::decode(entry)?)?;
@@ -208,6 +213,7 @@ impl<F: Files> Router<F> {
                 node.routed.revoke(ticket, extent, writes_only);
                 self.note_progress(index);
             }
+            ToRouter::Room => self.retry_stalled(),
             ToRouter::Own(own) => {
                 let peer = self.peer(index);
                 peer.owe()?;

@@ -15,6 +15,7 @@ mod lease;
 mod node;
 mod pool;
 mod routed;
+mod stall;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -31,6 +32,7 @@ pub use pool::POOL_BYTES;
 use data::Lists;
 use flow::Request;
 use node::Node;
+use stall::Stalled;
 
 /// An index into the table of requests, and a request's tag on a ring.
 type Id = u32;
@@ -101,6 +103,7 @@ pub struct Router<F> {
     /// Requests that have ended. Their parents hear of it from `settle`, never from within the
     /// call that started them, so nothing here is re-entered.
     ended: VecDeque<(Id, Status)>,
+    stalled: Stalled,
 }
 
 impl<F: Files> Router<F> {
@@ -114,6 +117,7 @@ impl<F: Files> Router<F> {
             requests: Slab::with_capacity(1024),
             lists: Lists::default(),
             ended: VecDeque::with_capacity(1024),
+            stalled: Stalled::default(),
         }
     }
 

@@ -12,9 +12,9 @@ use vblk_os::Link;
 use vblk_os::process::{self, Spawned};
 
 use super::Event;
+use crate::console::LogLimit;
 
 const LOG_LINE_BYTES: u64 = 1024;
-const LOG_LINES: (u32, Duration) = (20, Duration::from_secs(10));
 /// A process that served for this long starts with a clean record.
 const GOOD_SERVICE: Duration = Duration::from_secs(1);
 const MAX_QUICK_DEATHS: u32 = 10;
@@ -76,20 +76,14 @@ pub fn listen<T: DeserializeOwned>(
 
 fn relay_log(pipe: PipeReader, title: &str) {
     let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
-    let (mut since, mut count) = (Instant::now(), 0);
+    let mut limit = LogLimit::default();
     while pipe.by_ref().take(LOG_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
-        if since.elapsed() > LOG_LINES.1 {
-            (since, count) = (Instant::now(), 0);
-        }
-        count += 1;
         let text = printable(String::from_utf8_lossy(&line).trim_end());
         let parts =
             text.split_once(' ').and_then(|(level, text)| Some((level.parse().ok()?, text)));
         let (level, text) = parts.unwrap_or((log::Level::Warn, &text));
-        if count <= LOG_LINES.0 {
-            let more =
-                if count == LOG_LINES.0 { " (further lines are dropped for a while)" } else { "" };
-            log::log!(level, "{title}: {text}{more}");
+        if limit.allows() {
+            log::log!(level, "{title}: {text}");
         }
         line.clear();
     }

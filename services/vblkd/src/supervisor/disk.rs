@@ -1,12 +1,9 @@
 //! Opens a disk's sockets and hands them to the router. They stay open here, so clients find
 //! them while a router restarts.
 
-use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 
 use anyhow::{Context as _, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
@@ -15,8 +12,8 @@ use vblk_function::Geometry;
 use vblk_router::Edge;
 
 use super::{Phase, Supervisor, grant, say};
-use crate::control::SocketFile;
 use crate::protocol::{Endpoint, Order};
+use crate::socket_file::SocketFile;
 
 const IN_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
@@ -37,32 +34,16 @@ fn listen(address: &Address, endpoint: Endpoint, usage: String) -> anyhow::Resul
     let (handle, file) = match address {
         Address::Tcp(address) => (
             TcpListener::bind(address)
-                .with_context(|| format!("it cannot listen on {address}"))?
+                .with_context(|| format!("cannot listen on {address}"))?
                 .into(),
             None,
         ),
         Address::Unix(path) => {
-            let bound = check_unused(path).and_then(|()| SocketFile::bind(path));
-            let (listener, file) =
-                bound.with_context(|| format!("it cannot listen on {}", path.display()))?;
+            let (listener, file) = SocketFile::bind(path)?;
             (listener.into(), Some(file))
         }
     };
     Ok(Listener { handle, endpoint, usage, _file: file })
-}
-
-/// Only a socket that nobody listens on may be replaced.
-fn check_unused(path: &Path) -> io::Result<()> {
-    match path.symlink_metadata() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        Ok(found) if !found.file_type().is_socket() => {
-            Err(io::Error::other("something else has that name"))
-        }
-        _ if vblk_os::is_listening(path)? => {
-            Err(io::Error::other("it is in use by another program"))
-        }
-        _ => Ok(()),
-    }
 }
 
 fn listeners(name: &str, disk: &Disk) -> anyhow::Result<Vec<Listener>> {

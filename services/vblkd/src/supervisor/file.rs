@@ -50,20 +50,24 @@ impl Supervisor {
             say(&format!("made {path}, {}, sparse", format_size(size)));
             fresh = true;
         }
-        let Locked { mut file, mut size } = match file::open(&config.path, writes) {
+        // After a router's death, it is the same file that is opened again, not the same name.
+        let pinned = &mut self.nodes[node].file;
+        let (again, waits) =
+            (pinned.is_some() && making == Making::Never, now < self.router_due + LOCK_WAIT);
+        let found = pinned.take().map_or_else(|| file::pin(&config.path), Ok);
+        let opened =
+            found.and_then(|found| file::open(pinned.insert(found), writes, again && waits));
+        let Locked { mut file, mut size } = match opened {
             Ok(locked) => locked,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                ensure!(
-                    now < self.router_due + LOCK_WAIT,
-                    "{path} is in use by another program, or mounted"
-                );
+                ensure!(waits, "{path} is in use by another program, or mounted");
                 self.nodes[node].not_before = Some(now + LOCK_RETRY);
                 return Ok(());
             }
             Err(error)
                 if error.kind() == ErrorKind::NotFound && config.size.is_none() && writes =>
             {
-                bail!("{path} does not exist; with a `size` it would be made")
+                bail!("{path} does not exist (a new file needs a `size`)")
             }
             Err(error) => return Err(error).context(format!("{path} cannot be opened")),
         };

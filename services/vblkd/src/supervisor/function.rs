@@ -254,7 +254,7 @@ impl Supervisor {
     }
 
     pub(super) fn set_health(&mut self, node: usize, health: (Health, String)) {
-        if health.0 != self.nodes[node].health.0 {
+        if health.0 != self.nodes[node].health.0 && self.nodes[node].health_log.allows() {
             match health.0 {
                 Health::Ok => log::info!("{}: healthy again", self.title(node)),
                 _ => log::warn!("{}: {}: {}", self.title(node), health.0, health.1),

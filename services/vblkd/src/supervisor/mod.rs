@@ -30,12 +30,16 @@ use vblk_router::Edge;
 
 pub use status::{NodeStatus, ProcessStatus, Status};
 
+use crate::console::{LogLimit, say};
 use crate::control;
 use crate::protocol::{Notice, Order};
 use child::Deaths;
 
 /// How long one node may take to stop before the stack is ended without it.
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// `timeout` and service managers send one signal twice; an impatient user takes longer.
+const SECOND_SIGNAL: Duration = Duration::from_secs(1);
 
 /// What a run of the supervisor is for.
 #[derive(Clone, Debug)]
@@ -96,6 +100,8 @@ struct Node {
     size: Option<u64>,
     health: (Health, String),
     worker: usize,
+    health_log: LogLimit,
+    file: Option<vblk_os::file::Pinned>,
     function: function::State,
     listeners: Vec<disk::Listener>,
 }
@@ -159,6 +165,13 @@ fn lock_run_dir(config: &Config) -> anyhow::Result<File> {
     let made = process::privately(|| std::fs::create_dir_all(path)).and_then(|()| File::open(path));
     let folder =
         made.with_context(|| format!("the run directory {} cannot be made", path.display()))?;
+    // A killed supervisor's child holds it too, between its fork and its exec.
+    for _ in 0..50 {
+        if !matches!(folder.try_lock(), Err(TryLockError::WouldBlock)) {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
     match folder.try_lock() {
         Ok(()) => Ok(folder),
         Err(TryLockError::WouldBlock) => {
@@ -229,6 +242,7 @@ impl Supervisor {
     }
 
     fn run(&mut self, inbox: &Receiver<Event>) {
+        let mut first_signal = None;
         loop {
             let now = Instant::now();
             self.reconcile(now);
@@ -254,7 +268,9 @@ impl Supervisor {
                 }
                 Some(Event::Router { serial, notice }) => self.hear_router(serial, notice),
                 Some(Event::Ask(ask, answer)) => self.answer(ask, answer),
-                Some(Event::Signal) if self.stopping.is_some() => {
+                Some(Event::Signal)
+                    if first_signal.get_or_insert_with(Instant::now).elapsed() > SECOND_SIGNAL =>
+                {
                     return self
                         .errors
                         .push("ended by a second signal, perhaps before all was flushed".into());
@@ -271,12 +287,14 @@ impl Supervisor {
     }
 
     fn reconcile(&mut self, now: Instant) {
-        if self.stopping.is_none() && self.router.is_none() && now >= self.router_due {
+        if self.stopping.is_some() {
+            self.stop_nodes();
+        }
+        let waiting = self.nodes.iter().any(|node| node.phase == Phase::Waiting);
+        if waiting && self.router.is_none() && now >= self.router_due {
             self.start_router();
         }
-        if self.stopping.is_none() || self.router.is_some() {
-            self.start_nodes(now);
-        }
+        self.start_nodes(now);
         if !self.settled
             && self.nodes.iter().all(|node| !matches!(node.phase, Phase::Waiting | Phase::Starting))
         {
@@ -326,6 +344,10 @@ impl Supervisor {
         for (index, node) in config.nodes.iter().enumerate().rev() {
             if !needed[index] {
                 let next = match (&self.nodes[index].phase, &node.kind) {
+                    // It has had clients, so it must come back to be flushed.
+                    (Phase::Waiting, Kind::Disk(_)) if self.nodes[index].exports.is_some() => {
+                        Phase::Waiting
+                    }
                     (Phase::Starting | Phase::Up, Kind::Disk(disk)) => self.close_disk(index, disk),
                     (Phase::Up, Kind::Mirror(_) | Kind::Snap(_) | Kind::Crypt(_)) => {
                         self.stop_function(index)
@@ -452,10 +474,4 @@ fn grant(edge: vblk_config::Edge, geometry: Geometry) -> Edge {
     let Geometry { size, block_size, read_only, .. } = geometry;
     let export = edge.export.try_into().expect("a config has fewer nodes than that");
     Edge { node: edge.node, export, size, block_size, writable: !read_only }
-}
-
-/// Prints a result. A reader that has gone away is no reason to stop serving disks.
-fn say(line: &str) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stdout(), "{line}");
 }

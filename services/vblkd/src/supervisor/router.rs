@@ -124,10 +124,9 @@ impl Supervisor {
             }
         }
         match self.router_deaths.note() {
-            _ if self.stopping.is_some() => {
-                self.give_up(format!("the router died ({how}), perhaps before all was flushed"))
+            None => {
+                self.give_up(format!("the router keeps dying ({how}), so not all may be flushed"))
             }
-            None => self.give_up(format!("the router keeps dying ({how})")),
             Some(due) => {
                 log::warn!("the router died ({how}); starting the stack again");
                 self.router_due = due;
@@ -137,6 +136,9 @@ impl Supervisor {
 
     fn give_up(&mut self, error: String) {
         self.errors.push(error);
+        for node in self.nodes.iter_mut().filter(|node| node.phase == Phase::Waiting) {
+            node.phase = Phase::Stopped;
+        }
         self.stop();
     }
 }

@@ -33,7 +33,7 @@ pub fn outcome(status: Status) -> Result<(), Failure> {
     Err(match status {
         Status::Ok => return Ok(()),
         Status::Io | Status::HasData => Failure { errno: errno::IO, message: "I/O error" },
-        Status::NoSpace => Failure { errno: errno::NOSPC, message: "out of space" },
+        Status::NoSpace | Status::Full => Failure { errno: errno::NOSPC, message: "out of space" },
         Status::Invalid => invalid("the range is out of bounds or misaligned"),
         Status::ReadOnly => READ_ONLY,
     })

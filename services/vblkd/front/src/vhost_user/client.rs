@@ -108,6 +108,10 @@ impl Client {
     }
 
     #[inline]
+    pub fn is_stopping(&self, queue: usize) -> bool {
+        self.slots.get(queue).is_none_or(|slot| slot.stopping)
+    }
+
     pub fn has_messages(&self) -> bool {
         if self.deferred.is_some() { self.is_drained() } else { self.channel.is_ready() }
     }

@@ -139,6 +139,13 @@ impl FrontEnd for VhostUser {
         }
     }
 
+    fn is_abandoned(&self, token: u64) -> bool {
+        let pending = usize::try_from(token).ok().and_then(|at| self.device.pending.get(at));
+        pending
+            .zip(self.client.as_ref())
+            .is_none_or(|(pending, client)| client.is_stopping(pending.queue))
+    }
+
     fn publish(&mut self, _: &mut dyn Port) {
         if let Some(client) = &mut self.client {
             client.publish();

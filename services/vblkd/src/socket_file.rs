@@ -1,0 +1,37 @@
+//! The name of a Unix socket that we listen on.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, bail, ensure};
+
+/// The name is removed when this is dropped.
+pub struct SocketFile(PathBuf);
+
+impl SocketFile {
+    /// Replaces only a socket that nobody listens on.
+    pub fn bind(path: &Path) -> anyhow::Result<(UnixListener, Self)> {
+        let bind = || {
+            let folder = path.parent().unwrap_or(path);
+            ensure!(folder.is_dir(), "the folder {} does not exist", folder.display());
+            match path.symlink_metadata() {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Ok(found) if !found.file_type().is_socket() => {
+                    bail!("something else has that name")
+                }
+                _ if vblk_os::is_listening(path)? => bail!("it is in use by another program"),
+                _ => std::fs::remove_file(path)?,
+            }
+            Ok((UnixListener::bind(path)?, Self(path.to_owned())))
+        };
+        bind().with_context(|| format!("cannot listen on {}", path.display()))
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
