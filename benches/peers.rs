@@ -6,13 +6,11 @@
 //! output and progress to standard error; see `cargo bench --bench peers -- --help`.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
+use vblk_testkit::bench::{Cell, Rounds, prefill};
 use vblk_testkit::peer::{Peer, Tuning};
-use vblk_testkit::{MIB, Op, Stack, Vhost, assert_same, noise, tool};
-
-const BLOCK: usize = 4096;
+use vblk_testkit::{MIB, Stack, Vhost, tool};
 
 /// Native AIO needs no second thread on tmpfs and wins at depth 1, but older kernels refuse
 /// O_DIRECT there. At depth 32 on two cores, the thread pool wins if it is kept small.
@@ -57,64 +55,6 @@ struct Args {
 enum Side {
     Vblk,
     Qemu,
-}
-
-#[derive(Clone, Copy)]
-struct Cell {
-    write: bool,
-    depth: usize,
-}
-
-impl Cell {
-    fn parse(text: &str) -> Result<Self, String> {
-        match text.split_once('-').map(|(kind, depth)| (kind, depth.parse())) {
-            Some((kind @ ("read" | "write"), Ok(depth @ 1..=Vhost::SLOTS))) => {
-                Ok(Self { write: kind == "write", depth })
-            }
-            _ => Err(format!("expected read-DEPTH or write-DEPTH, up to {}", Vhost::SLOTS)),
-        }
-    }
-
-    /// IOPS over `seconds`, after a warm-up that lets caches fill and polling adapt.
-    fn measure(self, client: &mut Vhost, seconds: f64) -> f64 {
-        // Random data, so that neither side can take a short cut for zeros.
-        for slot in 0..self.depth {
-            fastrand::fill(&mut client.buffer(slot)[..BLOCK]);
-        }
-        self.drive(client, Duration::from_millis(200));
-        self.drive(client, Duration::from_secs_f64(seconds))
-    }
-
-    fn drive(self, client: &mut Vhost, time: Duration) -> f64 {
-        let blocks = client.size() / BLOCK;
-        let op = if self.write { Op::Write } else { Op::Read };
-        let mut rng = fastrand::Rng::new();
-        let mut next = || op(rng.usize(..blocks) * BLOCK, BLOCK);
-        let (start, mut done, mut count) = (Instant::now(), Vec::new(), 0u32);
-        (0..self.depth).for_each(|slot| client.submit(slot, next()));
-        while !client.is_idle() {
-            client.complete(&mut done);
-            let go_on = start.elapsed() < time;
-            for (slot, result) in done.drain(..) {
-                result.unwrap();
-                count += 1;
-                if go_on {
-                    client.submit(slot, next());
-                }
-            }
-        }
-        f64::from(count) / start.elapsed().as_secs_f64()
-    }
-}
-
-/// Writes the whole disk and reads it back: no request meets a hole, and each side is seen to work.
-fn prefill(client: &mut Vhost, size: usize) {
-    assert_eq!(client.size(), size);
-    let offsets = (0..size).step_by(MIB);
-    let data = |offset| noise(offset as u64, MIB);
-    offsets.clone().for_each(|offset| client.write(offset, &data(offset)).unwrap());
-    client.flush().unwrap();
-    offsets.for_each(|at| assert_same(&client.read(at, MIB).unwrap(), &data(at), "the prefill"));
 }
 
 fn start_vblk(args: &Args) -> (Vhost, Stack) {
@@ -176,33 +116,11 @@ fn audition(peer: &Peer, tunings: &[Tuning], cell: Cell) -> Tuning {
             rounds.add(measure_peer(peer, *tuning, cell, 0.4));
         }
     }
-    results.sort_by(|(_, a), (_, b)| b.0[1].total_cmp(&a.0[1]));
+    results.sort_by(|(_, a), (_, b)| b.median().partial_cmp(&a.median()).unwrap());
     for (tuning, rounds) in &results {
         eprintln!("  {:16}{}", tuning.name, rounds.summary());
     }
     results.first().expect("no tuning of the peer can run here").0
-}
-
-/// Each round's IOPS, lowest first.
-#[derive(Default)]
-struct Rounds(Vec<f64>);
-
-impl Rounds {
-    fn add(&mut self, iops: f64) {
-        self.0.push(iops);
-        self.0.sort_by(f64::total_cmp);
-    }
-
-    fn median(&self) -> Option<f64> {
-        let upper = self.0.get(self.0.len() / 2)?;
-        Some((self.0[(self.0.len() - 1) / 2] + upper) / 2.0)
-    }
-
-    fn summary(&self) -> String {
-        let Some(median) = self.median() else { return "-".into() };
-        let [median, low, high] = [median, self.0[0], self.0[self.0.len() - 1]].map(|n| n / 1e3);
-        format!("{median:.1} ({low:.1}–{high:.1})")
-    }
 }
 
 fn main() {

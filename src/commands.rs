@@ -9,7 +9,7 @@ use vblk_config::{Config, Kind};
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
-use crate::{Arguments, Command, Mirror, Snap, render};
+use crate::{Arguments, Command, Mirror, Snap, nvme, render};
 
 fn misuse(message: String) -> anyhow::Error {
     control::Error { code: control::INVALID_PARAMS, message }.into()
@@ -22,8 +22,13 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
     let nowhere = || {
         misuse("there is no ./vblk.toml and no /etc/vblk.toml; name a config with -c FILE".into())
     };
-    let path = &config.or_else(usual).ok_or_else(nowhere)?;
+    let path = config.or_else(usual).ok_or_else(nowhere);
+    let (command, path) = match command {
+        Command::Nvme(command) => return nvme::run(command, path),
+        other => (other, &path?),
+    };
     match command {
+        Command::Nvme(_) => unreachable!("some of them need no config, and all were run above"),
         Command::Up => supervisor::run(Config::load(path)?, Job::Serve),
         Command::Down => call(path, "down", json!({})).map(drop),
         Command::Check { json } => {
@@ -67,11 +72,11 @@ fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value> {
     })
 }
 
-fn pretty(value: &Value) -> String {
+pub fn pretty(value: &Value) -> String {
     format!("{value:#}\n")
 }
 
-fn print(text: &str) -> anyhow::Result<()> {
+pub fn print(text: &str) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         other => Ok(other?),
@@ -93,6 +98,7 @@ fn format(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
         let on: Vec<_> = node.on.iter().map(|edge| config.edge_name(*edge)).collect();
         let what = match &node.kind {
             Kind::File(file) => file.path.display().to_string(),
+            Kind::Nvme(nvme) => format!("whatever the config uses of {}", nvme.pci),
             Kind::Snap(_) => {
                 format!("every volume and snapshot, and whatever else is on {}", on.join(", "))
             }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod nvme;
 mod render;
 
 use std::path::PathBuf;
@@ -53,6 +54,9 @@ enum Command {
     /// Look after a mirror
     #[command(subcommand)]
     Mirror(Mirror),
+    /// Find NVMe drives, take them from the kernel, and ask them
+    #[command(subcommand)]
+    Nvme(nvme::Command),
 }
 
 #[derive(Subcommand)]
@@ -80,6 +84,7 @@ enum Mirror {
 fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
         Some("router") => vblkd::worker::run(),
+        Some(role @ "nvmed") => vblk_nvmed::run(role),
         Some(role @ "crypt") => run_function::<vblk_crypt::Crypt>(role),
         Some(role @ "snap") => run_function::<vblk_snap::Snap>(role),
         Some(role @ "mirror") => run_function::<vblk_mirror::Mirror>(role),

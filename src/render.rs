@@ -6,7 +6,7 @@ use vblk_snap::Listing;
 use vblkd::supervisor::Status;
 
 /// Lines up columns.
-fn table(rows: &[Vec<String>]) -> String {
+pub fn table(rows: &[Vec<String>]) -> String {
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
     };
@@ -19,7 +19,7 @@ fn table(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect()
 }
 
-fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
+pub fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
     cells.map(str::to_owned).into()
 }
 
@@ -68,6 +68,7 @@ pub fn config(config: &Config) -> String {
                 .into_iter()
                 .chain(file.size.map(format_size))
                 .collect(),
+            Kind::Nvme(nvme) => vec![nvme.pci.clone()],
             Kind::Mirror(_) => vec![],
             Kind::Snap(snap) => snap
                 .volumes

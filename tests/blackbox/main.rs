@@ -12,6 +12,7 @@ mod guest;
 mod isolation;
 mod keys;
 mod mirror;
+mod nvme;
 mod orders;
 mod requests;
 mod restart;

@@ -1,4 +1,4 @@
-//! What the supervisor and a function say to each other, off the data path.
+//! What the supervisor and a function or a driver say to each other, off the data path.
 
 use std::fmt;
 
@@ -119,7 +119,18 @@ pub enum Order {
     Stop,
 }
 
-/// From a function. It exits after `Refused`, `NeedsKey` and `Stopped`.
+/// To a driver, after its [`Start`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum DriverOrder {
+    /// Comes with memory, whose offset and length are to become a region of one of its rings;
+    /// that is answered by [`Report::Mapped`]. Without a range, the region is to be forgotten.
+    Region { ring: usize, region: u32, range: Option<(u64, u64)> },
+    #[serde(untagged)]
+    Order(Order),
+}
+
+/// From a function or a driver. It exits after `Refused`, `NeedsKey` and `Stopped`. A driver
+/// also says `Refused` when it gives its device up.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Report {
     Ready(Offer),
@@ -128,4 +139,5 @@ pub enum Report {
     Health(Health, String),
     Reply { id: u64, result: Result<Value, String> },
     Stopped(Result<(), String>),
+    Mapped { ring: usize, region: u32, mapped: bool },
 }

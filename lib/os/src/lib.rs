@@ -1,8 +1,10 @@
-//! What vblk needs from an operating system: shared memory, wake-ups, processes, the sandbox
-//! and files. Everything else in the workspace is written against these types.
+//! What vblk needs from an operating system: shared memory, wake-ups, processes, the sandbox,
+//! files and PCI devices. Everything else in the workspace is written against these types.
 
+mod device_memory;
 mod memory;
-pub use memory::{Slice, Words};
+pub use device_memory::{Mmio, SharedWords};
+pub use memory::{Lendable, Slice, Words};
 pub mod socket;
 
 #[cfg(target_os = "linux")]

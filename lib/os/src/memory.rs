@@ -8,9 +8,9 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering, compiler_fence};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -18,12 +18,31 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-struct Mapping(*mut c_void, usize);
+pub(crate) struct Mapping {
+    pub base: *mut c_void,
+    pub len: usize,
+    /// The file and the offset in it, if it may be lent.
+    origin: Option<(OwnedFd, u64)>,
+}
+
+// SAFETY: it only owns a range of addresses, which any thread may use or unmap.
+unsafe impl Send for Mapping {}
+// SAFETY: nothing in it changes through a shared reference.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn shared(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an address that overlaps nothing.
+        let base =
+            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
+        Ok(Self { base, len, origin: None })
+    }
+}
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the whole of a mapping that we made, and its last slice is gone.
-        let _ = unsafe { mm::munmap(self.0, self.1) };
+        let _ = unsafe { mm::munmap(self.base, self.len) };
     }
 }
 
@@ -44,21 +63,30 @@ impl Slice {
         // SAFETY: the kernel picks an address that overlaps nothing.
         let base =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
-        Self::whole(base, len)
+        Self::whole(Mapping { base, len, origin: None })
     }
 
     /// Maps `len` bytes of a file, shared, from the page-aligned `offset`.
     pub fn map(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
-        // SAFETY: the kernel picks an address that overlaps nothing.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
-        Self::whole(base, len)
+        Self::whole(Mapping::shared(file, offset, len)?)
     }
 
-    fn whole(base: *mut c_void, len: usize) -> io::Result<Self> {
-        let mapping = Rc::new(Mapping(base, len));
-        let start = NonNull::new(base.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        Ok(Self { mapping, start, len })
+    /// The same, for memory that may be lent to a driver, all of it.
+    pub fn map_lendable(file: OwnedFd, offset: u64, len: usize) -> io::Result<Self> {
+        let mut mapping = Mapping::shared(&file, offset, len)?;
+        mapping.origin = Some((file, offset));
+        Self::whole(mapping)
+    }
+
+    fn whole(mapping: Mapping) -> io::Result<Self> {
+        let start = NonNull::new(mapping.base.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Self { start, len: mapping.len, mapping: Rc::new(mapping) })
+    }
+
+    /// The mapping that this lies in, if it may be lent.
+    #[inline]
+    pub fn lendable(&self) -> Option<Lendable> {
+        self.mapping.origin.as_ref().map(|_| Lendable(Rc::downgrade(&self.mapping)))
     }
 
     #[inline]
@@ -154,6 +182,32 @@ impl Slice {
     pub fn into_words(self) -> Words {
         assert!(self.start.cast::<AtomicU64>().is_aligned());
         Words(self)
+    }
+}
+
+/// Names a mapping, without keeping it alive.
+#[derive(Clone)]
+pub struct Lendable(Weak<Mapping>);
+
+impl Lendable {
+    /// Where in the mapping `slice` starts, if it lies in this one.
+    #[inline]
+    pub fn offset_of(&self, slice: &Slice) -> Option<u64> {
+        let offset = slice.as_ptr().addr() - slice.mapping.base.addr();
+        ptr::eq(self.0.as_ptr(), Rc::as_ptr(&slice.mapping)).then_some(offset as u64)
+    }
+
+    /// Whether its last slice has been dropped.
+    #[inline]
+    pub fn is_gone(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+
+    /// The file, offset and length that another process maps it by.
+    pub fn handle(&self) -> Option<(OwnedFd, u64, u64)> {
+        let mapping = self.0.upgrade()?;
+        let (file, offset) = mapping.origin.as_ref()?;
+        Some((file.try_clone().ok()?, *offset, mapping.len as u64))
     }
 }
 

@@ -4,10 +4,12 @@
 #![forbid(unsafe_code)]
 
 mod channel;
+mod driver;
 mod message;
 mod spin;
 
 pub use channel::{CHANNEL_BYTES, Channel, Entry, Fault, Side};
+pub use driver::{MAX_REGIONS, Segment, ToDriver};
 pub use message::{
     Call, Extent, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Outcome, Own, Route, Status, ToFunction,
     ToRouter,

@@ -35,7 +35,7 @@ pub enum Op {
 }
 
 impl Op {
-    const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Read,
         Self::Write,
         Self::Flush,
@@ -322,9 +322,9 @@ struct Wire {
     words: [u64; MAX_LEGS],
 }
 
-const BAD: Fault = Fault("a ring entry is malformed");
+pub(crate) const BAD: Fault = Fault("a ring entry is malformed");
 
-fn listed<T: Copy>(all: &[T], index: impl TryInto<usize>) -> Result<T, Fault> {
+pub(crate) fn listed<T: Copy>(all: &[T], index: impl TryInto<usize>) -> Result<T, Fault> {
     let index = index.try_into().map_err(|_| BAD)?;
     all.get(index).copied().ok_or(BAD)
 }

@@ -189,6 +189,11 @@ impl Server {
                     find(&self.config, &parse::<String>(params["mirror"].clone())?, "mirror")?;
                 self.ask(Ask::Force { node, leg: parse(params["leg"].clone())? })
             }
+            "nvme.identify" | "nvme.health" => {
+                let node = find(&self.config, &parse::<String>(params["drive"].clone())?, "nvme")?;
+                let method = if method == "nvme.health" { "health" } else { "identify" };
+                self.ask(Ask::Command { node, method, params: Value::Null })
+            }
             _ => Err(Error::new(UNKNOWN_METHOD, format!("there is no method {method}"))),
         }
     }

@@ -1,5 +1,5 @@
 //! What the supervisor and a router worker say to each other. Nodes go by their position in
-//! the config, and each belongs to one worker.
+//! the config, and each belongs to one worker. Only a driver can serve several.
 //!
 //! The first message to a router is `null`, with the memory of the call counters and then a
 //! link for each worker after the first.
@@ -16,18 +16,29 @@ pub enum Order {
         node: usize,
         alignment: Option<u32>,
     },
-    /// Comes with the function's doorbell, ours, the ring and the own pool; and the upper and
-    /// lower pool if it changes data.
+    /// Comes with the function's doorbell, ours, the ring, the own pool and the lower pool; and
+    /// the upper pool if it changes data.
     Attach {
         node: usize,
         children: Vec<Option<Edge>>,
         exports: usize,
     },
+    /// Comes with the driver's doorbell, ours, the ring and its pool.
+    AttachDriver {
+        node: usize,
+        seat: Seat,
+    },
+    /// Answers [`Notice::Region`].
+    Mapped {
+        node: usize,
+        region: u32,
+        mapped: bool,
+    },
     Serve {
         node: usize,
         boundary: u64,
     },
-    /// Answered by [`Event::Fenced`].
+    /// For a function, answered by [`Event::Fenced`].
     Detach {
         node: usize,
     },
@@ -48,6 +59,13 @@ pub enum Order {
     },
 }
 
+/// One ring of one of a driver's processes.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Seat {
+    pub serial: u64,
+    pub ring: usize,
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Endpoint {
     VhostUser,
@@ -60,6 +78,19 @@ pub enum Endpoint {
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Notice {
     Router(Event),
-    Opened { node: usize, result: Result<(), String> },
-    Closed { node: usize, result: Result<(), String> },
+    /// For the driver to map, if it comes with memory and a range in it, or else to unmap.
+    Region {
+        node: usize,
+        seat: Seat,
+        region: u32,
+        range: Option<(u64, u64)>,
+    },
+    Opened {
+        node: usize,
+        result: Result<(), String>,
+    },
+    Closed {
+        node: usize,
+        result: Result<(), String>,
+    },
 }

@@ -3,7 +3,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Barrier;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -15,9 +15,11 @@ use vblk_os::{
     Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, Words, process, shm,
 };
 use vblk_ring::Op;
-use vblk_router::{Attachment, Client, Completion, Edge, Files, POOL_BYTES, Router, Submission};
+use vblk_router::{
+    Attachment, Client, Completion, Edge, Files, Loan, POOL_BYTES, Router, Submission,
+};
 
-use crate::protocol::{Endpoint, Notice, Order};
+use crate::protocol::{Endpoint, Notice, Order, Seat};
 
 /// Poller keys. Those of a front end have its number, plus one, in the upper half.
 const LINK: u64 = 0;
@@ -119,10 +121,12 @@ struct Front {
 
 struct Bells {
     node: usize,
-    function: Doorbell,
+    theirs: Doorbell,
     ours: OwnedFd,
     /// How many of the node's calls are in the shared counter.
     counted: u64,
+    /// Set for a driver.
+    seat: Option<Seat>,
 }
 
 struct Worker {
@@ -195,7 +199,7 @@ impl Worker {
         let mut worked = false;
         self.each_front(|front, port| worked |= front.poll(port));
         // Early, so that the functions work on these while we see to their answers.
-        self.publish_to_functions();
+        self.publish_to_rings();
         worked |= self.core.router.poll();
 
         let (router, finished) = (&mut self.core.router, &mut self.finished);
@@ -207,7 +211,7 @@ impl Worker {
             let front = self.fronts.get(client.id as usize).and_then(Option::as_ref);
             front.is_none_or(|front| front.front_end.is_abandoned(client.token))
         });
-        self.publish_to_functions();
+        self.publish_to_rings();
 
         for Completion { client, status, holes } in self.core.router.completions.drain(..) {
             worked = true;
@@ -223,24 +227,56 @@ impl Worker {
         for event in self.core.router.events.drain(..) {
             self.link.send(&Notice::Router(event), &[])?;
         }
+        while !self.core.router.loans.is_empty() {
+            let loan = self.core.router.loans.remove(0);
+            self.pass_on(loan)?;
+            worked = true;
+        }
         Ok(worked)
     }
 
-    fn publish_to_functions(&mut self) {
+    fn pass_on(&mut self, Loan { node, region, memory }: Loan) -> io::Result<()> {
+        let Some(seat) = self.bells.iter().find(|it| it.node == node).and_then(|it| it.seat) else {
+            return Ok(());
+        };
+        let (handle, range) = match memory.map(|memory| memory.handle()) {
+            Some(None) => {
+                self.core.router.lent(node, region, false);
+                return Ok(());
+            }
+            Some(Some((handle, offset, len))) => (Some(handle), Some((offset, len))),
+            None => (None, None),
+        };
+        self.link.send(
+            &Notice::Region { node, seat, region, range },
+            handle.as_ref().map(AsFd::as_fd).as_slice(),
+        )
+    }
+
+    fn listen_to(
+        &mut self,
+        node: usize,
+        [theirs, ours]: [OwnedFd; 2],
+        seat: Option<Seat>,
+    ) -> io::Result<()> {
+        self.core.poller.add(&ours, WAKE_ONLY, Interest::Edge)?;
+        let counted = self.core.router.calls(node);
+        self.bells.push(Bells { node, theirs: theirs.into(), ours, counted, seat });
+        Ok(())
+    }
+
+    fn publish_to_rings(&mut self) {
         for bells in &mut self.bells {
             let calls = self.core.router.calls(bells.node);
             if calls != bells.counted {
-                let counter = &self.counters.as_ref()[bells.node];
-                counter.store(
-                    counter.load(Ordering::Relaxed) + calls - bells.counted,
-                    Ordering::Relaxed,
-                );
+                self.counters.as_ref()[bells.node]
+                    .fetch_add(calls - bells.counted, Ordering::Relaxed);
                 bells.counted = calls;
             }
         }
         let bells = &self.bells;
         self.core.router.publish(|node| {
-            bells.iter().filter(|it| it.node == node).for_each(|it| it.function.ring())
+            bells.iter().filter(|it| it.node == node).for_each(|it| it.theirs.ring())
         });
     }
 
@@ -270,15 +306,19 @@ impl Worker {
                 router.add_file(node, number, bounce.transpose()?);
             }
             Order::Attach { node, children, exports } => {
-                let (function, ours) = (next()?.into(), next()?);
-                let (ring, own) = (shm::map(next()?)?, shm::map(next()?)?);
+                let (bells, ring) = ([next()?, next()?], shm::map(next()?)?);
+                let (own, lower) = (shm::map_lendable(next()?)?, shm::map_lendable(next()?)?);
+                // The plaintext is never lent, nor does any request below refer to it.
                 let upper = next().ok().map(shm::map).transpose()?;
-                let lower =
-                    if upper.is_some() { shm::map(next()?) } else { Slice::anonymous(POOL_BYTES) }?;
                 router.attach(node, Attachment { ring, own, upper, lower, children, exports })?;
-                self.core.poller.add(&ours, WAKE_ONLY, Interest::Edge)?;
-                self.bells.push(Bells { node, function, ours, counted: router.calls(node) });
+                self.listen_to(node, bells, None)?;
             }
+            Order::AttachDriver { node, seat } => {
+                let bells = [next()?, next()?];
+                router.attach_driver(node, shm::map(next()?)?, shm::map(next()?)?)?;
+                self.listen_to(node, bells, Some(seat))?;
+            }
+            Order::Mapped { node, region, mapped } => router.lent(node, region, mapped),
             Order::Serve { node, boundary } => router.serve(node, boundary),
             Order::Detach { node } => {
                 router.detach(node);

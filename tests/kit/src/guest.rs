@@ -20,14 +20,31 @@ pub struct Machine<'a> {
     pub modules: &'a [&'a str],
     /// Host programs to copy, with their libraries, to `/host`.
     pub programs: &'a [&'a str],
+    /// Programs that we built. They keep their paths.
+    pub own_programs: &'a [&'a Path],
     /// QEMU asks for one queue per CPU.
     pub cpus: usize,
     pub queue_size: usize,
+    pub mib: usize,
+    /// Split at white space.
+    pub qemu_args: &'a str,
+    pub kernel_args: &'a str,
 }
 
 impl Default for Machine<'_> {
     fn default() -> Self {
-        Self { script: "", disks: &[], modules: &[], programs: &[], cpus: 2, queue_size: 128 }
+        Self {
+            script: "",
+            disks: &[],
+            modules: &[],
+            programs: &[],
+            own_programs: &[],
+            cpus: 2,
+            queue_size: 128,
+            mib: 512,
+            qemu_args: "",
+            kernel_args: "",
+        }
     }
 }
 
@@ -35,10 +52,11 @@ impl Machine<'_> {
     pub fn boot(&self) -> Guest {
         let dir = TempDir::with_prefix("vblk-guest-").unwrap();
         let modules = [&["virtio_pci", "virtio_blk"], self.modules].concat();
-        let initramfs = initramfs::build(dir.path(), self.script, &modules, self.programs);
+        let initramfs = initramfs::build(dir.path(), self, &modules);
         let qemu = tool(dir.path(), "qemu-system-x86_64 -accel tcg -nodefaults -no-reboot")
             .args("-display none -serial stdio -machine q35,memory-backend=ram")
-            .args("-object memory-backend-memfd,id=ram,size=512M,share=on")
+            .args(&format!("-object memory-backend-memfd,id=ram,size={}M,share=on", self.mib))
+            .args(self.qemu_args)
             .args(&format!("-smp {}", self.cpus))
             .arg("-kernel")
             .arg(cache().join("guest/vmlinuz"))
@@ -47,7 +65,10 @@ impl Machine<'_> {
             .arg("-append")
             // Without no_timer_check a busy host panics the kernel. Its messages stay off the
             // console, where they would break into the script's lines.
-            .arg("console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off");
+            .arg(format!(
+                "console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off {}",
+                self.kernel_args
+            ));
         Guest { qemu: self.attach_disks(qemu).spawn(), _dir: dir }
     }
 
@@ -103,6 +124,14 @@ impl Guest {
         let heard = self.qemu.prints(&what, |console| said(console, word).len() >= total);
         assert!(heard, "the guest ended while we waited for {what}");
         self.said(word)
+    }
+
+    /// Waits for the console's line with this index.
+    #[track_caller]
+    pub fn line(&mut self, index: usize) -> String {
+        let heard = self.qemu.prints("the guest to go on", |all| all.matches('\n').count() > index);
+        assert!(heard, "the guest ended too soon");
+        self.qemu.stdout().split('\n').nth(index).unwrap().into()
     }
 
     /// Types a line for the script's `read`. Wait to hear from the script first: the kernel

@@ -4,10 +4,11 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use crate::Machine;
 use crate::tool::{cache, locate, tool};
 
 /// Makes the archive in `dir`, and gives its path.
-pub fn build(dir: &Path, script: &str, modules: &[&str], programs: &[&str]) -> PathBuf {
+pub fn build(dir: &Path, machine: &Machine, modules: &[&str]) -> PathBuf {
     let root = dir.join("root");
     let guest = cache().join("guest");
     let version = fs::read_to_string(guest.join("version"));
@@ -21,7 +22,7 @@ pub fn build(dir: &Path, script: &str, modules: &[&str], programs: &[&str]) -> P
     install(&guest.join("bin/busybox"), "bin/busybox");
     fs::write(root.join("init"), include_str!("init.sh")).unwrap();
     fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::write(root.join("test.sh"), script).unwrap();
+    fs::write(root.join("test.sh"), machine.script).unwrap();
 
     let modprobe = tool(dir, "modprobe -C /dev/null --show-depends -S").arg(version.trim());
     let needed = modprobe.arg("-d").arg(&guest).arg("-a").args(&modules.join(" ")).ok();
@@ -42,9 +43,12 @@ pub fn build(dir: &Path, script: &str, modules: &[&str], programs: &[&str]) -> P
         seen.push(file);
     }
 
-    for name in programs {
-        let program = locate(name);
-        install(&program, &format!("host/{name}"));
+    let host = machine.programs.iter().map(|name| (locate(name), format!("host/{name}")));
+    let own = machine.own_programs.iter().map(|it| (it.into(), it.display().to_string()));
+    for (program, name) in host.chain(own) {
+        install(&program, &name);
+        // An emulated CPU takes seconds to unpack debugging information.
+        tool(&root, "strip").arg(name.trim_start_matches('/')).ok();
         let libraries = tool(dir, "ldd").arg(program).ok();
         for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
             install(Path::new(library), library);

@@ -4,9 +4,11 @@
 //! A broken expectation panics, and the output of every process involved is shown. Every wait has
 //! a deadline, and only processes that the harness started are ever signalled.
 
+pub mod bench;
 mod data;
 mod guest;
 mod initramfs;
+mod lab;
 mod load;
 mod nbd;
 pub mod peer;
@@ -19,6 +21,7 @@ mod wait;
 
 pub use data::{KIB, MIB, assert_same, assert_says, contains, noise};
 pub use guest::{Guest, Machine};
+pub use lab::{Drive, Lab};
 pub use load::{Load, Model};
 pub use nbd::{Nbd, reserve_port};
 pub use process::{Outcome, Process};

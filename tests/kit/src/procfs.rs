@@ -121,23 +121,29 @@ impl Proc {
         shared.map(|mapping| (mapping.name, mapping.inode)).collect()
     }
 
-    /// How many of `needles` are somewhere in the memory that it can write or shares.
-    pub fn finds(self, needles: &[&[u8]]) -> usize {
+    /// Each piece of memory that it can write or shares, whose name has `part` in it.
+    pub fn contents(self, part: &str) -> Vec<Vec<u8>> {
         let memory = File::open(self.path("mem")).unwrap();
-        let mut missing = needles.to_vec();
+        let mut all = Vec::new();
         for Mapping { addresses, rights, name, .. } in self.mappings() {
             // The kernel lets nobody else read an io_uring's queues.
-            if rights.contains(['w', 's']) && !name.contains("io_uring") {
+            if rights.contains(['w', 's']) && name.contains(part) && !name.contains("io_uring") {
                 let mut bytes = vec![0; (addresses.end - addresses.start).try_into().unwrap()];
                 match memory.read_exact_at(&mut bytes, addresses.start) {
-                    Ok(()) => missing.retain(|needle| !contains(&bytes, needle)),
+                    Ok(()) => all.push(bytes),
                     // A thread that ends takes its stacks with it.
                     Err(_) if self.mappings().iter().all(|it| it.addresses != addresses) => {}
                     Err(error) => panic!("cannot read {name} at {addresses:x?}: {error}"),
                 }
             }
         }
-        needles.len() - missing.len()
+        all
+    }
+
+    /// How many of `needles` are somewhere in that memory.
+    pub fn finds(self, needles: &[&[u8]]) -> usize {
+        let all = self.contents("");
+        needles.iter().filter(|needle| all.iter().any(|bytes| contains(bytes, needle))).count()
     }
 }
 

@@ -197,8 +197,9 @@ impl Stack {
         self.ended()
     }
 
+    /// Waits for a supervisor that has been told to stop.
     #[track_caller]
-    fn ended(&mut self) -> Outcome {
+    pub fn ended(&mut self) -> Outcome {
         let outcome = self.up.take().expect("the stack is down").wait();
         // The test runner shows this only if the test fails later on.
         eprint!("{}", outcome.stderr);

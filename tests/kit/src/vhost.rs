@@ -14,6 +14,8 @@ use blkio::{Blkio, Blkioq, Completion, MemoryRegion, ReqFlags};
 use crate::wait::bounded;
 use crate::{DEADLINE, MIB};
 
+const VHOST_USER: &str = "virtio-blk-vhost-user";
+
 /// A request. Ranges are an offset and a length, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
@@ -43,20 +45,25 @@ impl Vhost {
     const STRIDE: usize = Self::SLOT_LEN + 4096;
 
     pub fn connect(socket: &Path) -> io::Result<Self> {
-        Self::open(socket, false)
+        Self::open(VHOST_USER, socket, ("read-only", false))
+    }
+
+    /// The same client on a block device, through io_uring and past the page cache.
+    pub fn on_device(path: &Path) -> io::Result<Self> {
+        Self::open("io_uring", path, ("direct", true))
     }
 
     /// libblkio refuses a read-only disk unless it is asked for one.
     pub fn connect_read_only(socket: &Path) -> io::Result<Self> {
-        Self::open(socket, true)
+        Self::open(VHOST_USER, socket, ("read-only", true))
     }
 
-    fn open(socket: &Path, read_only: bool) -> io::Result<Self> {
+    fn open(driver: &'static str, socket: &Path, flag: (&'static str, bool)) -> io::Result<Self> {
         let socket = socket.to_str().unwrap().to_owned();
         let handshake = move || -> blkio::Result<Self> {
-            let mut blkio = Blkio::new("virtio-blk-vhost-user")?;
+            let mut blkio = Blkio::new(driver)?;
             blkio.set_str("path", &socket)?;
-            blkio.set_bool("read-only", read_only)?;
+            blkio.set_bool(flag.0, flag.1)?;
             blkio.connect()?;
             let queue = blkio.start()?.queues.remove(0);
             let memory = blkio.alloc_mem_region(Self::SLOTS * Self::STRIDE)?;

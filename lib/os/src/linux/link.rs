@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_HANDLES: usize = 16;
+const MAX_HANDLES: usize = 128;
 const MAX_MESSAGE: u32 = 32 << 20;
 /// How long a child that has stopped reading, with a full socket, can hold up the supervisor.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);

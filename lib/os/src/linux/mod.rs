@@ -4,6 +4,7 @@ pub mod file;
 mod file_io;
 mod link;
 mod pace;
+pub mod pci;
 mod poll;
 pub mod process;
 pub mod sandbox;

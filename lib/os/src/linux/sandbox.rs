@@ -18,9 +18,12 @@ use seccompiler::{
     SeccompRule,
 };
 
+use super::pci::vfio;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
     Function,
+    Driver,
     Router,
 }
 
@@ -39,6 +42,9 @@ const ALL: &[c_long] = &[
     SYS_exit, SYS_exit_group, SYS_sigaltstack, SYS_rt_sigprocmask, SYS_rt_sigaction,
     SYS_rt_sigreturn, SYS_getpid, SYS_gettid,
 ];
+
+/// What a driver may call besides. Its only `ioctl`s map and unmap its own memory for DMA.
+const DRIVER: &[c_long] = &[SYS_fstat, SYS_epoll_ctl, SYS_clock_nanosleep];
 
 /// What the router may call besides.
 #[rustfmt::skip]
@@ -114,17 +120,20 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
     rules.insert(SYS_mmap, vec![not_executable.clone()]);
     rules.insert(SYS_mprotect, vec![not_executable]);
     rules.insert(SYS_tgkill, vec![when(0, SeccompCmpOp::Eq, std::process::id().into())?]);
-    let mut fcntl = vec![F_GETFD];
-    if policy == Policy::Router {
-        rules.extend(ROUTER.iter().map(|&call| (call, vec![])));
-        fcntl.extend([F_GETFL, F_SETFL, F_ADD_SEALS, F_GET_SEALS, F_DUPFD_CLOEXEC]);
-        let ioctls = [FIONBIO, FIONREAD].map(|request| when(1, SeccompCmpOp::Eq, request as _));
-        rules.insert(SYS_ioctl, ioctls.into_iter().collect::<Result<_, _>>()?);
+    let (calls, fcntl, ioctls): (_, &[_], &[u64]) = match policy {
+        Policy::Function => (&[][..], &[F_GETFD], &[]),
+        Policy::Driver => (DRIVER, &[F_GETFD], &[vfio::MAP_DMA as _, vfio::UNMAP_DMA as _]),
+        Policy::Router => (
+            ROUTER,
+            &[F_GETFD, F_GETFL, F_SETFL, F_ADD_SEALS, F_GET_SEALS, F_DUPFD_CLOEXEC],
+            &[FIONBIO as _, FIONREAD as _],
+        ),
+    };
+    rules.extend(calls.iter().map(|&call| (call, vec![])));
+    for request in ioctls {
+        rules.entry(SYS_ioctl).or_default().push(when(1, SeccompCmpOp::Eq, *request)?);
     }
-    rules.insert(
-        SYS_fcntl,
-        fcntl.into_iter().map(|command| is(1, command)).collect::<Result<_, _>>()?,
-    );
+    rules.insert(SYS_fcntl, fcntl.iter().map(|command| is(1, *command)).collect::<Result<_, _>>()?);
 
     let arch = std::env::consts::ARCH.try_into()?;
     SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, arch)?.try_into()

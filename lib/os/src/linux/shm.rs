@@ -15,8 +15,17 @@ pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(memory)
 }
 
+fn len(memory: impl AsFd) -> io::Result<usize> {
+    fs::fstat(memory)?.st_size.try_into().map_err(io::Error::other)
+}
+
 /// Maps the whole of it.
 pub fn map(memory: impl AsFd) -> io::Result<Slice> {
-    let len = fs::fstat(&memory)?.st_size.try_into().map_err(io::Error::other)?;
-    Slice::map(memory, 0, len)
+    Slice::map(&memory, 0, len(&memory)?)
+}
+
+/// The same, for memory that may be lent to a driver.
+pub fn map_lendable(memory: OwnedFd) -> io::Result<Slice> {
+    let len = len(&memory)?;
+    Slice::map_lendable(memory, 0, len)
 }

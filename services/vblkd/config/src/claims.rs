@@ -1,4 +1,4 @@
-//! Gives each path and each listening address one use. A new socket replaces what is at its path,
+//! Gives each path, drive and listening address one use. A new socket replaces what is at its path,
 //! and a guest overwrites a file, so a clash could destroy data.
 
 use std::collections::HashMap;
@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Fault, quote};
-use crate::graph::{Address, Config, Kind};
+use crate::graph::{Address, Config, Kind, Nvme};
 use crate::kinds::Draft;
 use crate::net;
 use crate::table::{Entry, Table};
@@ -24,12 +24,22 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
         ],
         paths: HashMap::new(),
         addresses: Vec::new(),
+        drives: HashMap::new(),
     };
     for Draft { table, kind, .. } in drafts {
         let by =
             |key| Claim { table, entry: table.get(key).expect("the value came from this key") };
         match kind {
             Kind::File(file) => claims.path(&file.path, by("path"))?,
+            Kind::Nvme(Nvme { pci }) => {
+                if let Some(first) = claims.drives.insert(pci, by("pci")) {
+                    let help = format!(
+                        "keep one, and name its namespaces, as in \"{}/2\"",
+                        first.table.name
+                    );
+                    return Err(by("pci").clash(first, pci).help(help));
+                }
+            }
             Kind::Crypt(crypt) => claims.path(&crypt.key_file, by("key_file"))?,
             Kind::Disk(disk) => {
                 if let Some(path) = &disk.vhost_user {
@@ -65,6 +75,7 @@ struct Claims<'a> {
     own: [(Identity, &'static str); 3],
     paths: HashMap<Identity, Claim<'a>>,
     addresses: Vec<(SocketAddr, Claim<'a>)>,
+    drives: HashMap<&'a str, Claim<'a>>,
 }
 
 impl<'a> Claims<'a> {

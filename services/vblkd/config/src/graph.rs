@@ -23,7 +23,7 @@ pub struct Node {
     /// What it sits on, in the order of `on`.
     pub on: Vec<Edge>,
     /// What other nodes use of it: volume and snapshot names (`web`, `web@monday`) for a pool,
-    /// one empty name for a file, mirror or crypt, and nothing for a disk.
+    /// namespaces and partitions (`1`, `1p2`) for a drive, one empty name for a file, mirror or crypt, and nothing for a disk.
     pub exports: Vec<String>,
     /// Whether it may write to its children (a file: to its path).
     pub writes: bool,
@@ -39,6 +39,7 @@ pub struct Edge {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
     File(File),
+    Nvme(Nvme),
     Mirror(Mirror),
     Snap(Snap),
     Crypt(Crypt),
@@ -52,6 +53,12 @@ pub struct File {
     pub direct: bool,
     /// `format = "raw"` was given, so the content is not second-guessed.
     pub declared_raw: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Nvme {
+    /// As `0000:01:00.0`.
+    pub pci: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +94,7 @@ pub struct Disk {
     pub block_size: Option<u32>,
     pub serial: String,
     pub queues: u16,
+    pub zero_copy: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 
 use crate::error::{Fault, Span, quote, suggest};
-use crate::graph::{Address, Crypt, Disk, File, Kind, Mirror, Snap};
+use crate::graph::{Address, Crypt, Disk, File, Kind, Mirror, Nvme, Snap};
 use crate::name::check_name;
 use crate::net;
 use crate::paths::Home;
+use crate::pci::parse_pci_address;
 use crate::table::{Entry, Table, entries};
 
-const KINDS: [&str; 5] = ["file", "mirror", "snap", "crypt", "disk"];
-const FUTURE_KINDS: [&str; 6] = ["nvme", "remote", "slice", "stripe", "cache", "function"];
-const FUTURE_DISK_KEYS: [&str; 7] =
-    ["vfio_user", "nvme_tcp", "iops", "bandwidth", "weight", "classifier", "zero_copy"];
+const KINDS: [&str; 6] = ["file", "nvme", "mirror", "snap", "crypt", "disk"];
+const FUTURE_KINDS: [&str; 5] = ["remote", "slice", "stripe", "cache", "function"];
+const FUTURE_DISK_KEYS: [&str; 6] =
+    ["vfio_user", "nvme_tcp", "iops", "bandwidth", "weight", "classifier"];
 
 const MAX_FILE_BYTES: u64 = i64::MAX as u64 & !511;
 const MAX_VOLUME_BYTES: u64 = 1 << 50;
@@ -49,6 +50,7 @@ pub(crate) fn check_kind(entry: &Entry) -> Result<(), Fault> {
 pub(crate) fn draft<'a>(table: Table<'a>, home: &Home) -> Result<Draft<'a>, Fault> {
     let (kind, on) = match table.kind {
         "file" => (Kind::File(file(&table, home)?), Vec::new()),
+        "nvme" => (Kind::Nvme(nvme(&table)?), Vec::new()),
         "mirror" => (Kind::Mirror(mirror(&table)?), legs(&table)?),
         "snap" => (Kind::Snap(snap(&table)?), child(&table)?),
         "crypt" => (Kind::Crypt(crypt(&table, home)?), child(&table)?),
@@ -102,6 +104,15 @@ fn file(table: &Table, home: &Home) -> Result<File, Fault> {
         size: table.optional("size", |entry| entry.capacity(MAX_FILE_BYTES))?,
         direct: table.flag("direct")?,
         declared_raw: table.optional("format", raw)?.is_some(),
+    })
+}
+
+fn nvme(table: &Table) -> Result<Nvme, Fault> {
+    table.only(&["pci"])?;
+    let entry = table.required("pci", "\"0000:01:00.0\"")?;
+    let pci = parse_pci_address(entry.string()?);
+    Ok(Nvme {
+        pci: pci.map_err(|why| entry.fault(why).help("`vblk nvme list` shows each drive's"))?,
     })
 }
 
@@ -171,6 +182,7 @@ fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
         "block_size",
         "serial",
         "queues",
+        "zero_copy",
     ])?;
     let allow = table.optional("allow", net::ranges)?;
     let nbd = |entry: &Entry| match net::address(entry, home)? {
@@ -191,6 +203,7 @@ fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
         block_size: table.optional("block_size", |entry| entry.power_of_two(512..=4096))?,
         serial: table.optional("serial", serial)?.unwrap_or(name).to_owned(),
         queues: table.optional("queues", queues)?.unwrap_or(MAX_QUEUES),
+        zero_copy: table.flag("zero_copy")?,
     })
 }
 

@@ -16,13 +16,15 @@ mod lookup;
 mod name;
 mod net;
 mod paths;
+mod pci;
 mod size;
 mod source;
 mod table;
 mod writers;
 
 pub use error::Error;
-pub use graph::{Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Snap};
+pub use graph::{Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Nvme, Snap};
 pub use load::run_dir_of;
 pub use name::check_name;
+pub use pci::parse_pci_address;
 pub use size::{format_size, parse_size};

@@ -7,6 +7,7 @@ use crate::error::{Fault, Span, quote, suggest};
 use crate::graph::{Edge, Kind, Node};
 use crate::kinds::Draft;
 use crate::name::check_name;
+use crate::pci;
 
 const MAX_DEPTH: usize = 16;
 
@@ -38,7 +39,9 @@ pub(crate) fn link(drafts: Vec<Draft>) -> Result<(Vec<Draft>, Vec<Node>), Fault>
             kind: kind.clone(),
             on: targets[i].iter().map(edge).collect(),
             exports: match kind {
-                Kind::Snap(_) | Kind::Disk(_) => exports[i].iter().map(|&e| e.to_owned()).collect(),
+                Kind::Nvme(_) | Kind::Snap(_) | Kind::Disk(_) => {
+                    exports[i].iter().map(|&e| e.to_owned()).collect()
+                }
                 _ => vec![String::new()],
             },
             writes: false,
@@ -58,6 +61,13 @@ fn resolve<'a>(drafts: &[Draft], text: &'a str, span: &Span) -> Result<Target<'a
     match (&drafts[node].kind, rest.strip_prefix('/')) {
         (Kind::Disk(_), _) => Err(fault(format!("`{name}` is a disk, and nothing sits on a disk"))
             .help(format!("name what is below it: {}", quote(drafts[node].on[0].0)))),
+        (Kind::Nvme(_), Some(export)) if pci::is_export(export) => Ok((node, export)),
+        (Kind::Nvme(_), _) => {
+            Err(fault(format!("`{name}` is a drive, so `on` must name one of its namespaces"))
+                .help(format!(
+                    "write \"{name}/1\" for namespace 1, or \"{name}/1p2\" for its partition 2"
+                )))
+        }
         (Kind::Snap(_), Some(export)) => {
             export.splitn(2, '@').try_for_each(check_name).map_err(|e| {
                 fault(e).help(format!("write \"{name}/VOLUME\" or \"{name}/VOLUME@SNAPSHOT\""))
@@ -133,5 +143,5 @@ fn cycle(drafts: &[Draft], targets: &[Vec<Target>], depth: &[usize]) -> Fault {
     let (last, leg) = trail[trail.len() - 1];
     let message = format!("the nodes form a cycle: {} -> {}", names.join(" -> "), names[0]);
     Fault::new(&drafts[last].on[leg].1, message)
-        .help("change one `on`, so that the stack ends in a file")
+        .help("change one `on`, so that the stack ends in a file or a drive")
 }

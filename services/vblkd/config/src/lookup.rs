@@ -30,6 +30,7 @@ impl Kind {
     pub fn name(&self) -> &'static str {
         match self {
             Self::File(_) => "file",
+            Self::Nvme(_) => "nvme",
             Self::Mirror(_) => "mirror",
             Self::Snap(_) => "snap",
             Self::Crypt(_) => "crypt",

@@ -1,8 +1,9 @@
-//! Works out which nodes write, and lets each export have one writer at most.
+//! Works out which nodes write, and lets each export have one writer at most. A namespace
+//! counts as all of its partitions too.
 
 use std::collections::HashMap;
 
-use crate::error::Fault;
+use crate::error::{Fault, Span};
 use crate::graph::{Config, Edge, Kind, Node};
 use crate::kinds::Draft;
 
@@ -29,13 +30,20 @@ pub(crate) fn mark(nodes: &mut [Node], drafts: &[Draft]) {
 }
 
 pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
-    let mut writers = HashMap::new();
+    let mut writers: HashMap<usize, Vec<(Edge, &String, &Span)>> = HashMap::new();
     for (node, draft) in config.nodes.iter().zip(drafts).filter(|(node, _)| node.writes) {
         for (&edge, (_, span)) in node.on.iter().zip(&draft.on) {
-            if let Some((first, first_span)) =
-                writers.insert((edge.node, edge.export), (&node.name, span))
-            {
-                let export = config.edge_name(edge);
+            let (child, others) = (&config.nodes[edge.node], writers.entry(edge.node).or_default());
+            let contains = |outer: Edge, inner: Edge| {
+                let [outer, inner] = [outer, inner].map(|it| &*child.exports[it.export]);
+                let is_drive = matches!(child.kind, Kind::Nvme(_));
+                outer == inner || (is_drive && inner.split('p').next() == Some(outer))
+            };
+            let clash =
+                others.iter().find(|it| contains(it.0, edge) || contains(edge, it.0)).copied();
+            others.push((edge, &node.name, span));
+            if let Some((other, first, first_span)) = clash {
+                let export = config.edge_name(if contains(other, edge) { edge } else { other });
                 return Err(Fault::new(
                     span,
                     format!("`{first}` and `{}` both write to `{export}`", node.name),

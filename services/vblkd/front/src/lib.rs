@@ -32,6 +32,8 @@ pub struct Disk {
     pub read_only: bool,
     pub serial: String,
     pub queues: u16,
+    /// A guest's RAM may be lent to drivers.
+    pub zero_copy: bool,
 }
 
 /// The router checks a request's range, alignment and rights, and fails it if they are wrong.

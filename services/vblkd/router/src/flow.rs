@@ -1,9 +1,9 @@
 //! The life of a request, from top to bottom.
 //!
 //! A request `arrive`s at a node. It is `split` if no single lease, cluster or buffer holds it.
-//! A file serves it. Otherwise a lease routes it, or the function is called and answers with a
-//! status or a route. Each leg of a route is a new request that arrives at a child. When the
-//! legs have finished, the request ends, unless the function has to hear of it first.
+//! A file or a driver serves it. Otherwise a lease routes it, or the function is called and
+//! answers with a status or a route. Each leg of a route is a new request that arrives at a child.
+//! When the legs have finished, the request ends, unless the function has to hear of it first.
 //!
 //! A request stays in the table until it ends, whoever is working on it. That is what lets it
 //! be replayed when a function dies.
@@ -43,7 +43,7 @@ pub(crate) enum Parent {
 pub(crate) enum Stage {
     /// Parked, waiting for a buffer, split, or with a file.
     Here,
-    /// With the function. `error` says that it counts in the node's `errors`.
+    /// With the function or driver. `error` says that it counts in the node's `errors`.
     Called { error: bool },
     /// On the node's list of routed requests, at this position.
     Routed(usize),
@@ -161,7 +161,7 @@ impl<F: Files> Router<F> {
             State::Paused => return node.parked.push_back(id),
             State::Failed => return self.end(id, Status::Io),
         }
-        let aligned = node.file.as_ref().is_none_or(|file| file.suits(&self.lists, request));
+        let aligned = node.suits(&self.lists, request);
         let (len, lease) = node.plan(op, extent, &request.data, aligned);
         if len < extent.len {
             self.release_buffer(id);
@@ -175,6 +175,8 @@ impl<F: Files> Router<F> {
         }
         if node.file.is_some() {
             return self.serve_from_file(id);
+        } else if node.driver.is_some() {
+            return self.send_to_driver(id);
         }
         if node.upper.is_some() {
             // What a function has changed is never known to be zeros, and zeros are changed too.
@@ -208,7 +210,7 @@ impl<F: Files> Router<F> {
                 return;
             }
             let node = &self.nodes[request.node];
-            let aligned = node.file.as_ref().is_none_or(|file| file.suits(&self.lists, request));
+            let aligned = node.suits(&self.lists, request);
             let rest =
                 Extent { offset: extent.offset + cursor, len: extent.len - cursor, ..extent };
             let (len, _) = node.plan(op, rest, &request.data, aligned);

@@ -67,6 +67,15 @@ impl Node {
         }
     }
 
+    /// The ring of an attached node, and whether anything waits for room in it.
+    fn channel(&mut self) -> (&mut Channel<Words>, bool) {
+        match (&mut self.peer, &mut self.driver) {
+            (Some(peer), _) => (&mut peer.channel, !peer.backlog.is_empty()),
+            (_, Some(driver)) => (&mut driver.channel, !driver.backlog.is_empty()),
+            _ => unreachable!("an attached node"),
+        }
+    }
+
     pub(crate) fn child(&self, index: u8) -> Result<Edge, Status> {
         self.children.get(usize::from(index)).ok_or(Status::Invalid)?.ok_or(Status::Io)
     }
@@ -95,11 +104,11 @@ impl<F: Files> Router<F> {
         Ok(())
     }
 
-    /// Sends requests to an attached function, first those that its predecessor left.
+    /// Sends requests to an attached process, first those that its predecessor left.
     /// Its calls will not cross multiples of `boundary`, unless that is zero.
     pub fn serve(&mut self, index: usize, boundary: u64) {
         let node = self.define(index);
-        if node.peer.is_some() {
+        if node.peer.is_some() || node.driver.is_some() {
             (node.state, node.boundary) = (State::Serving, boundary);
             self.replay(index);
         }
@@ -120,18 +129,19 @@ impl<F: Files> Router<F> {
         self.settle();
     }
 
-    /// Stops listening to a function, drops its leases and takes back its calls.
+    /// Stops listening to a process, drops its leases and takes back its calls.
     pub fn detach(&mut self, index: usize) {
         let node = self.define(index);
-        if node.peer.take().is_none() {
+        let (function, driver) = (node.peer.take().is_some(), node.driver.take().is_some());
+        if !function && !driver {
             return;
         }
-        (node.state, node.fencing) = (State::Paused, true);
+        (node.state, node.fencing) = (State::Paused, function);
         node.leases.clear();
         node.routed.forget_revokes();
         // Those that wait for a private copy are routed already, and go on.
         let mut unanswered =
-            if node.upper.is_some() { node.pool.take_waiting() } else { Vec::new() };
+            if driver || node.upper.is_some() { node.pool.take_waiting() } else { Vec::new() };
         let called = self.requests.iter().filter(|(_, request)| {
             request.node == index && matches!(request.stage, Stage::Called { .. })
         });
@@ -141,6 +151,7 @@ impl<F: Files> Router<F> {
             self.arrive(id);
         }
         self.attached.retain(|attached| *attached != index);
+        self.loans.retain(|loan| loan.node != index);
         self.note_progress(index);
         self.settle();
     }
@@ -157,12 +168,16 @@ impl<F: Files> Router<F> {
         }
     }
 
-    /// Acts on a batch of each function's messages. Returns whether there were any.
+    /// Acts on a batch of each process's messages. Returns whether there were any.
     pub fn poll(&mut self) -> bool {
         let mut worked = false;
         for position in (0..self.attached.len()).rev() {
             let node = self.attached[position];
-            match self.poll_function(node) {
+            let result = match self.nodes[node].driver {
+                Some(_) => self.poll_driver(node),
+                None => self.poll_function(node),
+            };
+            match result {
                 Ok(any) => worked |= any,
                 Err(fault) => {
                     self.events.push(Event::Misbehaved { node, reason: fault.to_string() });
@@ -244,7 +259,7 @@ impl<F: Files> Router<F> {
     }
 
     /// Checks that the function holds the request that it speaks of.
-    fn take_back(&mut self, index: usize, tag: Id) -> Result<(), Fault> {
+    pub(crate) fn take_back(&mut self, index: usize, tag: Id) -> Result<(), Fault> {
         let request = self.requests.get(tag as usize).filter(|request| request.node == index);
         let Some(Stage::Called { error }) = request.map(|request| request.stage) else {
             return Err(Fault("it answered a request that it does not hold"));
@@ -257,6 +272,13 @@ impl<F: Files> Router<F> {
     pub fn publish(&mut self, mut ring: impl FnMut(usize)) {
         for position in 0..self.attached.len() {
             let index = self.attached[position];
+            if let Some(driver) = &mut self.nodes[index].driver {
+                if driver.publish() {
+                    ring(index);
+                }
+                self.recall_loans(index);
+                continue;
+            }
             let peer = self.peer(index);
             while let Some(message) = peer.backlog.front().copied()
                 && peer.push(&message)
@@ -269,17 +291,17 @@ impl<F: Files> Router<F> {
         }
     }
 
-    /// Asks every function for a doorbell. Returns false if there is work already.
+    /// Asks every process for a doorbell. Returns false if there is work already.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        (0..self.attached.len()).all(|position| {
-            let peer = self.peer(self.attached[position]);
-            peer.channel.prepare_to_sleep(!peer.backlog.is_empty())
-        })
+        (0..self.attached.len()).for_each(|position| self.recall_loans(self.attached[position]));
+        self.loans.is_empty()
+            && self.attached.iter().all(|index| {
+                let (channel, owes) = self.nodes[*index].channel();
+                channel.prepare_to_sleep(owes)
+            })
     }
 
     pub fn awake(&mut self) {
-        for position in 0..self.attached.len() {
-            self.peer(self.attached[position]).channel.awake();
-        }
+        self.attached.iter().for_each(|index| self.nodes[*index].channel().0.awake());
     }
 }

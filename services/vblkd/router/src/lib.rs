@@ -9,6 +9,7 @@
 
 mod backend;
 mod data;
+mod driver;
 mod flow;
 mod function;
 mod lease;
@@ -26,6 +27,7 @@ use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
 pub use backend::Files;
+pub use driver::Loan;
 pub use function::Attachment;
 pub use pool::POOL_BYTES;
 
@@ -79,7 +81,7 @@ pub struct Completion {
 /// What the supervisor must hear of.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Event {
-    /// The function broke the protocol and has been detached. It should be killed.
+    /// The process broke the protocol and has been detached. It should be killed.
     Misbehaved { node: usize, reason: String },
     /// All I/O that a detached function caused has finished, so a successor may start.
     Fenced { node: usize },
@@ -95,8 +97,10 @@ pub struct Router<F> {
     pub completions: Vec<Completion>,
     /// For the owner to drain.
     pub events: Vec<Event>,
+    /// For the owner to drain.
+    pub loans: Vec<Loan>,
     nodes: Vec<Node>,
-    /// The nodes that have a function attached.
+    /// The nodes that have a function or a driver attached.
     attached: Vec<usize>,
     requests: Slab<Request>,
     lists: Lists,
@@ -112,6 +116,7 @@ impl<F: Files> Router<F> {
             files,
             completions: Vec::new(),
             events: Vec::new(),
+            loans: Vec::new(),
             nodes: Vec::new(),
             attached: Vec::new(),
             requests: Slab::with_capacity(1024),
@@ -127,7 +132,7 @@ impl<F: Files> Router<F> {
         self.settle();
     }
 
-    /// How many requests have been passed to this node's function.
+    /// How many requests have been passed to this node's process.
     pub fn calls(&self, node: usize) -> u64 {
         self.nodes.get(node).map_or(0, |node| node.calls)
     }

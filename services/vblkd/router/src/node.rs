@@ -6,7 +6,9 @@ use vblk_os::Slice;
 use vblk_ring::{Extent, Legs, Op};
 
 use crate::backend::File;
-use crate::data::Data;
+use crate::data::{Data, Lists};
+use crate::driver::Driver;
+use crate::flow::Request;
 use crate::function::Peer;
 use crate::lease::Leases;
 use crate::pool::{LARGEST_BUFFER, Pool};
@@ -20,7 +22,7 @@ const LARGEST_RANGE: u64 = 64 << 20;
 pub(crate) enum State {
     #[default]
     Failed,
-    /// Its function is dead or still opening. Requests wait in `parked`.
+    /// Its process is dead or still opening. Requests wait in `parked`.
     Paused,
     Serving,
 }
@@ -31,6 +33,7 @@ pub(crate) struct Node {
     pub parked: VecDeque<Id>,
     pub file: Option<File>,
     pub peer: Option<Peer>,
+    pub driver: Option<Driver>,
     /// `None` for a child that could not be opened.
     pub children: Vec<Option<Edge>>,
     /// Calls do not cross multiples of this, a power of two. Zero for no such rule.
@@ -58,10 +61,20 @@ impl Node {
         self.upper.is_some() && matches!(op, Op::Read | Op::Write | Op::Zero | Op::Unmap)
     }
 
+    /// Whether the request's buffers can be used as they are, or need a copy in the node's pool.
+    pub fn suits(&self, lists: &Lists, request: &Request) -> bool {
+        match (&self.file, &self.driver) {
+            (Some(file), _) => file.suits(lists, request),
+            (_, Some(driver)) => driver.suits(lists, request),
+            _ => true,
+        }
+    }
+
     /// How much of the start of `extent` can go as one request, and the lease that covers it.
     pub fn plan(&self, op: Op, extent: Extent, data: &Data, aligned: bool) -> (u64, Option<Legs>) {
         let copied = self.transforms(op)
             || !aligned
+            || (op.has_data() && self.driver.is_some())
             || (op == Op::Write && data.volatile && self.children.len() > 1);
         let len = match op {
             Op::Flush => return (extent.len, None),

@@ -1,6 +1,7 @@
 //! A process of ours: hearing from it, passing on its log, and judging how often it dies.
 
 use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
@@ -63,10 +64,10 @@ impl Drop for Child {
 pub fn listen<T: DeserializeOwned>(
     link: Arc<Link>,
     events: SyncSender<Event>,
-    event: impl Fn(Option<T>) -> Event + Send + 'static,
+    event: impl Fn(Option<(T, Vec<OwnedFd>)>) -> Event + Send + 'static,
 ) -> io::Result<()> {
     let listen = move || {
-        while let Ok((message, _)) = link.receive() {
+        while let Ok(message) = link.receive() {
             events.send(event(Some(message))).ok()?;
         }
         events.send(event(None)).ok()

@@ -97,9 +97,17 @@ impl Supervisor {
         if sockets.is_empty() {
             sockets = listeners(&name, config)?;
         }
-        let (serial, queues) = (config.serial.clone(), config.queues);
-        let disk =
-            vblk_front::Disk { name, size, block_size, granularity, read_only, serial, queues };
+        let (serial, queues, zero_copy) = (config.serial.clone(), config.queues, config.zero_copy);
+        let disk = vblk_front::Disk {
+            name,
+            size,
+            block_size,
+            granularity,
+            read_only,
+            serial,
+            queues,
+            zero_copy,
+        };
         let (endpoints, handles): (_, Vec<_>) =
             sockets.iter().map(|it| (it.endpoint.clone(), it.handle.as_fd())).unzip();
         self.tell_router(node, &Order::OpenDisk { node, edge, disk, endpoints }, &handles);

@@ -15,8 +15,8 @@ use super::{Supervisor, say};
 use crate::protocol::Order;
 
 /// A dead router's I/O holds its lock for a moment. Whoever holds it for longer is someone else.
-const LOCK_WAIT: Duration = Duration::from_secs(5);
-const LOCK_RETRY: Duration = Duration::from_millis(5);
+pub const LOCK_WAIT: Duration = Duration::from_secs(5);
+pub const LOCK_RETRY: Duration = Duration::from_millis(5);
 
 /// The name that `qemu-img` has for a format, its file endings and its first bytes.
 type ImageFormat = (&'static str, &'static [&'static str], &'static [&'static [u8]]);

@@ -1,11 +1,13 @@
 //! A function's process, from what it is granted to what follows its death.
 //!
-//! `start_function` is the one place that says what a function can reach.
+//! `start_function` is the one place that says what a function can reach. A driver is granted
+//! other things, in `driver.rs`, and from then on has the same life.
 
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context as _, ensure};
@@ -13,7 +15,7 @@ use serde_json::{Value, json};
 use vblk_config::Kind;
 use vblk_function::control::{self, KEEP_BYTES, Report};
 use vblk_function::{Geometry, Health, OWN_BYTES, Offer, Start};
-use vblk_os::{Doorbell, file, process, shm};
+use vblk_os::{Doorbell, Link, file, process, shm};
 use vblk_ring::CHANNEL_BYTES;
 use vblk_router::POOL_BYTES;
 use zeroize::Zeroizing;
@@ -41,6 +43,19 @@ impl State {
         self.process.as_ref().map(|(child, _)| child.pid())
     }
 
+    /// The link to the process with this serial number, if that is the current one.
+    pub fn link(&self, serial: u64) -> Option<&Link> {
+        self.process.as_ref().filter(|(_, current)| *current == serial).map(|(it, _)| &*it.link)
+    }
+
+    pub fn keep(&mut self, len: usize) -> io::Result<OwnedFd> {
+        match &mut self.keep {
+            Some(keep) => keep,
+            none => none.insert(shm::create("vblk-keep", len)?),
+        }
+        .try_clone()
+    }
+
     pub fn fenced(&mut self) {
         self.attached = false;
     }
@@ -59,7 +74,7 @@ fn settings(kind: &Kind, force: Option<&str>) -> Value {
             "pbkdf": crypt.pbkdf,
             "allow_discards": crypt.allow_discards,
         }),
-        Kind::File(_) | Kind::Disk(_) => Value::Null,
+        Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
     }
 }
 
@@ -139,58 +154,63 @@ impl Supervisor {
         // All new for each process, so that nothing of a dead one's is left in them.
         let bells = [Doorbell::new()?, Doorbell::new()?];
         let rings = [shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-own", OWN_BYTES)?];
-        let pools = if start.transforms { &["vblk-upper", "vblk-lower"][..] } else { &[] };
-        let pools = pools
-            .iter()
-            .map(|name| shm::create(name, POOL_BYTES))
-            .collect::<Result<Vec<_>, _>>()?;
-        let keep = match &mut self.nodes[node].function.keep {
-            Some(keep) => keep,
-            none => none.insert(shm::create("vblk-keep", KEEP_BYTES)?),
-        }
-        .try_clone()?;
-        let mut handles: Vec<_> = bells
-            .iter()
-            .map(AsFd::as_fd)
-            .chain(rings.iter().chain(&pools).map(AsFd::as_fd))
-            .collect();
+        let lower = shm::create("vblk-lower", POOL_BYTES)?;
+        let upper = start.transforms.then(|| shm::create("vblk-upper", POOL_BYTES)).transpose()?;
+        let keep = self.nodes[node].function.keep(KEEP_BYTES)?;
+        let both: Vec<_> =
+            bells.iter().map(AsFd::as_fd).chain(rings.iter().map(AsFd::as_fd)).collect();
+        let routers = [&lower].into_iter().chain(&upper).map(AsFd::as_fd);
+        let routers: Vec<_> = both.iter().copied().chain(routers).collect();
+        // One that only maps addresses gets no data: its lower pool is for the router's copies.
+        let pools = upper.iter().flat_map(|upper| [upper, &lower]);
+        let own =
+            [&keep].into_iter().chain(pools).map(AsFd::as_fd).chain(key.as_ref().map(AsFd::as_fd));
+        let own: Vec<_> = both.iter().copied().chain(own).collect();
 
-        let process = Child::spawn(this.kind.name(), &this.name, self.title(node))
-            .context("it cannot be started")?;
-        self.serials += 1;
-        let serial = self.serials;
-        child::listen(process.link.clone(), self.events.clone(), move |report| Event::Function {
-            node,
-            serial,
-            report,
-        })?;
+        let (_, link) = self.spawn(node, this.kind.name())?;
         let edges = this.on.iter().zip(&start.children);
         let children =
             edges.map(|(edge, child)| Some(grant(*edge, *child.geometry.as_ref().ok()?))).collect();
         self.tell_router(
             node,
             &Order::Attach { node, children, exports: this.exports.len() },
-            &handles,
+            &routers,
         );
-        handles.insert(bells.len() + rings.len(), keep.as_fd());
-        handles.extend(key.as_ref().map(AsFd::as_fd));
+        self.nodes[node].function.attached = true;
         // If it is dead already, its listener says so.
-        let _ = process.link.send(&start, &handles);
-        let state = &mut self.nodes[node];
-        (state.phase, state.health) = (Phase::Starting, Default::default());
-        (state.function.process, state.function.attached) = (Some((process, serial)), true);
+        let _ = link.send(&start, &own);
         Ok(())
     }
 
+    /// Starts a node's process, which waits for its first message. Returns its serial number too.
+    pub(super) fn spawn(&mut self, node: usize, role: &str) -> anyhow::Result<(u64, Arc<Link>)> {
+        let process = Child::spawn(role, &self.config.nodes[node].name, self.title(node))
+            .context("it cannot be started")?;
+        self.serials += 1;
+        let (serial, link) = (self.serials, process.link.clone());
+        child::listen(link.clone(), self.events.clone(), move |message| Event::Function {
+            node,
+            serial,
+            report: message.map(|(report, _)| report),
+        })?;
+        let state = &mut self.nodes[node];
+        (state.phase, state.health) = (Phase::Starting, Default::default());
+        state.function.process = Some((process, serial));
+        Ok((serial, link))
+    }
+
     pub(super) fn hear_function(&mut self, node: usize, serial: u64, report: Option<Report>) {
-        if self.nodes[node].function.process.as_ref().is_none_or(|(_, current)| *current != serial)
-        {
+        if self.nodes[node].function.link(serial).is_none() {
             return;
         }
+        let drives = self.nodes[node].device.is_some();
         let result = match (report, &self.nodes[node].phase) {
             (Some(Report::Ready(offer)), Phase::Starting) => self.function_ready(node, offer),
             (Some(Report::NeedsKey), Phase::Starting) => self.provide_key(node),
-            (Some(Report::Refused(reason)), Phase::Starting) => {
+            (Some(Report::Mapped { ring, region, mapped }), _) if drives => {
+                return self.lent(node, ring, region, mapped);
+            }
+            (Some(Report::Refused(reason)), phase) if drives || *phase == Phase::Starting => {
                 Err(anyhow::Error::msg(printable(&reason)))
             }
             (Some(Report::Stopped(result)), Phase::Stopping) => {

@@ -7,6 +7,7 @@
 
 mod child;
 mod disk;
+mod driver;
 mod file;
 mod function;
 mod router;
@@ -50,9 +51,11 @@ pub enum Job {
     Format(Vec<usize>),
     /// Declare a mirror's leg to be right, and stop.
     Force { mirror: usize, leg: String },
+    /// Put a question to one node, and stop.
+    Ask { node: usize, method: &'static str, answer: Answer },
 }
 
-pub(crate) type Answer = Sender<Result<Value, String>>;
+pub type Answer = Sender<Result<Value, String>>;
 
 /// What the control socket can ask for.
 pub(crate) enum Ask {
@@ -74,7 +77,7 @@ pub(crate) enum Ask {
 /// its successor. `None` says that it has gone.
 pub(crate) enum Event {
     Function { node: usize, serial: u64, report: Option<Report> },
-    Router { serial: u64, notice: Option<Notice> },
+    Router { serial: u64, notice: Option<(Notice, Vec<OwnedFd>)> },
     Ask(Ask, Answer),
     Signal,
 }
@@ -99,10 +102,13 @@ struct Node {
     exports: Option<Vec<Result<Geometry, String>>>,
     size: Option<u64>,
     health: (Health, String),
-    worker: usize,
+    /// One, unless it is a driver, whose rings go by their position here.
+    workers: Vec<usize>,
     health_log: LogLimit,
     file: Option<vblk_os::file::Pinned>,
     function: function::State,
+    /// After `function`, so that it outlives the process that drives it.
+    device: Option<vblk_os::pci::Device>,
     listeners: Vec<disk::Listener>,
 }
 
@@ -202,7 +208,7 @@ impl Supervisor {
         let mut needed = match &job {
             Job::Serve => (0..config.nodes.len()).collect(),
             Job::Format(nodes) => nodes.clone(),
-            Job::Force { mirror, .. } => vec![*mirror],
+            Job::Force { mirror: node, .. } | Job::Ask { node, .. } => vec![*node],
         };
         let mut nodes: Vec<_> = config
             .nodes
@@ -214,8 +220,8 @@ impl Supervisor {
                 needed.extend(config.nodes[index].on.iter().map(|edge| edge.node));
             }
         }
-        for (node, worker) in nodes.iter_mut().zip(router::assign_workers(&config)) {
-            node.worker = worker;
+        for (node, workers) in nodes.iter_mut().zip(router::assign_workers(&config)) {
+            node.workers = workers;
         }
         if let Job::Force { mirror, leg } = &job {
             nodes[*mirror].function.force = Some(leg.clone());
@@ -324,6 +330,7 @@ impl Supervisor {
             let result = match &node.kind {
                 Kind::File(file) => self.start_file(index, file, now),
                 Kind::Disk(disk) => self.start_disk(index, disk),
+                Kind::Nvme(nvme) => self.start_driver(index, nvme, now),
                 _ => self.start_function(index),
             };
             if let Err(error) = result {
@@ -349,9 +356,10 @@ impl Supervisor {
                         Phase::Waiting
                     }
                     (Phase::Starting | Phase::Up, Kind::Disk(disk)) => self.close_disk(index, disk),
-                    (Phase::Up, Kind::Mirror(_) | Kind::Snap(_) | Kind::Crypt(_)) => {
-                        self.stop_function(index)
-                    }
+                    (
+                        Phase::Up,
+                        Kind::Nvme(_) | Kind::Mirror(_) | Kind::Snap(_) | Kind::Crypt(_),
+                    ) => self.stop_function(index),
                     (Phase::Waiting | Phase::Starting | Phase::Up, _) => Phase::Stopped,
                     (phase, _) => phase.clone(),
                 };
@@ -375,6 +383,11 @@ impl Supervisor {
             Job::Serve => Some("no disk could be started"),
             Job::Format(nodes) => nodes.iter().any(failed).then_some("not all was formatted"),
             Job::Force { mirror, .. } => failed(mirror).then_some("the mirror was not forced"),
+            Job::Ask { node, .. } if failed(node) => Some("it could not be asked"),
+            Job::Ask { node, method, answer } => {
+                self.command(*node, method, Value::Null, answer.clone());
+                None
+            }
         };
         self.errors.extend(error.map(str::to_owned));
         self.stop();
@@ -399,6 +412,10 @@ impl Supervisor {
         self.nodes[node].phase = Phase::Failed(reason);
         self.nodes[node].listeners.clear();
         self.end_function(node);
+        // Before its requests fail, and their buffers go to others.
+        if let Some(device) = self.nodes[node].device.take() {
+            device.cut_off();
+        }
         self.tell_router(node, &Order::Fail { node }, &[]);
     }
 
@@ -419,7 +436,7 @@ impl Supervisor {
             _ if self.nodes[node].exports.is_some() => Making::Never,
             Job::Format(nodes) if nodes.contains(&node) => Making::Always,
             Job::Format(_) | Job::Serve => Making::IfBlank,
-            Job::Force { .. } => Making::Never,
+            Job::Ask { .. } | Job::Force { .. } => Making::Never,
         }
     }
 

@@ -1,11 +1,12 @@
 //! Starts the router, hears from its workers, and starts everything over when it dies.
 
+use std::collections::BTreeSet;
 use std::num::NonZero;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use vblk_config::Config;
+use vblk_config::{Config, Kind};
 use vblk_function::Health;
 use vblk_os::Link;
 use vblk_router::Event as RouterEvent;
@@ -22,18 +23,30 @@ pub struct Process {
     workers: Vec<Arc<Link>>,
 }
 
-/// The worker of each node. Nodes that are connected share one, and stacks take turns.
-pub fn assign_workers(config: &Config) -> Vec<usize> {
+/// The workers of each node. Nodes that are connected share one, and stacks take turns. A driver
+/// connects nothing: it has a ring to the worker of each stack that is on it.
+pub fn assign_workers(config: &Config) -> Vec<Vec<usize>> {
+    let is_driver = |node: usize| matches!(config.nodes[node].kind, Kind::Nvme(_));
     let mut stack: Vec<_> = (0..config.nodes.len()).collect();
     for (index, node) in config.nodes.iter().enumerate() {
-        for edge in &node.on {
+        for edge in node.on.iter().filter(|edge| !is_driver(edge.node)) {
             let (joined, into) = (stack[edge.node], stack[index]);
             stack.iter_mut().filter(|stack| **stack == joined).for_each(|stack| *stack = into);
         }
     }
-    let workers = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
-    let rank = |root: &usize| (0..*root).filter(|other| stack[*other] == *other).count();
-    stack.iter().map(|root| rank(root) % workers).collect()
+    let count = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
+    let rank =
+        |root| (0..root).filter(|other| stack[*other] == *other && !is_driver(*other)).count();
+    let mut workers = vec![BTreeSet::new(); stack.len()];
+    for (index, node) in config.nodes.iter().enumerate().rev() {
+        if workers[index].is_empty() {
+            workers[index].insert(if is_driver(index) { 0 } else { rank(stack[index]) % count });
+        }
+        for edge in &node.on {
+            workers[edge.node].insert(rank(stack[index]) % count);
+        }
+    }
+    workers.into_iter().map(Vec::from_iter).collect()
 }
 
 impl Supervisor {
@@ -51,7 +64,7 @@ impl Supervisor {
     fn spawn_router(&self, serial: u64) -> std::io::Result<Process> {
         let child = Child::spawn("router", "router", "router".into())?;
         let (mut workers, mut theirs) = (vec![child.link.clone()], Vec::new());
-        for _ in 0..self.nodes.iter().map(|node| node.worker).max().unwrap_or(0) {
+        for _ in 0..self.nodes.iter().flat_map(|node| &node.workers).copied().max().unwrap_or(0) {
             let (link, end) = Link::pair()?;
             workers.push(Arc::new(link));
             theirs.push(end);
@@ -69,21 +82,31 @@ impl Supervisor {
         Ok(Process { child, serial, workers })
     }
 
-    /// A router that cannot be told is killed, and its successor is told everything.
     pub(super) fn tell_router(&mut self, node: usize, order: &Order, handles: &[BorrowedFd]) {
+        for position in 0..self.nodes[node].workers.len() {
+            self.tell_worker(self.nodes[node].workers[position], order, handles);
+        }
+    }
+
+    /// A router that cannot be told is killed, and its successor is told everything.
+    pub(super) fn tell_worker(&mut self, worker: usize, order: &Order, handles: &[BorrowedFd]) {
         if let Some(router) = &mut self.router
-            && router.workers[self.nodes[node].worker].send(order, handles).is_err()
+            && router.workers[worker].send(order, handles).is_err()
         {
             router.child.kill();
         }
     }
 
-    pub(super) fn hear_router(&mut self, serial: u64, notice: Option<Notice>) {
+    pub(super) fn hear_router(&mut self, serial: u64, notice: Option<(Notice, Vec<OwnedFd>)>) {
         if self.router.as_ref().is_none_or(|router| router.serial != serial) {
             return;
         }
+        let (notice, handles) = notice.unzip();
         match notice {
             None => self.router_died(),
+            Some(Notice::Region { node, seat, region, range }) => {
+                self.lend(node, seat, region, range, &handles.unwrap_or_default())
+            }
             Some(Notice::Opened { node, result: Ok(()) }) => self.disk_opened(node),
             Some(
                 Notice::Opened { node, result: Err(reason) }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod drives;
 mod endpoints;
 mod graph;
 mod keys;

@@ -83,13 +83,13 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(socket: OwnedFd, port: &dyn Port) -> io::Result<Self> {
+    pub fn new(socket: OwnedFd, zero_copy: bool, port: &dyn Port) -> io::Result<Self> {
         Ok(Self {
             channel: Channel::new(socket, port)?,
             deferred: None,
             features: Features::default(),
             protocol: VhostUserProtocolFeatures::empty(),
-            memory: Memory::default(),
+            memory: Memory::new(zero_copy),
             inflight: None,
             slots: Vec::new(),
             polled: Vec::new(),

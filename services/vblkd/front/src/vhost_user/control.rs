@@ -21,7 +21,7 @@ use super::channel::{Message, parse};
 use super::client::{Client, Slot};
 use super::error::Error;
 use super::inflight::{Description, Region};
-use super::memory::{MAX_REGIONS, Memory, UserAddress};
+use super::memory::{MAX_REGIONS, UserAddress};
 use super::ring::Addresses;
 use super::{Device, KICK};
 use crate::Port;
@@ -229,7 +229,7 @@ impl Client {
             return Err(Error::Handles);
         }
         let mut regions = &message.body[size_of::<VhostUserMemory>()..];
-        let mut memory = Memory::default();
+        let mut memory = self.memory.emptied();
         for file in &message.handles {
             memory.add(&parse(regions)?, file)?;
             regions = &regions[size_of::<VhostUserMemoryRegion>()..];

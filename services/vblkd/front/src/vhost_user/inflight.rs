@@ -78,7 +78,7 @@ impl Region {
         if len > 64 << 20 {
             return Err(Error::TooMuchMemory);
         }
-        let bytes = memory::map(file, offset, len)?;
+        let bytes = memory::map(file, offset, len, false)?;
         Ok(Self { stride: bytes.len() / queues, bytes })
     }
 

@@ -29,7 +29,7 @@ pub struct GuestAddress(pub u64);
 pub struct UserAddress(pub u64);
 
 /// Maps a range of a client's file, after checking that touching it will not fault.
-pub fn map(file: &OwnedFd, offset: u64, len: u64) -> Result<Slice, Error> {
+pub fn map(file: &OwnedFd, offset: u64, len: u64, lendable: bool) -> Result<Slice, Error> {
     let stat = rustix::fs::fstat(file)?;
     let file_len = u64::try_from(stat.st_size).unwrap_or(0);
     let end =
@@ -39,7 +39,11 @@ pub fn map(file: &OwnedFd, offset: u64, len: u64) -> Result<Slice, Error> {
     let alignment = block.unwrap_or(0).max(MIN_ALIGNMENT);
     let start = offset - offset % alignment;
     let size = |bytes: u64| usize::try_from(bytes).map_err(io::Error::other);
-    let mapping = Slice::map(file, start, size(end.next_multiple_of(alignment) - start)?)?;
+    let whole = size(end.next_multiple_of(alignment) - start)?;
+    let mapping = match lendable {
+        true => Slice::map_lendable(file.try_clone()?, start, whole),
+        false => Slice::map(file, start, whole),
+    }?;
     Ok(mapping.slice(size(offset - start)?, size(len)?))
 }
 
@@ -49,14 +53,23 @@ struct Region {
     bytes: Slice,
 }
 
-#[derive(Default)]
 pub struct Memory {
+    lendable: bool,
     regions: Vec<Region>,
     /// The guest ranges that were most recently removed.
     removed: VecDeque<Range<u64>>,
 }
 
 impl Memory {
+    pub fn new(lendable: bool) -> Self {
+        Self { lendable, regions: Vec::new(), removed: VecDeque::new() }
+    }
+
+    /// One that is like this, without its regions.
+    pub fn emptied(&self) -> Self {
+        Self::new(self.lendable)
+    }
+
     pub fn add(&mut self, region: &VhostUserMemoryRegion, file: &OwnedFd) -> Result<(), Error> {
         let (start, len) = (region.guest_phys_addr, region.memory_size);
         let end = start.checked_add(len).filter(|_| len > 0).ok_or(Error::Malformed)?;
@@ -68,7 +81,7 @@ impl Memory {
         if self.regions.get(at).is_some_and(|next| next.guest.start < end) {
             return Err(Error::RegionOverlaps);
         }
-        let bytes = map(file, region.mmap_offset, len)?;
+        let bytes = map(file, region.mmap_offset, len, self.lendable)?;
         self.regions.insert(at, Region { guest: start..end, user_start: region.user_addr, bytes });
         Ok(())
     }

@@ -83,7 +83,7 @@ impl VhostUser {
 
     fn accept(&mut self, port: &dyn Port) {
         let Some((socket, _)) = self.listener.accept(&mut self.device.warnings) else { return };
-        match Client::new(socket, port) {
+        match Client::new(socket, self.device.disk.zero_copy, port) {
             Ok(client) => self.client = Some(client),
             Err(error) => self.device.warnings.warn(format_args!("cannot serve a client: {error}")),
         }

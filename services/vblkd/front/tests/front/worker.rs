@@ -27,6 +27,7 @@ pub fn disk() -> Disk {
         read_only: false,
         serial: "serial-7".into(),
         queues: 256,
+        zero_copy: false,
     }
 }
 

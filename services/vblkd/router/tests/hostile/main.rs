@@ -1,4 +1,6 @@
-//! A function that breaks the rules gets errors or is detached, and harms nothing else.
+//! A function or a driver that breaks the rules gets errors or is detached, and harms nothing else.
+
+mod driver;
 
 use std::io;
 use std::ops::Range;

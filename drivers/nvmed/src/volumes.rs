@@ -1,0 +1,126 @@
+//! Finds the namespaces and partitions that the config names, and leaves them in the keep.
+//!
+//! A successor serves what is in the keep, and reads no partition table. So nothing moves under
+//! a running guest, whatever has been written to the table meanwhile.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context as _;
+use serde::{Deserialize, Serialize};
+use vblk_nvmed_core::partition::{self, Flaw, Partition};
+use vblk_nvmed_core::{Drive, Error, Namespace, Volume};
+use vblk_os::Slice;
+
+use crate::hardware::{Controller, Queue};
+
+/// Each namespace's partitions, as they were at the first start.
+pub type Tables = BTreeMap<u32, Result<Vec<Partition>, Flaw>>;
+
+/// The keep holds the length of this as JSON, and then the JSON.
+#[derive(Deserialize, Serialize)]
+pub struct Kept {
+    pub drive: Drive,
+    pub power_cycles: u64,
+    pub volumes: Vec<Result<Volume, String>>,
+    pub tables: Tables,
+}
+
+/// What stands for the length once the drive may have lost writes.
+const FAILED: u64 = u64::MAX;
+const BODY: usize = size_of::<u64>();
+
+impl Kept {
+    pub fn load(keep: &Slice) -> anyhow::Result<Option<Self>> {
+        let len = match keep.load(0) {
+            0 => return Ok(None),
+            FAILED => anyhow::bail!("the drive has failed"),
+            len => usize::try_from(len)?,
+        };
+        let mut json = vec![0; len.min(keep.len() - BODY)];
+        keep.read(BODY, &mut json);
+        Ok(Some(serde_json::from_slice(&json)?))
+    }
+
+    pub fn store(&mut self, keep: &Slice) -> anyhow::Result<()> {
+        // The tables are only for display, and their size is up to whoever wrote them.
+        if serde_json::to_vec(self)?.len() > keep.len() - BODY {
+            self.tables.clear();
+        }
+        let json = serde_json::to_vec(self)?;
+        keep.get(BODY, json.len()).context("too much of it is in use")?.write(0, &json);
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+        keep.store(0, &(json.len() as u64));
+        Ok(())
+    }
+
+    /// Makes sure that no successor serves the drive.
+    pub fn note_failure(keep: &Slice) {
+        keep.store(0, &FAILED);
+    }
+
+    pub fn find(
+        controller: &Controller,
+        queues: &mut [Queue],
+        names: &[String],
+    ) -> Result<Self, Error> {
+        let (mut namespaces, mut tables) = (BTreeMap::new(), Tables::new());
+        for id in controller.namespace_ids()? {
+            let found = controller.namespace(id)?;
+            match found {
+                Ok(namespace) => drop(tables.insert(id, scan(controller, queues, namespace)?)),
+                Err(why) => log::warn!("namespace {id} is left alone: {why}"),
+            }
+            namespaces.insert(id, found);
+        }
+        let volume = |name: &String| {
+            let (id, number) =
+                name.split_once('p').map_or((&**name, None), |(id, it)| (id, Some(it)));
+            let id = id.parse().map_err(|_| format!("{name} names no namespace"))?;
+            let namespace = *namespaces.get(&id).ok_or_else(|| {
+                format!("the drive has no namespace {id}{}", but(namespaces.keys()))
+            })?;
+            let namespace =
+                namespace.map_err(|why| format!("namespace {id} cannot be served: {why}"))?;
+            let Some(number) = number else { return Ok(Volume::whole(namespace)) };
+            let table = tables[&id].as_ref().map_err(|flaw| format!("namespace {id}: {flaw}"))?;
+            match table.iter().find(|it| number.parse() == Ok(it.number)) {
+                Some(partition) if partition.sound => Ok(Volume::part(namespace, partition)),
+                Some(_) => Err(format!(
+                    "partition {number} of namespace {id} overlaps another, the table or the end"
+                )),
+                None => Err(format!(
+                    "namespace {id} has no partition {number}{}",
+                    but(table.iter().map(|it| &it.number))
+                )),
+            }
+        };
+        let volumes = names.iter().map(volume).collect();
+        let (drive, power_cycles) = (controller.drive().clone(), controller.power_cycles());
+        Ok(Self { drive, power_cycles, volumes, tables })
+    }
+}
+
+/// `, only 1, 2`, or that there is none.
+fn but<'a>(numbers: impl Iterator<Item = &'a u32>) -> String {
+    match &numbers.take(9).map(u32::to_string).collect::<Vec<_>>()[..] {
+        [] => ", nor any other".into(),
+        [first @ .., _] if first.len() == 8 => format!("; it has {} and more", first.join(", ")),
+        all => format!("; it has {}", all.join(", ")),
+    }
+}
+
+fn scan(
+    controller: &Controller,
+    queues: &mut [Queue],
+    namespace: Namespace,
+) -> Result<Result<Vec<Partition>, Flaw>, Error> {
+    let mut failure = None;
+    let table = partition::scan(namespace.blocks, namespace.block_shift, |block, into| {
+        failure.is_none()
+            && controller.read_block(queues, namespace, block, into).unwrap_or_else(|error| {
+                failure = Some(error);
+                false
+            })
+    });
+    failure.map_or(Ok(table), Err)
+}
