@@ -9,9 +9,9 @@ use vblk_config::{Config, Kind};
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
-use crate::{Arguments, Command, Mirror, Snap, nvme, render};
+use crate::{Arguments, Command, Mirror, Snap, nvme, render, vm};
 
-fn misuse(message: String) -> anyhow::Error {
+pub fn misuse(message: String) -> anyhow::Error {
     control::Error { code: control::INVALID_PARAMS, message }.into()
 }
 
@@ -30,6 +30,9 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
     match command {
         Command::Nvme(_) => unreachable!("some of them need no config, and all were run above"),
         Command::Up => supervisor::run(Config::load(path)?, Job::Serve),
+        Command::Vm { disks, args } => {
+            vm::run(|| Ok(serde_json::from_value(call(path, "status", json!({}))?)?), &disks, &args)
+        }
         Command::Down => call(path, "down", json!({})).map(drop),
         Command::Check { json } => {
             let config = Config::load(path)?;
@@ -99,6 +102,7 @@ fn format(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
         let what = match &node.kind {
             Kind::File(file) => file.path.display().to_string(),
             Kind::Nvme(nvme) => format!("whatever the config uses of {}", nvme.pci),
+            Kind::Remote(remote) => remote.path.display().to_string(),
             Kind::Snap(_) => {
                 format!("every volume and snapshot, and whatever else is on {}", on.join(", "))
             }

@@ -5,6 +5,7 @@
 mod commands;
 mod nvme;
 mod render;
+mod vm;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -57,6 +58,14 @@ enum Command {
     /// Find NVMe drives, take them from the kernel, and ask them
     #[command(subcommand)]
     Nvme(nvme::Command),
+    /// Boot a guest on these disks in the system's VMM
+    Vm {
+        #[arg(required = true, value_name = "DISK")]
+        disks: Vec<String>,
+        /// For the VMM
+        #[arg(last = true)]
+        args: Vec<std::ffi::OsString>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -85,6 +94,7 @@ fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
         Some("router") => vblkd::worker::run(),
         Some(role @ "nvmed") => vblk_nvmed::run(role),
+        Some(role @ "remote") => vblk_remote::run(role),
         Some(role @ "crypt") => run_function::<vblk_crypt::Crypt>(role),
         Some(role @ "snap") => run_function::<vblk_snap::Snap>(role),
         Some(role @ "mirror") => run_function::<vblk_mirror::Mirror>(role),

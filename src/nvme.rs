@@ -8,7 +8,7 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 use vblk_config::{Config, format_size, parse_pci_address};
 use vblk_nvmed::{Health, Identity};
-use vblk_os::pci::host;
+use vblk_os::pci::{Drive, host};
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
@@ -32,6 +32,9 @@ pub enum Command {
         #[arg(value_parser = parse_pci_address)]
         pci: String,
     },
+    /// Serve the drive that Redox's pcid-spawner has started this process for
+    #[command(hide = true)]
+    Serve,
     /// Show what the config's [nvme.NAME] is, with its namespaces and partitions
     Identify {
         name: String,
@@ -48,6 +51,7 @@ pub enum Command {
 
 pub fn run(command: Command, config: anyhow::Result<PathBuf>) -> anyhow::Result<()> {
     print(&match command {
+        Command::Serve => return vblkd::drive_server::run(),
         Command::List { json: true } => pretty(&serde_json::to_value(host::list())?),
         Command::List { json: false } => drives(&host::list()),
         Command::Bind { pci } => {
@@ -78,6 +82,9 @@ fn ask(path: &Path, name: &str, method: &'static str) -> anyhow::Result<Value> {
     }
     let (config, (answer, answered)) = (Config::load(path)?, mpsc::channel());
     let node = control::find(&config, name, "nvme")?;
+    if let Some(answer) = control::ask_server(&config, node, method) {
+        return answer;
+    }
     supervisor::run(config, Job::Ask { node, method, answer })?;
     answered.try_recv().context("it did not answer")?.map_err(anyhow::Error::msg)
 }
@@ -91,7 +98,7 @@ fn or_dash(value: Option<&impl ToString>) -> String {
     value.map_or_else(|| "-".into(), ToString::to_string)
 }
 
-fn drives(drives: &[host::Drive]) -> String {
+fn drives(drives: &[Drive]) -> String {
     let mut rows = vec![row(["PCI", "DRIVER", "IOMMU", "MODEL", "SERIAL", "DEVICES", "IN USE"])];
     rows.extend(drives.iter().map(|drive| {
         vec![

@@ -69,6 +69,7 @@ pub fn config(config: &Config) -> String {
                 .chain(file.size.map(format_size))
                 .collect(),
             Kind::Nvme(nvme) => vec![nvme.pci.clone()],
+            Kind::Remote(remote) => vec![remote.path.display().to_string()],
             Kind::Mirror(_) => vec![],
             Kind::Snap(snap) => snap
                 .volumes
@@ -88,6 +89,7 @@ pub fn config(config: &Config) -> String {
                     .iter()
                     .map(|path| format!("vhost-user {}", path.display()))
                     .chain(nbd)
+                    .chain(disk.vdisk.iter().map(|path| format!("vdisk {}", path.display())))
                     .collect()
             }
         };

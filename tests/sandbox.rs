@@ -95,10 +95,10 @@ fn start_function(deed: Deed) -> Spawned {
         boot: 0,
         transforms: false,
     };
-    let bells = [(); 2].map(|()| Doorbell::new().unwrap());
+    let bells = Doorbell::between().unwrap();
     let memory =
         [CHANNEL_BYTES, OWN_BYTES, KEEP_BYTES].map(|len| shm::create("probe", len).unwrap());
-    let handles = bells.iter().map(AsFd::as_fd).chain(memory.iter().map(AsFd::as_fd));
+    let handles = bells[0].iter().map(AsFd::as_fd).chain(memory.iter().map(AsFd::as_fd));
     spawned.link.send(&start, &handles.collect::<Vec<_>>()).unwrap();
     // Queued now, so that a function that survives its deed ends too.
     let _ = spawned.link.send(&Order::Stop, &[]);

@@ -17,6 +17,7 @@ mod orders;
 mod requests;
 mod restart;
 mod snap;
+mod vdisk;
 
 use vblk_testkit::{MIB, Stack, assert_same, noise};
 

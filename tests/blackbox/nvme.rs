@@ -334,7 +334,9 @@ fn commands_show_the_drives_and_every_refusal_says_how_to_go_on() {
         assert!(it["devices"].as_array().unwrap().contains(&json!(device)));
         let group = stack.run(&bind).ok().split_whitespace().last().unwrap().to_owned();
 
-        println!("with the stack down");
+        assert_eq!(fs::read_to_string(format!("/sys/bus/pci/devices/{A}/power/control")).unwrap(), "on\n");
+
+println!("with the stack down");
         let identity = unaligned(&stack.run("nvme identify a").ok());
         assert_says(
             &identity,

@@ -4,13 +4,13 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Sender;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use serde_json::Value;
 use vblk_function::control::{DriverOrder, Making, Order, Report};
 use vblk_function::{Geometry, Health, Offer, Start};
-use vblk_nvmed_core::{Error, Volume, memory_bytes};
+use vblk_nvmed_core::{Error, Volume, Witness, memory_bytes};
 use vblk_os::pci::Iommu;
 use vblk_os::{Interest, Link, Poller, Slice};
 
@@ -19,6 +19,8 @@ use crate::inventory;
 use crate::regions::Regions;
 use crate::volumes::{Kept, Tables};
 use crate::worker::{Port, Work};
+
+const HEALTH_EVERY: Duration = Duration::from_secs(60);
 
 const LINK: u64 = 0;
 const REMOVAL: u64 = 1;
@@ -56,9 +58,7 @@ pub fn run(
 ) -> anyhow::Result<Report> {
     let mut daemon = Daemon::open(link, start, hardware, parts)?;
     let result = daemon.serve(hardware);
-    if result.is_err() {
-        Kept::note_failure(&daemon.parts.keep);
-    }
+
     // The requests of a drive that has failed wait for this, and a mirror waits for them.
     let limit = result.as_ref().map_or(Duration::from_secs(1), |()| Duration::MAX);
     let shutdown = daemon.controller.shut_down(limit);
@@ -85,8 +85,12 @@ impl<'a> Daemon<'a> {
     ) -> anyhow::Result<Self> {
         let (kept, rings) = (Kept::load(&parts.keep)?, parts.ports.len());
         // First, or what a predecessor left in flight would lose its memory halfway.
-        let stopped = vblk_nvmed_core::stop(hardware, hardware)?;
-        let was_fatal = stopped.was_fatal;
+        let stopped = vblk_nvmed_core::stop(hardware, hardware, || {
+            if kept.as_ref().is_some_and(|kept| kept.drive.volatile_cache) {
+                hardware.note_failure();
+            }
+        })?;
+        Kept::load(&parts.keep)?;
         parts.iommu.clear()?;
         let len = memory_bytes(rings) as u64;
         let memory = parts.iommu.map(&parts.memory, 0, len)?;
@@ -104,7 +108,7 @@ impl<'a> Daemon<'a> {
         let kept = match kept {
             Some(kept) => {
                 let cycled = kept.power_cycles != controller.power_cycles();
-                controller.drive().continues(&kept.drive, was_fatal, cycled)?;
+                controller.drive().continues(&kept.drive, cycled)?;
                 kept
             }
             None => {
@@ -117,7 +121,7 @@ impl<'a> Daemon<'a> {
 
         let count = queues.len();
         let crews = parts.workers.drain(..).zip(&hardware.wake[1..]);
-        for (index, (queue, (worker, wake))) in queues.into_iter().zip(crews).enumerate() {
+        for (index, (queue, (worker, (wake, _)))) in queues.into_iter().zip(crews).enumerate() {
             let ports = parts.ports.extract_if(.., |port| port.number % count == index).collect();
             let volumes = kept.volumes.iter().map(|volume| volume.as_ref().ok().copied()).collect();
             let work = Work { hardware, wake, queue, ports, volumes, regions };
@@ -125,18 +129,17 @@ impl<'a> Daemon<'a> {
         }
         let exports: Vec<_> =
             kept.volumes.into_iter().map(|it| it.map(|it| geometry(&it, start))).collect();
-        let size = exports.iter().flatten().fold(0, |sum: u64, it| sum.saturating_add(it.size));
-        link.send(&Report::Ready(Offer { exports, boundary: 0, size, made: Vec::new() }), &[])?;
+        link.send(&Report::Ready(Offer::of_a_driver(exports)), &[])?;
         Ok(Self { link, controller, regions, parts, queues: count, tables: kept.tables })
     }
 
     fn serve(&mut self, hardware: &Hardware) -> anyhow::Result<()> {
         let poller = &self.parts.poller;
         poller.add(self.link, LINK, Interest::Level)?;
-        poller.add(&self.parts.removal, REMOVAL, Interest::Edge)?;
+        poller.add(&self.parts.removal, REMOVAL, Interest::Bell)?;
         poller.add(hardware.vectors.handle(0), INTERRUPT, Interest::Edge)?;
-        poller.add(&hardware.wake[0], WAKE, Interest::Edge)?;
-        let (mut ready, mut reported) = (Vec::new(), String::new());
+        poller.add(&hardware.wake[0].0, WAKE, Interest::Bell)?;
+        let (mut ready, mut reported, mut checked) = (Vec::new(), String::new(), Instant::now());
         loop {
             let more = self.controller.look_after()?;
             let warnings = self.controller.warnings().collect::<Vec<_>>().join("; ");
@@ -145,11 +148,16 @@ impl<'a> Daemon<'a> {
                 self.link.send(&Report::Health(health, warnings.clone()), &[])?;
                 reported = warnings;
             }
-            self.parts.poller.wait(&mut ready, more.then_some(Duration::ZERO))?;
+            // The drive says when a warning begins, but not when it ends.
+            let recheck = (!reported.is_empty()).then_some(HEALTH_EVERY);
+            self.parts.poller.wait(&mut ready, more.then_some(Duration::ZERO).or(recheck))?;
+            if recheck.is_some() && checked.elapsed() >= HEALTH_EVERY {
+                (_, checked) = (self.controller.health(), Instant::now());
+            }
             for event in &ready {
                 match event.key {
                     REMOVAL => anyhow::bail!("the drive is being removed"),
-                    INTERRUPT => hardware.vectors.acknowledge(0),
+
                     LINK if !self.obey()? => return Ok(()),
                     _ => {}
                 }

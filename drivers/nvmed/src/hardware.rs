@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use vblk_nvmed_core::{Clock, Dma, Interrupts, Registers, memory_bytes};
+use vblk_nvmed_core::{Clock, Dma, Interrupts, Registers, Witness, memory_bytes};
 use vblk_os::pci::Vectors;
 use vblk_os::{Doorbell, Mmio, SharedWords};
 
@@ -16,10 +16,12 @@ pub struct Hardware {
     registers: Mmio,
     pub vectors: Vectors,
     memory: SharedWords,
+    /// The first word of the keep.
+    failed: SharedWords,
     /// Known once the controller has been stopped and the memory mapped for it.
     pub address: AtomicU64,
     /// Each thread's.
-    pub wake: Vec<Doorbell>,
+    pub wake: Vec<(OwnedFd, Doorbell)>,
     epoch: Instant,
 }
 
@@ -27,15 +29,16 @@ impl Hardware {
     pub fn new(
         registers: Mmio,
         vectors: Vectors,
-        memory: &OwnedFd,
+        [keep, memory]: [&OwnedFd; 2],
         queues: usize,
     ) -> io::Result<Self> {
         Ok(Self {
             registers,
             vectors,
             memory: SharedWords::map(memory, memory_bytes(queues))?,
+            failed: SharedWords::map(keep, 4)?,
             address: AtomicU64::new(0),
-            wake: (0..=queues).map(|_| Doorbell::new()).collect::<io::Result<_>>()?,
+            wake: (0..=queues).map(|_| Doorbell::pair()).collect::<io::Result<_>>()?,
             epoch: Instant::now(),
         })
     }
@@ -78,7 +81,13 @@ impl Interrupts for Hardware {
     }
 
     fn wake_all(&self) {
-        self.wake.iter().for_each(Doorbell::ring);
+        self.wake.iter().for_each(|(_, bell)| bell.ring());
+    }
+}
+
+impl Witness for Hardware {
+    fn note_failure(&self) {
+        self.failed.words()[0].store(1, Ordering::SeqCst);
     }
 }
 

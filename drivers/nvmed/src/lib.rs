@@ -49,7 +49,7 @@ pub fn run(role: &str) -> anyhow::Result<()> {
     let Settings { device, rings, pool_bytes } = serde_json::from_value(start.settings.take())?;
     let mut handles = handles.into_iter();
     let mut next = || handles.next().context("a handle is missing");
-    let (keep, memory) = (shm::map(next()?)?, next()?);
+    let (keep, memory) = (next()?, next()?);
     let (mut ports, mut pools) = (Vec::new(), Vec::new());
     for number in 0..rings {
         ports.push(Port { number, bell: next()?, router: next()?.into(), ring: next()? });
@@ -59,7 +59,8 @@ pub fn run(role: &str) -> anyhow::Result<()> {
         Ok(grant) => grant,
         Err(error) => return Ok(link.send(&Report::Refused(error.to_string()), &[])?),
     };
-    let hardware = Hardware::new(registers, vectors, &memory, rings)?;
+    let hardware = Hardware::new(registers, vectors, [&keep, &memory], rings)?;
+    let keep = shm::map(keep)?;
 
     // The filter forbids new threads, so there is one for every queue that might be granted.
     let started: &_ = Box::leak(Box::new(Barrier::new(rings + 1)));

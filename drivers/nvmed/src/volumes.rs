@@ -16,7 +16,7 @@ use crate::hardware::{Controller, Queue};
 /// Each namespace's partitions, as they were at the first start.
 pub type Tables = BTreeMap<u32, Result<Vec<Partition>, Flaw>>;
 
-/// The keep holds the length of this as JSON, and then the JSON.
+/// The keep holds whether the drive has failed, the length of this as JSON, and then the JSON.
 #[derive(Deserialize, Serialize)]
 pub struct Kept {
     pub drive: Drive,
@@ -25,15 +25,14 @@ pub struct Kept {
     pub tables: Tables,
 }
 
-/// What stands for the length once the drive may have lost writes.
-const FAILED: u64 = u64::MAX;
-const BODY: usize = size_of::<u64>();
+const LENGTH: usize = 8;
+const BODY: usize = 16;
 
 impl Kept {
     pub fn load(keep: &Slice) -> anyhow::Result<Option<Self>> {
-        let len = match keep.load(0) {
+        anyhow::ensure!(keep.load::<u32>(0) == 0, "the drive has failed, and may have lost writes");
+        let len = match keep.load::<u64>(LENGTH) {
             0 => return Ok(None),
-            FAILED => anyhow::bail!("the drive has failed"),
             len => usize::try_from(len)?,
         };
         let mut json = vec![0; len.min(keep.len() - BODY)];
@@ -49,13 +48,8 @@ impl Kept {
         let json = serde_json::to_vec(self)?;
         keep.get(BODY, json.len()).context("too much of it is in use")?.write(0, &json);
         std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
-        keep.store(0, &(json.len() as u64));
+        keep.store(LENGTH, &(json.len() as u64));
         Ok(())
-    }
-
-    /// Makes sure that no successor serves the drive.
-    pub fn note_failure(keep: &Slice) {
-        keep.store(0, &FAILED);
     }
 
     pub fn find(

@@ -26,7 +26,7 @@ pub struct Port {
 
 pub struct Work {
     pub hardware: &'static Hardware,
-    pub wake: &'static Doorbell,
+    pub wake: &'static OwnedFd,
     pub queue: Queue,
     /// More than one if the drive has fewer queues than there are rings.
     pub ports: Vec<Port>,
@@ -112,10 +112,10 @@ impl Ring {
 pub fn run(work: Work, mut poller: Poller) -> anyhow::Result<()> {
     let Work { hardware, wake, mut queue, ports, volumes, regions } = work;
     poller.add(hardware.vectors.handle(queue.vector()), INTERRUPT, Interest::Edge)?;
-    poller.add(wake, BELL, Interest::Edge)?;
+    poller.add(wake, BELL, Interest::Bell)?;
     let mut rings = Vec::new();
     for port in ports {
-        poller.add(&port.bell, BELL, Interest::Edge)?;
+        poller.add(&port.bell, BELL, Interest::Bell)?;
         let channel = Channel::new(shm::map(&port.ring)?.into_words(), Side::Function)?;
         rings.push(Ring { port, channel, backlog: VecDeque::new(), runs: Vec::new() });
     }
@@ -136,17 +136,11 @@ pub fn run(work: Work, mut poller: Poller) -> anyhow::Result<()> {
             continue;
         }
         // A full queue takes nothing more, so it is the drive that has to wake us.
-        let full = !queue.has_room();
-        let quiet = |ring: &mut Ring| {
-            let owes = !ring.backlog.is_empty();
-            (full && !owes) || ring.channel.prepare_to_sleep(owes)
-        };
+        let takes = queue.has_room();
+        let quiet = |ring: &mut Ring| ring.channel.prepare_to_wait(takes, !ring.backlog.is_empty());
         if queue.prepare_to_sleep() && rings.iter_mut().all(quiet) {
             let timeout: Option<Duration> = queue.deadline().map(|due| due.saturating_sub(now));
             poller.wait(&mut ready, timeout)?;
-            if ready.iter().any(|event| event.key == INTERRUPT) {
-                hardware.vectors.acknowledge(queue.vector());
-            }
         }
         rings.iter_mut().for_each(|ring| ring.channel.awake());
     }

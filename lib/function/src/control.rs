@@ -82,6 +82,14 @@ pub struct Offer {
     pub made: Vec<String>,
 }
 
+impl Offer {
+    /// A driver makes nothing, and its size is that of what is used of it.
+    pub fn of_a_driver(exports: Vec<Result<Geometry, String>>) -> Self {
+        let size = exports.iter().flatten().fold(0, |sum: u64, it| sum.saturating_add(it.size));
+        Self { exports, boundary: 0, size, made: Vec::new() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {

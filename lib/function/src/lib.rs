@@ -9,7 +9,7 @@
 mod call;
 mod context;
 pub mod control;
-#[cfg(feature = "process")]
+
 pub mod process;
 mod runner;
 pub mod store;

@@ -37,7 +37,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
 
     let mut poller = Poller::new()?;
     poller.add(&link, LINK, Interest::Level)?;
-    poller.add(&bell, BELL, Interest::Edge)?;
+    poller.add(&bell, BELL, Interest::Bell)?;
     sandbox::filter(Policy::Function).context("the sandbox could not be set up")?;
 
     let secret = match secret {

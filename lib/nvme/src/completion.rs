@@ -42,6 +42,7 @@ impl Status {
     pub const TRANSFER_ERROR: Self = Self(0x004);
     pub const INTERNAL_ERROR: Self = Self(0x006);
     pub const ABORTED: Self = Self(0x007);
+    pub const QUEUE_DELETED: Self = Self(0x008);
     pub const INVALID_NAMESPACE: Self = Self(0x00b);
     pub const WRITE_PROTECTED: Self = Self(0x020);
     pub const OUT_OF_RANGE: Self = Self(0x080);

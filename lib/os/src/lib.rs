@@ -1,13 +1,23 @@
 //! What vblk needs from an operating system: shared memory, wake-ups, processes, the sandbox,
 //! files and PCI devices. Everything else in the workspace is written against these types.
+//!
+//! `linux` and `redox` have the same public items. What they share is in the other modules.
 
 mod device_memory;
+mod events;
+mod grant;
 mod memory;
-pub use device_memory::{Mmio, SharedWords};
-pub use memory::{Lendable, Slice, Words};
+mod pace;
+pub mod plain;
+pub mod process;
 pub mod socket;
 
-#[cfg(target_os = "linux")]
-mod linux;
-#[cfg(target_os = "linux")]
-pub use linux::*;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(target_os = "redox", path = "redox/mod.rs")]
+mod system;
+
+pub use device_memory::{Mmio, SharedWords};
+pub use events::{Doorbell, Interest, Ready};
+pub use memory::{Lendable, Slice, Words};
+pub use pace::{Pace, Pacer};
+pub use system::{FileIo, Link, Poller, file, is_listening, pci, sandbox, scheme, shm};

@@ -8,7 +8,7 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering, compiler_fence};
@@ -31,6 +31,19 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    /// Zeroed memory of our own, from `backing` or else from the system's usual source.
+    pub fn private(backing: Option<BorrowedFd>, len: usize) -> io::Result<Self> {
+        let (anywhere, private) = (ptr::null_mut(), MapFlags::PRIVATE);
+        // SAFETY: the kernel picks an address that overlaps nothing.
+        let base = unsafe {
+            match backing {
+                Some(backing) => mm::mmap(anywhere, len, READ_WRITE, private, backing, 0),
+                None => mm::mmap_anonymous(anywhere, len, READ_WRITE, private),
+            }
+        }?;
+        Ok(Self { base, len, origin: None })
+    }
+
     pub fn shared(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks an address that overlaps nothing.
         let base =
@@ -60,10 +73,7 @@ pub struct Slice {
 impl Slice {
     /// Zeroed, page-aligned private memory. Pages cost nothing until they are touched.
     pub fn anonymous(len: usize) -> io::Result<Self> {
-        // SAFETY: the kernel picks an address that overlaps nothing.
-        let base =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
-        Self::whole(Mapping { base, len, origin: None })
+        Self::whole(Mapping::private(None, len)?)
     }
 
     /// Maps `len` bytes of a file, shared, from the page-aligned `offset`.
@@ -183,6 +193,21 @@ impl Slice {
         assert!(self.start.cast::<AtomicU64>().is_aligned());
         Words(self)
     }
+}
+
+fn len_of(memory: impl AsFd) -> io::Result<usize> {
+    rustix::fs::fstat(memory)?.st_size.try_into().map_err(io::Error::other)
+}
+
+/// Maps the whole of it.
+pub fn map_whole(memory: impl AsFd) -> io::Result<Slice> {
+    Slice::map(&memory, 0, len_of(&memory)?)
+}
+
+/// Maps the whole of memory that may be lent to a driver.
+pub fn map_whole_lendable(memory: OwnedFd) -> io::Result<Slice> {
+    let len = len_of(&memory)?;
+    Slice::map_lendable(memory, 0, len)
 }
 
 /// Names a mapping, without keeping it alive.

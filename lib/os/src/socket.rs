@@ -12,6 +12,11 @@ use crate::Slice;
 
 const MAX_VECTORS: usize = 256;
 
+pub fn set_nonblocking(handle: impl AsFd) -> io::Result<()> {
+    let flags = rustix::fs::fcntl_getfl(&handle)? | rustix::fs::OFlags::NONBLOCK;
+    Ok(rustix::fs::fcntl_setfl(handle, flags)?)
+}
+
 /// Something to send.
 #[derive(Clone, Copy)]
 pub enum Part<'a> {

@@ -156,12 +156,18 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
     /// there is work already. Call [`Self::awake`] afterwards either way.
     #[must_use]
     pub fn prepare_to_sleep(&mut self, needs_space: bool) -> bool {
-        let reasons = ON_ENTRIES | (u64::from(needs_space) * ON_SPACE);
+        self.prepare_to_wait(true, needs_space)
+    }
+
+    /// The same for a side that may have no use for entries now, and must not spin on them.
+    #[must_use]
+    pub fn prepare_to_wait(&mut self, takes_entries: bool, needs_space: bool) -> bool {
+        let reasons = (u64::from(takes_entries) * ON_ENTRIES) | (u64::from(needs_space) * ON_SPACE);
         self.word(self.ours + WAKE_ME).store(reasons, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         let produced = self.word(self.theirs + PRODUCED).load(Ordering::Relaxed);
         let consumed = self.word(self.theirs + CONSUMED).load(Ordering::Relaxed);
-        produced == self.consumed && (!needs_space || self.is_full(consumed))
+        (!takes_entries || produced == self.consumed) && (!needs_space || self.is_full(consumed))
     }
 
     /// Tells the peer that no doorbell is needed.

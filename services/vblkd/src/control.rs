@@ -15,7 +15,7 @@ use anyhow::Context as _;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use vblk_config::Config;
+use vblk_config::{Config, Kind};
 
 use crate::socket_file::SocketFile;
 use crate::supervisor::{Ask, Event};
@@ -78,6 +78,14 @@ pub fn call(socket: &Path, method: &str, params: Value) -> anyhow::Result<Option
 pub fn find(config: &Config, name: &str, kind: &str) -> Result<usize, Error> {
     let node = config.find(name).filter(|node| config.nodes[*node].kind.name() == kind);
     node.ok_or_else(|| Error::new(INVALID_PARAMS, format!("the config has no [{kind}.{name}]")))
+}
+
+/// Puts a question to the process that serves a drive, if another one does.
+pub fn ask_server(config: &Config, node: usize, method: &str) -> Option<anyhow::Result<Value>> {
+    let Kind::Nvme(drive) = &config.nodes[node].kind else { return None };
+    let path = vblk_os::pci::host::scheme_of(&drive.pci)?.join(method);
+    let text = std::fs::read(&path).with_context(|| format!("{} cannot be read", path.display()));
+    Some(text.and_then(|text| Ok(serde_json::from_slice(&text)?)))
 }
 
 pub(crate) fn listen(config: Arc<Config>, events: SyncSender<Event>) -> anyhow::Result<SocketFile> {
@@ -192,7 +200,12 @@ impl Server {
             "nvme.identify" | "nvme.health" => {
                 let node = find(&self.config, &parse::<String>(params["drive"].clone())?, "nvme")?;
                 let method = if method == "nvme.health" { "health" } else { "identify" };
-                self.ask(Ask::Command { node, method, params: Value::Null })
+                match ask_server(&self.config, node, method) {
+                    Some(answer) => {
+                        answer.map_err(|error| Error::new(FAILED, format!("{error:#}")))
+                    }
+                    None => self.ask(Ask::Command { node, method, params: Value::Null }),
+                }
             }
             _ => Err(Error::new(UNKNOWN_METHOD, format!("there is no method {method}"))),
         }

@@ -1,29 +1,41 @@
 //! What the supervisor and a router worker say to each other. Nodes go by their position in
 //! the config, and each belongs to one worker. Only a driver can serve several.
-//!
-//! The first message to a router is `null`, with the memory of the call counters and then a
-//! link for each worker after the first.
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use vblk_front::Disk;
 use vblk_router::{Edge, Event};
 
+/// The first message to a router. It comes with the memory of the call counters, then a link for
+/// each worker after the first, and then the source of shared memory if the system has one.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Boot {
+    pub workers: usize,
+    /// The schemes under which the first worker serves every disk.
+    pub schemes: Vec<String>,
+    pub of_a_drive: bool,
+}
+
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Order {
+    /// Answers [`Notice::Question`].
+    Answer {
+        question: usize,
+        answer: Result<String, String>,
+    },
     /// Comes with the file. `alignment` is set for direct I/O.
     AddFile {
         node: usize,
         alignment: Option<u32>,
     },
-    /// Comes with the function's doorbell, ours, the ring, the own pool and the lower pool; and
+    /// Comes with our doorbell, the function's, the ring, the own pool and the lower pool; and
     /// the upper pool if it changes data.
     Attach {
         node: usize,
         children: Vec<Option<Edge>>,
         exports: usize,
     },
-    /// Comes with the driver's doorbell, ours, the ring and its pool.
+    /// Comes with our doorbell, the driver's, the ring and its pool.
     AttachDriver {
         node: usize,
         seat: Seat,
@@ -69,6 +81,7 @@ pub struct Seat {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Endpoint {
     VhostUser,
+    Vdisk,
     /// `allow` is set for TCP.
     Nbd {
         allow: Option<Vec<IpNet>>,
@@ -78,6 +91,11 @@ pub enum Endpoint {
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Notice {
     Router(Event),
+    /// A client of a drive's scheme wants to know.
+    Question {
+        question: usize,
+        method: String,
+    },
     /// For the driver to map, if it comes with memory and a range in it, or else to unmap.
     Region {
         node: usize,

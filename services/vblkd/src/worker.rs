@@ -9,17 +9,17 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Context as _;
-use vblk_front::{FrontEnd, Nbd, Port, Request, VhostUser};
+use vblk_front::{FrontEnd, Nbd, News, Port, Request, Schemes, VdiskSocket};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{
     Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, Words, process, shm,
 };
-use vblk_ring::Op;
+use vblk_ring::{Op, Status};
 use vblk_router::{
     Attachment, Client, Completion, Edge, Files, Loan, POOL_BYTES, Router, Submission,
 };
 
-use crate::protocol::{Endpoint, Notice, Order, Seat};
+use crate::protocol::{Boot, Endpoint, Notice, Order, Seat};
 
 /// Poller keys. Those of a front end have its number, plus one, in the upper half.
 const LINK: u64 = 0;
@@ -32,14 +32,18 @@ pub fn run() -> anyhow::Result<()> {
     let first = process::attach("router")?;
     process::raise_handle_limit();
     sandbox::isolate().context("the sandbox could not be set up")?;
-    let ((), mut handles) = first.receive()?;
+    let (boot, mut handles) = first.receive::<Boot>()?;
+    handles.split_off(boot.workers).into_iter().for_each(shm::adopt_source);
     let others = handles.split_off(1);
     let counters = &handles[0];
     let (built, confined) = (Barrier::new(others.len() + 1), Barrier::new(others.len() + 1));
-    let work = |link, filter: bool| {
+    let work = |link, is_first: bool| {
         let result = Worker::new(link, counters).and_then(|mut worker| {
+            if is_first && !boot.schemes.is_empty() {
+                worker.open_schemes(&boot)?;
+            }
             built.wait();
-            if filter {
+            if is_first {
                 sandbox::filter(Policy::Router).context("the sandbox could not be set up")?;
             }
             confined.wait();
@@ -52,9 +56,9 @@ pub fn run() -> anyhow::Result<()> {
     };
     std::thread::scope(|scope| {
         for link in others {
-            scope.spawn(|| work(link.into(), false));
+            scope.spawn(|| work(Link::adopt(link), false));
         }
-        work(first, true)
+        work(Ok(first), true)
     })
 }
 
@@ -85,23 +89,40 @@ impl Files for HostFiles {
 struct Core {
     router: Router<HostFiles>,
     poller: Poller,
+    /// By node: the disks that are open.
+    edges: Vec<Option<Edge>>,
+    questions: Vec<Notice>,
 }
 
 struct DiskPort<'a> {
     core: &'a mut Core,
-    edge: &'a Edge,
+    /// `None` for the schemes, which have every disk.
+    node: Option<usize>,
     id: u32,
 }
 
 impl Port for DiskPort<'_> {
     fn submit(&mut self, request: Request, data: &mut Vec<Slice>) {
+        self.submit_to(self.node.unwrap_or(usize::MAX), request, data);
+    }
+
+    fn submit_to(&mut self, disk: usize, request: Request, data: &mut Vec<Slice>) {
         let Request { token, op, offset, len, write_through, volatile } = request;
-        let client = Client { id: self.id, token };
-        self.core.router.submit(
-            self.edge,
-            Submission { client, op, offset, len, write_through, volatile },
-            data,
-        );
+        let (client, router) = (Client { id: self.id, token }, &mut self.core.router);
+        if let Some(Some(edge)) = self.core.edges.get(disk) {
+            router.submit(
+                edge,
+                Submission { client, op, offset, len, write_through, volatile },
+                data,
+            );
+        } else {
+            data.clear();
+            router.completions.push(Completion { client, status: Status::Io, holes: Vec::new() });
+        }
+    }
+
+    fn ask(&mut self, question: usize, method: &str) {
+        self.core.questions.push(Notice::Question { question, method: method.into() });
     }
 
     fn poller(&self) -> &Poller {
@@ -114,8 +135,7 @@ impl Port for DiskPort<'_> {
 }
 
 struct Front {
-    node: usize,
-    edge: Edge,
+    node: Option<usize>,
     front_end: Box<dyn FrontEnd>,
 }
 
@@ -140,13 +160,18 @@ struct Worker {
 }
 
 impl Worker {
-    fn new(link: Link, counters: &OwnedFd) -> anyhow::Result<Self> {
-        let (poller, files) = (Poller::new()?, FileIo::new()?);
+    fn new(link: io::Result<Link>, counters: &OwnedFd) -> anyhow::Result<Self> {
+        let (link, poller, files) = (link?, Poller::new()?, FileIo::new()?);
         poller.add(&link, LINK, Interest::Level)?;
         if let Some(completions) = files.handle() {
             poller.add(completions, WAKE_ONLY, Interest::Level)?;
         }
-        let core = Core { router: Router::new(HostFiles(files)), poller };
+        let core = Core {
+            router: Router::new(HostFiles(files)),
+            poller,
+            edges: Vec::new(),
+            questions: Vec::new(),
+        };
         let counters = shm::map(counters)?.into_words();
         Ok(Self {
             link,
@@ -156,6 +181,19 @@ impl Worker {
             counters,
             finished: Vec::new(),
         })
+    }
+
+    fn open_schemes(&mut self, boot: &Boot) -> anyhow::Result<()> {
+        let port =
+            &DiskPort { core: &mut self.core, node: None, id: self.fronts.len().try_into()? };
+        let front_end = Schemes::open(&boot.schemes, boot.of_a_drive, port)
+            .context("its schemes cannot be made")?;
+        self.fronts.push(Some(Front { node: None, front_end }));
+        Ok(())
+    }
+
+    fn announce(&mut self, news: News) {
+        self.each_front(|front, port| front.hear(news.clone(), port));
     }
 
     fn run(&mut self) -> anyhow::Result<()> {
@@ -188,8 +226,8 @@ impl Worker {
 
     fn each_front(&mut self, mut visit: impl FnMut(&mut dyn FrontEnd, &mut dyn Port)) {
         for (front, id) in self.fronts.iter_mut().zip(0..) {
-            if let Some(Front { edge, front_end, .. }) = front {
-                visit(front_end.as_mut(), &mut DiskPort { core: &mut self.core, edge, id });
+            if let Some(Front { node, front_end }) = front {
+                visit(front_end.as_mut(), &mut DiskPort { core: &mut self.core, node: *node, id });
             }
         }
     }
@@ -224,8 +262,9 @@ impl Worker {
             }
         }
         self.each_front(|front, port| front.publish(port));
-        for event in self.core.router.events.drain(..) {
-            self.link.send(&Notice::Router(event), &[])?;
+        let events = self.core.router.events.drain(..).map(Notice::Router);
+        for notice in events.chain(self.core.questions.drain(..)) {
+            self.link.send(&notice, &[])?;
         }
         while !self.core.router.loans.is_empty() {
             let loan = self.core.router.loans.remove(0);
@@ -256,10 +295,10 @@ impl Worker {
     fn listen_to(
         &mut self,
         node: usize,
-        [theirs, ours]: [OwnedFd; 2],
+        [ours, theirs]: [OwnedFd; 2],
         seat: Option<Seat>,
     ) -> io::Result<()> {
-        self.core.poller.add(&ours, WAKE_ONLY, Interest::Edge)?;
+        self.core.poller.add(&ours, WAKE_ONLY, Interest::Bell)?;
         let counted = self.core.router.calls(node);
         self.bells.push(Bells { node, theirs: theirs.into(), ours, counted, seat });
         Ok(())
@@ -284,9 +323,13 @@ impl Worker {
         let (number, id) =
             (u32::try_from(event.key >> 32)?, u32::try_from(event.key & 0xffff_ffff)?);
         if let Some(number) = number.checked_sub(1)
-            && let Some(Front { edge, front_end, .. }) = &mut self.fronts[number as usize]
+            && let Some(Front { node, front_end }) = &mut self.fronts[number as usize]
         {
-            front_end.event(id, event, &mut DiskPort { core: &mut self.core, edge, id: number });
+            front_end.event(
+                id,
+                event,
+                &mut DiskPort { core: &mut self.core, node: *node, id: number },
+            );
         } else if event.key == LINK {
             let (order, handles) = self.link.receive().context("the supervisor is gone")?;
             self.obey(order, handles)?;
@@ -327,22 +370,27 @@ impl Worker {
                 }
             }
             Order::Fail { node } => router.fail(node),
+            Order::Answer { question, answer } => self.announce(News::Answer(question, answer)),
             Order::OpenDisk { node, edge, disk, endpoints } => {
+                self.core.edges.resize(self.core.edges.len().max(node + 1), None);
+                self.core.edges[node] = Some(edge);
+                self.announce(News::Opened(node, disk.clone()));
                 let result = endpoints.into_iter().try_for_each(|endpoint| {
                     let port = &mut DiskPort {
                         core: &mut self.core,
-                        edge: &edge,
+                        node: Some(node),
                         id: self.fronts.len().try_into()?,
                     };
                     let front_end: Box<dyn FrontEnd> = match endpoint {
-                        Endpoint::VhostUser => {
-                            Box::new(VhostUser::new(next()?, disk.clone(), port)?)
+                        Endpoint::VhostUser => vblk_front::vhost_user(next()?, disk.clone(), port)?,
+                        Endpoint::Vdisk => {
+                            Box::new(VdiskSocket::new(next()?, node, disk.clone(), port)?)
                         }
                         Endpoint::Nbd { allow } => {
                             Box::new(Nbd::new(next()?, allow, disk.clone(), port)?)
                         }
                     };
-                    self.fronts.push(Some(Front { node, edge, front_end }));
+                    self.fronts.push(Some(Front { node: Some(node), front_end }));
                     anyhow::Ok(())
                 });
                 if result.is_err() {
@@ -372,11 +420,11 @@ impl Worker {
     }
 
     fn close_fronts(&mut self, node: usize) {
+        self.announce(News::Closed(node));
+        self.core.edges.get_mut(node).map(Option::take);
         for (front, id) in self.fronts.iter_mut().zip(0..) {
-            if let Some(Front { edge, mut front_end, .. }) =
-                front.take_if(|front| front.node == node)
-            {
-                front_end.close(&mut DiskPort { core: &mut self.core, edge: &edge, id });
+            if let Some(Front { node, mut front_end }) = front.take_if(|it| it.node == Some(node)) {
+                front_end.close(&mut DiskPort { core: &mut self.core, node, id });
             }
         }
     }

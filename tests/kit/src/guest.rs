@@ -129,9 +129,7 @@ impl Guest {
     /// Waits for the console's line with this index.
     #[track_caller]
     pub fn line(&mut self, index: usize) -> String {
-        let heard = self.qemu.prints("the guest to go on", |all| all.matches('\n').count() > index);
-        assert!(heard, "the guest ended too soon");
-        self.qemu.stdout().split('\n').nth(index).unwrap().into()
+        self.qemu.line(index).expect("the guest ended too soon")
     }
 
     /// Types a line for the script's `read`. Wait to hear from the script first: the kernel

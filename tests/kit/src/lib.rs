@@ -21,6 +21,7 @@ mod wait;
 
 pub use data::{KIB, MIB, assert_same, assert_says, contains, noise};
 pub use guest::{Guest, Machine};
+pub use initramfs::copy_modules;
 pub use lab::{Drive, Lab};
 pub use load::{Load, Model};
 pub use nbd::{Nbd, reserve_port};

@@ -76,6 +76,13 @@ impl Process {
         })
     }
 
+    /// Waits for the line of its standard output with this index, unless it ends first.
+    #[track_caller]
+    pub fn line(&mut self, index: usize) -> Option<String> {
+        let printed = self.prints("another line", |all| all.matches('\n').count() > index);
+        printed.then(|| self.stdout().split('\n').nth(index).unwrap().into())
+    }
+
     /// Types a line on its standard input.
     pub fn tell(&mut self, line: &str) {
         writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();

@@ -10,7 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use vblk_nvmed_core::{
-    Clock, Controller, Dma, Interrupts, Registers, Request, Run, Volume, memory_bytes, stop,
+    Clock, Controller, Dma, Interrupts, Registers, Request, Run, Volume, Witness, memory_bytes,
+    stop,
 };
 use vblk_ring::{Op, Status};
 
@@ -118,6 +119,12 @@ impl Interrupts for Instantly {
     fn wake_all(&self) {}
 }
 
+impl Witness for Instantly {
+    fn note_failure(&self) {
+        unreachable!("nothing fails");
+    }
+}
+
 impl Clock for Instantly {
     fn now(&self) -> Duration {
         Duration::ZERO
@@ -132,7 +139,7 @@ impl Clock for Instantly {
 fn measure(sgl: bool, runs: &[Run], depth: u32) -> ([f64; 7], u64) {
     let memory = (0..memory_bytes(1) / 4).map(|_| AtomicU32::new(0)).collect();
     let drive = &Instantly { memory, sgl, enabled: Cell::new(0), pairs: Default::default() };
-    let controller = Controller::open(drive, stop(drive, drive).unwrap(), 1).unwrap();
+    let controller = Controller::open(drive, stop(drive, drive, || ()).unwrap(), 1).unwrap();
     let volume = &Volume::whole(controller.namespace(1).unwrap().unwrap());
     let (mut queue, len) = (controller.take_queues().remove(0), runs.iter().map(|it| it.len).sum());
     let (mut rounds, mut rng) = ([0.0; 7], fastrand::Rng::with_seed(1));

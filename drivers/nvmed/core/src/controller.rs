@@ -19,7 +19,7 @@ use crate::memory::{Access, COMPLETIONS, EVENT_INDICES, QUEUE_ENTRIES, SHADOW_DO
 use crate::pair::Place;
 use crate::{
     Clock, Dma, Drive, Error, Interrupts, MAX_QUEUES, Namespace, Platform, Queue, Registers,
-    Stopped, memory_bytes, power,
+    Stopped, Witness, memory_bytes, power,
 };
 
 const SHORTEST_SHUTDOWN: Duration = Duration::from_secs(5);
@@ -146,7 +146,7 @@ impl<P: Platform> Controller<P> {
         platform.interrupts().mask(0, false);
         for id in 1..=self.queues {
             let (place, vector) = (self.place(id), self.vector(id));
-            platform.memory().clear(place.completions, PAGE_BYTES);
+
             let shape = u32::from(place.entries - 1) << 16 | u32::from(id);
             let raising = u32::from(vector) << 16 | admin::INTERRUPTS;
             for (opcode, at, link) in [
@@ -170,6 +170,7 @@ impl<P: Platform> Controller<P> {
 
     /// Gives the drive up. No request is answered from here on.
     pub fn fail(&self, error: Error) -> Error {
+        self.admin.platform.witness().note_failure();
         let first = *self.failure.call_once(|| error);
         self.halt();
         first
@@ -186,8 +187,12 @@ impl<P: Platform> Controller<P> {
     /// Only while all queues are parked.
     pub(crate) fn reset(&self) -> Result<(), Error> {
         let platform = &self.admin.platform;
-        let stopped = power::stop(platform.registers(), platform.clock())?;
-        let was_fatal = stopped.was_fatal;
+        let stopped = power::stop(platform.registers(), platform.clock(), || {
+            if self.drive.volatile_cache {
+                self.fail(Error::CacheLost("had a fatal error"));
+            }
+        })?;
+        self.failure.get().copied().map_or(Ok(()), Err)?;
         self.admin.start(&stopped)?;
         if stopped.capabilities != self.capabilities
             || negotiate(&self.admin, self.queues)? < self.queues
@@ -197,7 +202,7 @@ impl<P: Platform> Controller<P> {
         self.share_doorbells()?;
         self.create_queues()?;
         let (drive, power_cycles) = (self.admin.drive()?, self.watch_health()?);
-        drive.continues(&self.drive, was_fatal, power_cycles != self.power_cycles)?;
+        drive.continues(&self.drive, power_cycles != self.power_cycles)?;
         // Commands that were cut for one firmware's limits are about to be sent again.
         let limits = |it: &Drive| (it.max_transfer, it.sgl, it.write_zeroes, it.deallocate);
         if limits(&drive) != limits(&self.drive) {
@@ -242,13 +247,11 @@ impl<P: Platform> Controller<P> {
 
 impl Drive {
     /// Checks that this is the drive that `earlier` was, and that it has every completed write.
-    pub fn continues(&self, earlier: &Self, was_fatal: bool, cycled: bool) -> Result<(), Error> {
+    pub fn continues(&self, earlier: &Self, cycled: bool) -> Result<(), Error> {
         if (&self.model, &self.serial) != (&earlier.model, &earlier.serial) {
             Err(Error::Replaced)
         } else if earlier.volatile_cache && cycled {
             Err(Error::CacheLost("lost its power"))
-        } else if earlier.volatile_cache && was_fatal {
-            Err(Error::CacheLost("had a fatal error"))
         } else {
             Ok(())
         }

@@ -143,14 +143,20 @@ impl<P: Platform> Admin<P> {
     }
 
     pub fn namespace_ids(&self, drive: &Drive) -> Result<Vec<u32>, Error> {
-        let mut ids = Vec::new();
-        if drive.version < (1, 1) {
-            for id in (1..=drive.last_namespace).take(MAX_NAMESPACES) {
-                ids.extend((self.namespace(drive, id)? != Err(Unusable::Inactive)).then_some(id));
-            }
-            return Ok(ids);
+        // The list came with version 1.1, and some later drives still refuse it.
+        match (drive.version >= (1, 1)).then(|| self.listed_ids(drive)) {
+            None | Some(Err(Error::Refused { .. })) => {}
+            Some(listed) => return listed,
         }
-        let mut last = 0;
+        let mut ids = Vec::new();
+        for id in (1..=drive.last_namespace).take(MAX_NAMESPACES) {
+            ids.extend((self.namespace(drive, id)? != Err(Unusable::Inactive)).then_some(id));
+        }
+        Ok(ids)
+    }
+
+    fn listed_ids(&self, drive: &Drive) -> Result<Vec<u32>, Error> {
+        let (mut ids, mut last) = (Vec::new(), 0);
         while ids.len() < MAX_NAMESPACES && last < drive.last_namespace {
             let command = Command::new(admin::IDENTIFY, last, [identify::ACTIVE_NAMESPACES]);
             for id in self.fetch::<identify::NamespaceList>(command)? {

@@ -32,7 +32,7 @@ use vblk_nvme::Status;
 pub use controller::Controller;
 pub use describe::{Drive, Health, Namespace, Unusable};
 pub use memory::{MAX_QUEUES, memory_bytes};
-pub use platform::{Clock, Dma, Interrupts, Platform, Registers};
+pub use platform::{Clock, Dma, Interrupts, Platform, Registers, Witness};
 pub use pointer::Run;
 pub use power::{Stopped, stop};
 pub use queue::Queue;

@@ -36,15 +36,21 @@ pub trait Clock {
     fn pause(&self);
 }
 
-/// All four, behind a reference that every queue's thread can have.
+pub trait Witness {
+    /// Makes sure that no later driver serves this drive, even if this one is killed right now.
+    fn note_failure(&self);
+}
+
+/// All of them, behind a reference that every queue's thread can have.
 pub trait Platform {
     fn registers(&self) -> &impl Registers;
     fn memory(&self) -> &impl Dma;
     fn interrupts(&self) -> &impl Interrupts;
     fn clock(&self) -> &impl Clock;
+    fn witness(&self) -> &impl Witness;
 }
 
-impl<T: Registers + Dma + Interrupts + Clock> Platform for &T {
+impl<T: Registers + Dma + Interrupts + Clock + Witness> Platform for &T {
     fn registers(&self) -> &impl Registers {
         *self
     }
@@ -58,6 +64,10 @@ impl<T: Registers + Dma + Interrupts + Clock> Platform for &T {
     }
 
     fn clock(&self) -> &impl Clock {
+        *self
+    }
+
+    fn witness(&self) -> &impl Witness {
         *self
     }
 }

@@ -13,8 +13,6 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(500);
 /// Proof that a controller has been stopped, and so has let go of all memory.
 pub struct Stopped {
     pub(crate) capabilities: Capabilities,
-    /// It was found in a fatal error.
-    pub was_fatal: bool,
 }
 
 pub(crate) fn read_status(registers: &impl Registers) -> Result<u32, Error> {
@@ -40,13 +38,20 @@ fn wait(
 }
 
 /// Resets a controller, whatever state it was left in. No doorbell may be rung meanwhile.
-pub fn stop(registers: &impl Registers, clock: &impl Clock) -> Result<Stopped, Error> {
+/// `on_fatal` is called if it is in a fatal error, before the reset hides that.
+pub fn stop(
+    registers: &impl Registers,
+    clock: &impl Clock,
+    on_fatal: impl FnOnce(),
+) -> Result<Stopped, Error> {
     if registers.bytes() < register::DOORBELLS {
         return Err(Error::Unsupported("it has too few registers"));
     }
     let [low, high] = [0, 4].map(|half| u64::from(registers.read(register::CAPABILITIES + half)));
     let capabilities = Capabilities(low | high << 32);
-    let was_fatal = read_status(registers)? & status::FATAL != 0;
+    if read_status(registers)? & status::FATAL != 0 {
+        on_fatal();
+    }
     let (current, limit) = (registers.read(register::CONFIGURATION), capabilities.timeout());
     if current & configuration::ENABLE != 0 {
         // Disabling one that is still on its way up is undefined (3.1.5), so it is the last resort.
@@ -55,7 +60,7 @@ pub fn stop(registers: &impl Registers, clock: &impl Clock) -> Result<Stopped, E
         registers.write(register::CONFIGURATION, disabled);
     }
     wait(registers, clock, limit, |now| now & status::READY == 0)?.ok_or(Error::Slow("stop"))?;
-    Ok(Stopped { capabilities, was_fatal })
+    Ok(Stopped { capabilities })
 }
 
 /// Enables a stopped controller, with admin queues of `entries` at these two addresses.

@@ -11,10 +11,10 @@ use core::time::Duration;
 
 use vblk_nvme::command::nvm;
 use vblk_nvme::register::status;
-use vblk_nvme::{Command, Completion, Status as DriveStatus};
+use vblk_nvme::{Command, Completion, PAGE_BYTES, Status as DriveStatus};
 use vblk_ring::Status;
 
-use crate::memory::{LIST_BYTES, LISTS};
+use crate::memory::{Access, LIST_BYTES, LISTS};
 use crate::pair::Pair;
 use crate::request::Job;
 use crate::{Controller, Error, Interrupts, Platform, Request, Run, power};
@@ -62,7 +62,7 @@ pub struct Queue<'a, P> {
     free_jobs: Vec<u16>,
     /// The jobs that have more to send. They take turns.
     waiting: VecDeque<u16>,
-    next_watch: Duration,
+    pub(crate) next_watch: Duration,
     /// Something has completed since the last watch.
     alive: bool,
     busy_turns: u8,
@@ -71,6 +71,7 @@ pub struct Queue<'a, P> {
 impl<'a, P: Platform> Queue<'a, P> {
     pub(crate) fn new(controller: &'a Controller<P>, id: u16) -> Self {
         let place = controller.place(id);
+        controller.admin.platform.memory().clear(place.completions, PAGE_BYTES);
         let free_slots: Vec<_> = (0..=u8::MAX).take(usize::from(place.entries) - 1).rev().collect();
         let slot = |&index: &u8| Slot {
             command: Command { id: u16::from(index).into(), ..Command::new(0, 0, []) },
@@ -253,6 +254,23 @@ impl<'a, P: Platform> Queue<'a, P> {
             self.controller.parked.fetch_add(1, Ordering::Release);
             return self.controller.admin.platform.interrupts().wake_all();
         }
+        // A flush may have failed just before the reset, and must not be sent again.
+        let memory = self.controller.admin.platform.memory();
+        for late in core::iter::from_fn(|| self.pair.pop(memory)).take(self.slots.len()) {
+            let is_flush =
+                |slot: &Slot| slot.command.id == late.id && slot.command.opcode == nvm::FLUSH;
+            if !matches!(
+                late.status().code(),
+                DriveStatus::SUCCESS | DriveStatus::ABORTED | DriveStatus::QUEUE_DELETED
+            ) && self.slots.iter().any(is_flush)
+            {
+                self.controller.fail(Error::FlushFailed(late.status()));
+            }
+        }
+        if self.controller.failure.get().is_some() {
+            return self.enter(epoch + 1, now);
+        }
+        memory.clear(self.pair.place.completions, PAGE_BYTES);
         self.pair = Pair::new(self.pair.place);
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];

@@ -165,8 +165,10 @@ impl Job {
                 (self.block, self.blocks) =
                     (self.block + u64::from(count), self.blocks - u64::from(count));
                 let dwords = [0, nvm::DEALLOCATE];
-                let command = Command::new(nvm::DATASET_MANAGEMENT, self.namespace, dwords);
-                return Some(command.pointing_at(memory.address_of(list)));
+                let mut command = Command::new(nvm::DATASET_MANAGEMENT, self.namespace, dwords);
+                // Some drives fetch 4 KiB of ranges, however few there are.
+                command.data = [list, ZEROS].map(|at| memory.address_of(at).into());
+                return Some(command);
             }
             Op::Zero | Op::Unmap if drive.write_zeroes => {
                 command.opcode = nvm::WRITE_ZEROES;

@@ -154,6 +154,8 @@ impl<P: Platform> Controller<P> {
                 queue.turn(platform.clock().now(), |_, status| result = Some(status));
             }
         }
+        // Their workers have clocks of their own.
+        queues.iter_mut().for_each(|queue| queue.next_watch = core::time::Duration::ZERO);
         platform.memory().load(SCRATCH, into);
         Ok(result == Some(Status::Ok))
     }

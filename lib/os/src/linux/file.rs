@@ -64,6 +64,15 @@ fn lock(file: &File, writes: bool) -> io::Result<()> {
     }
 }
 
+/// Locks a folder for as long as the handle lasts. Returns `None` if another process has.
+pub fn try_lock_folder(path: &Path) -> io::Result<Option<File>> {
+    let folder = File::open(path)?;
+    match fs::flock(&folder, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::WOULDBLOCK) => Ok(None),
+        other => Ok(other.map(|()| Some(folder))?),
+    }
+}
+
 /// Makes I/O bypass the page cache. Returns the alignment that it then needs.
 pub fn bypass_cache(file: &File) -> io::Result<u32> {
     fs::fcntl_setfl(file, fs::fcntl_getfl(file)? | OFlags::DIRECT)?;

@@ -32,6 +32,11 @@ impl Link {
         Ok((Self(ours), theirs.into()))
     }
 
+    /// Takes the other end of a [`Self::pair`], or a connected Unix socket.
+    pub fn adopt(handle: OwnedFd) -> io::Result<Self> {
+        Ok(Self(handle.into()))
+    }
+
     pub fn send(&self, message: &impl Serialize, handles: &[BorrowedFd]) -> io::Result<()> {
         let body = serde_json::to_vec(message)?;
         let len = u32::try_from(body.len()).map_err(io::Error::other)?.to_le_bytes();
@@ -85,12 +90,6 @@ pub fn is_listening(path: &Path) -> io::Result<bool> {
         Err(Errno::CONNREFUSED) => Ok(false),
         Ok(()) | Err(Errno::AGAIN | Errno::PROTOTYPE) => Ok(true),
         Err(error) => Err(error.into()),
-    }
-}
-
-impl From<OwnedFd> for Link {
-    fn from(handle: OwnedFd) -> Self {
-        Self(handle.into())
     }
 }
 

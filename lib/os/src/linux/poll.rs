@@ -1,61 +1,24 @@
-//! Waiting for many handles at once, and waking a process that does.
+//! Waiting for many handles at once.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
+use rustix::event::EventfdFlags;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-/// Wakes whoever waits for it with [`Interest::Edge`]. It never has to be read.
-pub struct Doorbell(OwnedFd);
+use crate::{Interest, Ready};
 
-impl Doorbell {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    pub fn ring(&self) {
-        // It fails only if the peer filled the counter, and that peer alone sleeps on.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
+pub(super) fn eventfd() -> io::Result<OwnedFd> {
+    Ok(rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
 }
 
-impl From<OwnedFd> for Doorbell {
-    fn from(handle: OwnedFd) -> Self {
-        Self(handle)
-    }
-}
-
-impl From<Doorbell> for OwnedFd {
-    fn from(bell: Doorbell) -> Self {
-        bell.0
-    }
-}
-
-impl AsFd for Doorbell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Interest {
-    /// Reported for as long as there is something to read.
-    Level,
-    /// Reported once each time that more can be read: doorbells.
-    Edge,
-    /// Reported once each time that more can be read or written: sockets.
-    EdgeBothWays,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Ready {
-    pub key: u64,
-    /// The peer has hung up, or the handle is in error.
-    pub closed: bool,
+/// Both ends are one eventfd, whose count never has to be read.
+pub fn doorbell() -> io::Result<(OwnedFd, OwnedFd)> {
+    let bell = eventfd()?;
+    Ok((bell.try_clone()?, bell))
 }
 
 pub struct Poller {
@@ -72,7 +35,7 @@ impl Poller {
     pub fn add(&self, handle: impl AsFd, key: u64, interest: Interest) -> io::Result<()> {
         let flags = match interest {
             Interest::Level => EventFlags::empty(),
-            Interest::Edge => EventFlags::ET,
+            Interest::Edge | Interest::Bell => EventFlags::ET,
             Interest::EdgeBothWays => EventFlags::ET | EventFlags::OUT,
         } | EventFlags::IN
             | EventFlags::RDHUP;

@@ -1,40 +1,22 @@
-//! Starting a child from our own executable, and what the child does first.
-//!
-//! A child has three handles: its link as standard input, and a pipe for its log as standard
-//! output and error. It has no terminal, no arguments but its name and no environment to speak
-//! of, and it is killed when the thread that started it ends.
+//! Linux's side of [`crate::process`].
 
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
-use std::io::{self, PipeReader, Write};
-use std::os::fd::AsFd;
+use std::io;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::Command;
 
 use rustix::process::{self, Resource, Rlimit, Signal};
 
-use crate::Link;
-
-pub struct Spawned {
-    pub child: Child,
-    pub link: Link,
-    /// Lines of a level, a space and a text. Untrusted.
-    pub log: PipeReader,
-}
-
-/// Runs this executable as `vblk-ROLE NODE`.
-pub fn spawn(role: &str, node: &str) -> io::Result<Spawned> {
-    let (link, theirs) = Link::pair()?;
-    let (log, writer) = io::pipe()?;
-    // Losing log lines is better than stalling I/O behind a terminal.
-    rustix::io::ioctl_fionbio(&writer, true)?;
+/// A child is killed when the thread that started it ends.
+pub fn ourselves() -> io::Result<Command> {
     // The very file that we run from, so both ends of a link are always the same release.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0(format!("vblk-{role}")).arg(node).current_dir("/");
+    command.current_dir("/");
     // glibc opens files in /proc and /sys to manage further arenas, which the sandbox forbids.
     command.env_clear().env("MALLOC_ARENA_MAX", "1");
-    command.stdin(theirs).stdout(writer.try_clone()?).stderr(writer);
+
     // SAFETY: the closure makes only async-signal-safe system calls, and closes nothing that
     // the standard library still needs before the exec.
     unsafe {
@@ -54,44 +36,19 @@ pub fn spawn(role: &str, node: &str) -> io::Result<Spawned> {
             Ok(())
         });
     }
-    Ok(Spawned { child: command.spawn()?, link, log })
+    Ok(command)
 }
 
-/// The role that [`spawn`] gave this process, if it was started so.
-pub fn role() -> Option<String> {
-    let name = std::env::args_os().next()?.into_string().ok()?;
-    let spawned = rustix::net::sockopt::socket_type(io::stdin()).is_ok();
-    name.strip_prefix("vblk-").filter(|_| spawned).map(str::to_owned)
+pub fn is_child(_role: &str) -> bool {
+    rustix::net::sockopt::socket_type(io::stdin()).is_ok()
 }
 
-/// Takes the child's name, sends its log to the supervisor, and returns its link.
-pub fn attach(role: &str) -> io::Result<Link> {
-    rustix::thread::set_name(&CString::new(format!("vblk-{role}"))?)?;
-    if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(log::LevelFilter::Info);
-    }
-    // Half of a process is of no use, and the supervisor restarts only what has died.
-    std::panic::set_hook(Box::new(|panic| {
-        log::error!("{}", panic.to_string().replace('\n', " "));
-        std::process::abort();
-    }));
-    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+pub fn set_name(name: &str) -> io::Result<()> {
+    Ok(rustix::thread::set_name(&CString::new(name)?)?)
 }
 
-struct Logger;
-
-impl log::Log for Logger {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record) {
-        let _ =
-            io::stderr().write_all(format!("{} {}\n", record.level(), record.args()).as_bytes());
-    }
-
-    fn flush(&self) {}
-}
+/// Tells whoever started the stack that it is up. Here the line `ready` does that.
+pub fn notify_ready() {}
 
 /// Lifts the soft limit on open files to the hard one: each queue of a guest takes two.
 pub fn raise_handle_limit() {

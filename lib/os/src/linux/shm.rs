@@ -1,11 +1,11 @@
 //! Memory that the supervisor makes, without mapping it, for its children to share.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use crate::Slice;
+pub use crate::memory::{map_whole as map, map_whole_lendable as map_lendable};
 
 /// Zeroed memory whose size is sealed, so that no holder can make another one fault.
 pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
@@ -15,17 +15,14 @@ pub fn create(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(memory)
 }
 
-fn len(memory: impl AsFd) -> io::Result<usize> {
-    fs::fstat(memory)?.st_size.try_into().map_err(io::Error::other)
+/// The same, for memory that has to be contiguous for a device. The IOMMU sees to that.
+pub fn create_contiguous(name: &str, len: usize) -> io::Result<OwnedFd> {
+    create(name, len)
 }
 
-/// Maps the whole of it.
-pub fn map(memory: impl AsFd) -> io::Result<Slice> {
-    Slice::map(&memory, 0, len(&memory)?)
+/// What a child needs for [`adopt_source`], if it is to make memory of its own. Here: nothing.
+pub fn source() -> io::Result<Option<BorrowedFd<'static>>> {
+    Ok(None)
 }
 
-/// The same, for memory that may be lent to a driver.
-pub fn map_lendable(memory: OwnedFd) -> io::Result<Slice> {
-    let len = len(&memory)?;
-    Slice::map_lendable(memory, 0, len)
-}
+pub fn adopt_source(_source: OwnedFd) {}

@@ -40,10 +40,14 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
                     return Err(by("pci").clash(first, pci).help(help));
                 }
             }
+            Kind::Remote(remote) => claims.path(&remote.path, by("url"))?,
             Kind::Crypt(crypt) => claims.path(&crypt.key_file, by("key_file"))?,
             Kind::Disk(disk) => {
                 if let Some(path) = &disk.vhost_user {
                     claims.path(path, by("vhost_user"))?;
+                }
+                if let Some(path) = &disk.vdisk {
+                    claims.path(path, by("vdisk"))?;
                 }
                 match &disk.nbd {
                     Some(Address::Unix(path)) => claims.path(path, by("nbd"))?,
@@ -113,6 +117,10 @@ enum Identity {
 
 impl Identity {
     fn of(path: &Path) -> Self {
+        // Asking a disk scheme would open the disk, which keeps its driver's other clients out.
+        if path.to_string_lossy().starts_with("/scheme/disk.") {
+            return Self::Path(path.components().collect());
+        }
         match path.metadata() {
             Ok(file) if file.is_file() && file.nlink() > 1 => Self::Inode(file.dev(), file.ino()),
             _ => Self::Path(follow(path, &mut { MAX_LINKS })),

@@ -23,7 +23,7 @@ pub struct Node {
     /// What it sits on, in the order of `on`.
     pub on: Vec<Edge>,
     /// What other nodes use of it: volume and snapshot names (`web`, `web@monday`) for a pool,
-    /// namespaces and partitions (`1`, `1p2`) for a drive, one empty name for a file, mirror or crypt, and nothing for a disk.
+    /// namespaces and partitions (`1`, `1p2`) for a drive, one empty name for a file, remote, mirror or crypt, and nothing for a disk.
     pub exports: Vec<String>,
     /// Whether it may write to its children (a file: to its path).
     pub writes: bool,
@@ -40,6 +40,7 @@ pub struct Edge {
 pub enum Kind {
     File(File),
     Nvme(Nvme),
+    Remote(Remote),
     Mirror(Mirror),
     Snap(Snap),
     Crypt(Crypt),
@@ -59,6 +60,12 @@ pub struct File {
 pub struct Nvme {
     /// As `0000:01:00.0`.
     pub pci: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Remote {
+    /// `/scheme/disk.*/…`
+    pub path: PathBuf,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,8 +92,9 @@ pub struct Crypt {
     pub allow_discards: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Disk {
+    pub vdisk: Option<PathBuf>,
     pub vhost_user: Option<PathBuf>,
     pub nbd: Option<Address>,
     /// The ranges that TCP clients may come from. Loopback, if the config gives none.

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use crate::error::{Fault, Span, quote, suggest};
-use crate::graph::{Address, Crypt, Disk, File, Kind, Mirror, Nvme, Snap};
+use crate::graph::{Address, Crypt, Disk, File, Kind, Mirror, Nvme, Remote, Snap};
 use crate::name::check_name;
 use crate::net;
 use crate::paths::Home;
 use crate::pci::parse_pci_address;
 use crate::table::{Entry, Table, entries};
 
-const KINDS: [&str; 6] = ["file", "nvme", "mirror", "snap", "crypt", "disk"];
-const FUTURE_KINDS: [&str; 5] = ["remote", "slice", "stripe", "cache", "function"];
+const KINDS: [&str; 7] = ["file", "nvme", "remote", "mirror", "snap", "crypt", "disk"];
+const FUTURE_KINDS: [&str; 4] = ["slice", "stripe", "cache", "function"];
 const FUTURE_DISK_KEYS: [&str; 6] =
     ["vfio_user", "nvme_tcp", "iops", "bandwidth", "weight", "classifier"];
 
@@ -51,6 +51,7 @@ pub(crate) fn draft<'a>(table: Table<'a>, home: &Home) -> Result<Draft<'a>, Faul
     let (kind, on) = match table.kind {
         "file" => (Kind::File(file(&table, home)?), Vec::new()),
         "nvme" => (Kind::Nvme(nvme(&table)?), Vec::new()),
+        "remote" => (Kind::Remote(remote(&table)?), Vec::new()),
         "mirror" => (Kind::Mirror(mirror(&table)?), legs(&table)?),
         "snap" => (Kind::Snap(snap(&table)?), child(&table)?),
         "crypt" => (Kind::Crypt(crypt(&table, home)?), child(&table)?),
@@ -114,6 +115,25 @@ fn nvme(table: &Table) -> Result<Nvme, Fault> {
     Ok(Nvme {
         pci: pci.map_err(|why| entry.fault(why).help("`vblk nvme list` shows each drive's"))?,
     })
+}
+
+fn remote(table: &Table) -> Result<Remote, Fault> {
+    const EXAMPLE: &str = "\"/scheme/disk.pci-0000-00-1f.2_ahci/0\"";
+    table.only(&["url"])?;
+    let entry = table.required("url", EXAMPLE)?;
+    let help = format!("name another driver's disk on Redox, as in {EXAMPLE}");
+    match entry.string()? {
+        url if url.contains(':') => {
+            Err(Fault::unsupported(&entry.span, "a disk on the network").help(help))
+        }
+        url => match url.strip_prefix("/scheme/disk.").and_then(|rest| rest.split_once('/')) {
+            Some(("vblk", _)) => Err(entry
+                .fault("that is a disk of this stack")
+                .help("put what is below it in `on`")),
+            Some((_, disk)) if !disk.is_empty() => Ok(Remote { path: url.into() }),
+            _ => Err(entry.must_be("the path of a disk in a disk scheme").help(help)),
+        },
+    }
 }
 
 fn mirror(table: &Table) -> Result<Mirror, Fault> {
@@ -183,6 +203,7 @@ fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
         "serial",
         "queues",
         "zero_copy",
+        "vdisk",
     ])?;
     let allow = table.optional("allow", net::ranges)?;
     let nbd = |entry: &Entry| match net::address(entry, home)? {
@@ -199,6 +220,7 @@ fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
     Ok(Disk {
         vhost_user: table.optional("vhost_user", |entry| home.socket(entry))?,
         nbd: table.optional("nbd", nbd)?,
+        vdisk: table.optional("vdisk", |entry| home.socket(entry))?,
         allow: allow.unwrap_or_else(net::loopback),
         block_size: table.optional("block_size", |entry| entry.power_of_two(512..=4096))?,
         serial: table.optional("serial", serial)?.unwrap_or(name).to_owned(),

@@ -23,7 +23,7 @@ mod table;
 mod writers;
 
 pub use error::Error;
-pub use graph::{Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Nvme, Snap};
+pub use graph::{Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Nvme, Remote, Snap};
 pub use load::run_dir_of;
 pub use name::check_name;
 pub use pci::parse_pci_address;

@@ -31,6 +31,7 @@ impl Kind {
         match self {
             Self::File(_) => "file",
             Self::Nvme(_) => "nvme",
+            Self::Remote(_) => "remote",
             Self::Mirror(_) => "mirror",
             Self::Snap(_) => "snap",
             Self::Crypt(_) => "crypt",

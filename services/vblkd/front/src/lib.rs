@@ -1,22 +1,26 @@
 //! The front ends: what turns a client's protocol into requests for the router.
 //!
-//! A front end serves one endpoint of one disk, inside a router worker. It never blocks, and
-//! nothing that a client sends may panic it or make it grow without bound.
+//! A front end serves one endpoint of one disk, or on Redox the schemes of all, inside a router
+//! worker. It never blocks, and nothing that a client sends may panic it or make it grow without bound.
 
 #![forbid(unsafe_code)]
 
 mod listener;
 mod nbd;
+mod vdisk;
 #[cfg(target_os = "linux")]
 mod vhost_user;
 mod warnings;
 
+use std::io;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 
 use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
 
 pub use nbd::Nbd;
+pub use vdisk::{Schemes, VdiskSocket};
 #[cfg(target_os = "linux")]
 pub use vhost_user::VhostUser;
 
@@ -30,6 +34,8 @@ pub struct Disk {
     /// The unit in which space is allocated and freed below; at least `block_size`.
     pub granularity: u32,
     pub read_only: bool,
+    /// Writing zeros with permission to unmap is cheap.
+    pub unmaps: bool,
     pub serial: String,
     pub queues: u16,
     /// A guest's RAM may be lent to drivers.
@@ -56,10 +62,42 @@ pub trait Port {
     /// empty. It is left empty. The completion comes later, never from within this call.
     fn submit(&mut self, request: Request, data: &mut Vec<Slice>);
 
+    /// The same for the disk with this number, for a front end that has several.
+    fn submit_to(&mut self, _disk: usize, request: Request, data: &mut Vec<Slice>) {
+        self.submit(request, data);
+    }
+
+    /// Puts a question to the supervisor. [`News::Answer`] has its number.
+    fn ask(&mut self, _question: usize, _method: &str) {}
+
     fn poller(&self) -> &Poller;
 
     /// The poller key whose events reach [`FrontEnd::event`] with this `id`.
     fn key(&self, id: u32) -> u64;
+}
+
+/// What the front end that has all disks is told.
+#[derive(Clone, Debug)]
+pub enum News {
+    Opened(usize, Disk),
+    /// Nothing more may be acknowledged on this disk.
+    Closed(usize),
+    Answer(usize, Result<String, String>),
+}
+
+/// Opens a disk's vhost-user endpoint, on a system that has them.
+pub fn vhost_user(
+    listener: OwnedFd,
+    disk: Disk,
+    port: &mut dyn Port,
+) -> io::Result<Box<dyn FrontEnd>> {
+    #[cfg(target_os = "linux")]
+    return Ok(Box::new(VhostUser::new(listener, disk, port)?));
+    #[cfg(not(target_os = "linux"))]
+    {
+        let _ = (listener, disk, port);
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// Each turn of a worker calls `event` for what is ready, `poll`, `complete` for what has
@@ -67,6 +105,8 @@ pub trait Port {
 pub trait FrontEnd {
     /// Notes that a handle is ready. The event may be stale or spurious.
     fn event(&mut self, id: u32, ready: Ready, port: &mut dyn Port);
+
+    fn hear(&mut self, _news: News, _port: &mut dyn Port) {}
 
     /// Submits a bounded batch of requests. Returns whether it did any work. It is called in a
     /// tight loop, so without work it makes no system call.

@@ -100,6 +100,7 @@ pub struct Deaths {
     pub total: u64,
     quick: u32,
     pub serving_since: Option<Instant>,
+    pub last: Option<Instant>,
 }
 
 impl Deaths {
@@ -107,7 +108,7 @@ impl Deaths {
     pub fn note(&mut self) -> Option<Instant> {
         let served = self.serving_since.take().is_some_and(|since| since.elapsed() >= GOOD_SERVICE);
         self.quick = if served { 0 } else { self.quick + 1 };
-        self.total += 1;
+        (self.total, self.last) = (self.total + 1, Some(Instant::now()));
         let pause = Duration::from_millis(((1 << self.quick.min(MAX_QUICK_DEATHS)) - 1).min(250));
         (self.quick < MAX_QUICK_DEATHS).then(|| Instant::now() + pause)
     }

@@ -9,6 +9,7 @@ use anyhow::{Context as _, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use vblk_config::{Address, Disk};
 use vblk_function::Geometry;
+use vblk_os::scheme::SUPPORTED;
 use vblk_router::Edge;
 
 use super::{Phase, Supervisor, grant, say};
@@ -48,7 +49,19 @@ fn listen(address: &Address, endpoint: Endpoint, usage: String) -> anyhow::Resul
 
 fn listeners(name: &str, disk: &Disk) -> anyhow::Result<Vec<Listener>> {
     let mut all = Vec::new();
-    if let Some(path) = &disk.vhost_user {
+    if let Some(path) = &disk.vdisk
+        && !SUPPORTED
+    {
+        all.push(listen(
+            &Address::Unix(path.clone()),
+            Endpoint::Vdisk,
+            path.display().to_string(),
+        )?);
+    }
+    // With schemes, those two are not needed, and the same config still works.
+    if let Some(path) = &disk.vhost_user
+        && !SUPPORTED
+    {
         let socket = path.to_string_lossy().replace(',', ",,");
         let chardev = format!("socket,id=vblk-{name},path={socket},reconnect-ms=200");
         // The quoting crate would put every `=` and `,` in quotes.
@@ -90,7 +103,7 @@ impl Supervisor {
     }
 
     pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
-        let (Geometry { size, block_size, granularity, read_only, .. }, edge) =
+        let (Geometry { size, block_size, granularity, read_only, unmaps, .. }, edge) =
             self.shape(node, config)?;
         let name = self.config.nodes[node].name.clone();
         let mut sockets = std::mem::take(&mut self.nodes[node].listeners);
@@ -107,6 +120,7 @@ impl Supervisor {
             serial,
             queues,
             zero_copy,
+            unmaps,
         };
         let (endpoints, handles): (_, Vec<_>) =
             sockets.iter().map(|it| (it.endpoint.clone(), it.handle.as_fd())).unzip();
@@ -117,16 +131,22 @@ impl Supervisor {
     }
 
     pub(super) fn disk_opened(&mut self, node: usize) {
+        let name = &self.config.nodes[node].name;
+        let paths: Vec<_> =
+            self.job.schemes().iter().map(|it| format!("/scheme/{it}/{name}")).collect();
         let (title, state) = (self.title(node), &mut self.nodes[node]);
         if state.phase == Phase::Starting {
             state.phase = Phase::Up;
         }
         if state.exports.replace(Vec::new()).is_none() {
+            if !paths.is_empty() {
+                say(&format!("{title}: {}", paths.join(" and ")));
+            }
             for Listener { endpoint, usage, .. } in &state.listeners {
-                let kind = if let Endpoint::VhostUser = endpoint {
-                    "QEMU, with shared guest RAM"
-                } else {
-                    "NBD"
+                let kind = match endpoint {
+                    Endpoint::VhostUser => "QEMU, with shared guest RAM",
+                    Endpoint::Vdisk => "a vdisk client",
+                    Endpoint::Nbd { .. } => "NBD",
                 };
                 say(&format!("{title} for {kind}: {usage}"));
             }

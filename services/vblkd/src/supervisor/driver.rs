@@ -1,17 +1,18 @@
-//! Opens a drive, and starts nvmed on it. `start_driver` is the one place that says what a driver
-//! starts with; `lend` is the only way for it to get more.
+//! Starts drivers. `start_driver` and `start_remote` say what each starts with, and `lend` is the
+//! only way for one to get more.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use anyhow::{Context as _, ensure};
-use vblk_config::Nvme;
-use vblk_function::Start;
-use vblk_function::control::DriverOrder;
+use vblk_config::{Nvme, Remote};
+use vblk_function::control::{DriverOrder, Making};
+use vblk_function::{Geometry, Offer, Start};
 use vblk_nvmed::{Settings, memory_bytes};
-use vblk_os::pci::Device;
-use vblk_os::{Doorbell, shm};
+use vblk_os::pci::{Device, host};
+use vblk_os::{Doorbell, scheme, shm};
 use vblk_ring::CHANNEL_BYTES;
 use vblk_router::POOL_BYTES;
 
@@ -19,60 +20,124 @@ use super::Supervisor;
 use super::file::{LOCK_RETRY, LOCK_WAIT};
 use crate::protocol::{Order, Seat};
 
-/// Room for what each of thousands of partitions is. Pages cost nothing until they are touched.
+/// Room for what each of thousands of partitions is.
 const KEEP_BYTES: usize = 4 << 20;
 
+#[derive(Default)]
+pub struct State {
+    /// First, so that it is stopped before the memory that it may be using goes.
+    pub device: Option<Device>,
+    /// What the current process has been given for DMA: at its start, and by ring and region.
+    own: Vec<OwnedFd>,
+    lent: BTreeMap<(usize, u32), Vec<OwnedFd>>,
+    /// What its predecessors had. Without an IOMMU, only this keeps those pages from others.
+    pub retired: Vec<OwnedFd>,
+}
+
+impl State {
+    pub fn retire(&mut self) {
+        self.retired.append(&mut self.own);
+        self.retired.extend(std::mem::take(&mut self.lent).into_values().flatten());
+    }
+
+    /// Returns when no device uses any memory that it was given.
+    pub fn cut_off(&mut self) {
+        if let Some(device) = self.device.take() {
+            device.cut_off();
+        }
+        *self = Self::default();
+    }
+}
+
 impl Supervisor {
+    /// Makes a ring, and gives the router its side. Returns the driver's: its doorbell, the
+    /// router's, the ring and its pool.
+    fn new_ring(&mut self, node: usize, seat: Seat) -> anyhow::Result<[OwnedFd; 4]> {
+        let [[heard, rung], [routers_heard, routers_rung]] = Doorbell::between()?;
+        let (ring, pool) =
+            (shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-bounce", POOL_BYTES)?);
+        let routers = [&routers_heard, &routers_rung, &ring, &pool].map(AsFd::as_fd);
+        self.tell_worker(
+            self.nodes[node].workers[seat.ring],
+            &Order::AttachDriver { node, seat },
+            &routers,
+        );
+        Ok([heard, rung, ring, pool])
+    }
+
+    /// Has the node tried again soon, unless it has been waiting for too long.
+    fn wait_for_holder(&mut self, node: usize, now: Instant, what: &str) -> anyhow::Result<()> {
+        let since = self.nodes[node]
+            .function
+            .deaths
+            .last
+            .map_or(self.router_due, |it| it.max(self.router_due));
+        ensure!(now < since + LOCK_WAIT, "{what} is in use by another program or node");
+        self.nodes[node].not_before = Some(now + LOCK_RETRY);
+        Ok(())
+    }
+
+    pub(super) fn start_remote(
+        &mut self,
+        node: usize,
+        Remote { path }: &Remote,
+        now: Instant,
+    ) -> anyhow::Result<()> {
+        let writes = self
+            .config
+            .nodes
+            .iter()
+            .any(|it| it.writes && it.on.iter().any(|edge| edge.node == node));
+        let (disk, size, block_size) = match scheme::open_disk(path, writes) {
+            // A predecessor's last call holds it, which is what fences that call.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                return self.wait_for_holder(node, now, &path.to_string_lossy());
+            }
+            other => other.with_context(|| format!("{} cannot be opened", path.display()))?,
+        };
+        let (fresh, granularity) = (self.making(node) == Making::Always, 4096);
+        let geometry =
+            Geometry { size, block_size, granularity, read_only: !writes, unmaps: false, fresh };
+        let (serial, link) = self.spawn(node, "remote")?;
+        let ring = self.new_ring(node, Seat { serial, ring: 0 })?;
+        let handles: Vec<_> = ring.iter().map(AsFd::as_fd).chain([disk.as_fd()]).collect();
+        // If it is dead already, its listener says so.
+        let _ = link.send(&Offer::of_a_driver(vec![Ok(geometry)]), &handles);
+        Ok(())
+    }
+
     pub(super) fn start_driver(
         &mut self,
         node: usize,
         Nvme { pci }: &Nvme,
         now: Instant,
     ) -> anyhow::Result<()> {
-        let workers = self.nodes[node].workers.clone();
-        let rings = workers.len();
-        if self.nodes[node].device.is_none() {
-            self.nodes[node].device = Some(match Device::open(pci, rings + 1) {
+        let rings = self.nodes[node].workers.len();
+        if self.nodes[node].driver.device.is_none() {
+            if let Some(scheme) = host::scheme_of(pci) {
+                return self.connect_to_server(node, scheme);
+            }
+            self.nodes[node].driver.device = Some(match Device::open(pci, rings + 1) {
                 // The kernel takes a moment to reset a drive that a killed stack has left.
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    ensure!(
-                        now < self.router_due + LOCK_WAIT,
-                        "{pci}, or another device in its IOMMU group, is in use by another program or node"
-                    );
-                    self.nodes[node].not_before = Some(now + LOCK_RETRY);
-                    return Ok(());
+                    return self.wait_for_holder(node, now, &format!("{pci}, or its IOMMU group,"));
                 }
                 other => other?,
             });
         }
         // All new for each process: a device that is still running keeps to the old ones.
-        let mut memory = vec![
-            self.nodes[node].function.keep(KEEP_BYTES)?,
-            shm::create("vblk-queues", memory_bytes(rings))?,
-        ];
-        for _ in 0..rings {
-            memory.extend([Doorbell::new()?, Doorbell::new()?].map(OwnedFd::from));
-            memory.extend([
-                shm::create("vblk-ring", CHANNEL_BYTES)?,
-                shm::create("vblk-bounce", POOL_BYTES)?,
-            ]);
-        }
-        let mut handles: Vec<_> = memory.iter().map(AsFd::as_fd).collect();
-
+        let queues = shm::create_contiguous("vblk-queues", memory_bytes(rings))?;
+        let mut memory = vec![self.nodes[node].function.keep(KEEP_BYTES)?, queues];
         let (serial, link) = self.spawn(node, "nvmed")?;
-        for (ring, (worker, handles)) in workers.into_iter().zip(handles[2..].chunks(4)).enumerate()
-        {
-            self.tell_worker(
-                worker,
-                &Order::AttachDriver { node, seat: Seat { serial, ring } },
-                handles,
-            );
+        for ring in 0..rings {
+            memory.extend(self.new_ring(node, Seat { serial, ring })?);
         }
+        self.nodes[node].driver.own = memory;
         let (state, this) = (&self.nodes[node], &self.config.nodes[node]);
         let (device, pid) =
-            state.device.as_ref().zip(state.function.pid()).context("it is gone")?;
+            state.driver.device.as_ref().zip(state.function.pid()).context("it is gone")?;
         let (device, granted) = device.grant(pid);
-        handles.extend(granted);
+        let handles: Vec<_> = state.driver.own.iter().map(AsFd::as_fd).chain(granted).collect();
         let start = Start {
             name: this.name.clone(),
             settings: serde_json::to_value(Settings {
@@ -98,12 +163,14 @@ impl Supervisor {
         seat: Seat,
         region: u32,
         range: Option<(u64, u64)>,
-        memory: &[OwnedFd],
+        memory: Vec<OwnedFd>,
     ) {
         let handles: Vec<_> = memory.iter().map(AsFd::as_fd).collect();
         let order = DriverOrder::Region { ring: seat.ring, region, range };
-        let link = self.nodes[node].function.link(seat.serial);
-        if link.is_some_and(|link| link.send(&order, &handles).is_err()) {
+        let Some(link) = self.nodes[node].function.link(seat.serial) else { return };
+        let sent = link.send(&order, &handles);
+        self.nodes[node].driver.lent.insert((seat.ring, region), memory);
+        if sent.is_err() {
             self.function_died(node, Some("it takes no orders"));
         }
     }

@@ -74,7 +74,7 @@ fn settings(kind: &Kind, force: Option<&str>) -> Value {
             "pbkdf": crypt.pbkdf,
             "allow_discards": crypt.allow_discards,
         }),
-        Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
+        Kind::Remote(_) | Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
     }
 }
 
@@ -152,20 +152,22 @@ impl Supervisor {
         };
 
         // All new for each process, so that nothing of a dead one's is left in them.
-        let bells = [Doorbell::new()?, Doorbell::new()?];
+        let [its_bells, routers_bells] = Doorbell::between()?;
         let rings = [shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-own", OWN_BYTES)?];
         let lower = shm::create("vblk-lower", POOL_BYTES)?;
         let upper = start.transforms.then(|| shm::create("vblk-upper", POOL_BYTES)).transpose()?;
         let keep = self.nodes[node].function.keep(KEEP_BYTES)?;
-        let both: Vec<_> =
-            bells.iter().map(AsFd::as_fd).chain(rings.iter().map(AsFd::as_fd)).collect();
-        let routers = [&lower].into_iter().chain(&upper).map(AsFd::as_fd);
-        let routers: Vec<_> = both.iter().copied().chain(routers).collect();
+        let routers: Vec<_> = routers_bells
+            .iter()
+            .chain(&rings)
+            .chain([&lower])
+            .chain(&upper)
+            .map(AsFd::as_fd)
+            .collect();
         // One that only maps addresses gets no data: its lower pool is for the router's copies.
         let pools = upper.iter().flat_map(|upper| [upper, &lower]);
-        let own =
-            [&keep].into_iter().chain(pools).map(AsFd::as_fd).chain(key.as_ref().map(AsFd::as_fd));
-        let own: Vec<_> = both.iter().copied().chain(own).collect();
+        let own = its_bells.iter().chain(&rings).chain([&keep]).chain(pools).map(AsFd::as_fd);
+        let own: Vec<_> = own.chain(key.as_ref().map(AsFd::as_fd)).collect();
 
         let (_, link) = self.spawn(node, this.kind.name())?;
         let edges = this.on.iter().zip(&start.children);
@@ -203,7 +205,7 @@ impl Supervisor {
         if self.nodes[node].function.link(serial).is_none() {
             return;
         }
-        let drives = self.nodes[node].device.is_some();
+        let drives = matches!(self.config.nodes[node].kind, Kind::Nvme(_) | Kind::Remote(_));
         let result = match (report, &self.nodes[node].phase) {
             (Some(Report::Ready(offer)), Phase::Starting) => self.function_ready(node, offer),
             (Some(Report::NeedsKey), Phase::Starting) => self.provide_key(node),
@@ -245,10 +247,12 @@ impl Supervisor {
         }
     }
 
-    fn function_ready(&mut self, node: usize, offer: Offer) -> anyhow::Result<()> {
+    pub(super) fn function_ready(&mut self, node: usize, offer: Offer) -> anyhow::Result<()> {
         check_offer(&offer, self.config.nodes[node].exports.len())?;
         let exports = offer.exports.into_iter().map(|export| export.map_err(|why| printable(&why)));
         self.opened(node, exports.collect(), offer.size)?;
+        // A driver that is ready has stopped whatever its predecessors left running.
+        self.nodes[node].driver.retired.clear();
         self.tell_router(node, &Order::Serve { node, boundary: offer.boundary }, &[]);
         for made in offer.made {
             say(&format!("{} made {}", self.title(node), printable(&made)));
@@ -292,7 +296,11 @@ impl Supervisor {
         {
             let _ = answer.send(Err(format!("{title}: {reason}")));
         }
-        let how = state.function.process.take()?.0.reap();
+        let how = match state.function.process.take() {
+            Some((process, _)) => process.reap(),
+            None => self.disconnect(node).then(|| "its server has gone".into())?,
+        };
+        self.nodes[node].driver.retire();
         self.tell_router(node, &Order::Detach { node }, &[]);
         for (_, (_, answer)) in self.commands.extract_if(.., |_, (asked, _)| *asked == node) {
             let _ = answer.send(Err(format!(
@@ -326,6 +334,10 @@ impl Supervisor {
     }
 
     pub(super) fn stop_function(&mut self, node: usize) -> Phase {
+        if self.nodes[node].served.connection.is_some() {
+            self.end_function(node);
+            return Phase::Stopped;
+        }
         self.order(node, &control::Order::Stop);
         Phase::Stopping
     }

@@ -11,10 +11,11 @@ mod driver;
 mod file;
 mod function;
 mod router;
+mod served;
 mod status;
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
@@ -26,7 +27,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use vblk_config::{Config, Kind};
 use vblk_function::control::{Making, Report};
 use vblk_function::{Geometry, Health};
-use vblk_os::{Words, process, shm};
+use vblk_os::{Words, process, scheme, shm};
 use vblk_router::Edge;
 
 pub use status::{NodeStatus, ProcessStatus, Status};
@@ -42,17 +43,33 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 /// `timeout` and service managers send one signal twice; an impatient user takes longer.
 const SECOND_SIGNAL: Duration = Duration::from_secs(1);
 
+/// The scheme that file systems look for disks in, and the one for VMMs. Both have every disk.
+const DISK_SCHEME: &str = "disk.vblk";
+pub const HYPERVISOR_SCHEME: &str = "vdisk";
+
 /// What a run of the supervisor is for.
 #[derive(Clone, Debug)]
 pub enum Job {
     /// Serve the disks until told to stop.
     Serve,
+    /// Serve the parts of the drive that is the first node, under this scheme.
+    ServeDrive { scheme: String },
     /// Make these nodes anew, and stop.
     Format(Vec<usize>),
     /// Declare a mirror's leg to be right, and stop.
     Force { mirror: usize, leg: String },
     /// Put a question to one node, and stop.
     Ask { node: usize, method: &'static str, answer: Answer },
+}
+
+impl Job {
+    fn schemes(&self) -> Vec<String> {
+        match self {
+            Self::Serve if scheme::SUPPORTED => vec![DISK_SCHEME.into(), HYPERVISOR_SCHEME.into()],
+            Self::ServeDrive { scheme } => vec![scheme.clone()],
+            _ => Vec::new(),
+        }
+    }
 }
 
 pub type Answer = Sender<Result<Value, String>>;
@@ -78,6 +95,8 @@ pub(crate) enum Ask {
 pub(crate) enum Event {
     Function { node: usize, serial: u64, report: Option<Report> },
     Router { serial: u64, notice: Option<(Notice, Vec<OwnedFd>)> },
+    Served { node: usize, serial: u64, result: Option<std::io::Result<vblk_vdisk::Connection>> },
+    ForRouter { serial: u64, order: Order },
     Ask(Ask, Answer),
     Signal,
 }
@@ -108,7 +127,8 @@ struct Node {
     file: Option<vblk_os::file::Pinned>,
     function: function::State,
     /// After `function`, so that it outlives the process that drives it.
-    device: Option<vblk_os::pci::Device>,
+    driver: driver::State,
+    served: served::State,
     listeners: Vec<disk::Listener>,
 }
 
@@ -143,6 +163,9 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
         "the config has no [disk.NAME], so there is nothing to serve"
     );
     let lock = lock_run_dir(&config)?;
+    if let Some(name) = job.schemes().into_iter().find(|name| scheme::is_served(name)) {
+        bail!("another stack serves /scheme/{name}, and there can be only one");
+    }
     process::raise_handle_limit();
     let (events, inbox) = mpsc::sync_channel(256);
     let socket = matches!(job, Job::Serve)
@@ -166,30 +189,29 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     result.map(drop).map_err(anyhow::Error::msg)
 }
 
+/// Runs a stack that has no run directory and takes no signals.
+pub(crate) fn run_bare(config: Config, job: Job) -> anyhow::Result<()> {
+    let (events, inbox) = mpsc::sync_channel(256);
+    let mut supervisor = Supervisor::new(Arc::new(config), job, events)?;
+    supervisor.run(&inbox);
+    ensure!(supervisor.errors.is_empty(), "{}", supervisor.errors.join("\n"));
+    Ok(())
+}
+
 fn lock_run_dir(config: &Config) -> anyhow::Result<File> {
-    let path = &config.run_dir;
-    let made = process::privately(|| std::fs::create_dir_all(path)).and_then(|()| File::open(path));
-    let folder =
-        made.with_context(|| format!("the run directory {} cannot be made", path.display()))?;
+    let (path, shown) = (&config.run_dir, config.run_dir.display());
+    process::privately(|| std::fs::create_dir_all(path))
+        .with_context(|| format!("the run directory {shown} cannot be made"))?;
     // A killed supervisor's child holds it too, between its fork and its exec.
     for _ in 0..50 {
-        if !matches!(folder.try_lock(), Err(TryLockError::WouldBlock)) {
-            break;
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    match folder.try_lock() {
-        Ok(()) => Ok(folder),
-        Err(TryLockError::WouldBlock) => {
-            bail!(
-                "the stack is in use: another vblk holds {} (`vblk down` stops it)",
-                path.display()
-            )
-        }
-        Err(TryLockError::Error(error)) => {
-            Err(error).context(format!("{} cannot be locked", path.display()))
+        match vblk_os::file::try_lock_folder(path)
+            .with_context(|| format!("{shown} cannot be locked"))?
+        {
+            Some(lock) => return Ok(lock),
+            None => std::thread::sleep(Duration::from_millis(10)),
         }
     }
+    bail!("the stack is in use: another vblk holds {shown} (`vblk down` stops it)")
 }
 
 /// `node`, and every node that sits on it, however indirectly.
@@ -206,7 +228,7 @@ pub fn above(config: &Config, node: usize) -> Vec<usize> {
 impl Supervisor {
     fn new(config: Arc<Config>, job: Job, events: SyncSender<Event>) -> anyhow::Result<Self> {
         let mut needed = match &job {
-            Job::Serve => (0..config.nodes.len()).collect(),
+            Job::Serve | Job::ServeDrive { .. } => (0..config.nodes.len()).collect(),
             Job::Format(nodes) => nodes.clone(),
             Job::Force { mirror: node, .. } | Job::Ask { node, .. } => vec![*node],
         };
@@ -273,6 +295,10 @@ impl Supervisor {
                     self.hear_function(node, serial, report)
                 }
                 Some(Event::Router { serial, notice }) => self.hear_router(serial, notice),
+                Some(Event::Served { node, serial, result }) => {
+                    self.hear_server(node, serial, result)
+                }
+                Some(Event::ForRouter { serial, order }) => self.forward(serial, &order),
                 Some(Event::Ask(ask, answer)) => self.answer(ask, answer),
                 Some(Event::Signal)
                     if first_signal.get_or_insert_with(Instant::now).elapsed() > SECOND_SIGNAL =>
@@ -330,6 +356,7 @@ impl Supervisor {
             let result = match &node.kind {
                 Kind::File(file) => self.start_file(index, file, now),
                 Kind::Disk(disk) => self.start_disk(index, disk),
+                Kind::Remote(remote) => self.start_remote(index, remote, now),
                 Kind::Nvme(nvme) => self.start_driver(index, nvme, now),
                 _ => self.start_function(index),
             };
@@ -358,7 +385,11 @@ impl Supervisor {
                     (Phase::Starting | Phase::Up, Kind::Disk(disk)) => self.close_disk(index, disk),
                     (
                         Phase::Up,
-                        Kind::Nvme(_) | Kind::Mirror(_) | Kind::Snap(_) | Kind::Crypt(_),
+                        Kind::Nvme(_)
+                        | Kind::Remote(_)
+                        | Kind::Mirror(_)
+                        | Kind::Snap(_)
+                        | Kind::Crypt(_),
                     ) => self.stop_function(index),
                     (Phase::Waiting | Phase::Starting | Phase::Up, _) => Phase::Stopped,
                     (phase, _) => phase.clone(),
@@ -377,10 +408,13 @@ impl Supervisor {
         let failed = |node: &usize| matches!(self.nodes[*node].phase, Phase::Failed(_));
         let is_disk = |node: &usize| matches!(self.config.nodes[*node].kind, Kind::Disk(_));
         let error = match &self.job {
-            Job::Serve if !(0..self.nodes.len()).filter(is_disk).all(|disk| failed(&disk)) => {
+            Job::Serve | Job::ServeDrive { .. }
+                if !(0..self.nodes.len()).filter(is_disk).all(|disk| failed(&disk)) =>
+            {
+                process::notify_ready();
                 return say("ready");
             }
-            Job::Serve => Some("no disk could be started"),
+            Job::Serve | Job::ServeDrive { .. } => Some("no disk could be started"),
             Job::Format(nodes) => nodes.iter().any(failed).then_some("not all was formatted"),
             Job::Force { mirror, .. } => failed(mirror).then_some("the mirror was not forced"),
             Job::Ask { node, .. } if failed(node) => Some("it could not be asked"),
@@ -413,9 +447,7 @@ impl Supervisor {
         self.nodes[node].listeners.clear();
         self.end_function(node);
         // Before its requests fail, and their buffers go to others.
-        if let Some(device) = self.nodes[node].device.take() {
-            device.cut_off();
-        }
+        self.nodes[node].driver.cut_off();
         self.tell_router(node, &Order::Fail { node }, &[]);
     }
 
@@ -436,7 +468,7 @@ impl Supervisor {
             _ if self.nodes[node].exports.is_some() => Making::Never,
             Job::Format(nodes) if nodes.contains(&node) => Making::Always,
             Job::Format(_) | Job::Serve => Making::IfBlank,
-            Job::Ask { .. } | Job::Force { .. } => Making::Never,
+            Job::ServeDrive { .. } | Job::Ask { .. } | Job::Force { .. } => Making::Never,
         }
     }
 

@@ -3,17 +3,18 @@
 use std::collections::BTreeSet;
 use std::num::NonZero;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
+use serde_json::Value;
 use vblk_config::{Config, Kind};
 use vblk_function::Health;
-use vblk_os::Link;
+use vblk_os::{Link, scheme, shm};
 use vblk_router::Event as RouterEvent;
 
 use super::child::{self, Child};
-use super::{Event, Phase, Supervisor};
-use crate::protocol::{Notice, Order};
+use super::{Ask, Event, Job, Phase, Supervisor};
+use crate::protocol::{Boot, Notice, Order};
 
 const MAX_WORKERS: usize = 16;
 
@@ -27,6 +28,8 @@ pub struct Process {
 /// connects nothing: it has a ring to the worker of each stack that is on it.
 pub fn assign_workers(config: &Config) -> Vec<Vec<usize>> {
     let is_driver = |node: usize| matches!(config.nodes[node].kind, Kind::Nvme(_));
+    // One thread serves a scheme, and so every disk in it.
+    let most = if scheme::SUPPORTED { 1 } else { MAX_WORKERS };
     let mut stack: Vec<_> = (0..config.nodes.len()).collect();
     for (index, node) in config.nodes.iter().enumerate() {
         for edge in node.on.iter().filter(|edge| !is_driver(edge.node)) {
@@ -34,7 +37,7 @@ pub fn assign_workers(config: &Config) -> Vec<Vec<usize>> {
             stack.iter_mut().filter(|stack| **stack == joined).for_each(|stack| *stack = into);
         }
     }
-    let count = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
+    let count = std::thread::available_parallelism().map_or(1, NonZero::get).min(most);
     let rank =
         |root| (0..root).filter(|other| stack[*other] == *other && !is_driver(*other)).count();
     let mut workers = vec![BTreeSet::new(); stack.len()];
@@ -69,10 +72,16 @@ impl Supervisor {
             workers.push(Arc::new(link));
             theirs.push(end);
         }
-        let handles: Vec<_> =
-            [&self.counters.0].into_iter().chain(&theirs).map(AsFd::as_fd).collect();
+        let handles: Vec<_> = [&self.counters.0]
+            .into_iter()
+            .chain(&theirs)
+            .map(AsFd::as_fd)
+            .chain(shm::source()?)
+            .collect();
+        let of_a_drive = matches!(self.job, Job::ServeDrive { .. });
+        let boot = Boot { workers: workers.len(), schemes: self.job.schemes(), of_a_drive };
         // If it is dead already, the listeners say so.
-        let _ = child.link.send(&(), &handles);
+        let _ = child.link.send(&boot, &handles);
         for link in &workers {
             child::listen(link.clone(), self.events.clone(), move |notice| Event::Router {
                 serial,
@@ -104,8 +113,11 @@ impl Supervisor {
         let (notice, handles) = notice.unzip();
         match notice {
             None => self.router_died(),
+            Some(Notice::Question { question, method }) => {
+                self.take_question(serial, question, &method)
+            }
             Some(Notice::Region { node, seat, region, range }) => {
-                self.lend(node, seat, region, range, &handles.unwrap_or_default())
+                self.lend(node, seat, region, range, handles.unwrap_or_default())
             }
             Some(Notice::Opened { node, result: Ok(()) }) => self.disk_opened(node),
             Some(
@@ -129,6 +141,27 @@ impl Supervisor {
                 };
                 self.set_health(node, health);
             }
+        }
+    }
+
+    /// Answers a client of a drive's scheme, whose first node is the drive.
+    fn take_question(&mut self, serial: u64, question: usize, method: &str) {
+        let ((answer, answered), events) = (mpsc::channel(), self.events.clone());
+        match method {
+            "status" => self.answer(Ask::Status, answer),
+            _ => self.command(0, method, Value::Null, answer),
+        }
+        std::thread::spawn(move || {
+            let answer = answered.recv().unwrap_or_else(|error| Err(error.to_string()));
+            let order = Order::Answer { question, answer: answer.map(|it| format!("{it:#}\n")) };
+            let _ = events.send(Event::ForRouter { serial, order });
+        });
+    }
+
+    /// Passes on an order that was made for the router with this serial number.
+    pub(super) fn forward(&mut self, serial: u64, order: &Order) {
+        if self.router.as_ref().is_some_and(|router| router.serial == serial) {
+            self.tell_worker(0, order, &[]);
         }
     }
 

@@ -87,7 +87,7 @@ fn identify(state: &State, entry: &Entry) -> Option<Vec<u8>> {
             (525, &[shape.volatile_cache.into()]),
             (536, &[shape.sgl.into()]),
         ]),
-        (2, _) if shape.minor_version > 0 => {
+        (2, _) if shape.minor_version > 1 => {
             let ids = state.namespaces.keys().filter(|other| **other > id).take(1024);
             page(&[(0, &ids.flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>())])
         }
@@ -197,7 +197,10 @@ impl Model {
             0x00 => return,
             0x09 => {
                 assert_eq!((entry.dword(10), entry.dword(11)), (0, 4));
-                let range = Entry(self.fetch(entry.number(24, 8), 16));
+                // As some drives do, it fetches a whole page of ranges.
+                let parts =
+                    self.walk(entry, 4096).into_iter().flat_map(|(at, len)| self.fetch(at, len));
+                let range = Entry(parts.collect());
                 (range.number(8, 8), range.number(4, 4))
             }
             _ => entry.blocks(),

@@ -210,6 +210,26 @@ fn failed_flush_is_final() {
 }
 
 #[test]
+fn flush_that_fails_just_before_a_reset_is_not_sent_again() {
+    let model = drive(Shape::default());
+    with_rig(&model, |rig| {
+        model.state().fates.push_back(Fate::Fail(0x280));
+        rig.submit(Op::Flush, 0, 0, &[]);
+        rig.turn().unwrap();
+        model.run_for(TICK);
+        rig.controller.halt();
+        assert!(matches!(rig.finish(), Err(Error::FlushFailed(_))));
+        assert!(rig.opcodes() == [0] && model.state().failed_at.is_some());
+    });
+}
+
+#[test]
+fn fatal_error_is_on_record_before_a_reset_hides_it() {
+    let (.., model) = write_after(Shape::default(), |state| state.fatal = true);
+    assert_eq!(model.state().failed_at, Some(0));
+}
+
+#[test]
 fn drive_that_may_have_lost_its_cache_or_is_another_is_not_served_again() {
     let cases: [(Harm, _, _); 6] = [
         (|state| state.fatal = true, Error::CacheLost("had a fatal error"), true),

@@ -23,7 +23,7 @@ fn drive(shape: Shape) -> Model {
 }
 
 fn open(model: &Model, queues: usize) -> Result<Controller<&Model>, Error> {
-    Controller::open(model, stop(model, model)?, queues)
+    Controller::open(model, stop(model, model, || ())?, queues)
 }
 
 fn run(at: usize, len: usize) -> Run {

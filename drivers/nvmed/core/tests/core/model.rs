@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use vblk_nvmed_core::{Clock, Dma, Interrupts, Registers, memory_bytes};
+use vblk_nvmed_core::{Clock, Dma, Interrupts, Registers, Witness, memory_bytes};
 
 use crate::commands::{Entry, Media};
 
@@ -104,6 +104,8 @@ pub struct State {
     pub masked: [bool; 32],
     pub raised: [usize; 32],
     pub shut_down: bool,
+    /// After how many resets the driver gave it up.
+    pub failed_at: Option<usize>,
 
     pub submissions: BTreeMap<usize, Ring>,
     pub completions: BTreeMap<usize, Ring>,
@@ -346,6 +348,13 @@ impl Interrupts for Model {
     }
 
     fn wake_all(&self) {}
+}
+
+impl Witness for Model {
+    fn note_failure(&self) {
+        let state = &mut *self.state();
+        state.failed_at.get_or_insert(state.resets);
+    }
 }
 
 impl Clock for Model {

@@ -181,9 +181,11 @@ fn namespaces_with_any_id_are_found_and_other_formats_are_named() {
     }
     assert_eq!(controller.drive().model, "A model [2J");
 
-    let old =
-        Model::new(Shape { minor_version: 0, ..Shape::default() }, [(2, plain()), (5, plain())]);
-    assert_eq!(open(&old, 1).unwrap().namespace_ids().unwrap(), [2, 5]);
+    for minor_version in [0, 1] {
+        let old =
+            Model::new(Shape { minor_version, ..Shape::default() }, [(2, plain()), (5, plain())]);
+        assert_eq!(open(&old, 1).unwrap().namespace_ids().unwrap(), [2, 5]);
+    }
 }
 
 #[test]

@@ -4,15 +4,15 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use rustix::process::{self, Pid, Resource, Rlimit};
 use vfio_bindings::bindings::vfio::*;
 
-use super::grant::{ALL_ADDRESSES, Layout};
-use super::{host, vfio};
-use crate::Doorbell;
+use super::iommu::ALL_ADDRESSES;
+use super::{Layout, host, vfio};
+use crate::system::poll::eventfd;
 
 // The configuration space (PCI Local Bus 3.0, chapter 6).
 const COMMAND: u64 = 0x04;
@@ -28,8 +28,8 @@ pub struct Device {
     container: File,
     config: u64,
     layout: Layout,
-    removal: Doorbell,
-    interrupts: Vec<Doorbell>,
+    removal: OwnedFd,
+    interrupts: Vec<OwnedFd>,
 }
 
 fn open_node(path: &str) -> io::Result<File> {
@@ -42,11 +42,24 @@ fn open_node(path: &str) -> io::Result<File> {
     })
 }
 
+/// Before 6.0 no process could take away DMA mappings that another had made, so a driver's
+/// successor could not start.
+fn check_kernel() -> io::Result<()> {
+    let release = host::text("/proc/sys/kernel/osrelease").unwrap_or_default();
+    match release.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
+        Some(..6) => {
+            Err(io::Error::other(format!("nvmed needs Linux 6.0 or newer, and this is {release}")))
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Device {
     /// Opens an NVMe drive with up to `vectors` interrupts. Fails with `WouldBlock` if another
     /// program holds it.
     pub fn open(address: &str, vectors: usize) -> io::Result<Self> {
         let number = host::check_bound(address)?;
+        check_kernel()?;
         let (container, group) =
             (open_node("/dev/vfio/vfio")?, open_node(&format!("/dev/vfio/{number}"))?);
         if !vfio::is_viable(&group)? {
@@ -67,14 +80,14 @@ impl Device {
         let msi_x = vfio::interrupt_count(&device, VFIO_PCI_MSIX_IRQ_INDEX)? as usize;
         // One plain MSI vector serves a drive that has no MSI-X.
         let kind = if msi_x > 0 { VFIO_PCI_MSIX_IRQ_INDEX } else { VFIO_PCI_MSI_IRQ_INDEX };
-        let interrupts = (0..vectors.min(msi_x).max(1)).map(|_| Doorbell::new());
+        let interrupts = (0..vectors.min(msi_x).max(1)).map(|_| eventfd());
         let interrupts = interrupts.collect::<io::Result<Vec<_>>>()?;
         let layout = Layout {
             registers: vfio::region(&device, VFIO_PCI_BAR0_REGION_INDEX)?,
             vector_table: vector_table(&device, config)?,
             vectors: interrupts.len(),
         };
-        let removal = Doorbell::new()?;
+        let removal = eventfd()?;
         let this = Self { device, _group: group, container, config, layout, removal, interrupts };
         this.set_bus_master(true)?;
         let bells: Vec<_> = this.interrupts.iter().map(AsFd::as_fd).collect();

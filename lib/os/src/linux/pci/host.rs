@@ -5,28 +5,13 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use serde::Serialize;
-
-use super::holders;
+use super::{Drive, holders};
 
 const DEVICES: &str = "/sys/bus/pci/devices";
 const VFIO: &str = "vfio-pci";
 const NVME_CLASS: &str = "0x010802";
 /// The drivers that do no DMA, and so may share an IOMMU group with VFIO.
 const HARMLESS: [&str; 3] = [VFIO, "pcieport", "pci-stub"];
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Drive {
-    pub pci: String,
-    pub driver: Option<String>,
-    pub iommu_group: Option<u32>,
-    /// These three are known while the kernel drives it.
-    pub model: Option<String>,
-    pub serial: Option<String>,
-    pub devices: Vec<String>,
-    /// Who is using it.
-    pub in_use: Option<String>,
-}
 
 pub(super) fn text(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
@@ -110,6 +95,16 @@ fn is_driven(address: &str) -> bool {
     matches!(opened, Some(Err(error)) if error.kind() == ErrorKind::ResourceBusy)
 }
 
+/// The scheme under which another process serves this drive. Linux has none.
+pub fn scheme_of(_address: &str) -> Option<PathBuf> {
+    None
+}
+
+/// The address of the drive that the system started this process for, and its scheme's name.
+pub fn assigned() -> io::Result<(String, String)> {
+    refuse("only Redox's pcid-spawner starts a drive's server".into())
+}
+
 pub fn list() -> Vec<Drive> {
     let describe = |pci: String| {
         let (driver, kernel) = (link(&pci, "driver"), holders::Nodes::of(&folder(&pci)));
@@ -152,12 +147,28 @@ fn load(module: &str) -> bool {
     loaded() || (modprobe.arg(module).stderr(Stdio::null()).status().is_ok() && loaded())
 }
 
+/// VFIO powers a drive down when it is closed. After a kill, its cache would still hold writes.
+fn keep_powered(address: &str) {
+    for (file, value) in [("power/control", "on"), ("d3cold_allowed", "0")] {
+        let _ = fs::write(folder(address).join(file), value);
+    }
+}
+
 /// Takes a drive from the kernel, unless anything uses it. Returns the file through which it is
 /// then opened.
 pub fn bind(address: &str) -> io::Result<PathBuf> {
     let node = format!("/dev/vfio/{}", check_isolated(address)?).into();
-    if link(address, "driver").as_deref() == Some(VFIO) {
-        return Ok(node);
+    match link(address, "driver").as_deref() {
+        Some(VFIO) => {
+            keep_powered(address);
+            return Ok(node);
+        }
+        None | Some("nvme" | "pci-stub") => {}
+        Some(other) => {
+            return refuse(format!(
+                "{address} is left alone: whoever bound it to {other} may be using it; unbind it first"
+            ));
+        }
     }
     if !rustix::process::geteuid().is_root() {
         return refuse("only root can move a drive between drivers".into());
@@ -170,6 +181,7 @@ pub fn bind(address: &str) -> io::Result<PathBuf> {
     }
     let result = hand_over(address, VFIO);
     if link(address, "driver").as_deref() == Some(VFIO) {
+        keep_powered(address);
         return Ok(node);
     }
     let _ = hand_over(address, "");
@@ -184,6 +196,7 @@ pub fn release(address: &str) -> io::Result<Option<String>> {
             return refuse(format!("{address} is in use; stop its stack with `vblk down` first"));
         }
         load("nvme");
+        let _ = fs::write(folder(address).join("d3cold_allowed"), "1");
         hand_over(address, "")?;
     }
     Ok(link(address, "driver"))

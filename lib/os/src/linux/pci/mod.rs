@@ -5,10 +5,13 @@
 //! for DMA. [`host`] moves drives between the kernel and VFIO.
 
 mod device;
-mod grant;
+
 mod holders;
 pub mod host;
+mod iommu;
 pub(super) mod vfio;
 
 pub use device::Device;
-pub use grant::{DmaMap, Grant, Iommu, Layout, Vectors};
+pub use iommu::{DmaMap, Iommu};
+
+pub use crate::grant::{Drive, Grant, Layout, Vectors};

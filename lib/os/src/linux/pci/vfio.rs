@@ -19,8 +19,8 @@ const GET_DEVICE: u32 = request(6);
 const REGION_INFO: u32 = request(8);
 const IRQ_INFO: u32 = request(9);
 const SET_IRQS: u32 = request(10);
-pub(in crate::linux) const MAP_DMA: u32 = request(13);
-pub(in crate::linux) const UNMAP_DMA: u32 = request(14);
+pub const MAP_DMA: u32 = request(13);
+pub const UNMAP_DMA: u32 = request(14);
 
 /// # Safety
 /// `argument` is what the kernel expects for `request`.

@@ -37,3 +37,14 @@ fn namespace_and_its_partition_cannot_both_be_written() {
     }
     accepted(&disks(&["x/1", "x/1p2"]).replace("'0.nbd'", "'0.nbd', read_only = true"));
 }
+
+#[test]
+fn remote_is_another_drivers_disk_scheme() {
+    let remote = |url: &str| format!("remote.x.url = '{url}'\n");
+    let path = "/scheme/disk.live/0";
+    assert_eq!(kind(&remote(path)), Kind::Remote(vblk_config::Remote { path: path.into() }));
+    refused(&remote("nbd://host/x"), 1, &["not supported by this release"]);
+    refused(&remote("/scheme/disk.vblk/web"), 1, &["this stack"]);
+    refused(&remote("/scheme/disk.live/"), 1, &["a disk scheme"]);
+    refused(&(remote(path) + "remote.y.url = '/scheme/disk.live//0'"), 2, &["already"]);
+}

@@ -45,7 +45,7 @@ fn value_of_the_wrong_type_is_refused() {
 #[test]
 fn what_this_release_lacks_is_refused_as_such() {
     let words = &["is not supported by this release"];
-    for kind in ["remote", "slice", "stripe", "cache", "function"] {
+    for kind in ["slice", "stripe", "cache", "function"] {
         refused(&format!("[{kind}.x]"), 1, words);
     }
     for key in ["vfio_user", "nvme_tcp", "iops", "bandwidth", "weight", "classifier"] {

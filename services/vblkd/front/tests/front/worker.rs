@@ -28,6 +28,7 @@ pub fn disk() -> Disk {
         serial: "serial-7".into(),
         queues: 256,
         zero_copy: false,
+        unmaps: true,
     }
 }
 
@@ -159,7 +160,7 @@ impl Worker {
     ) -> Self {
         let medium = OwnedFd::from(medium.try_clone().unwrap());
         let (orders, inbox) = mpsc::channel();
-        let bell = Arc::new(Doorbell::new().unwrap());
+        let bell = Arc::new(Doorbell::pair().unwrap().1);
         let its_bell = bell.clone();
         let thread = thread::spawn(move || {
             let poller = Poller::new().unwrap();

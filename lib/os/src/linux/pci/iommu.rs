@@ -1,90 +1,20 @@
-//! A driver's side of a device: registers, interrupts, and mapping memory for DMA.
+//! Mapping a driver's memory for its device.
 
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::process::{self, Resource};
-use serde::{Deserialize, Serialize};
 
 use super::vfio;
-use crate::Mmio;
+use crate::grant::PAGE;
 use crate::memory::Mapping;
 
-const PAGE: u64 = 4096;
 /// Above all that a platform reserves for interrupts and its own devices.
 const FIRST_ADDRESS: u64 = 1 << 32;
 pub(super) const ALL_ADDRESSES: u64 = 1 << 63;
-const VECTOR_BYTES: usize = 16;
-const VECTOR_CONTROL: usize = 12;
-
-/// Offsets are into the device's file.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Layout {
-    /// Offset and length.
-    pub(super) registers: (u64, u64),
-    pub(super) vector_table: Option<u64>,
-    pub(super) vectors: usize,
-}
-
-pub struct Grant {
-    pub registers: Mmio,
-    pub vectors: Vectors,
-    pub iommu: Iommu,
-    /// Rung when the system wants the device back. It waits until the supervisor lets go.
-    pub removal: OwnedFd,
-}
-
-impl Grant {
-    /// Takes the handles of [`super::Device::grant`], and lets go of the device's own.
-    pub fn new(layout: Layout, handles: &mut impl Iterator<Item = OwnedFd>) -> io::Result<Self> {
-        let mut next = || handles.next().ok_or_else(|| io::Error::other("a handle is missing"));
-        let (device, container, removal) = (next()?, next()?, next()?);
-        let (offset, len) = layout.registers;
-        let registers = Mmio::map(&device, offset, len.try_into().map_err(io::Error::other)?)
-            .map_err(|error| {
-                io::Error::other(format!("its registers cannot be mapped: {error}"))
-            })?;
-        // Without it interrupts cannot be masked, which costs time and no more.
-        let table = layout.vector_table.and_then(|offset| {
-            let start = usize::try_from(offset % PAGE).ok()?;
-            let len = start + layout.vectors * VECTOR_BYTES;
-            Some((Mmio::map(&device, offset - offset % PAGE, len).ok()?, start))
-        });
-        let bells = (0..layout.vectors).map(|_| next()).collect::<io::Result<_>>()?;
-        let limit = process::getrlimit(Resource::Memlock).current;
-        let iommu = Iommu { container, limit, mapped: BTreeMap::new() };
-        Ok(Self { registers, vectors: Vectors { bells, table }, iommu, removal })
-    }
-}
-
-pub struct Vectors {
-    bells: Vec<OwnedFd>,
-    table: Option<(Mmio, usize)>,
-}
-
-impl Vectors {
-    pub fn count(&self) -> usize {
-        self.bells.len()
-    }
-
-    /// To be waited for with [`crate::Interest::Edge`], by any number of pollers.
-    pub fn handle(&self, vector: u16) -> BorrowedFd<'_> {
-        self.bells[usize::from(vector)].as_fd()
-    }
-
-    /// To be called when the handle was ready. VFIO needs nothing.
-    pub fn acknowledge(&self, _vector: u16) {}
-
-    pub fn mask(&self, vector: u16, masked: bool) {
-        if let Some((table, start)) = &self.table {
-            let at = start + usize::from(vector) * VECTOR_BYTES + VECTOR_CONTROL;
-            table.write(at, masked.into());
-        }
-    }
-}
 
 /// Memory as the device sees it.
 #[derive(Clone, Debug)]
@@ -110,6 +40,11 @@ pub struct Iommu {
 }
 
 impl Iommu {
+    pub(crate) fn new(container: OwnedFd) -> Self {
+        let limit = process::getrlimit(Resource::Memlock).current;
+        Self { container, limit, mapped: BTreeMap::new() }
+    }
+
     /// Takes away what earlier drivers mapped. The device must have been stopped.
     pub fn clear(&mut self) -> io::Result<()> {
         self.mapped.clear();

@@ -1,0 +1,69 @@
+//! Starting a child from our own executable, and what the child does first.
+//!
+//! A child has three handles: its link as standard input, and a pipe for its log as standard
+//! output and error. It has no terminal, no arguments but its name and no environment to speak
+//! of, and it does not outlive its parent.
+
+use std::io::{self, PipeReader, Write};
+
+use std::os::unix::process::CommandExt;
+use std::process::Child;
+
+pub use crate::system::process::{boot_id, notify_ready, privately, raise_handle_limit, random};
+use crate::{Link, system};
+
+pub struct Spawned {
+    pub child: Child,
+    pub link: Link,
+    /// Lines of a level, a space and a text. Untrusted.
+    pub log: PipeReader,
+}
+
+/// Runs this executable as `vblk-ROLE NODE`.
+pub fn spawn(role: &str, node: &str) -> io::Result<Spawned> {
+    let (link, theirs) = Link::pair()?;
+    let (log, writer) = io::pipe()?;
+    // Losing log lines is better than stalling I/O behind a terminal.
+    crate::socket::set_nonblocking(&writer)?;
+    let mut command = system::process::ourselves()?;
+    command.arg0(format!("vblk-{role}")).arg(node);
+    command.stdin(theirs).stdout(writer.try_clone()?).stderr(writer);
+    Ok(Spawned { child: command.spawn()?, link, log })
+}
+
+/// The role that [`spawn`] gave this process, if it was started so.
+pub fn role() -> Option<String> {
+    let name = std::env::args_os().next()?.into_string().ok()?;
+    let role = name.strip_prefix("vblk-")?;
+    system::process::is_child(role).then(|| role.to_owned())
+}
+
+/// Takes the child's name, sends its log to the supervisor, and returns its link.
+pub fn attach(role: &str) -> io::Result<Link> {
+    system::process::set_name(&format!("vblk-{role}"))?;
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(log::LevelFilter::Info);
+    }
+    // Half of a process is of no use, and the supervisor restarts only what has died.
+    std::panic::set_hook(Box::new(|panic| {
+        log::error!("{}", panic.to_string().replace('\n', " "));
+        std::process::abort();
+    }));
+    // On Redox, the standard library's copy would not be closed on exec, and so count as a stray.
+    Link::adopt(rustix::io::fcntl_dupfd_cloexec(io::stdin(), 3)?)
+}
+
+struct Logger;
+
+impl log::Log for Logger {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        let _ =
+            io::stderr().write_all(format!("{} {}\n", record.level(), record.args()).as_bytes());
+    }
+
+    fn flush(&self) {}
+}

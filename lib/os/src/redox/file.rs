@@ -1,0 +1,93 @@
+//! Opening and locking the files that hold disks.
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// From relibc's `fcntl.h`.
+const F_OFD_SETLK: i32 = 37;
+const F_RDLCK: i16 = 0;
+const F_WRLCK: i16 = 1;
+
+/// `struct flock`.
+#[repr(C)]
+struct Range {
+    kind: i16,
+    whence: i16,
+    start: i64,
+    len: i64,
+    pid: i32,
+}
+
+/// A regular file, locked for as long as any handle to it lasts.
+pub struct Locked {
+    pub file: File,
+    pub size: u64,
+}
+
+/// One particular file. If its name comes to mean another, it cannot be opened any more.
+pub struct Pinned {
+    path: PathBuf,
+    inode: u64,
+}
+
+pub fn pin(path: &Path) -> io::Result<Pinned> {
+    if path.to_string_lossy().starts_with("/scheme/disk.") {
+        return Err(io::Error::other(
+            "it is a driver's disk: name it as the `url` of a [remote.NAME]",
+        ));
+    }
+    Ok(Pinned { path: path.to_owned(), inode: path.metadata()?.ino() })
+}
+
+/// Fails with `WouldBlock` if another program still holds it. No I/O outlives a router here, so
+/// a reader never has to be alone.
+pub fn open(pinned: &Pinned, writes: bool, _alone: bool) -> io::Result<Locked> {
+    let mut file = File::options().read(true).write(writes).open(&pinned.path)?;
+    let found = file.metadata()?;
+    if !found.is_file() || found.ino() != pinned.inode {
+        return Err(io::Error::other("it is not a regular file, or has been replaced"));
+    }
+    lock(&file, writes)?;
+    let size = file.seek(SeekFrom::End(0))?;
+    Ok(Locked { file, size })
+}
+
+/// `flock` does nothing on Redox.
+fn lock(file: &File, writes: bool) -> io::Result<()> {
+    let kind = if writes { F_WRLCK } else { F_RDLCK };
+    let mut all = Range { kind, whence: 0, start: 0, len: i64::MAX, pid: 0 };
+    // SAFETY: the handle is open, and the call uses only the struct that it is given.
+    match unsafe { libc::fcntl(file.as_raw_fd(), F_OFD_SETLK, &raw mut all) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Locks a folder for as long as the handle lasts. Returns `None` if another process has.
+pub fn try_lock_folder(path: &Path) -> io::Result<Option<File>> {
+    let file = File::options().append(true).create(true).open(path.join("lock"))?;
+    match lock(&file, true) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        other => other.map(|()| Some(file)),
+    }
+}
+
+/// There is no page cache to bypass. Returns the alignment that I/O needs.
+pub fn bypass_cache(_file: &File) -> io::Result<u32> {
+    Ok(512)
+}
+
+/// Makes a file that only its owner can read, and makes it durable. It appears whole or not at
+/// all, and never replaces another.
+pub fn create(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let unfinished = path.with_added_extension(format!("{}.new", std::process::id()));
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&unfinished)?;
+    let filled = fill(&mut file).and_then(|()| file.sync_all());
+    let made = filled.and_then(|()| fs::hard_link(&unfinished, path));
+    fs::remove_file(unfinished).and(made)
+}

@@ -1,0 +1,44 @@
+//! The Redox side.
+
+pub mod file;
+mod file_io;
+mod keeper;
+mod link;
+pub mod pci;
+mod poll;
+pub mod process;
+pub mod sandbox;
+pub mod scheme;
+pub mod shm;
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+pub use file_io::FileIo;
+pub use link::{Link, is_listening};
+pub use poll::{Poller, doorbell};
+
+/// A handle as system calls take it.
+fn number(handle: impl AsFd) -> usize {
+    handle.as_fd().as_raw_fd().try_into().expect("a handle is not negative")
+}
+
+/// Takes a new handle from a system call, and keeps it from children.
+#[allow(unsafe_code)]
+fn own(number: libredox::error::Result<usize>) -> io::Result<OwnedFd> {
+    let number = number?.try_into().map_err(io::Error::other)?;
+    // SAFETY: every caller passes the result of the call that has just made it.
+    let handle = unsafe { OwnedFd::from_raw_fd(number) };
+    rustix::io::fcntl_setfd(&handle, rustix::io::FdFlags::CLOEXEC)?;
+    Ok(handle)
+}
+
+/// Opens what the scheme calls `name`, by way of another of its handles.
+fn derive(handle: impl AsFd, name: &str) -> io::Result<OwnedFd> {
+    own(libredox::call::dup(number(handle), name))
+}
+
+/// Opens a path without the flags and checks that the standard library adds.
+fn open(path: &str, flags: i32) -> io::Result<OwnedFd> {
+    own(libredox::call::open(path, flags | libredox::flag::O_CLOEXEC, 0))
+}

@@ -1,0 +1,94 @@
+//! Redox's side of [`crate::process`].
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::SystemTime;
+
+use super::{keeper, own};
+
+const IS_CHILD: &str = "VBLK_CHILD";
+
+/// A child exits when its link ends.
+pub fn ourselves() -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    // A group of its own, so that Ctrl-C reaches only the supervisor.
+    command.env_clear().env(IS_CHILD, "1").process_group(0);
+    Ok(command)
+}
+
+/// Does not return if this process is the one that keeps shared memory.
+pub fn is_child(role: &str) -> bool {
+    let is_child = std::env::var_os(IS_CHILD).is_some();
+    if is_child && role == keeper::ROLE {
+        let result = keeper::run().inspect_err(|error| log::error!("{error}"));
+        std::process::exit(result.is_err().into());
+    }
+    is_child
+}
+
+/// Processes go by their executable's name here.
+pub fn set_name(_name: &str) -> io::Result<()> {
+    Ok(())
+}
+
+/// Takes a handle whose number our parent left in the environment. Once for each variable.
+pub(super) fn inherited(variable: &'static str) -> Option<File> {
+    static TAKEN: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+    let mut taken = TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let number =
+        std::env::var(variable).ok()?.parse().ok().filter(|_| !taken.contains(&variable))?;
+    taken.push(variable);
+    // A variable that has come down from an ancestor may name anything, or nothing.
+    let passed = libredox::call::fcntl(number, syscall::F_GETFD, 0).is_ok_and(|flags| flags == 0);
+    (passed && number > 2).then(|| own(Ok(number)).ok()).flatten().map(File::from)
+}
+
+/// Tells init, or pcid-spawner, that the stack is up.
+pub fn notify_ready() {
+    if let Some(mut pipe) = inherited("INIT_NOTIFY") {
+        let _ = pipe.write_all(&[0]);
+    }
+}
+
+/// There is no limit to raise.
+pub fn raise_handle_limit() {}
+
+/// Runs `make` so that what it makes is open to its owner only. Other threads are affected too.
+#[allow(unsafe_code)]
+pub fn privately<T>(make: impl FnOnce() -> T) -> T {
+    // SAFETY: umask only swaps a number.
+    let set = |mask| unsafe { libc::umask(mask) };
+    let old = set(0o077);
+    let made = make();
+    set(old);
+    made
+}
+
+/// Differs between any two boots of this machine. The first to ask leaves it with ipcd, whose
+/// memory lasts for one boot. Before ipcd runs, each process has its own.
+pub fn boot_id() -> io::Result<u128> {
+    let mut id = [0; 16];
+    random(&mut id)?;
+    // Without a hardware generator, randd gives the same bytes in every boot.
+    let fresh =
+        u128::from_le_bytes(id) ^ SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    let path = "/scheme/shm/vblk-boot-id";
+    match File::create_new(path) {
+        Ok(file) => file.write_all_at(&fresh.to_le_bytes(), 0).map(|()| fresh),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            File::open(path)?.read_exact_at(&mut id, 0).map(|()| u128::from_le_bytes(id))
+        }
+        Err(_) => Ok(fresh),
+    }
+}
+
+/// Fills `bytes` from the system's cryptographic generator. The sandbox keeps it open.
+pub fn random(bytes: &mut [u8]) -> io::Result<()> {
+    static SOURCE: OnceLock<io::Result<File>> = OnceLock::new();
+    let source = SOURCE.get_or_init(|| File::open("/scheme/rand"));
+    source.as_ref().map_err(|error| io::Error::from(error.kind()))?.read_exact(bytes)
+}

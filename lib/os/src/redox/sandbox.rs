@@ -1,0 +1,68 @@
+//! Confines a process to the handles that it holds. There is no way back and no way to opt out.
+//!
+//! Redox's usual null namespace is not enough: in it root can still open physical memory, and
+//! the working directory still opens files.
+
+#![allow(unsafe_code)]
+
+use std::hash::RandomState;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use libredox::call;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    Function,
+    Driver,
+    Router,
+}
+
+/// Each process becomes the user of this number plus its pid. So none can signal another.
+const FIRST_USER: u32 = 1 << 30;
+/// More than a parent of ours leaves open by mistake.
+const STRAYS: usize = 256;
+
+/// Closes whatever was inherited by mistake. Call it before receiving any handle.
+pub fn isolate() -> io::Result<()> {
+    // All of our own are closed on exec, and those that came through one are not.
+    for number in 3..STRAYS {
+        if call::fcntl(number, syscall::F_GETFD, 0).is_ok_and(|flags| flags == 0) {
+            call::close(number)?;
+        }
+    }
+    Ok(())
+}
+
+fn check(result: i32) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+unsafe extern "C" {
+    fn setresuid(real: u32, effective: u32, saved: u32) -> i32;
+    fn setresgid(real: u32, effective: u32, saved: u32) -> i32;
+}
+
+/// From here on nothing can be opened, and the process is not root. Covers all its threads.
+pub fn filter(policy: Policy) -> io::Result<()> {
+    // Both open the generator on first use, and keep it.
+    super::process::random(&mut [])?;
+    let _ = RandomState::new();
+
+    // Nothing can be opened relative to a pipe whose other end exists.
+    let (nowhere, _) = io::pipe()?;
+    // SAFETY: it takes a handle that is open, and makes its own copy.
+    check(unsafe { libc::fchdir(nowhere.as_raw_fd()) })?;
+
+    // The router makes the links and doorbells of ring clients.
+    let pipe = [ioslice::IoSlice::new(b"pipe")];
+    let namespace = call::mkns(if policy == Policy::Router { &pipe } else { &[] })?;
+    call::close(call::setns(namespace)?)?;
+
+    if call::geteuid()? == 0 {
+        let user = FIRST_USER + std::process::id();
+        // SAFETY: both take plain numbers.
+        check(unsafe { setresgid(user, user, user) | setresuid(user, user, user) })?;
+    }
+    Ok(())
+}
