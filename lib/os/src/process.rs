@@ -6,10 +6,11 @@
 
 use std::io::{self, PipeReader, Write};
 
-use std::os::unix::process::CommandExt;
-use std::process::Child;
+use std::os::fd::AsFd;
 
-pub use crate::system::process::{boot_id, notify_ready, privately, raise_handle_limit, random};
+pub use crate::system::process::{
+    Child, boot_id, notify_ready, privately, raise_handle_limit, random,
+};
 use crate::{Link, system};
 
 pub struct Spawned {
@@ -19,23 +20,19 @@ pub struct Spawned {
     pub log: PipeReader,
 }
 
-/// Runs this executable as `vblk-ROLE NODE`.
+/// Runs this executable in a role, for a node.
 pub fn spawn(role: &str, node: &str) -> io::Result<Spawned> {
     let (link, theirs) = Link::pair()?;
     let (log, writer) = io::pipe()?;
     // Losing log lines is better than stalling I/O behind a terminal.
     crate::socket::set_nonblocking(&writer)?;
-    let mut command = system::process::ourselves()?;
-    command.arg0(format!("vblk-{role}")).arg(node);
-    command.stdin(theirs).stdout(writer.try_clone()?).stderr(writer);
-    Ok(Spawned { child: command.spawn()?, link, log })
+    let child = system::process::start(role, node, theirs.as_fd(), writer.as_fd())?;
+    Ok(Spawned { child, link, log })
 }
 
 /// The role that [`spawn`] gave this process, if it was started so.
 pub fn role() -> Option<String> {
-    let name = std::env::args_os().next()?.into_string().ok()?;
-    let role = name.strip_prefix("vblk-")?;
-    system::process::is_child(role).then(|| role.to_owned())
+    system::process::role()
 }
 
 /// Takes the child's name, sends its log to the supervisor, and returns its link.

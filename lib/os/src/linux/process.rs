@@ -4,16 +4,20 @@
 
 use std::ffi::CString;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::CommandExt;
+pub use std::process::Child;
 use std::process::Command;
 
 use rustix::process::{self, Resource, Rlimit, Signal};
 
-/// A child is killed when the thread that started it ends.
-pub fn ourselves() -> io::Result<Command> {
+/// The child shows as `vblk-ROLE NODE`, and is killed when the thread that started it ends.
+pub fn start(role: &str, node: &str, link: BorrowedFd, log: BorrowedFd) -> io::Result<Child> {
     // The very file that we run from, so both ends of a link are always the same release.
     let mut command = Command::new("/proc/self/exe");
-    command.current_dir("/");
+    command.arg0(format!("vblk-{role}")).arg(node).current_dir("/");
+    command.stdin(link.try_clone_to_owned()?);
+    command.stdout(log.try_clone_to_owned()?).stderr(log.try_clone_to_owned()?);
     // glibc opens files in /proc and /sys to manage further arenas, which the sandbox forbids.
     command.env_clear().env("MALLOC_ARENA_MAX", "1");
 
@@ -36,11 +40,13 @@ pub fn ourselves() -> io::Result<Command> {
             Ok(())
         });
     }
-    Ok(command)
+    command.spawn()
 }
 
-pub fn is_child(_role: &str) -> bool {
-    rustix::net::sockopt::socket_type(io::stdin()).is_ok()
+pub fn role() -> Option<String> {
+    let name = std::env::args_os().next()?.into_string().ok()?;
+    let role = name.strip_prefix("vblk-")?;
+    rustix::net::sockopt::socket_type(io::stdin()).is_ok().then(|| role.to_owned())
 }
 
 pub fn set_name(name: &str) -> io::Result<()> {

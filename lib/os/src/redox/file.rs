@@ -60,9 +60,12 @@ pub fn open(pinned: &Pinned, writes: bool, _alone: bool) -> io::Result<Locked> {
 /// `flock` does nothing on Redox.
 fn lock(file: &File, writes: bool) -> io::Result<()> {
     let kind = if writes { F_WRLCK } else { F_RDLCK };
-    let mut all = Range { kind, whence: 0, start: 0, len: i64::MAX, pid: 0 };
+    // RedoxFS 0.9 has one set of ranges for all its files, so each file gets a range of its own.
+    // It leaves the last byte out when it compares them.
+    let start = (file.metadata()?.ino() << 3 >> 1).cast_signed();
+    let mut range = Range { kind, whence: 0, start, len: 2, pid: 0 };
     // SAFETY: the handle is open, and the call uses only the struct that it is given.
-    match unsafe { libc::fcntl(file.as_raw_fd(), F_OFD_SETLK, &raw mut all) } {
+    match unsafe { libc::fcntl(file.as_raw_fd(), F_OFD_SETLK, &raw mut range) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

@@ -2,7 +2,7 @@
 //!
 //! Shared memory on Redox lives in the scheme that gives it out. `/scheme/shm` will not do: it is
 //! not there before the root file system, is not contiguous for a device, lets any holder resize,
-//! and lets anyone open by name. Nor can the supervisor hold the pages itself, as it forks.
+//! and lets anyone open by name. Nor can the supervisor hold the pages, as they must outlive it.
 //!
 //! A piece is made by deriving `LENGTH`, or `LENGTH contiguous`, from the first handle. The keeper
 //! exits when all its handles, and so all mappings, are gone: no peer is left with dead memory.

@@ -10,6 +10,7 @@ pub mod process;
 pub mod sandbox;
 pub mod scheme;
 pub mod shm;
+mod spawn;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};

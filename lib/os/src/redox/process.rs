@@ -3,32 +3,12 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::FileExt;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::SystemTime;
 
-use super::{keeper, own};
-
-const IS_CHILD: &str = "VBLK_CHILD";
-
-/// A child exits when its link ends.
-pub fn ourselves() -> io::Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    // A group of its own, so that Ctrl-C reaches only the supervisor.
-    command.env_clear().env(IS_CHILD, "1").process_group(0);
-    Ok(command)
-}
-
-/// Does not return if this process is the one that keeps shared memory.
-pub fn is_child(role: &str) -> bool {
-    let is_child = std::env::var_os(IS_CHILD).is_some();
-    if is_child && role == keeper::ROLE {
-        let result = keeper::run().inspect_err(|error| log::error!("{error}"));
-        std::process::exit(result.is_err().into());
-    }
-    is_child
-}
+use super::own;
+pub use super::spawn::{Child, role, start};
 
 /// Processes go by their executable's name here.
 pub fn set_name(_name: &str) -> io::Result<()> {

@@ -22,7 +22,7 @@ const MAX_QUICK_DEATHS: u32 = 10;
 
 /// Killed when dropped.
 pub struct Child {
-    process: std::process::Child,
+    process: process::Child,
     pub link: Arc<Link>,
 }
 

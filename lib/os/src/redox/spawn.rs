@@ -1,0 +1,110 @@
+//! Starting a child without a fork.
+//!
+//! The kernel knows a futex by its physical address, and a fork has the parent's pages copied. So
+//! a thread that was waiting then is never woken.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::ptr::null;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, setpgid, waitpid};
+
+use super::keeper;
+
+const ROLE: &str = "VBLK_CHILD";
+
+/// Room for a `posix_spawn_file_actions_t`, which has four words.
+type Actions = [usize; 16];
+
+unsafe extern "C" {
+    fn posix_spawn_file_actions_init(actions: &mut Actions) -> i32;
+    fn posix_spawn_file_actions_adddup2(actions: &mut Actions, from: i32, to: i32) -> i32;
+    fn posix_spawn_file_actions_destroy(actions: &mut Actions) -> i32;
+    fn posix_spawn(
+        pid: &mut i32,
+        path: *const c_char,
+        actions: &Actions,
+        attributes: *const c_void,
+        arguments: *const *const c_char,
+        environment: *const *const c_char,
+    ) -> i32;
+}
+
+/// To be held while a handle of the upper table is closed. One that is closed during a spawn
+/// stays open in the child, which cannot tell it from those of the C library.
+pub(super) fn no_spawn() -> MutexGuard<'static, ()> {
+    static SPAWNING: Mutex<()> = Mutex::new(());
+    SPAWNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What is needed of [`std::process::Child`].
+pub struct Child {
+    pid: Pid,
+    status: Option<ExitStatus>,
+}
+
+impl Child {
+    pub fn id(&self) -> u32 {
+        self.pid.as_raw_pid().cast_unsigned()
+    }
+
+    pub fn kill(&mut self) -> io::Result<()> {
+        Ok(self.status.map_or_else(|| kill_process(self.pid, Signal::KILL), |_| Ok(()))?)
+    }
+
+    pub fn wait(&mut self) -> io::Result<ExitStatus> {
+        loop {
+            if let Some(status) = self.status {
+                return Ok(status);
+            }
+            let ended =
+                rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()))?;
+            self.status = ended.map(|(_, status)| ExitStatus::from_raw(status.as_raw()));
+        }
+    }
+}
+
+/// The child exits when its link ends.
+pub fn start(role: &str, node: &str, link: BorrowedFd, log: BorrowedFd) -> io::Result<Child> {
+    let program = CString::new(std::env::current_exe()?.into_os_string().into_vec())?;
+    let (node, role) = (CString::new(node)?, CString::new(format!("{ROLE}={role}"))?);
+    let (arguments, environment) =
+        ([program.as_ptr(), node.as_ptr(), null()], [role.as_ptr(), null()]);
+    let (mut actions, mut pid, _alone) = (Actions::default(), 0, no_spawn());
+    // SAFETY: `actions` is large enough and is set up first. Both lists end in null, and their
+    // strings outlive the call.
+    let error = unsafe {
+        let mut error = posix_spawn_file_actions_init(&mut actions);
+        for (from, to) in [link, log, log].into_iter().zip(0..) {
+            error |= posix_spawn_file_actions_adddup2(&mut actions, from.as_raw_fd(), to);
+        }
+        if error == 0 {
+            let [arguments, environment] = [arguments.as_ptr(), environment.as_ptr()];
+            error =
+                posix_spawn(&mut pid, program.as_ptr(), &actions, null(), arguments, environment);
+        }
+        posix_spawn_file_actions_destroy(&mut actions);
+        error
+    };
+    let pid = Pid::from_raw(pid).filter(|_| error == 0);
+    Ok(Child { pid: pid.ok_or(io::Error::from_raw_os_error(error))?, status: None })
+}
+
+/// Does not return if this process is the one that keeps shared memory.
+pub fn role() -> Option<String> {
+    let role = std::env::var(ROLE).ok()?;
+    // A group of its own, so that Ctrl-C reaches only the supervisor.
+    let _ = setpgid(None, None);
+    if role == keeper::ROLE {
+        let result = keeper::run().inspect_err(|error| log::error!("{error}"));
+        std::process::exit(result.is_err().into());
+    }
+    Some(role)
+}
