@@ -17,7 +17,8 @@ pub(crate) const VECTOR_CONTROL: usize = 12;
 pub struct Layout {
     /// Offset and length.
     pub(crate) registers: (u64, u64),
-    pub(crate) vector_table: Option<u64>,
+    /// Where to map from, and how far into that the table starts.
+    pub(crate) vector_table: Option<(u64, usize)>,
     pub(crate) vectors: usize,
 }
 
@@ -40,10 +41,9 @@ impl Grant {
                 io::Error::other(format!("its registers cannot be mapped: {error}"))
             })?;
         // Without it interrupts cannot be masked, which costs time and no more.
-        let table = layout.vector_table.and_then(|offset| {
-            let start = usize::try_from(offset % PAGE).ok()?;
+        let table = layout.vector_table.and_then(|(offset, start)| {
             let len = start + layout.vectors * VECTOR_BYTES;
-            Some((Mmio::map(&device, offset - offset % PAGE, len).ok()?, start))
+            Some((Mmio::map(&device, offset, len).ok()?, start))
         });
         let bells = (0..layout.vectors).map(|_| next()).collect::<io::Result<_>>()?;
         let iommu = Iommu::new(memory);

@@ -12,6 +12,7 @@ use vfio_bindings::bindings::vfio::*;
 
 use super::iommu::ALL_ADDRESSES;
 use super::{Layout, host, vfio};
+use crate::grant::PAGE;
 use crate::system::poll::eventfd;
 
 // The configuration space (PCI Local Bus 3.0, chapter 6).
@@ -84,7 +85,8 @@ impl Device {
         let interrupts = interrupts.collect::<io::Result<Vec<_>>>()?;
         let layout = Layout {
             registers: vfio::region(&device, VFIO_PCI_BAR0_REGION_INDEX)?,
-            vector_table: vector_table(&device, config)?,
+            vector_table: vector_table(&device, config)?
+                .and_then(|at| Some((at - at % PAGE, (at % PAGE).try_into().ok()?))),
             vectors: interrupts.len(),
         };
         let removal = eventfd()?;

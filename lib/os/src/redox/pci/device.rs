@@ -9,7 +9,7 @@ use libredox::flag::{O_CREAT, O_RDWR};
 use super::super::open;
 use super::Layout;
 use super::channel::{Channel, bar_offset};
-use crate::grant::{PAGE, VECTOR_BYTES, VECTOR_CONTROL};
+use crate::grant::{VECTOR_BYTES, VECTOR_CONTROL};
 use crate::{Doorbell, Mmio};
 
 // The configuration space (PCI Local Bus 3.0, chapter 6).
@@ -55,9 +55,9 @@ impl Device {
         }
         let no_table = |_| io::Error::other(format!("{address} has no MSI-X"));
         let (bar, offset, count) = channel.vector_table().map_err(no_table)?;
-        let (offset, count) = (bar_offset(bar) + u64::from(offset), usize::from(count));
-        let start = usize::try_from(offset % PAGE).unwrap_or_default();
-        let table = Mmio::map(&channel, offset - offset % PAGE, start + count * VECTOR_BYTES)?;
+        // pcid maps a BAR from its start, whatever the offset.
+        let (offset, start, count) = (bar_offset(bar), offset as usize, usize::from(count));
+        let table = Mmio::map(&channel, offset, start + count * VECTOR_BYTES)?;
         let mut interrupts = Vec::new();
         for entry in (start..).step_by(VECTOR_BYTES).take(count) {
             // The driver unmasks those that it uses.
@@ -71,7 +71,11 @@ impl Device {
         channel.enable_msi_x()?;
         let registers = (bar_offset(0), channel.function()?.1);
         let this = Self {
-            layout: Layout { registers, vector_table: Some(offset), vectors: interrupts.len() },
+            layout: Layout {
+                registers,
+                vector_table: Some((offset, start)),
+                vectors: interrupts.len(),
+            },
             translation: open("/scheme/memory/translation", O_RDWR)?,
             removal: Doorbell::pair()?,
             channel,
