@@ -46,7 +46,7 @@ fn receive_handle(pipe: impl AsFd) -> io::Result<OwnedFd> {
     if call::call_ro(number(pipe), upper.as_mut_bytes(), flags, &[])? != 1 {
         return Err(ErrorKind::UnexpectedEof.into());
     }
-    let (_alone, upper) = (super::spawn::no_spawn(), libredox::Fd::new(upper));
+    let upper = libredox::Fd::new(upper);
     own(call::fcntl(upper.raw(), syscall::F_DUPFD, 0))
 }
 

@@ -5,11 +5,14 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::hash::RandomState;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 
 use libredox::call;
+
+use super::{number, own};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
@@ -20,15 +23,27 @@ pub enum Policy {
 
 /// Each process becomes the user of this number plus its pid. So none can signal another.
 const FIRST_USER: u32 = 1 << 30;
-/// More than a parent of ours leaves open by mistake.
-const STRAYS: usize = 256;
 
-/// Closes whatever was inherited by mistake. Call it before receiving any handle.
+/// Lets go of whatever was inherited by mistake. Call it before receiving any handle, and before
+/// starting any thread.
 pub fn isolate() -> io::Result<()> {
-    // All of our own are closed on exec, and those that came through one are not.
-    for number in 3..STRAYS {
-        if call::fcntl(number, syscall::F_GETFD, 0).is_ok_and(|flags| flags == 0) {
-            call::close(number)?;
+    // SAFETY: both only return a number.
+    let (process, thread) = unsafe { (redox_cur_procfd_v0(), redox_cur_thrfd_v0()) };
+    let mut table = File::from(own(call::dup(thread, "filetable-binary"))?);
+    let (mut open, keep) = (Vec::new(), [process, thread, call::getns()?, number(&table)]);
+    table.read_to_end(&mut open)?;
+    for handle in open.as_chunks().0.iter().map(|bytes| usize::from_ne_bytes(*bytes)) {
+        // All of our own are closed on exec, and those that came through one are not.
+        let inherited = call::fcntl(handle, syscall::F_GETFD, 0).is_ok_and(|flags| flags == 0);
+        if !inherited || handle < 3 || keep.contains(&handle) {
+            continue;
+        }
+        if handle & syscall::UPPER_FDTBL_TAG == 0 {
+            call::close(handle)?;
+        } else {
+            // Among our parent's handles to itself is one to our own table, which the C library
+            // needs and does not name. So each of them becomes that.
+            call::dup2(number(&table), handle, [])?;
         }
     }
     Ok(())
@@ -39,6 +54,8 @@ fn check(result: i32) -> io::Result<()> {
 }
 
 unsafe extern "C" {
+    fn redox_cur_procfd_v0() -> usize;
+    fn redox_cur_thrfd_v0() -> usize;
     fn setresuid(real: u32, effective: u32, saved: u32) -> i32;
     fn setresgid(real: u32, effective: u32, saved: u32) -> i32;
 }

@@ -12,7 +12,6 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::ptr::null;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, setpgid, waitpid};
 
@@ -35,13 +34,6 @@ unsafe extern "C" {
         arguments: *const *const c_char,
         environment: *const *const c_char,
     ) -> i32;
-}
-
-/// To be held while a handle of the upper table is closed. One that is closed during a spawn
-/// stays open in the child, which cannot tell it from those of the C library.
-pub(super) fn no_spawn() -> MutexGuard<'static, ()> {
-    static SPAWNING: Mutex<()> = Mutex::new(());
-    SPAWNING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What is needed of [`std::process::Child`].
@@ -77,7 +69,7 @@ pub fn start(role: &str, node: &str, link: BorrowedFd, log: BorrowedFd) -> io::R
     let (node, role) = (CString::new(node)?, CString::new(format!("{ROLE}={role}"))?);
     let (arguments, environment) =
         ([program.as_ptr(), node.as_ptr(), null()], [role.as_ptr(), null()]);
-    let (mut actions, mut pid, _alone) = (Actions::default(), 0, no_spawn());
+    let (mut actions, mut pid) = (Actions::default(), 0);
     // SAFETY: `actions` is large enough and is set up first. Both lists end in null, and their
     // strings outlive the call.
     let error = unsafe {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
 
 use fastrand::Rng;
+use serde_json::json;
 use vblk_redox_guest::{noise, ring_load};
 use vblk_vdisk::{Client, Request};
 
@@ -65,7 +66,7 @@ pub fn run() {
         for (round, (of, name)) in victims.into_iter().cycle().take(2 * victims.len()).enumerate() {
             advance();
             // After a snapshot every write allocates again, so snap too dies with work in hand.
-            crate::system::run(&format!("vblk snap create pool/ring@{round}"));
+            call("snap.create", json!({"snapshots": [format!("pool/ring@{round}")]}));
             kill(of, name);
         }
         advance();

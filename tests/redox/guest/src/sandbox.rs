@@ -1,5 +1,6 @@
 //! What a sandboxed process can reach.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 
 use rustix::process::{Pid, test_kill_process};
@@ -45,7 +46,35 @@ pub fn check() {
     assert!(probe.child.wait().unwrap().success());
     ok("a function cannot open a file or physical memory, or signal another process");
 
-    println!("{}", fs::read_to_string("/scheme/sys/context").unwrap());
-    println!("{}", fs::read_to_string("/scheme/sys/iostat").unwrap());
-    let _ = pid("", "router");
+    let [users, handles] =
+        ["context", "iostat"].map(|it| fs::read_to_string(format!("/scheme/sys/{it}")).unwrap());
+    let processes =
+        [("", "router"), ("", "fs-key"), ("", "pool"), ("", "safe"), (A, "nvmed"), (B, "nvmed")];
+    for (of, name) in processes {
+        let pid = pid(of, name);
+        let user = ((1 << 30) + pid).to_string();
+        let threads = users.lines().filter_map(|line| line.strip_prefix(&format!("{pid} ")));
+        let threads: Vec<_> = threads.map(str::trim_start).collect();
+        assert!(
+            !threads.is_empty() && threads.iter().all(|it| it.starts_with(&user)),
+            "{threads:?}"
+        );
+        if of.is_empty() && name != "router" {
+            check_handles(&handles, pid);
+        }
+        println!("{name}: pid {pid}, user {user}");
+    }
+    ok("nvmed, mirror, snap and crypt are separate processes, each of a user of its own");
+}
+
+/// A function has pipes, event queues, random bytes, its empty namespace, and handles to itself.
+fn check_handles(all: &str, pid: u64) {
+    let lines = all.lines().skip_while(|line| !line.starts_with(&format!("{pid}: "))).skip(1);
+    let lines = lines.take_while(|line| line.starts_with([' ', 'U']));
+    // Each is its scheme's number, its number there, its flags and its path.
+    let distinct: BTreeSet<_> = lines.filter_map(|line| Some(line.split_once(':')?.1)).collect();
+    let count = |path| distinct.iter().filter(|line| line.ends_with(path)).count();
+    let plain: usize = ["/scheme/pipe/", "/scheme/event/", "/scheme/rand/"].map(count).iter().sum();
+    let own = (count("/scheme/proc/"), count("/scheme/kernel.proc/"));
+    assert_eq!((own, distinct.len() - plain), ((2, 1), 4), "{distinct:#?}");
 }

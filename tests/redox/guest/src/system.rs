@@ -1,13 +1,14 @@
 //! Running programs, and looking at the stack.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// The schemes of the two drives that vblk drives, and of the one that Redox's own nvmed does.
 pub const A: &str = "/scheme/disk.pci-0000-00-04.0-nvme";
@@ -70,13 +71,22 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Uses the control socket. A program whose threads may be waiting cannot fork on Redox.
+pub fn call(method: &str, params: Value) -> Value {
+    let mut socket = UnixStream::connect("/run/vblk/vblk/control.sock").unwrap();
+    let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+    socket.write_all(format!("{request}\n").as_bytes()).unwrap();
+    let mut reply: Value = BufReader::new(socket).lines().next().unwrap().unwrap().parse().unwrap();
+    assert!(reply.get("result").is_some(), "{reply}");
+    reply["result"].take()
+}
+
 /// A node's status, or the router's. `of` is a drive's scheme, or empty for the main stack.
 pub fn node(of: &str, name: &str) -> Option<Value> {
-    let text = match of {
-        "" => run("vblk status --json"),
-        _ => fs::read_to_string(format!("{of}/status")).ok()?,
+    let mut status = match of {
+        "" => call("status", json!({})),
+        _ => fs::read_to_string(format!("{of}/status")).ok()?.parse().unwrap(),
     };
-    let mut status: Value = text.parse().unwrap();
     let mut nodes = status["nodes"].as_array()?.iter();
     match name {
         "router" => Some(status["router"].take()),
