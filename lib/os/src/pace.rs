@@ -7,6 +7,10 @@ use vblk_ring::Spin;
 /// How often a loop that never sleeps still asks its poller for control messages.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 
+/// Reading the clock takes no longer on real hardware, even where that is a system call.
+const CLOCK_READ: Duration = Duration::from_nanos(250);
+const MAX_SLOWNESS: u32 = 32;
+
 /// What to do between two turns of the loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
@@ -18,15 +22,26 @@ pub enum Pace {
 
 pub struct Pacer {
     spin: Spin,
+    /// How much slower than real hardware the CPU is. Sleeping costs as much more.
+    slowness: u32,
     epoch: Instant,
     turn: Duration,
     looked: Duration,
+}
+
+fn slowness() -> u32 {
+    let four_reads = |_| [(); 5].map(|()| Instant::now());
+    let best =
+        (0..8).map(four_reads).map(|[first, .., last]| last - first).min().unwrap_or_default();
+    let times = best.as_nanos() / (4 * CLOCK_READ).as_nanos();
+    times.try_into().unwrap_or(MAX_SLOWNESS).clamp(1, MAX_SLOWNESS)
 }
 
 impl Default for Pacer {
     fn default() -> Self {
         Self {
             spin: Spin::default(),
+            slowness: slowness(),
             epoch: Instant::now(),
             turn: Duration::ZERO,
             looked: Duration::ZERO,
@@ -43,9 +58,10 @@ impl Pacer {
 
     /// Ends a turn. While it polls without work, it offers the core to any other process.
     pub fn end(&mut self, worked: bool) -> Pace {
+        let now = self.turn / self.slowness;
         if worked {
-            self.spin.busy(self.turn);
-        } else if self.spin.idle(self.turn) {
+            self.spin.busy(now);
+        } else if self.spin.idle(now) {
             std::thread::yield_now();
         } else {
             self.looked = self.turn;

@@ -13,7 +13,7 @@ const SHORTEST: Duration = Duration::from_micros(10);
 const PREEMPTED: Duration = Duration::from_millis(1);
 const SUSPENSION: Duration = Duration::from_millis(10);
 
-/// All times are readings of one monotonic clock.
+/// All times are readings of one monotonic clock. On a slow machine, pass it a slow one.
 #[derive(Debug, Default)]
 pub struct Spin {
     budget: Duration,

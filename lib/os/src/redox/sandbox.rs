@@ -39,7 +39,8 @@ pub fn isolate() -> io::Result<()> {
             continue;
         }
         if handle & syscall::UPPER_FDTBL_TAG == 0 {
-            call::close(handle)?;
+            // It is closed even if its scheme is dead, and says so.
+            let _ = call::close(handle);
         } else {
             // Among our parent's handles to itself is one to our own table, which the C library
             // needs and does not name. So each of them becomes that.

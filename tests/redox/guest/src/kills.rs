@@ -89,7 +89,8 @@ pub fn run() {
     assert!(plain.read_at(&mut [0], 0).is_err());
     drop(client);
     assert!(wait_for("the disk", || fs::read("/scheme/vdisk/ring").ok()).starts_with(&model));
-    crate::system::run("vblk down");
+    // Once a process has had a dead scheme's handle, the programs that it starts crash.
+    call("down", json!({}));
     assert!(
         fs::read(format!("{A}/1")).unwrap()[1 << 20..]
             == fs::read(format!("{B}/1")).unwrap()[1 << 20..]
