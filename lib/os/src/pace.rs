@@ -7,10 +7,6 @@ use vblk_ring::Spin;
 /// How often a loop that never sleeps still asks its poller for control messages.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 
-/// Reading the clock takes no longer on real hardware, even where that is a system call.
-const CLOCK_READ: Duration = Duration::from_nanos(250);
-const MAX_SLOWNESS: u32 = 32;
-
 /// What to do between two turns of the loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
@@ -29,19 +25,11 @@ pub struct Pacer {
     looked: Duration,
 }
 
-fn slowness() -> u32 {
-    let four_reads = |_| [(); 5].map(|()| Instant::now());
-    let best =
-        (0..8).map(four_reads).map(|[first, .., last]| last - first).min().unwrap_or_default();
-    let times = best.as_nanos() / (4 * CLOCK_READ).as_nanos();
-    times.try_into().unwrap_or(MAX_SLOWNESS).clamp(1, MAX_SLOWNESS)
-}
-
 impl Default for Pacer {
     fn default() -> Self {
         Self {
             spin: Spin::default(),
-            slowness: slowness(),
+            slowness: crate::system::process::slowness(),
             epoch: Instant::now(),
             turn: Duration::ZERO,
             looked: Duration::ZERO,
@@ -58,7 +46,7 @@ impl Pacer {
 
     /// Ends a turn. While it polls without work, it offers the core to any other process.
     pub fn end(&mut self, worked: bool) -> Pace {
-        let now = self.turn / self.slowness;
+        let now = if self.slowness == 1 { self.turn } else { self.turn / self.slowness };
         if worked {
             self.spin.busy(now);
         } else if self.spin.idle(now) {

@@ -56,6 +56,11 @@ pub fn set_name(name: &str) -> io::Result<()> {
 /// Tells whoever started the stack that it is up. Here the line `ready` does that.
 pub fn notify_ready() {}
 
+/// The CPU is taken to be real.
+pub fn slowness() -> u32 {
+    1
+}
+
 /// Lifts the soft limit on open files to the hard one: each queue of a guest takes two.
 pub fn raise_handle_limit() {
     let maximum = process::getrlimit(Resource::Nofile).maximum;

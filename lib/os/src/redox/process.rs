@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::FileExt;
 
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use super::own;
 pub use super::spawn::{Child, role, start};
@@ -32,6 +32,15 @@ pub fn notify_ready() {
     if let Some(mut pipe) = inherited("INIT_NOTIFY") {
         let _ = pipe.write_all(&[0]);
     }
+}
+
+/// How many times slower than real hardware the CPU is, by the cheapest system call. Under an
+/// emulator a wake-up takes longer than any unscaled poll would last.
+pub fn slowness() -> u32 {
+    const FOUR_CLOCK_READS: Duration = Duration::from_nanos(400);
+    let times = (0..8).map(|_| [(); 5].map(|()| Instant::now()));
+    let best = times.map(|[first, .., last]| last - first).min().unwrap_or_default();
+    (best.as_nanos() / FOUR_CLOCK_READS.as_nanos()).clamp(1, 32).try_into().unwrap_or(1)
 }
 
 /// There is no limit to raise.

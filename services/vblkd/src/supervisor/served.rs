@@ -7,6 +7,7 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail};
@@ -20,6 +21,8 @@ use crate::protocol::{Order, Seat};
 
 /// A server that is starting again has a controller to reset.
 const COMEBACK: Duration = Duration::from_secs(60);
+/// A call that has taken this long was with a server that died.
+const ATTEMPT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -42,7 +45,11 @@ impl Supervisor {
         self.serials += 1;
         let (serial, events) = (self.serials, self.events.clone());
         std::thread::Builder::new().spawn(move || {
-            let result = Connection::open(&scheme, Some(&exports));
+            let (sender, opened) = mpsc::channel();
+            let open = move || sender.send(Connection::open(&scheme, Some(&exports))).ok();
+            let result = std::thread::Builder::new().spawn(open).and_then(|_| {
+                opened.recv_timeout(ATTEMPT).unwrap_or(Err(ErrorKind::TimedOut.into()))
+            });
             let link = result.as_ref().ok().map(|connection| connection.link.clone());
             events.send(Event::Served { node, serial, result: Some(result) }).ok()?;
             let _ = link?.receive::<()>();

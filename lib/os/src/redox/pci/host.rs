@@ -48,7 +48,11 @@ pub fn list() -> Vec<Drive> {
             driver: Some(if identity.is_some() { "vblk" } else { "nvmed" }.into()),
             model: field("model"),
             serial: field("serial"),
-            devices: names(&folder).iter().map(|disk| format!("{folder}/{disk}")).collect(),
+            devices: names(&folder)
+                .iter()
+                .filter(|disk| !disk.contains('p'))
+                .map(|disk| format!("{folder}/{disk}"))
+                .collect(),
             ..Drive::default()
         })
     };

@@ -14,6 +14,9 @@ use super::directory::Claim;
 use crate::{Port, Request};
 
 const SLOTS: usize = 32;
+/// Writes can wait for ever on a full pool, so they leave slots for reads, and one disk's for others.
+const WRITE_SLOTS: usize = 28;
+const WRITE_SLOTS_OF_A_DISK: usize = 20;
 const STEP_BYTES: usize = 256 << 10;
 /// How much memory [`Plain::new`] takes.
 pub const STAGING_BYTES: usize = SLOTS * STEP_BYTES;
@@ -119,13 +122,21 @@ impl<C: Caller> Plain<C> {
         let mut any = false;
         for slot in 0..if std::mem::take(&mut self.is_due) { SLOTS } else { 0 } {
             if self.slots[slot].is_none() {
-                let next = self.waiting.pop_front();
+                let next = self.waiting.iter().position(|call| self.may_start(call));
+                let next = next.and_then(|position| self.waiting.remove(position));
                 self.slots[slot] =
                     next.map(|call| Active { call, done: 0, step: None, has_block: false });
             }
             any |= self.submit_step(slot, port);
         }
         any
+    }
+
+    fn may_start(&self, call: &Call<C>) -> bool {
+        let writes = || self.slots.iter().flatten().filter(|it| it.call.op == Op::Write);
+        let of_its_disk = writes().filter(|it| it.call.claim.number == call.claim.number);
+        call.op != Op::Write
+            || (writes().count() < WRITE_SLOTS && of_its_disk.count() < WRITE_SLOTS_OF_A_DISK)
     }
 
     fn submit_step(&mut self, slot: usize, port: &mut dyn Port) -> bool {

@@ -29,8 +29,8 @@ enum Waiting {
     Flush(Tag),
 }
 
-/// A call, and the scheme that it came to.
-struct Pending(usize, Waiting);
+/// A call, with the scheme that it came to and the handle that it was made on.
+struct Pending(usize, Waiting, Option<usize>);
 
 impl Pending {
     fn id(&self) -> (usize, Id) {
@@ -88,7 +88,11 @@ impl Schemes {
             let (name, state, responses) = (name.clone(), SchemeState::new(), VecDeque::new());
             schemes.push(Scheme { name, socket, state, may_have_calls: true, responses });
         }
-        let staging = shm::map_lendable(shm::create("vblk-staging", plain::STAGING_BYTES)?)?;
+        // It holds the data of every disk, which only a drive's own driver may see.
+        let staging = match of_a_drive {
+            true => shm::map_lendable(shm::create("vblk-staging", plain::STAGING_BYTES)?)?,
+            false => Slice::anonymous(plain::STAGING_BYTES)?,
+        };
         let mut directory = Directory::default();
         directory.of_a_drive = of_a_drive;
         Ok(Box::new(Self {
@@ -113,6 +117,9 @@ impl Schemes {
                 calls.for_each(|call| call.impatient = true);
             }
             RequestKind::OnClose { id } => {
+                // The kernel cancels nothing for a caller that is killed.
+                let calls = self.plain.calls().filter(|call| call.caller.2 == Some(id));
+                calls.for_each(|call| call.impatient = true);
                 self.handles.try_remove(id);
                 self.rings.close_handle(id, port);
             }
@@ -127,7 +134,8 @@ impl Schemes {
             Ok(call) => call,
             Err(unknown) => return Some(Response::err(ENOSYS, unknown)),
         };
-        let claim = match call.file_id().and_then(|id| self.handles.get(id)) {
+        let handle = call.file_id();
+        let claim = match handle.and_then(|id| self.handles.get(id)) {
             Some(Handle::Disk { claim, usable: true }) => Some(claim.clone()),
             _ => None,
         };
@@ -165,7 +173,8 @@ impl Schemes {
                 ));
             }
         };
-        let (caller, write_through) = (Pending(index, waiting), flags as usize & O_ASYNC == 0);
+        let (caller, write_through) =
+            (Pending(index, waiting, handle), flags as usize & O_ASYNC == 0);
         self.plain.start(Call { caller, claim, op, offset, len, write_through, impatient: false });
         None
     }
@@ -240,7 +249,7 @@ impl FrontEnd for Schemes {
 
     fn publish(&mut self, _: &mut dyn Port) {
         self.rings.publish();
-        for (Pending(index, waiting), result) in self.plain.finished.drain(..) {
+        for (Pending(index, waiting, _), result) in self.plain.finished.drain(..) {
             let result = result.map_err(|status| match status {
                 Status::NoSpace | Status::Full => Error::new(ENOSPC),
                 Status::ReadOnly => Error::new(EROFS),

@@ -91,6 +91,27 @@ impl Rig {
 }
 
 #[test]
+fn writes_that_never_finish_leave_room_for_a_read() {
+    let (mut rig, mut plain) =
+        (Rig::new(0, true), Plain::new(Slice::anonymous(STAGING_BYTES).unwrap()));
+    for (at, op) in (0..).step_by(4096).zip([Op::Write; 2 * SLOTS].into_iter().chain([Op::Read])) {
+        let (caller, claim, offset) = ((at, vec![0; 4096]), rig.claim.clone(), at as u64);
+        plain.start(Call {
+            caller,
+            claim,
+            op,
+            offset,
+            len: 4096,
+            write_through: true,
+            impatient: false,
+        });
+    }
+    plain.poll(&mut rig);
+    let ops: Vec<_> = rig.in_flight.iter().map(|(request, _)| request.op).collect();
+    assert_eq!(ops, [&[Op::Write; WRITE_SLOTS_OF_A_DISK][..], &[Op::Read]].concat());
+}
+
+#[test]
 fn neighbours_that_share_blocks_all_land_and_are_durable_when_answered() {
     for seed in 0..20 {
         let (mut rig, mut rng) = (Rig::new(seed, true), Rng::with_seed(seed));
