@@ -67,7 +67,7 @@ pub fn filter(policy: Policy) -> io::Result<()> {
     super::process::random(&mut [])?;
     let _ = RandomState::new();
 
-    // Nothing can be opened relative to a pipe whose other end exists.
+    // Nothing can be opened relative to a pipe once its other end has been made.
     let (nowhere, _) = io::pipe()?;
     // SAFETY: it takes a handle that is open, and makes its own copy.
     check(unsafe { libc::fchdir(nowhere.as_raw_fd()) })?;
