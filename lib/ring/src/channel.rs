@@ -16,6 +16,8 @@ const HELLO: u64 = u64::from_le_bytes(*b"vblkrng\x01");
 
 // Each side writes one half: three lines of header, then the entries that it produces.
 const GREETING: usize = 0;
+const PING: usize = 1;
+const ECHO: usize = 2;
 const PRODUCED: usize = LINE;
 const CONSUMED: usize = LINE + 1;
 const WAKE_ME: usize = 2 * LINE;
@@ -56,6 +58,7 @@ pub struct Channel<M> {
     published: (u64, u64),
     peer_produced: u64,
     peer_consumed: u64,
+    pings: u64,
 }
 
 impl<M: AsRef<[AtomicU64]>> Channel<M> {
@@ -78,6 +81,7 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
             published: (0, 0),
             peer_produced: 0,
             peer_consumed: 0,
+            pings: 0,
         })
     }
 
@@ -168,6 +172,25 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
         let produced = self.word(self.theirs + PRODUCED).load(Ordering::Relaxed);
         let consumed = self.word(self.theirs + CONSUMED).load(Ordering::Relaxed);
         (!takes_entries || produced == self.consumed) && (!needs_space || self.is_full(consumed))
+    }
+
+    /// Asks the peer for a sign of life, however full the ring is. Its doorbell must be rung.
+    pub fn ping(&mut self) {
+        self.pings += 1;
+        self.word(self.ours + PING).store(self.pings, Ordering::Relaxed);
+    }
+
+    /// Whether the peer has called [`Self::echo`] since the last ping.
+    pub fn is_echoed(&self) -> bool {
+        self.word(self.theirs + ECHO).load(Ordering::Relaxed) == self.pings
+    }
+
+    /// Answers the peer's last ping. Writes nothing if that has been done.
+    pub fn echo(&self) {
+        let ping = self.word(self.theirs + PING).load(Ordering::Relaxed);
+        if self.word(self.ours + ECHO).load(Ordering::Relaxed) != ping {
+            self.word(self.ours + ECHO).store(ping, Ordering::Relaxed);
+        }
     }
 
     /// Tells the peer that no doorbell is needed.
