@@ -55,6 +55,23 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             call(path, "snap.create", json!({"snapshots": snapshots}))?;
             print(&snapshots.iter().map(|name| format!("made {name}\n")).collect::<String>())
         }
+        Command::Restart { node } => {
+            call(path, "restart", json!({"node": node}))?;
+            print(&format!("restarted {node}\n"))
+        }
+        Command::Snap(Snap::Delete { snapshot, volume }) => {
+            let key = if volume.is_some() { "volume" } else { "snapshot" };
+            let name = volume.or(snapshot).unwrap_or_default();
+            // The stack knows only the config that it started with.
+            let is_named = Config::load(path).is_ok_and(|config| config.names_volume(&name));
+            ensure!(
+                !is_named || name.contains('@') == (key == "volume"),
+                "{} names {name}, so it cannot be deleted",
+                path.display()
+            );
+            call(path, "snap.delete", json!({key: name}))?;
+            print(&format!("deleted {name}\n"))
+        }
         Command::Snap(Snap::List { pool, json }) => {
             let pools = call(path, "snap.list", json!({"pool": pool}))?;
             print(&if json {

@@ -49,7 +49,12 @@ enum Command {
         #[arg(long)]
         yes: bool,
     },
-    /// Take and list snapshots
+    /// Replace a node's process, or the router, from the executable that is on disk now
+    Restart {
+        /// A node, or "router"
+        node: String,
+    },
+    /// Take, list and delete snapshots
     #[command(subcommand)]
     Snap(Snap),
     /// Look after a mirror
@@ -75,6 +80,14 @@ enum Snap {
         #[arg(required = true, value_name = "POOL/VOL@NAME")]
         snapshots: Vec<String>,
     },
+    /// Delete a snapshot or a volume; its space is freed in the background
+    Delete {
+        #[arg(value_name = "POOL/VOL@NAME", required_unless_present = "volume")]
+        snapshot: Option<String>,
+        /// Delete this volume, which must have no snapshots
+        #[arg(long, value_name = "POOL/VOL", conflicts_with = "snapshot")]
+        volume: Option<String>,
+    },
     /// List volumes and snapshots with the space that each holds
     List {
         /// Only this pool
@@ -93,6 +106,7 @@ enum Mirror {
 fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
         Some("router") => vblkd::worker::run(),
+        Some(role @ "probe") => vblkd::supervisor::probe(role),
         Some(role @ "nvmed") => vblk_nvmed::run(role),
         Some(role @ "remote") => vblk_remote::run(role),
         Some(role @ "crypt") => run_function::<vblk_crypt::Crypt>(role),

@@ -132,7 +132,12 @@ pub fn status(status: &Status) -> String {
 pub fn pools(pools: &[Listing]) -> String {
     let mut rows = vec![row(["NAME", "SIZE", "USED", "CREATED"])];
     for pool in pools {
-        rows.push(row([&pool.pool, &format_size(pool.capacity), &format_size(pool.used)]));
+        let note = if pool.deleting > 0 {
+            format!("(freeing {} deleted)", pool.deleting)
+        } else {
+            String::new()
+        };
+        rows.push(row([&pool.pool, &format_size(pool.capacity), &format_size(pool.used), &note]));
         for volume in &pool.volumes {
             let time = volume
                 .created

@@ -85,7 +85,7 @@ fn act_as_router() -> anyhow::Result<()> {
 }
 
 fn start_function(deed: Deed) -> Spawned {
-    let spawned = process::spawn("function", "probe").unwrap();
+    let spawned = process::spawn(None, "function", "probe").unwrap();
     let start = Start {
         name: "probe".into(),
         settings: serde_json::to_value(deed).unwrap(),
@@ -106,7 +106,7 @@ fn start_function(deed: Deed) -> Spawned {
 }
 
 fn start_router(deed: Deed) -> Spawned {
-    let spawned = process::spawn("router", "probe").unwrap();
+    let spawned = process::spawn(None, "router", "probe").unwrap();
     spawned.link.send(&deed, &[]).unwrap();
     spawned
 }

@@ -129,7 +129,8 @@ impl Stack {
                 self.router.add_file(
                     index,
                     files.next().unwrap(),
-                    rng.bool().then(|| (512, memory(POOL_BYTES))),
+                    if rng.bool() { 512 } else { 1 },
+                    memory(POOL_BYTES),
                 );
                 let geometry = Geometry {
                     size,
@@ -162,7 +163,7 @@ impl Stack {
         let killed = self.nodes[node].runner.take().is_some();
         if killed {
             self.nodes[node].phase = Phase::Fencing;
-            self.router.detach(node);
+            self.router.detach(node, false);
         }
         killed
     }
@@ -213,7 +214,7 @@ impl Stack {
                 Report::Stopped(_) => (node.phase, node.runner) = (Phase::Stopped, None),
                 Report::Refused(_) if may_fail => {
                     (node.phase, node.runner) = (Phase::Failed, None);
-                    self.router.detach(index);
+                    self.router.detach(index, false);
                     self.router.fail(index);
                 }
                 report => panic!("{:?} {index}: {report:?}", node.kind),

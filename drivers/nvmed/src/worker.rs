@@ -103,6 +103,7 @@ impl Ring {
         while self.backlog.front().is_some_and(|entry| self.channel.push(entry)) {
             self.backlog.pop_front();
         }
+        self.channel.echo();
         if self.channel.publish() {
             self.port.router.ring();
         }

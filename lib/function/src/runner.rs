@@ -118,7 +118,9 @@ impl Runner {
         while backlog.front().is_some_and(|message| self.cx.push(message)) {
             backlog.pop_front();
         }
-        self.cx.0.channel.borrow_mut().publish()
+        let mut channel = self.cx.0.channel.borrow_mut();
+        channel.echo();
+        channel.publish()
     }
 
     /// What the supervisor should be told.

@@ -29,9 +29,9 @@ pub struct Block {
     /// CRC-32 of the whole block, with this field taken as zero.
     checksum: U32,
     version: U16,
-    /// None is defined. A reader refuses a header with an unknown bit of [`BINDING_FEATURES`];
-    /// it ignores the others, and clears them when it writes the header.
-    features: U16,
+    /// Each store defines its own. A reader refuses a header with an unknown bit of
+    /// [`BINDING_FEATURES`]; it ignores the others, and clears them when it writes the header.
+    pub features: U16,
     pub store: Uuid,
     /// Where in its store it belongs, so that a misdirected block is not believed.
     pub address: U64,
@@ -81,11 +81,12 @@ impl Block {
 }
 
 /// Reads the header in the first two blocks of a child, and returns the newer sound copy with
-/// its number. Returns `None` if there is no such store there.
+/// its number. Returns `None` if there is no such store there. `known` is the caller's features.
 pub async fn read_header(
     cx: &Context,
     child: u8,
     magic: [u8; 8],
+    known: u16,
 ) -> anyhow::Result<Option<(Block, u8)>> {
     let mut copies = [Block::new_zeroed(), Block::new_zeroed()];
     let mut failure = Status::Ok;
@@ -98,7 +99,7 @@ pub async fn read_header(
     }
     let sound = copies.iter().zip(0..).filter(|(copy, _)| copy.is_sound(magic));
     if let Some((header, copy)) = sound.max_by_key(|(copy, _)| copy.generation.get()) {
-        if header.version != VERSION || header.features.get() & BINDING_FEATURES != 0 {
+        if header.version != VERSION || header.features.get() & BINDING_FEATURES & !known != 0 {
             let Block { version, features, .. } = header;
             bail!(
                 "it was written by a newer vblk (format version {version}, features {features:#x})"

@@ -1,7 +1,8 @@
 //! What vblk needs from an operating system: shared memory, wake-ups, processes, the sandbox,
 //! files and PCI devices. Everything else in the workspace is written against these types.
 //!
-//! `linux` and `redox` have the same public items. What they share is in the other modules.
+//! `linux` and `redox` have the same public items, but for `Alarm`.
+//! What they share is in the other modules.
 
 mod device_memory;
 mod events;
@@ -18,6 +19,8 @@ mod system;
 
 pub use device_memory::{Mmio, SharedWords};
 pub use events::{Doorbell, Interest, Ready};
-pub use memory::{Lendable, Slice, Words};
+pub use memory::{Lendable, Slice, Words, is_bad_address};
 pub use pace::{Pace, Pacer};
+#[cfg(target_os = "linux")]
+pub use system::foreign::Alarm;
 pub use system::{FileIo, Link, Poller, file, is_listening, pci, sandbox, scheme, shm};

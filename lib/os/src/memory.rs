@@ -93,6 +93,11 @@ impl Slice {
         Ok(Self { start, len: mapping.len, mapping: Rc::new(mapping) })
     }
 
+    #[cfg(target_os = "linux")]
+    pub(crate) fn mapping(&self) -> Weak<Mapping> {
+        Rc::downgrade(&self.mapping)
+    }
+
     /// The mapping that this lies in, if it may be lent.
     #[inline]
     pub fn lendable(&self) -> Option<Lendable> {
@@ -193,6 +198,11 @@ impl Slice {
         assert!(self.start.cast::<AtomicU64>().is_aligned());
         Words(self)
     }
+}
+
+/// Whether a system call failed because its buffer was not there.
+pub fn is_bad_address(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EFAULT)
 }
 
 fn len_of(memory: impl AsFd) -> io::Result<usize> {

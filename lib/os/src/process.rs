@@ -9,7 +9,7 @@ use std::io::{self, PipeReader, Write};
 use std::os::fd::AsFd;
 
 pub use crate::system::process::{
-    Child, boot_id, notify_ready, privately, raise_handle_limit, random,
+    Child, Executable, boot_id, installed_path, notify_ready, privately, raise_handle_limit, random,
 };
 use crate::{Link, system};
 
@@ -20,13 +20,13 @@ pub struct Spawned {
     pub log: PipeReader,
 }
 
-/// Runs this executable in a role, for a node.
-pub fn spawn(role: &str, node: &str) -> io::Result<Spawned> {
+/// Runs an executable, by default this one, in a role, for a node.
+pub fn spawn(executable: Option<&Executable>, role: &str, node: &str) -> io::Result<Spawned> {
     let (link, theirs) = Link::pair()?;
     let (log, writer) = io::pipe()?;
     // Losing log lines is better than stalling I/O behind a terminal.
     crate::socket::set_nonblocking(&writer)?;
-    let child = system::process::start(role, node, theirs.as_fd(), writer.as_fd())?;
+    let child = system::process::start(executable, role, node, theirs.as_fd(), writer.as_fd())?;
     Ok(Spawned { child, link, log })
 }
 

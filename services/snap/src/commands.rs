@@ -22,6 +22,9 @@ pub struct Listing {
     pub cluster_size: u64,
     pub capacity: u64,
     pub used: u64,
+    /// How many deleted volumes and snapshots still hold space.
+    #[serde(default)]
+    pub deleting: usize,
     pub volumes: Vec<Listed>,
 }
 
@@ -55,11 +58,9 @@ impl Snap {
             let taken = metadata.find_volume(snapshot).is_some()
                 || snapshots[..position].contains(snapshot);
             ensure!(!taken, "{snapshot} exists already");
-            let number = metadata.volumes.len() + position;
-            ensure!(
-                number < MAX_VOLUMES,
-                "it has {MAX_VOLUMES} volumes and snapshots, which is the limit"
-            );
+            let number = metadata.vacancies().nth(position).with_context(|| {
+                format!("it has {MAX_VOLUMES} volumes and snapshots, which is the limit")
+            })?;
             records.push(Record {
                 name: Name::new(name)?,
                 ..Record::new(Record::SNAPSHOT, origin.try_into()?, number as u64, time)
@@ -96,15 +97,23 @@ impl Snap {
                 mapped: bytes(volume.mapped.get()),
                 created: snapshot.then_some(volume.created.get()),
             };
-            (if snapshot { origin } else { number }, listed)
+            (
+                if snapshot { (origin, true, volume.serial.get()) } else { (number, false, 0) },
+                listed,
+            )
         };
-        let mut volumes: Vec<_> = metadata.volumes.iter().enumerate().map(listed).collect();
+        let has_name = |(_, it): &(usize, &Volume)| {
+            matches!(it.kind.get(), Volume::WRITABLE | Volume::SNAPSHOT)
+        };
+        let mut volumes: Vec<_> =
+            metadata.volumes.iter().enumerate().filter(has_name).map(listed).collect();
         volumes.sort_by_key(|(family, _)| *family);
         Listing {
             pool: self.name.clone(),
             cluster_size: self.layout.cluster_size,
             capacity: bytes(metadata.capacity()),
             used: bytes(metadata.used_clusters()),
+            deleting: metadata.deleted().count(),
             volumes: volumes.into_iter().map(|(_, listed)| listed).collect(),
         }
     }

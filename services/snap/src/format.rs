@@ -13,6 +13,9 @@ pub const LOG_MAGIC: [u8; 8] = *b"vblkplog";
 pub const NODE_MAGIC: [u8; 8] = *b"vblknode";
 pub const SPACE_MAGIC: [u8; 8] = *b"vblkspac";
 
+/// A header's feature: something has been deleted, so volumes and records may be of those kinds.
+pub const HAS_DELETED: u16 = 1;
+
 /// Entries in a node, and clusters in a group.
 pub const FANOUT: u64 = WORDS as u64;
 pub const SPACE_LEVELS: u32 = 4;
@@ -104,12 +107,20 @@ pub struct Volume {
     pub mapped: U64,
     /// Seconds since 1970, for a snapshot.
     pub created: U64,
-    pub reserved: [U64; 4],
+    /// For a deleted one, the index below which its references have been dropped.
+    pub reclaimed: U64,
+    /// Higher in a snapshot that was taken later. Equals go by their position.
+    pub serial: U64,
+    pub reserved: [U64; 2],
 }
 
 impl Volume {
+    /// A place in the directory that can be used again.
+    pub const VACANT: u32 = 0;
     pub const WRITABLE: u32 = 1;
     pub const SNAPSHOT: u32 = 2;
+    /// It has no name any more, but still refers to clusters.
+    pub const DELETED: u32 = 3;
 }
 
 /// One change, in the log.
@@ -131,6 +142,8 @@ impl Record {
     /// Stays within one leaf.
     pub const UNMAP: u32 = 2;
     pub const SNAPSHOT: u32 = 3;
+    /// One step of freeing what a deleted volume holds.
+    pub const RECLAIM: u32 = 4;
 
     pub fn new(kind: u32, volume: u32, index: u64, value: u64) -> Self {
         Self {

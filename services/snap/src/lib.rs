@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod delete;
 mod format;
 mod log;
 mod metadata;
@@ -60,6 +61,8 @@ pub struct Snap {
     one_commit: Lock,
     /// Notified when any of the above changes, or space is freed.
     changed: Signal,
+    /// Deleted volumes may be about to give space back.
+    reclaimable: Cell<bool>,
     /// Metadata could not be written. From then on only reads are served.
     broken: Cell<bool>,
 }
@@ -119,10 +122,17 @@ impl Function for Snap {
         })
     }
 
+    async fn background(&self) {
+        self.look_after_deleted().await;
+    }
+
     async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
         let _held = self.one_command.take().await;
         match method {
             "create" => self.create(serde_json::from_value(params)?).await.map(|()| Value::Null),
+            "delete" => {
+                self.delete(&serde_json::from_value::<String>(params)?).await.map(|()| Value::Null)
+            }
             "list" => Ok(serde_json::to_value(self.list())?),
             _ => anyhow::bail!("it has no command {method}"),
         }

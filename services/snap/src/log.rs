@@ -9,6 +9,7 @@
 //! process begins with one before it appends, so no log block is ever written twice in a
 //! generation, and nothing left of an older log can be taken for its continuation.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -17,10 +18,13 @@ use vblk_function::{Health, Status, join_all};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::format::{HEADER_MAGIC, LOG_MAGIC, LogBlock, RECORDS_PER_BLOCK, Record};
+use crate::metadata::{Metadata, Snag};
 use crate::{Error, Snap};
 
-/// Bounds the memory that changes take, and the time that replaying them does.
-pub const MAX_DIRTY: usize = 2048;
+/// A checkpoint is due at this many changed blocks, or changed counts. That bounds the memory that
+/// changes take, and the time that replaying them does.
+const MAX_DIRTY: usize = 2048;
+const MAX_RECOUNTED: usize = 1 << 15;
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -90,8 +94,10 @@ impl Snap {
     /// Returns when the metadata may be changed, which it then may until the next `await`.
     pub(crate) async fn ready_to_change(&self) -> Result<(), Error> {
         let due = || {
+            let metadata = self.metadata.borrow();
             self.log.borrow().position.is_none()
-                || self.metadata.borrow().cache.dirty().len() > MAX_DIRTY
+                || metadata.cache.dirty().len() > MAX_DIRTY
+                || metadata.recounted > MAX_RECOUNTED
         };
         loop {
             self.changed.until(|| !self.log.borrow().frozen).await;
@@ -158,6 +164,25 @@ impl Snap {
             }
         }
         Ok(self.cx.flush(0).await?)
+    }
+
+    /// Makes a change that the log has no record for. It is durable before any other is made.
+    pub(crate) async fn change_by_checkpoint(
+        &self,
+        change: impl Fn(&mut Metadata) -> Result<(), Snag>,
+    ) -> Result<(), Error> {
+        loop {
+            let snag = Cell::new(None);
+            self.as_writer(async || {
+                snag.set(change(&mut self.metadata.borrow_mut()).err());
+                if snag.get().is_some() { Ok(()) } else { self.write_checkpoint().await }
+            })
+            .await?;
+            match snag.get() {
+                Some(snag) => self.overcome(snag).await?,
+                None => return Ok(()),
+            }
+        }
     }
 
     pub(crate) async fn checkpoint(&self) -> Result<(), Error> {

@@ -9,12 +9,14 @@ use vblk_function::store::{self, Block};
 use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start};
 use zerocopy::FromZeros;
 
-use crate::format::{HEADER_MAGIC, Header, Layout, Name, Record, Volume};
-use crate::log::{Log, MAX_DIRTY};
+use crate::format::{HAS_DELETED, HEADER_MAGIC, Header, Layout, Name, Record, Volume};
+use crate::log::Log;
 use crate::metadata::{Metadata, Need, Snag};
 use crate::{Error, Settings, Snap};
 
 const CLUSTER_SIZE: u32 = 64 << 10;
+/// No log of any release changes more blocks than this.
+const MAX_REPLAYED: usize = 8192;
 
 pub async fn open(
     cx: Context,
@@ -25,7 +27,9 @@ pub async fn open(
     ensure!(child.size >= 2 * store::BLOCK_BYTES, "{below} is too small for a pool");
     let found = match start.making {
         Making::Always => None,
-        _ => store::read_header(&cx, 0, HEADER_MAGIC).await.context(below.to_owned())?,
+        _ => {
+            store::read_header(&cx, 0, HEADER_MAGIC, HAS_DELETED).await.context(below.to_owned())?
+        }
     };
     let mut made = Vec::new();
     let (block, header_copy) = match found {
@@ -62,13 +66,16 @@ pub async fn open(
         one_commit: Lock::new(&cx),
         changed: Signal::new(&cx),
         broken: Cell::new(false),
+        reclaimable: Cell::new(!child.read_only),
         cx,
     };
+    snap.metadata.get_mut().has_deleted = block.features & HAS_DELETED != 0;
     let directory =
         snap.persist(|metadata| metadata.read_volumes(header.volumes.get() as usize)).await;
     directory.context("its list of volumes cannot be read")?;
     snap.replay().await.context("its log cannot be replayed")?;
-    let old_volumes = snap.metadata.borrow().volumes.len();
+    let existed: Vec<_> =
+        start.exports.iter().map(|name| snap.metadata.borrow().find_volume(name)).collect();
     if !snap.read_only && start.making != Making::Never {
         made.extend(snap.provide(settings).await?);
     }
@@ -87,7 +94,7 @@ pub async fn open(
             granularity: layout.cluster_size.try_into().unwrap_or(CLUSTER_SIZE),
             read_only: child.read_only || volume.kind != Volume::WRITABLE,
             unmaps: true,
-            fresh: number >= old_volumes,
+            fresh: !existed.contains(&Some(number)),
         })
     };
     let exports = start.exports.iter().zip(&snap.exports).map(geometry).collect();
@@ -137,8 +144,8 @@ impl Snap {
                 .apply(std::slice::from_ref(record), true)
             {
                 Err(Snag::NoSpace) => Err(Snag::Damaged),
-                // No log of ours changes this much.
-                _ if metadata.cache.dirty().len() > 4 * MAX_DIRTY => Err(Snag::Damaged),
+
+                _ if metadata.cache.dirty().len() > MAX_REPLAYED => Err(Snag::Damaged),
                 result => result,
             };
             match self.persist(apply).await {
@@ -157,7 +164,7 @@ impl Snap {
     /// skipping the record hides nothing, and lets the other volumes open.
     async fn is_unreadable(&self, record: &Record) -> bool {
         let (volume, index) = (record.volume.get() as usize, record.index.get());
-        record.kind != Record::SNAPSHOT
+        matches!(record.kind.get(), Record::MAP | Record::UNMAP)
             && volume < self.metadata.borrow().volumes.len()
             && self.persist(|metadata| metadata.run(volume, index, false)).await.err()
                 == Some(Error::Damaged)

@@ -186,9 +186,12 @@ impl Snap {
             let metadata = self.metadata.borrow();
             metadata.check_room(Need::Data).is_ok() || metadata.has_released()
         };
-        // Writes that are under way may yet give theirs back.
-        self.changed.until(|| has_room() || !self.metadata.borrow().has_reserved()).await;
-        if !has_room() {
+        // Writes that are under way, and what was deleted, may yet give some back.
+        let is_final = || !self.metadata.borrow().has_reserved() && !self.reclaimable.get();
+        // Or leave the cluster unshared, so that it needs none.
+        let was_reclaiming = self.reclaimable.get();
+        self.changed.until(|| has_room() || is_final()).await;
+        if !has_room() && !was_reclaiming {
             let writes = if self.fail_when_full { "fail" } else { "wait" };
             self.set_health(
                 Health::Full,
@@ -230,8 +233,7 @@ impl Snap {
                 .await?;
             self.logged(change).await?;
             if self.metadata.borrow().has_released() {
-                self.cx.recover_from(Health::Full);
-                self.cx.announce_room();
+                self.announce_room();
             }
             index = end;
         }

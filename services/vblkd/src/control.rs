@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
 
 use crate::socket_file::SocketFile;
-use crate::supervisor::{Ask, Event};
+use crate::supervisor::{self, Ask, Event};
 
 const MAX_LINE: u64 = 1 << 20;
 const MAX_CLIENTS: usize = 64;
@@ -174,6 +174,22 @@ impl Server {
                 telling.push(sender);
                 self.ask(Ask::Down(told))
             }
+            "restart" => {
+                let name = parse::<String>(params["node"].clone())?;
+                let node = self.config.find(&name);
+                if node.is_none() && name != "router" {
+                    return Err(Error::new(
+                        INVALID_PARAMS,
+                        format!("the config has no node {name}"),
+                    ));
+                }
+                let executable = supervisor::new_executable();
+                self.ask(Ask::Restart(
+                    node,
+                    executable.map_err(|error| Error::new(FAILED, format!("{error:#}")))?,
+                ))
+            }
+            "snap.delete" => self.delete(&params),
             "snap.create" => self.create_snapshots(parse(params["snapshots"].clone())?),
             "snap.list" => {
                 let pools = match parse::<Option<String>>(params["pool"].clone())? {
@@ -236,6 +252,28 @@ impl Server {
             method: "create",
             params: json!({"snapshots": snapshots, "time": time}),
         })
+    }
+
+    fn delete(&self, params: &Value) -> Result<Value, Error> {
+        let is_volume = params.get("volume").is_some();
+        let full: String = parse(params[if is_volume { "volume" } else { "snapshot" }].clone())?;
+        let parts = full.split_once('/').filter(|(_, name)| name.contains('@') != is_volume);
+        let (pool, name) = parts.ok_or_else(|| {
+            let form = if is_volume {
+                "POOL/VOLUME"
+            } else {
+                "POOL/VOLUME@NAME; a whole volume needs --volume"
+            };
+            Error::new(INVALID_PARAMS, format!("{full} is not {form}"))
+        })?;
+        let node = find(&self.config, pool, "snap")?;
+        if self.config.names_volume(&full) {
+            let message = format!(
+                "the running stack's config names {full}; take it out, and start the stack again"
+            );
+            return Err(Error::new(FAILED, message));
+        }
+        self.ask(Ask::Command { node, method: "delete", params: name.into() })
     }
 
     fn ask(&self, ask: Ask) -> Result<Value, Error> {

@@ -6,6 +6,11 @@ use serde::{Deserialize, Serialize};
 use vblk_front::Disk;
 use vblk_router::{Edge, Event};
 
+/// Processes of two releases work together only if this is equal. It stands for all that passes
+/// between them, on links and rings and in keeps, so it moves on with any change to that which
+/// an older process would not understand.
+pub const VERSION: u32 = 1;
+
 /// The first message to a router. It comes with the memory of the call counters, then a link for
 /// each worker after the first, and then the source of shared memory if the system has one.
 #[derive(Debug, Deserialize, Serialize)]
@@ -39,6 +44,7 @@ pub enum Order {
     AttachDriver {
         node: usize,
         seat: Seat,
+        echoes: bool,
     },
     /// Answers [`Notice::Region`].
     Mapped {
@@ -49,10 +55,12 @@ pub enum Order {
     Serve {
         node: usize,
         boundary: u64,
+        barred: Vec<u16>,
     },
     /// For a function, answered by [`Event::Fenced`].
     Detach {
         node: usize,
+        crashed: bool,
     },
     Fail {
         node: usize,
@@ -69,6 +77,13 @@ pub enum Order {
         node: usize,
         edge: Edge,
     },
+    /// Drives the watchdog. The processes of `awaited` owe the supervisor an answer.
+    Tick {
+        awaited: Vec<usize>,
+    },
+    /// Answered by [`Notice::Stranded`]. The worker then serves nobody until `Resume`.
+    Hold,
+    Resume,
 }
 
 /// One ring of one of a driver's processes.
@@ -91,6 +106,12 @@ pub enum Endpoint {
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Notice {
     Router(Event),
+    /// This worker wants one [`Order::Tick`].
+    NeedsTick {
+        worker: usize,
+    },
+    /// The clients that would not come back after our death, each with its disk if it has one.
+    Stranded(Vec<(Option<usize>, String)>),
     /// A client of a drive's scheme wants to know.
     Question {
         question: usize,

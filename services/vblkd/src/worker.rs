@@ -37,8 +37,9 @@ pub fn run() -> anyhow::Result<()> {
     let others = handles.split_off(1);
     let counters = &handles[0];
     let (built, confined) = (Barrier::new(others.len() + 1), Barrier::new(others.len() + 1));
-    let work = |link, is_first: bool| {
-        let result = Worker::new(link, counters).and_then(|mut worker| {
+    let work = |link, number: usize| {
+        let is_first = number == 0;
+        let result = Worker::new(number, link, counters).and_then(|mut worker| {
             if is_first && !boot.schemes.is_empty() {
                 worker.open_schemes(&boot)?;
             }
@@ -55,10 +56,10 @@ pub fn run() -> anyhow::Result<()> {
         std::process::exit(1)
     };
     std::thread::scope(|scope| {
-        for link in others {
-            scope.spawn(|| work(Link::adopt(link), false));
+        for (link, number) in others.into_iter().zip(1..) {
+            scope.spawn(move || work(Link::adopt(link), number));
         }
-        work(Ok(first), true)
+        work(Ok(first), 0)
     })
 }
 
@@ -149,7 +150,12 @@ struct Bells {
     seat: Option<Seat>,
 }
 
+fn ring(bells: &[Bells], node: usize) {
+    bells.iter().filter(|it| it.node == node).for_each(|it| it.theirs.ring());
+}
+
 struct Worker {
+    number: usize,
     link: Link,
     core: Core,
     /// A closed front end's number is not used again, so its late completions find nobody.
@@ -157,10 +163,12 @@ struct Worker {
     bells: Vec<Bells>,
     counters: Words,
     finished: Vec<(u32, io::Result<()>)>,
+    tick_is_coming: bool,
+    held: bool,
 }
 
 impl Worker {
-    fn new(link: io::Result<Link>, counters: &OwnedFd) -> anyhow::Result<Self> {
+    fn new(number: usize, link: io::Result<Link>, counters: &OwnedFd) -> anyhow::Result<Self> {
         let (link, poller, files) = (link?, Poller::new()?, FileIo::new()?);
         poller.add(&link, LINK, Interest::Level)?;
         if let Some(completions) = files.handle() {
@@ -174,12 +182,15 @@ impl Worker {
         };
         let counters = shm::map(counters)?.into_words();
         Ok(Self {
+            number,
             link,
             core,
             fronts: Vec::new(),
             bells: Vec::new(),
             counters,
             finished: Vec::new(),
+            tick_is_coming: false,
+            held: false,
         })
     }
 
@@ -205,6 +216,10 @@ impl Worker {
                 worked |= self.dispatch(event)?;
             }
             worked |= self.turn()?;
+            if self.held {
+                self.hold()?;
+                continue;
+            }
             let mut fronts = self.fronts.iter_mut().flatten().map(|front| &mut front.front_end);
             match pacer.end(worked) {
                 Pace::Poll if !fronts.any(|front| front.needs_events()) => {}
@@ -222,6 +237,17 @@ impl Worker {
                 }
             }
         }
+    }
+
+    /// Follows a turn, so that clients which have just left are not counted.
+    fn hold(&mut self) -> anyhow::Result<()> {
+        let fronts = self.fronts.iter().flatten();
+        let stranded = fronts.filter_map(|it| Some((it.node, it.front_end.stranded()?))).collect();
+        self.link.send(&Notice::Stranded(stranded), &[])?;
+        while self.held {
+            self.take_order()?;
+        }
+        Ok(())
     }
 
     fn each_front(&mut self, mut visit: impl FnMut(&mut dyn FrontEnd, &mut dyn Port)) {
@@ -265,6 +291,10 @@ impl Worker {
         let events = self.core.router.events.drain(..).map(Notice::Router);
         for notice in events.chain(self.core.questions.drain(..)) {
             self.link.send(&notice, &[])?;
+        }
+        if !self.tick_is_coming && self.core.router.needs_tick() {
+            self.tick_is_coming = true;
+            self.link.send(&Notice::NeedsTick { worker: self.number }, &[])?;
         }
         while !self.core.router.loans.is_empty() {
             let loan = self.core.router.loans.remove(0);
@@ -313,10 +343,7 @@ impl Worker {
                 bells.counted = calls;
             }
         }
-        let bells = &self.bells;
-        self.core.router.publish(|node| {
-            bells.iter().filter(|it| it.node == node).for_each(|it| it.theirs.ring())
-        });
+        self.core.router.publish(|node| ring(&self.bells, node));
     }
 
     fn dispatch(&mut self, event: Ready) -> anyhow::Result<bool> {
@@ -331,22 +358,25 @@ impl Worker {
                 &mut DiskPort { core: &mut self.core, node: *node, id: number },
             );
         } else if event.key == LINK {
-            let (order, handles) = self.link.receive().context("the supervisor is gone")?;
-            self.obey(order, handles)?;
+            self.take_order()?;
         }
         Ok(event.key == LINK)
     }
 
-    fn obey(&mut self, order: Order, handles: Vec<OwnedFd>) -> anyhow::Result<()> {
+    fn take_order(&mut self) -> anyhow::Result<()> {
+        let (order, handles) = self.link.receive().context("the supervisor is gone")?;
         let mut handles = handles.into_iter();
         let mut next = || handles.next().context("a handle is missing");
         let router = &mut self.core.router;
         match order {
             Order::AddFile { node, alignment } => {
                 let number = router.files.0.add(next()?)?;
-                let bounce = alignment
-                    .map(|to| Slice::anonymous(POOL_BYTES).map(|pool| (to as usize, pool)));
-                router.add_file(node, number, bounce.transpose()?);
+                router.add_file(
+                    node,
+                    number,
+                    alignment.unwrap_or(1) as usize,
+                    Slice::anonymous(POOL_BYTES)?,
+                );
             }
             Order::Attach { node, children, exports } => {
                 let (bells, ring) = ([next()?, next()?], shm::map(next()?)?);
@@ -356,20 +386,29 @@ impl Worker {
                 router.attach(node, Attachment { ring, own, upper, lower, children, exports })?;
                 self.listen_to(node, bells, None)?;
             }
-            Order::AttachDriver { node, seat } => {
+            Order::AttachDriver { node, seat, echoes } => {
                 let bells = [next()?, next()?];
-                router.attach_driver(node, shm::map(next()?)?, shm::map(next()?)?)?;
+                router.attach_driver(node, shm::map(next()?)?, shm::map(next()?)?, echoes)?;
                 self.listen_to(node, bells, Some(seat))?;
             }
             Order::Mapped { node, region, mapped } => router.lent(node, region, mapped),
-            Order::Serve { node, boundary } => router.serve(node, boundary),
-            Order::Detach { node } => {
-                router.detach(node);
+            Order::Serve { node, boundary, barred } => {
+                router.bar(node, barred);
+                router.serve(node, boundary);
+            }
+            Order::Detach { node, crashed } => {
+                router.detach(node, crashed);
                 for bells in self.bells.extract_if(.., |bells| bells.node == node) {
                     self.core.poller.remove(&bells.ours);
                 }
             }
             Order::Fail { node } => router.fail(node),
+            Order::Tick { awaited } => {
+                self.tick_is_coming = false;
+                router.tick(&awaited, |node| ring(&self.bells, node));
+            }
+            Order::Hold => self.held = true,
+            Order::Resume => self.held = false,
             Order::Answer { question, answer } => self.announce(News::Answer(question, answer)),
             Order::OpenDisk { node, edge, disk, endpoints } => {
                 self.core.edges.resize(self.core.edges.len().max(node + 1), None);

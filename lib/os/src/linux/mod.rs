@@ -2,6 +2,7 @@
 
 pub mod file;
 mod file_io;
+pub mod foreign;
 mod link;
 
 pub mod pci;

@@ -2,19 +2,51 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 pub use std::process::Child;
 use std::process::Command;
 
+use rustix::fs::{self, OFlags};
 use rustix::process::{self, Resource, Rlimit, Signal};
 
+/// One particular executable, whatever becomes of its name.
+pub struct Executable(OwnedFd);
+
+impl Executable {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self(fs::open(path, OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty())?))
+    }
+
+    /// Whether going from `other`, or by default from this process's own, changes anything.
+    pub fn differs_from(&self, other: Option<&Self>) -> bool {
+        let other = other.map_or_else(|| fs::stat("/proc/self/exe"), |it| fs::fstat(&it.0));
+        let [this, other] =
+            [fs::fstat(&self.0), other].map(|it| it.map(|it| (it.st_dev, it.st_ino)));
+        this != other
+    }
+}
+
+/// The name that we were started by, which may be a link that an upgrade changes.
+pub fn installed_path() -> io::Result<PathBuf> {
+    std::path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()))
+}
+
 /// The child shows as `vblk-ROLE NODE`, and is killed when the thread that started it ends.
-pub fn start(role: &str, node: &str, link: BorrowedFd, log: BorrowedFd) -> io::Result<Child> {
-    // The very file that we run from, so both ends of a link are always the same release.
-    let mut command = Command::new("/proc/self/exe");
+pub fn start(
+    executable: Option<&Executable>,
+    role: &str,
+    node: &str,
+    link: BorrowedFd,
+    log: BorrowedFd,
+) -> io::Result<Child> {
+    // Not by name, so that a crash never brings in a release that nobody has asked for.
+    let file = executable.map_or("exe".into(), |it| format!("fd/{}", it.0.as_raw_fd()));
+    let mut command = Command::new(format!("/proc/self/{file}"));
     command.arg0(format!("vblk-{role}")).arg(node).current_dir("/");
     command.stdin(link.try_clone_to_owned()?);
     command.stdout(log.try_clone_to_owned()?).stderr(log.try_clone_to_owned()?);
@@ -69,7 +101,7 @@ pub fn raise_handle_limit() {
 
 /// Runs `make` so that what it makes is open to its owner only. Other threads are affected too.
 pub fn privately<T>(make: impl FnOnce() -> T) -> T {
-    let old = process::umask(rustix::fs::Mode::from_bits_truncate(0o077));
+    let old = process::umask(fs::Mode::from_bits_truncate(0o077));
     let made = make();
     process::umask(old);
     made

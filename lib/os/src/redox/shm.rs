@@ -15,7 +15,7 @@ static SOURCE: OnceLock<OwnedFd> = OnceLock::new();
 pub fn source() -> io::Result<Option<BorrowedFd<'static>>> {
     if SOURCE.get().is_none() {
         // It is never waited for, as it outlives us for as long as anyone maps its memory.
-        let Spawned { link, .. } = process::spawn(keeper::ROLE, "")?;
+        let Spawned { link, .. } = process::spawn(None, keeper::ROLE, "")?;
         link.receive::<()>()?.1.into_iter().for_each(adopt_source);
     }
     Ok(SOURCE.get().map(AsFd::as_fd))

@@ -10,6 +10,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::ptr::null;
 
@@ -63,9 +64,33 @@ impl Child {
     }
 }
 
+/// Only a name: every child is started from the file that has it at that moment.
+pub struct Executable(PathBuf);
+
+impl Executable {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        path.metadata().map(|_| Self(path.into()))
+    }
+
+    pub fn differs_from(&self, other: Option<&Self>) -> bool {
+        other.is_some_and(|other| other.0 != self.0)
+    }
+}
+
+pub fn installed_path() -> io::Result<PathBuf> {
+    std::env::current_exe()
+}
+
 /// The child exits when its link ends.
-pub fn start(role: &str, node: &str, link: BorrowedFd, log: BorrowedFd) -> io::Result<Child> {
-    let program = CString::new(std::env::current_exe()?.into_os_string().into_vec())?;
+pub fn start(
+    executable: Option<&Executable>,
+    role: &str,
+    node: &str,
+    link: BorrowedFd,
+    log: BorrowedFd,
+) -> io::Result<Child> {
+    let program = executable.map_or_else(installed_path, |it| Ok(it.0.clone()))?;
+    let program = CString::new(program.into_os_string().into_vec())?;
     let (node, role) = (CString::new(node)?, CString::new(format!("{ROLE}={role}"))?);
     let (arguments, environment) =
         ([program.as_ptr(), node.as_ptr(), null()], [role.as_ptr(), null()]);

@@ -8,6 +8,7 @@
 //! another place, and a cluster that is released stays held until the next checkpoint.
 
 mod cache;
+mod reclaim;
 mod space;
 mod tree;
 mod volumes;
@@ -20,7 +21,7 @@ pub use cache::Cache;
 pub use tree::Tree;
 pub use volumes::Run;
 
-use crate::format::{Header, Layout, Pointer, Volume};
+use crate::format::{HAS_DELETED, Header, Layout, Pointer, Volume};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Snag {
@@ -50,6 +51,9 @@ pub struct Metadata {
     pub volumes: Vec<Volume>,
     /// That of the last checkpoint.
     pub generation: u64,
+    pub has_deleted: bool,
+    /// How many counts have changed since the last checkpoint.
+    pub recounted: usize,
     space: u64,
     directory: Tree,
     /// Those whose entry in the directory is out of date. Their leaves are dirty already.
@@ -69,6 +73,8 @@ impl Metadata {
             cache: Cache::new(uuid),
             volumes: Vec::new(),
             generation,
+            has_deleted: false,
+            recounted: 0,
             space: header.space.get(),
             directory: Tree {
                 root: Pointer(header.directory.get()),
@@ -94,6 +100,7 @@ impl Metadata {
     pub fn checkpoint(&mut self, mut block: Block) -> Block {
         self.store_volumes();
         block.generation = (self.generation + 1).into();
+        block.features = if self.has_deleted { HAS_DELETED } else { 0 }.into();
         block.set_body(&Header {
             cluster_size: self.layout.cluster_size.into(),
             log_blocks: self.layout.log_blocks.into(),
@@ -109,6 +116,7 @@ impl Metadata {
     /// The checkpoint is durable.
     pub fn checkpointed(&mut self) {
         self.generation += 1;
+        self.recounted = 0;
         self.cache.mark_clean();
         for cluster in std::mem::take(&mut self.released) {
             self.let_go(cluster);

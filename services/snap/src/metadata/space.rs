@@ -67,6 +67,7 @@ impl Metadata {
     pub(super) fn add(&mut self, cluster: u64, delta: i64) -> Result<(), Snag> {
         let old = self.count(cluster)?;
         let new = old.checked_add_signed(delta).ok_or(Snag::Damaged)?;
+        self.recounted += 1;
         let in_use = i64::from(new > 0) - i64::from(old > 0);
         let (mut parent, mut entry) = (None, self.space);
         for level in (0..SPACE_LEVELS).rev() {
@@ -115,7 +116,11 @@ impl Metadata {
     }
 
     pub fn check_room(&self, need: Need) -> Result<(), Snag> {
-        let taken = self.used_clusters() + self.held.len() as u64;
+        self.check_room_beside(need, 0)
+    }
+
+    pub(super) fn check_room_beside(&self, need: Need, more: u64) -> Result<(), Snag> {
+        let taken = self.used_clusters() + self.held.len() as u64 + more;
         if taken + need as u64 <= self.layout.usable_below(u64::MAX) {
             Ok(())
         } else {

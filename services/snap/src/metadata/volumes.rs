@@ -1,5 +1,6 @@
 //! The directory of volumes, and the changes that the log records.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -26,7 +27,7 @@ fn directory_index(volume: usize) -> u64 {
 }
 
 impl Volume {
-    fn tree(&self) -> Tree {
+    pub(super) fn tree(&self) -> Tree {
         Tree {
             root: Pointer(self.root.get()),
             depth: self.depth.get().try_into().unwrap_or(MAX_DEPTH),
@@ -47,6 +48,8 @@ impl Metadata {
                 let sane = (1..=MAX_DEPTH.into()).contains(&volume.depth.get())
                     && volume.size <= MAX_VOLUME_SIZE
                     && self.clusters_of(&volume) <= FANOUT.pow(volume.tree().depth)
+                    && volume.reclaimed < FANOUT.pow(volume.tree().depth)
+                    && volume.kind <= Volume::DELETED
                     && (volume.origin.get() as usize) < count;
                 self.volumes.push(sane.then_some(volume).ok_or(Snag::Damaged)?);
             }
@@ -71,7 +74,7 @@ impl Metadata {
     }
 
     /// Precedes any change to a volume's entry, so that a checkpoint never has to allocate.
-    fn touch(&mut self, number: usize) -> Result<(), Snag> {
+    pub(super) fn touch(&mut self, number: usize) -> Result<(), Snag> {
         if !self.changed_volumes.contains(&number) {
             let (mut tree, index) = (self.directory, directory_index(number));
             let result = self
@@ -117,21 +120,29 @@ impl Metadata {
         }
     }
 
+    /// The numbers that new volumes can take.
+    pub fn vacancies(&self) -> impl Iterator<Item = usize> {
+        (0..MAX_VOLUMES)
+            .filter(|number| self.volumes.get(*number).is_none_or(|it| it.kind == Volume::VACANT))
+    }
+
+    fn place(&mut self, number: usize, volume: Volume) {
+        match self.volumes.get_mut(number) {
+            Some(vacant) => *vacant = volume,
+            None => self.volumes.push(volume),
+        }
+    }
+
     /// Makes a volume, or grows it. The log has no record for this: a checkpoint must follow.
     pub fn provide(&mut self, name: Name, size: u64) -> Result<(), Snag> {
         self.check_room(Need::Change)?;
-        let number = self.find_volume(&name.text()).unwrap_or(self.volumes.len());
-        if number == MAX_VOLUMES || size > MAX_VOLUME_SIZE {
-            return Err(Snag::NoSpace);
-        }
+        let old = self.find_volume(&name.text());
+        let number = old.or(self.vacancies().next()).filter(|_| size <= MAX_VOLUME_SIZE);
+        let number = number.ok_or(Snag::NoSpace)?;
         self.touch(number)?;
-        if number == self.volumes.len() {
-            self.volumes.push(Volume {
-                name,
-                kind: Volume::WRITABLE.into(),
-                depth: 1.into(),
-                ..Volume::new_zeroed()
-            });
+        if old.is_none() {
+            let (kind, depth) = (Volume::WRITABLE.into(), 1.into());
+            self.place(number, Volume { name, kind, depth, ..Volume::new_zeroed() });
         }
         self.change_map(number, |this, tree| {
             this.deepen(tree, size.div_ceil(this.layout.cluster_size))
@@ -142,8 +153,9 @@ impl Metadata {
 
     /// The longest run around `index` that one node describes.
     ///
-    /// A count of one proves a cluster exclusive only because its other holders are snapshots,
-    /// which never let go. Once they can, it must count as shared until that is committed.
+    /// A count of one proves a cluster exclusive only because its other holders were snapshots,
+    /// which let go only after their deletion is durable. A holder that a power cut could bring
+    /// back would have to count until its release is committed.
     pub fn run(&self, volume: usize, index: u64, to_write: bool) -> Result<Run, Snag> {
         let (volume, mut exclusive) = (&self.volumes[volume], to_write);
         let found = self.descend(volume.tree(), index, |node| {
@@ -180,6 +192,13 @@ impl Metadata {
 
     /// Makes all of these changes or none. More than one must all be snapshots.
     pub fn apply(&mut self, records: &[Record], replaying: bool) -> Result<(), Snag> {
+        if let [record] = records
+            && record.kind == Record::RECLAIM
+        {
+            let number = Some(record.volume.get() as usize).filter(|it| *it < self.volumes.len());
+            self.check_room(if replaying { Need::Replay } else { Need::Release })?;
+            return self.reclaim(number.ok_or(Snag::Damaged)?);
+        }
         let mut need = Need::Change;
         for record in records {
             let volume = self
@@ -198,7 +217,13 @@ impl Metadata {
                 })?;
             }
         }
-        self.check_room(if replaying { Need::Replay } else { need })?;
+        // Snapshots in further leaves of the directory take up to two nodes for each.
+        let leaves: BTreeSet<_> =
+            records.iter().skip(1).map(|it| it.index.get() / VOLUMES_PER_LEAF as u64).collect();
+        self.check_room_beside(
+            if replaying { Need::Replay } else { need },
+            2 * leaves.len() as u64,
+        )?;
         match records {
             [record] if record.kind == Record::MAP => {
                 let cluster = record.value.get();
@@ -245,25 +270,33 @@ impl Metadata {
             let root = this.volumes[record.volume.get() as usize].tree().root;
             (!root.is_null()).then(|| this.layout.cluster_at(root))
         };
-        for (record, number) in records.iter().zip(self.volumes.len()..) {
-            if record.kind != Record::SNAPSHOT
-                || record.index != number as u64
-                || number >= MAX_VOLUMES
-            {
+        let (mut end, mut numbers) = (self.volumes.len(), Vec::new());
+        for record in records {
+            let number = usize::try_from(record.index.get()).unwrap_or(MAX_VOLUMES);
+            let is_vacant =
+                self.volumes.get(number).map_or(number == end, |it| it.kind == Volume::VACANT);
+            if record.kind != Record::SNAPSHOT || !is_vacant || number >= MAX_VOLUMES {
                 return Err(Snag::Damaged);
             }
+            end = end.max(number + 1);
+            numbers.push(number);
             self.touch(number)?;
             root_of(self, record).map(|root| self.references(root)).transpose()?;
         }
-        for record in records {
+        let last = self.volumes.iter().map(|it| it.serial.get()).max().unwrap_or(0);
+        for ((record, number), later) in records.iter().zip(numbers).zip(1..) {
             root_of(self, record).map(|root| self.add(root, 1)).transpose()?;
-            self.volumes.push(Volume {
-                name: record.name,
-                kind: Volume::SNAPSHOT.into(),
-                origin: record.volume,
-                created: record.value,
-                ..self.volumes[record.volume.get() as usize]
-            });
+            self.place(
+                number,
+                Volume {
+                    serial: last.saturating_add(later).into(),
+                    name: record.name,
+                    kind: Volume::SNAPSHOT.into(),
+                    origin: record.volume,
+                    created: record.value,
+                    ..self.volumes[record.volume.get() as usize]
+                },
+            );
         }
         Ok(())
     }

@@ -20,6 +20,15 @@ impl Config {
         }
     }
 
+    /// Whether `POOL/VOLUME` or `POOL/VOLUME@NAME` stands in an `on` or in `volumes`.
+    pub fn names_volume(&self, full_name: &str) -> bool {
+        let Some((pool, name)) = full_name.split_once('/') else { return false };
+        self.find(pool).map(|pool| &self.nodes[pool]).is_some_and(|pool| {
+            matches!(&pool.kind, Kind::Snap(snap) if snap.volumes.contains_key(name))
+                || pool.exports.iter().any(|export| export == name)
+        })
+    }
+
     pub fn control_socket(&self) -> PathBuf {
         self.run_dir.join(CONTROL_SOCKET)
     }

@@ -85,6 +85,11 @@ pub enum News {
     Answer(usize, Result<String, String>),
 }
 
+/// "2 NBD clients", unless there are none.
+fn counted(count: usize, what: &str) -> Option<String> {
+    (count > 0).then(|| format!("{count} {what}{}", if count == 1 { "" } else { "s" }))
+}
+
 /// Opens a disk's vhost-user endpoint, on a system that has them.
 pub fn vhost_user(
     listener: OwnedFd,
@@ -131,6 +136,9 @@ pub trait FrontEnd {
     /// Whether a client's requests arrive through the poller, so that a polling worker has to
     /// ask it on every turn.
     fn needs_events(&self) -> bool;
+
+    /// Describes the clients that would not come back after the router's death, if there are any.
+    fn stranded(&self) -> Option<String>;
 
     /// Hangs up on every client and leaves the poller. No other call follows.
     fn close(&mut self, port: &mut dyn Port);

@@ -50,10 +50,10 @@ pub(crate) struct File {
 impl File {
     /// Whether the request's buffers can go to the file as they are.
     pub fn suits(&self, lists: &Lists, request: &Request) -> bool {
-        self.misaligned == 0
-            || lists
-                .slices(&request.data, request.extent.len)
-                .all(|slice| (slice.as_ptr().addr() | slice.len()) & self.misaligned == 0)
+        let is_aligned = |it: Slice| (it.as_ptr().addr() | it.len()) & self.misaligned == 0;
+        !request.data.has_gaps
+            && (self.misaligned == 0
+                || lists.slices(&request.data, request.extent.len).all(is_aligned))
     }
 }
 
@@ -63,11 +63,10 @@ fn has_zeros(slice: &Slice) -> bool {
 }
 
 impl<F: Files> Router<F> {
-    /// Serves `node` from a file. `bounce` is the alignment that its buffers need, if any, and
-    /// [`crate::POOL_BYTES`] of memory for those that lack it.
-    pub fn add_file(&mut self, node: usize, number: u32, bounce: Option<(usize, Slice)>) {
-        let (alignment, lower) = bounce.unzip();
-        let misaligned = alignment.map_or(0, |alignment| alignment - 1);
+    /// Serves `node` from a file whose buffers must be multiples of `alignment`. `bounce` is
+    /// [`crate::POOL_BYTES`] of memory for those that it cannot use.
+    pub fn add_file(&mut self, node: usize, number: u32, alignment: usize, bounce: Slice) {
+        let (misaligned, lower) = (alignment - 1, Some(bounce));
         let file = Some(File { number, misaligned, ..File::default() });
         *self.define(node) =
             Node { state: State::Serving, file, lower, pool: Pool::new(), ..Node::default() };
@@ -137,7 +136,14 @@ impl<F: Files> Router<F> {
     }
 
     fn take_result(&mut self, id: Id, mut result: io::Result<()>) {
-        let request = &self.requests[id as usize];
+        let request = &mut self.requests[id as usize];
+        // A client's missing memory is no fault of the file's, or a mirror would put a leg out.
+        if request.data.volatile
+            && result.as_ref().is_err_and(vblk_os::is_bad_address)
+            && !std::mem::replace(&mut request.data.has_gaps, true)
+        {
+            return self.arrive(id);
+        }
         let (index, op) = (request.node, request.op);
         let node = &mut self.nodes[index];
         let Some(file) = &mut node.file else { return };

@@ -26,6 +26,8 @@ pub(crate) struct Data {
     skip: u64,
     /// A guest may change it at any moment.
     pub volatile: bool,
+    /// The kernel has found some of it missing, so it goes to a file only through a copy.
+    pub has_gaps: bool,
 }
 
 impl Data {
@@ -62,7 +64,7 @@ impl Lists {
             self.0[id as usize].buffers.append(buffers);
             Source::Listed(id)
         };
-        Data { source, skip: 0, volatile }
+        Data { source, skip: 0, volatile, has_gaps: false }
     }
 
     /// Lets go of a request's buffers, and returns its holes as seen from `offset`.

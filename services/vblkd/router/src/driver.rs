@@ -19,6 +19,7 @@ use crate::data::Lists;
 use crate::flow::{Request, Stage};
 use crate::node::{Node, State};
 use crate::pool::{LARGEST_BUFFER, Pool};
+use crate::watchdog::Watch;
 use crate::{Files, Id, Router};
 
 /// A multiple of every block size. A driver may make a command of each piece of scattered data.
@@ -97,8 +98,14 @@ impl Driver {
 
 impl<F: Files> Router<F> {
     /// Gives a starting driver its ring, and [`crate::POOL_BYTES`] as region 0. Requests wait
-    /// until [`Self::serve`].
-    pub fn attach_driver(&mut self, index: usize, ring: Slice, pool: Slice) -> Result<(), Fault> {
+    /// until [`Self::serve`]. `echoes` says that it answers pings, however slow its device is.
+    pub fn attach_driver(
+        &mut self,
+        index: usize,
+        ring: Slice,
+        pool: Slice,
+        echoes: bool,
+    ) -> Result<(), Fault> {
         let channel = Channel::new(ring.into_words(), Side::Router)?;
         let node = self.define(index);
         assert!(node.driver.is_none(), "its predecessor is detached");
@@ -109,6 +116,7 @@ impl<F: Files> Router<F> {
             pool: Pool::new(),
             lower: Some(pool),
             calls: node.calls,
+            watch: Watch::new(echoes),
             ..Node::default()
         };
         self.attached.push(index);

@@ -57,6 +57,8 @@ pub(crate) struct Request {
     pub data: Data,
     pub stage: Stage,
     pub buffer: Option<Buffer>,
+    /// How many of its function's crashes count against it.
+    pub crashes: u8,
     route: Route,
     outcome: Outcome,
     /// Pieces or legs in flight.
@@ -76,6 +78,7 @@ impl Request {
             data,
             stage: Stage::Here,
             buffer: None,
+            crashes: 0,
             route: Route::default(),
             outcome: Outcome::default(),
             pending: 0,
@@ -167,6 +170,9 @@ impl<F: Files> Router<F> {
             self.release_buffer(id);
             return self.split(id);
         }
+        if !node.trial.admits(id, request.crashes) {
+            return node.parked.push_back(id);
+        }
         if (node.transforms(op) || !aligned) && request.buffer.is_none() {
             request.buffer = node.pool.acquire(id, len, op.writes());
             if request.buffer.is_none() {
@@ -192,6 +198,7 @@ impl<F: Files> Router<F> {
         }
         match lease {
             Some(legs) => self.route(id, Route { legs, ..Route::default() }),
+            None if node.barred.contains(&extent.export) => self.end(id, Status::Io),
             None => self.call(id, None),
         }
     }
@@ -202,7 +209,7 @@ impl<F: Files> Router<F> {
             let piece = self.next_id();
             let window = if self.requests.len() < CROWDED { WINDOW } else { 1 };
             let request = &mut self.requests[id as usize];
-            let Request { op, extent, cursor, status, pending, .. } = *request;
+            let Request { op, extent, cursor, status, pending, crashes, .. } = *request;
             if cursor == extent.len || status != Status::Ok || pending >= window {
                 if pending == 0 {
                     self.end(id, status);
@@ -219,7 +226,7 @@ impl<F: Files> Router<F> {
             let data = request.data.skipping(cursor);
             let new =
                 Request::new(Parent::PieceOf(id), request.node, op, Extent { len, ..rest }, data);
-            self.requests.insert(new);
+            self.requests.insert(Request { crashes, ..new });
             self.arrive(piece);
         }
     }
@@ -365,6 +372,9 @@ impl<F: Files> Router<F> {
     pub(crate) fn settle(&mut self) {
         while let Some((id, status)) = self.ended.pop_front() {
             self.release_buffer(id);
+            if self.requests[id as usize].crashes != 0 {
+                self.close_trial(id);
+            }
             if status == Status::Full
                 && matches!(self.requests[id as usize].parent, Parent::Client { .. })
             {

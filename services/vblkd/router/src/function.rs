@@ -16,7 +16,9 @@ use crate::data::Data;
 use crate::flow::{Parent, Stage};
 use crate::lease::Leases;
 use crate::node::{Node, State};
+use crate::poison::Trial;
 use crate::pool::Pool;
+use crate::watchdog::Watch;
 use crate::{Edge, Event, Files, Id, Router};
 
 /// How many of a function's messages are taken in a turn. Small, so that a client refills its
@@ -68,7 +70,7 @@ impl Node {
     }
 
     /// The ring of an attached node, and whether anything waits for room in it.
-    fn channel(&mut self) -> (&mut Channel<Words>, bool) {
+    pub(crate) fn channel(&mut self) -> (&mut Channel<Words>, bool) {
         match (&mut self.peer, &mut self.driver) {
             (Some(peer), _) => (&mut peer.channel, !peer.backlog.is_empty()),
             (_, Some(driver)) => (&mut driver.channel, !driver.backlog.is_empty()),
@@ -98,6 +100,7 @@ impl<F: Files> Router<F> {
             lower: Some(lower),
             upper,
             calls: node.calls,
+            watch: Watch::new(true),
             ..Node::default()
         };
         self.attached.push(index);
@@ -114,6 +117,11 @@ impl<F: Files> Router<F> {
         }
     }
 
+    /// Fails the calls for these exports, until the node is next attached.
+    pub fn bar(&mut self, index: usize, exports: Vec<u16>) {
+        self.define(index).barred = exports;
+    }
+
     /// Gives up on a detached node: every request to it fails.
     pub fn fail(&mut self, index: usize) {
         self.define(index).state = State::Failed;
@@ -121,16 +129,15 @@ impl<F: Files> Router<F> {
     }
 
     fn replay(&mut self, index: usize) {
-        for id in std::mem::take(&mut self.nodes[index].parked) {
-            self.arrive(id);
-        }
+        self.unpark(index);
         // A successor does not know whom its predecessor turned away.
         self.retry_stalled();
         self.settle();
     }
 
-    /// Stops listening to a process, drops its leases and takes back its calls.
-    pub fn detach(&mut self, index: usize) {
+    /// Stops listening to a process, drops its leases and takes back its calls. `crashed`
+    /// says that it was not ended from outside, so that one of those calls may be the cause.
+    pub fn detach(&mut self, index: usize, crashed: bool) {
         let node = self.define(index);
         let (function, driver) = (node.peer.take().is_some(), node.driver.take().is_some());
         if !function && !driver {
@@ -148,8 +155,11 @@ impl<F: Files> Router<F> {
         unanswered.extend(called.filter_map(|(id, _)| Id::try_from(id).ok()));
         for id in unanswered {
             self.release_buffer(id);
-            self.arrive(id);
+            if !(crashed && function && self.blame(id)) {
+                self.arrive(id);
+            }
         }
+        self.nodes[index].trial = Trial::None;
         self.attached.retain(|attached| *attached != index);
         self.loans.retain(|loan| loan.node != index);
         self.note_progress(index);
@@ -181,7 +191,7 @@ impl<F: Files> Router<F> {
                 Ok(any) => worked |= any,
                 Err(fault) => {
                     self.events.push(Event::Misbehaved { node, reason: fault.to_string() });
-                    self.detach(node);
+                    self.detach(node, true);
                 }
             }
         }

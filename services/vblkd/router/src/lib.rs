@@ -14,9 +14,11 @@ mod flow;
 mod function;
 mod lease;
 mod node;
+mod poison;
 mod pool;
 mod routed;
 mod stall;
+mod watchdog;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -30,6 +32,7 @@ pub use backend::Files;
 pub use driver::Loan;
 pub use function::Attachment;
 pub use pool::POOL_BYTES;
+pub use watchdog::PATIENCE;
 
 use data::Lists;
 use flow::Request;
@@ -83,6 +86,10 @@ pub struct Completion {
 pub enum Event {
     /// The process broke the protocol and has been detached. It should be killed.
     Misbehaved { node: usize, reason: String },
+    /// The process ignored a ping while it had work, and has been detached. It should be killed.
+    Hung { node: usize },
+    /// This request has been failed, because the function crashes on it.
+    Poison { node: usize, export: u16, what: String },
     /// All I/O that a detached function caused has finished, so a successor may start.
     Fenced { node: usize },
     /// The host's file system ran out of space under this file, or has space again.

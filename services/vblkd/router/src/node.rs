@@ -11,8 +11,10 @@ use crate::driver::Driver;
 use crate::flow::Request;
 use crate::function::Peer;
 use crate::lease::Leases;
+use crate::poison::Trial;
 use crate::pool::{LARGEST_BUFFER, Pool};
 use crate::routed::Routed;
+use crate::watchdog::Watch;
 use crate::{Edge, Id};
 
 /// Keeps one call, or one system call on a file in memory, from taking very long.
@@ -53,6 +55,10 @@ pub(crate) struct Node {
     /// A dead function's I/O is being waited for.
     pub fencing: bool,
     pub calls: u64,
+    pub watch: Watch,
+    pub trial: Trial,
+    /// The exports whose requests keep crashing the function. They fail without a call.
+    pub barred: Vec<u16>,
 }
 
 impl Node {

@@ -15,6 +15,12 @@ pub(crate) struct Stalled {
     pub epoch: u64,
 }
 
+impl Stalled {
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+}
+
 impl<F: Files> Router<F> {
     /// Takes a client's request that has ended with [`Status::Full`].
     pub(crate) fn stall(&mut self, id: Id) {

@@ -1,24 +1,26 @@
-//! A process of ours: hearing from it, passing on its log, and judging how often it dies.
+//! A process of ours: hearing from it, and passing on its log.
 
 use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
-use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
-use signal_hook::consts::SIGSYS;
+use signal_hook::consts::{SIGKILL, SIGSYS};
 use vblk_os::Link;
-use vblk_os::process::{self, Spawned};
+use vblk_os::process::{self, Executable, Spawned};
 
 use super::Event;
 use crate::console::LogLimit;
 
 const LOG_LINE_BYTES: u64 = 1024;
-/// A process that served for this long starts with a clean record.
-const GOOD_SERVICE: Duration = Duration::from_secs(1);
-const MAX_QUICK_DEATHS: u32 = 10;
+
+pub struct Death {
+    pub how: String,
+    /// It was not killed from outside, so its executable or a request may be to blame.
+    pub crashed: bool,
+}
 
 /// Killed when dropped.
 pub struct Child {
@@ -27,8 +29,13 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(role: &str, node: &str, title: String) -> io::Result<Self> {
-        let Spawned { child, link, log } = process::spawn(role, node)?;
+    pub fn spawn(
+        executable: Option<&Executable>,
+        role: &str,
+        node: &str,
+        title: String,
+    ) -> io::Result<Self> {
+        let Spawned { child, link, log } = process::spawn(executable, role, node)?;
         let child = Self { process: child, link: Arc::new(link) };
         std::thread::Builder::new().spawn(move || relay_log(log, &title))?;
         Ok(child)
@@ -43,13 +50,16 @@ impl Child {
     }
 
     /// Makes sure that it is dead, and says how it died.
-    pub fn reap(mut self) -> String {
+    pub fn reap(mut self) -> Death {
         self.kill();
-        match self.process.wait() {
-            Ok(status) if status.signal() == Some(SIGSYS) => "stopped by the sandbox".into(),
+        let status = self.process.wait();
+        let signal = status.as_ref().ok().and_then(ExitStatusExt::signal);
+        let how = match status {
+            _ if signal == Some(SIGSYS) => "stopped by the sandbox".into(),
             Ok(status) => status.to_string(),
             Err(error) => error.to_string(),
-        }
+        };
+        Death { how, crashed: signal != Some(SIGKILL) }
     }
 }
 
@@ -93,23 +103,4 @@ fn relay_log(pipe: PipeReader, title: &str) {
 /// A child's words, made fit for a terminal.
 pub fn printable(text: &str) -> String {
     text.chars().take(4096).map(|char| if char.is_control() { ' ' } else { char }).collect()
-}
-
-#[derive(Default)]
-pub struct Deaths {
-    pub total: u64,
-    quick: u32,
-    pub serving_since: Option<Instant>,
-    pub last: Option<Instant>,
-}
-
-impl Deaths {
-    /// Notes a death. Returns when to start again, or `None` if it keeps dying.
-    pub fn note(&mut self) -> Option<Instant> {
-        let served = self.serving_since.take().is_some_and(|since| since.elapsed() >= GOOD_SERVICE);
-        self.quick = if served { 0 } else { self.quick + 1 };
-        (self.total, self.last) = (self.total + 1, Some(Instant::now()));
-        let pause = Duration::from_millis(((1 << self.quick.min(MAX_QUICK_DEATHS)) - 1).min(250));
-        (self.quick < MAX_QUICK_DEATHS).then(|| Instant::now() + pause)
-    }
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use anyhow::{Context as _, ensure};
-use vblk_config::{Nvme, Remote};
+use vblk_config::{Kind, Nvme, Remote};
 use vblk_function::control::{DriverOrder, Making};
 use vblk_function::{Geometry, Offer, Start};
 use vblk_nvmed::{Settings, memory_bytes};
@@ -57,9 +57,11 @@ impl Supervisor {
         let (ring, pool) =
             (shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-bounce", POOL_BYTES)?);
         let routers = [&routers_heard, &routers_rung, &ring, &pool].map(AsFd::as_fd);
+        // The remote driver waits inside each call, for as long as its disk takes.
+        let echoes = matches!(self.config.nodes[node].kind, Kind::Nvme(_));
         self.tell_worker(
             self.nodes[node].workers[seat.ring],
-            &Order::AttachDriver { node, seat },
+            &Order::AttachDriver { node, seat, echoes },
             &routers,
         );
         Ok([heard, rung, ring, pool])

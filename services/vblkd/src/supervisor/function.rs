@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
@@ -20,7 +20,9 @@ use vblk_ring::CHANNEL_BYTES;
 use vblk_router::POOL_BYTES;
 use zeroize::Zeroizing;
 
-use super::child::{self, Child, Deaths, printable};
+use super::child::{self, Child, Death, printable};
+use super::deaths::Deaths;
+use super::watchdog::TO_NOTICE;
 use super::{Answer, Event, Phase, Supervisor, above, grant, say};
 use crate::protocol::Order;
 
@@ -186,8 +188,13 @@ impl Supervisor {
 
     /// Starts a node's process, which waits for its first message. Returns its serial number too.
     pub(super) fn spawn(&mut self, node: usize, role: &str) -> anyhow::Result<(u64, Arc<Link>)> {
-        let process = Child::spawn(role, &self.config.nodes[node].name, self.title(node))
-            .context("it cannot be started")?;
+        let process = Child::spawn(
+            self.nodes[node].program.executable(),
+            role,
+            &self.config.nodes[node].name,
+            self.title(node),
+        )
+        .context("it cannot be started")?;
         self.serials += 1;
         let (serial, link) = (self.serials, process.link.clone());
         child::listen(link.clone(), self.events.clone(), move |message| Event::Function {
@@ -216,7 +223,7 @@ impl Supervisor {
                 Err(anyhow::Error::msg(printable(&reason)))
             }
             (Some(Report::Stopped(result)), Phase::Stopping) => {
-                self.end_function(node);
+                self.end_function(node, false);
                 // All that was promised is kept without it: the next start has more to do.
                 result.unwrap_or_else(|error| {
                     log::warn!("{}: stopping: {}", self.title(node), printable(&error))
@@ -242,8 +249,13 @@ impl Supervisor {
             (Some(_), _) => return self.function_died(node, Some("it spoke out of turn")),
             (None, _) => return self.function_died(node, None),
         };
-        if let Err(error) = result {
-            self.fail(node, format!("{error:#}"));
+        let Err(error) = result.map_err(|error| format!("{error:#}")) else { return };
+        // A driver's refusal is about its device, and a second try could hide a loss.
+        if !drives && self.fall_back(Some(node), &error) {
+            self.end_function(node, false);
+            self.nodes[node].phase = Phase::Waiting;
+        } else {
+            self.fail(node, error);
         }
     }
 
@@ -253,7 +265,8 @@ impl Supervisor {
         self.opened(node, exports.collect(), offer.size)?;
         // A driver that is ready has stopped whatever its predecessors left running.
         self.nodes[node].driver.retired.clear();
-        self.tell_router(node, &Order::Serve { node, boundary: offer.boundary }, &[]);
+        let barred = self.nodes[node].function.deaths.barred().collect();
+        self.tell_router(node, &Order::Serve { node, boundary: offer.boundary, barred }, &[]);
         for made in offer.made {
             say(&format!("{} made {}", self.title(node), printable(&made)));
         }
@@ -272,7 +285,7 @@ impl Supervisor {
         let again = std::mem::replace(&mut self.nodes[node].function.made_key, true);
         ensure!(!again, "its key file {} cannot be found or made", crypt.key_file.display());
         generate_key(&crypt.key_file)?;
-        self.end_function(node);
+        self.end_function(node, false);
         self.nodes[node].phase = Phase::Waiting;
         Ok(())
     }
@@ -288,7 +301,8 @@ impl Supervisor {
     }
 
     /// Kills a node's process, if it has one, and has the router fence it. Says how it died.
-    pub(super) fn end_function(&mut self, node: usize) -> Option<String> {
+    /// `misbehaved` makes that a crash.
+    pub(super) fn end_function(&mut self, node: usize, misbehaved: bool) -> Option<Death> {
         let title = self.title(node);
         let state = &mut self.nodes[node];
         if let Phase::Failed(reason) = &state.phase
@@ -296,27 +310,52 @@ impl Supervisor {
         {
             let _ = answer.send(Err(format!("{title}: {reason}")));
         }
-        let how = match state.function.process.take() {
+        let mut death = match state.function.process.take() {
             Some((process, _)) => process.reap(),
-            None => self.disconnect(node).then(|| "its server has gone".into())?,
+            None => self
+                .disconnect(node)
+                .then(|| Death { how: "its server has gone".into(), crashed: false })?,
         };
+        death.crashed |= misbehaved;
         self.nodes[node].driver.retire();
-        self.tell_router(node, &Order::Detach { node }, &[]);
+        self.tell_router(node, &Order::Detach { node, crashed: death.crashed }, &[]);
         for (_, (_, answer)) in self.commands.extract_if(.., |_, (asked, _)| *asked == node) {
             let _ = answer.send(Err(format!(
                 "{title} died before it answered; look whether the command took effect"
             )));
         }
-        Some(how)
+        Some(death)
     }
 
     pub(super) fn function_died(&mut self, node: usize, misdeed: Option<&str>) {
-        let Some(how) = self.end_function(node) else { return };
+        self.replace_function(node, misdeed, Duration::ZERO);
+    }
+
+    pub(super) fn function_hung(&mut self, node: usize) {
+        self.replace_function(node, Some("it hung"), TO_NOTICE);
+    }
+
+    pub(super) fn note_poison(&mut self, node: usize, export: u16, what: &str) {
+        let name = self.config.edge_name(vblk_config::Edge { node, export: export.into() });
+        log::error!(
+            "{}: a request to {name} keeps crashing it, and has been failed: {what}",
+            self.title(node)
+        );
+        self.nodes[node].function.deaths.note_poison(export, Instant::now());
+    }
+
+    fn replace_function(&mut self, node: usize, misdeed: Option<&str>, unnoticed: Duration) {
+        let Some(Death { how, crashed }) = self.end_function(node, misdeed.is_some()) else {
+            return;
+        };
         let how = misdeed.map_or(how, |misdeed| format!("killed because {misdeed}"));
         if matches!(self.nodes[node].phase, Phase::Stopping | Phase::Stopped) {
             return self.stopped(node, Ok(()));
         }
-        match self.nodes[node].function.deaths.note() {
+        if crashed {
+            self.fall_back(Some(node), &how);
+        }
+        match self.nodes[node].function.deaths.note(Instant::now(), unnoticed) {
             None => self.fail(node, format!("it keeps dying ({how})")),
             due => {
                 log::warn!("{} died ({how}); starting it again", self.title(node));
@@ -335,7 +374,7 @@ impl Supervisor {
 
     pub(super) fn stop_function(&mut self, node: usize) -> Phase {
         if self.nodes[node].served.connection.is_some() {
-            self.end_function(node);
+            self.end_function(node, false);
             return Phase::Stopped;
         }
         self.order(node, &control::Order::Stop);

@@ -6,6 +6,7 @@
 //! from the top down. Helper threads do all the reading, so no child can stall it.
 
 mod child;
+mod deaths;
 mod disk;
 mod driver;
 mod file;
@@ -13,6 +14,8 @@ mod function;
 mod router;
 mod served;
 mod status;
+mod upgrade;
+mod watchdog;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -31,11 +34,13 @@ use vblk_os::{Words, process, scheme, shm};
 use vblk_router::Edge;
 
 pub use status::{NodeStatus, ProcessStatus, Status};
+pub(crate) use upgrade::new_executable;
+pub use upgrade::probe;
 
 use crate::console::{LogLimit, say};
 use crate::control;
 use crate::protocol::{Notice, Order};
-use child::Deaths;
+use deaths::Deaths;
 
 /// How long one node may take to stop before the stack is ended without it.
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -86,6 +91,8 @@ pub(crate) enum Ask {
         node: usize,
         leg: String,
     },
+    /// `None` is the router.
+    Restart(Option<usize>, process::Executable),
     /// The sender is dropped once the client has been told.
     Down(Receiver<()>),
 }
@@ -125,6 +132,7 @@ struct Node {
     workers: Vec<usize>,
     health_log: LogLimit,
     file: Option<vblk_os::file::Pinned>,
+    program: upgrade::Program,
     function: function::State,
     /// After `function`, so that it outlives the process that drives it.
     driver: driver::State,
@@ -138,6 +146,7 @@ struct Supervisor {
     nodes: Vec<Node>,
     events: SyncSender<Event>,
     router: Option<router::Process>,
+    router_program: upgrade::Program,
     router_deaths: Deaths,
     /// When a router may next be started, and when the current one was.
     router_due: Instant,
@@ -145,6 +154,8 @@ struct Supervisor {
     boot: u128,
     serials: u64,
     commands: BTreeMap<u64, (usize, Answer)>,
+    restart: Option<upgrade::Restart>,
+    clock: watchdog::Clock,
     /// Every node has been started once, or has failed.
     settled: bool,
     /// The deadline for the next step of stopping.
@@ -256,12 +267,15 @@ impl Supervisor {
             nodes,
             events,
             router: None,
+            router_program: Default::default(),
             router_deaths: Deaths::default(),
             router_due: Instant::now(),
             counters: (counters, words),
             boot: process::boot_id().context("the machine's boot id cannot be read")?,
             serials: 0,
             commands: BTreeMap::new(),
+            restart: None,
+            clock: Default::default(),
             settled: false,
             stopping: None,
             errors: Vec::new(),
@@ -286,6 +300,8 @@ impl Supervisor {
                 _ => {}
             }
             let timers = self.nodes.iter().filter_map(|node| node.not_before).chain(self.stopping);
+            let survey = self.restart.as_ref().and_then(|it| Some(it.survey.as_ref()?.until));
+            let timers = timers.chain(self.clock.due).chain(survey);
             let event = match timers.chain([self.router_due]).filter(|due| *due > now).min() {
                 Some(due) => inbox.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
                 None => inbox.recv().ok(),
@@ -319,6 +335,7 @@ impl Supervisor {
     }
 
     fn reconcile(&mut self, now: Instant) {
+        self.pursue_restart(now);
         if self.stopping.is_some() {
             self.stop_nodes();
         }
@@ -336,6 +353,8 @@ impl Supervisor {
         if self.stopping.is_some() {
             self.stop_nodes();
         }
+        self.pursue_restart(now);
+        self.keep_time(now);
     }
 
     fn start_nodes(&mut self, now: Instant) {
@@ -434,6 +453,7 @@ impl Supervisor {
             ),
             Ask::Command { node, method, params } => self.command(node, method, params, answer),
             Ask::Force { node, leg } => self.force(node, leg, answer),
+            Ask::Restart(node, executable) => self.restart(node, executable, answer),
             Ask::Down(told) => {
                 self.waiting_for_stop.push((answer, told));
                 self.stop();
@@ -445,7 +465,7 @@ impl Supervisor {
         log::error!("{}: {reason}", self.title(node));
         self.nodes[node].phase = Phase::Failed(reason);
         self.nodes[node].listeners.clear();
-        self.end_function(node);
+        self.end_function(node, false);
         // Before its requests fail, and their buffers go to others.
         self.nodes[node].driver.cut_off();
         self.tell_router(node, &Order::Fail { node }, &[]);

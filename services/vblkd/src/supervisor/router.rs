@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::num::NonZero;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use vblk_config::{Config, Kind};
@@ -12,7 +12,7 @@ use vblk_function::Health;
 use vblk_os::{Link, scheme, shm};
 use vblk_router::Event as RouterEvent;
 
-use super::child::{self, Child};
+use super::child::{self, Child, Death};
 use super::{Ask, Event, Job, Phase, Supervisor};
 use crate::protocol::{Boot, Notice, Order};
 
@@ -65,7 +65,8 @@ impl Supervisor {
     }
 
     fn spawn_router(&self, serial: u64) -> std::io::Result<Process> {
-        let child = Child::spawn("router", "router", "router".into())?;
+        let child =
+            Child::spawn(self.router_program.executable(), "router", "router", "router".into())?;
         let (mut workers, mut theirs) = (vec![child.link.clone()], Vec::new());
         for _ in 0..self.nodes.iter().flat_map(|node| &node.workers).copied().max().unwrap_or(0) {
             let (link, end) = Link::pair()?;
@@ -97,6 +98,13 @@ impl Supervisor {
         }
     }
 
+    /// Returns how many there are.
+    pub(super) fn tell_workers(&mut self, order: &Order) -> usize {
+        let count = self.router.as_ref().map_or(0, |router| router.workers.len());
+        (0..count).for_each(|worker| self.tell_worker(worker, order, &[]));
+        count
+    }
+
     /// A router that cannot be told is killed, and its successor is told everything.
     pub(super) fn tell_worker(&mut self, worker: usize, order: &Order, handles: &[BorrowedFd]) {
         if let Some(router) = &mut self.router
@@ -113,6 +121,12 @@ impl Supervisor {
         let (notice, handles) = notice.unzip();
         match notice {
             None => self.router_died(),
+            Some(Notice::NeedsTick { worker }) => drop(self.clock.asking.insert(worker)),
+            Some(Notice::Stranded(clients)) => self.hear_clients(clients),
+            Some(Notice::Router(RouterEvent::Hung { node })) => self.function_hung(node),
+            Some(Notice::Router(RouterEvent::Poison { node, export, what })) => {
+                self.note_poison(node, export, &what)
+            }
             Some(Notice::Question { question, method }) => {
                 self.take_question(serial, question, &method)
             }
@@ -167,11 +181,11 @@ impl Supervisor {
 
     /// The functions restart with it. Its files are opened anew, which waits for the locks that
     /// its last I/O still holds.
-    fn router_died(&mut self) {
-        let how = self.router.take().map(|router| router.child.reap()).unwrap_or_default();
+    pub(super) fn end_router(&mut self) -> Option<Death> {
+        let death = self.router.take().map(|router| router.child.reap());
         for node in 0..self.nodes.len() {
             let had_process = self.nodes[node].function.pid().is_some();
-            self.end_function(node);
+            self.end_function(node, false);
             let state = &mut self.nodes[node];
             state.function.fenced();
             state.function.deaths.total += u64::from(had_process);
@@ -179,7 +193,18 @@ impl Supervisor {
                 state.phase = Phase::Waiting;
             }
         }
-        match self.router_deaths.note() {
+        death
+    }
+
+    fn router_died(&mut self) {
+        let Some(Death { how, crashed }) = self.end_router() else { return };
+        if crashed {
+            self.fall_back(None, &how);
+        }
+        if let Some(survey) = self.restart.as_mut().and_then(|it| it.survey.as_mut()) {
+            survey.unanswered = 0;
+        }
+        match self.router_deaths.note(Instant::now(), Duration::ZERO) {
             None => {
                 self.give_up(format!("the router keeps dying ({how}), so not all may be flushed"))
             }

@@ -118,7 +118,7 @@ impl Supervisor {
         let seat = Seat { serial: state.served.serial, ring: 0 };
         self.tell_router(
             node,
-            &Order::AttachDriver { node, seat },
+            &Order::AttachDriver { node, seat, echoes: false },
             &connection.handles.each_ref().map(AsFd::as_fd),
         );
         self.nodes[node].served.connection = Some(connection);

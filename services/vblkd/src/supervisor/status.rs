@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
+use vblk_config::Edge;
 use vblk_function::Health;
 
 use super::{Phase, Supervisor};
@@ -42,10 +43,26 @@ impl Supervisor {
             self.config.nodes.iter().zip(&self.nodes).zip(self.counters.1.as_ref())
         {
             // A node learns that a child has failed only from its next request.
-            let children = config.on.iter().map(|edge| &nodes[edge.node]);
-            let failed: Vec<_> = children
-                .filter(|child| child.state == Health::Failed)
-                .map(|it| &*it.name)
+            let is_barred = |edge: &Edge| {
+                self.nodes[edge.node]
+                    .function
+                    .deaths
+                    .barred()
+                    .any(|it| usize::from(it) == edge.export)
+            };
+            let failed = config
+                .on
+                .iter()
+                .filter(|it| nodes[it.node].state == Health::Failed || is_barred(it));
+            let failed: Vec<_> = failed
+                .map(|edge| match nodes[edge.node].state {
+                    Health::Failed => nodes[edge.node].name.clone(),
+                    _ => self.config.edge_name(*edge),
+                })
+                .collect();
+            let barred = node.function.deaths.barred();
+            let barred: Vec<_> = barred
+                .map(|it| self.config.edge_name(Edge { node: nodes.len(), export: it.into() }))
                 .collect();
             let (state, detail) = match &node.phase {
                 Phase::Failed(reason) => (Health::Failed, reason.clone()),
@@ -53,6 +70,18 @@ impl Supervisor {
                 _ if failed.len() == config.on.len().max(1) => {
                     (Health::Failed, format!("{} failed", failed.join(", ")))
                 }
+                _ if !barred.is_empty() => (
+                    if barred.len() < config.exports.len() {
+                        Health::Degraded
+                    } else {
+                        Health::Failed
+                    },
+                    format!(
+                        "requests to {} keep crashing it, and fail until `vblk restart {}`",
+                        barred.join(" and "),
+                        config.name
+                    ),
+                ),
                 _ if !failed.is_empty() && node.health.0 == Health::Ok => {
                     (Health::Degraded, format!("{} failed", failed.join(", ")))
                 }

@@ -39,7 +39,7 @@ pub fn probe() {
 }
 
 pub fn check() {
-    let mut probe = process::spawn("probe", "").unwrap();
+    let mut probe = process::spawn(None, "probe", "").unwrap();
     probe.link.send(&std::process::id(), &[]).unwrap();
     let ((before, after), _) = probe.link.receive::<(Vec<String>, Vec<String>)>().unwrap();
     assert_eq!((before.len(), after), (PATHS.len() + 1, vec![]), "{before:?}");

@@ -196,6 +196,10 @@ impl FrontEnd for Nbd {
         self.export.negotiated > 0
     }
 
+    fn stranded(&self) -> Option<String> {
+        crate::counted(self.export.negotiated, "NBD client")
+    }
+
     fn close(&mut self, port: &mut dyn Port) {
         for connection in self.connections.drain() {
             port.poller().remove(connection.socket);

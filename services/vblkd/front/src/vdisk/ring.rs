@@ -234,6 +234,10 @@ impl Rings {
         }
     }
 
+    pub fn clients(&self) -> usize {
+        self.all.iter().filter(|(_, ring)| ring.peer.is_some()).count()
+    }
+
     pub fn is_abandoned(&self, token: u64) -> bool {
         self.all.get(Self::index(token)).is_none_or(|ring| ring.peer.is_none())
     }

@@ -285,6 +285,12 @@ impl FrontEnd for Schemes {
         self.handles.len() > self.schemes.len()
     }
 
+    fn stranded(&self) -> Option<String> {
+        let open = self.handles.iter().filter(|(_, it)| matches!(it, Handle::Disk { .. })).count();
+        let clients = crate::counted(open.max(self.rings.clients()), "client")?;
+        Some(format!("the schemes have {clients}"))
+    }
+
     fn close(&mut self, port: &mut dyn Port) {
         self.rings.close(None, port);
     }

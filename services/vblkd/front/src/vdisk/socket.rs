@@ -80,6 +80,10 @@ impl FrontEnd for VdiskSocket {
         false
     }
 
+    fn stranded(&self) -> Option<String> {
+        crate::counted(self.rings.clients(), "vdisk client")
+    }
+
     fn close(&mut self, port: &mut dyn Port) {
         self.listener.close(port);
         self.rings.close(None, port);

@@ -112,6 +112,12 @@ impl Client {
         self.slots.get(queue).is_none_or(|slot| slot.stopping)
     }
 
+    /// One that has only just connected has not said yet.
+    pub fn keeps_no_record(&self) -> bool {
+        let has_said = !self.protocol.is_empty() || !self.slots.is_empty();
+        has_said && !self.protocol.contains(VhostUserProtocolFeatures::INFLIGHT_SHMFD)
+    }
+
     pub fn has_messages(&self) -> bool {
         if self.deferred.is_some() { self.is_drained() } else { self.channel.is_ready() }
     }
@@ -214,7 +220,10 @@ impl Client {
         // Either the driver sees that we want a kick, or we see its request.
         fence(Ordering::SeqCst);
         let has_requests = device.has_room() && self.polled_queues().any(Queue::has_requests);
-        !has_requests && !self.has_messages() && self.unpublished.is_empty()
+        !has_requests
+            && !self.has_messages()
+            && self.unpublished.is_empty()
+            && !self.memory.is_cut_short()
     }
 
     pub fn awake(&self) {

@@ -188,7 +188,8 @@ impl Client {
             Req::SET_CONFIG => return Ok(Reply::Ack { succeeded: false }),
             Req::SET_INFLIGHT_FD => {
                 let file = message.one_handle()?;
-                self.inflight = Some(Region::map(&inflight_description(message)?, &file)?);
+                self.inflight =
+                    Some(Region::map(&inflight_description(message)?, &file, &self.memory)?);
             }
             Req::SET_MEM_TABLE | Req::ADD_MEM_REG | Req::REM_MEM_REG => {
                 self.change_memory(message)?;

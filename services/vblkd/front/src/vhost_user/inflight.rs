@@ -13,9 +13,10 @@ use vblk_os::{Slice, shm};
 use zerocopy::native_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::MAX_QUEUES;
 use super::error::{Error, QueueError};
+use super::memory::Memory;
 use super::ring::{MAX_SIZE, Ring};
-use super::{MAX_QUEUES, memory};
 
 const VERSION: u16 = 1;
 
@@ -72,13 +73,13 @@ impl Region {
         Ok(shm::create("vblk-inflight", len)?)
     }
 
-    pub fn map(description: &Description, file: &OwnedFd) -> Result<Self, Error> {
+    pub fn map(description: &Description, file: &OwnedFd, memory: &Memory) -> Result<Self, Error> {
         let queues = description.queue_count()?;
         let (offset, len) = (description.offset.get(), description.len.get());
         if len > 64 << 20 {
             return Err(Error::TooMuchMemory);
         }
-        let bytes = memory::map(file, offset, len, false)?;
+        let bytes = memory.map(file, offset, len, false)?;
         Ok(Self { stride: bytes.len() / queues, bytes })
     }
 

@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use vblk_os::Slice;
+use vblk_os::{Alarm, Slice};
 use vhost::vhost_user::message::VhostUserMemoryRegion;
 
 use super::error::Error;
@@ -28,25 +28,6 @@ pub struct GuestAddress(pub u64);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UserAddress(pub u64);
 
-/// Maps a range of a client's file, after checking that touching it will not fault.
-pub fn map(file: &OwnedFd, offset: u64, len: u64, lendable: bool) -> Result<Slice, Error> {
-    let stat = rustix::fs::fstat(file)?;
-    let file_len = u64::try_from(stat.st_size).unwrap_or(0);
-    let end =
-        offset.checked_add(len).filter(|&end| end <= file_len).ok_or(Error::RegionPastFile)?;
-    // Huge pages, whose size is the file's block size, are mapped and unmapped only whole.
-    let block = u64::try_from(stat.st_blksize).ok().filter(|size| size.is_power_of_two());
-    let alignment = block.unwrap_or(0).max(MIN_ALIGNMENT);
-    let start = offset - offset % alignment;
-    let size = |bytes: u64| usize::try_from(bytes).map_err(io::Error::other);
-    let whole = size(end.next_multiple_of(alignment) - start)?;
-    let mapping = match lendable {
-        true => Slice::map_lendable(file.try_clone()?, start, whole),
-        false => Slice::map(file, start, whole),
-    }?;
-    Ok(mapping.slice(size(offset - start)?, size(len)?))
-}
-
 struct Region {
     guest: Range<u64>,
     user_start: u64,
@@ -55,6 +36,7 @@ struct Region {
 
 pub struct Memory {
     lendable: bool,
+    alarm: Alarm,
     regions: Vec<Region>,
     /// The guest ranges that were most recently removed.
     removed: VecDeque<Range<u64>>,
@@ -62,12 +44,44 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(lendable: bool) -> Self {
-        Self { lendable, regions: Vec::new(), removed: VecDeque::new() }
+        Self { lendable, alarm: Alarm::default(), regions: Vec::new(), removed: VecDeque::new() }
     }
 
     /// One that is like this, without its regions.
     pub fn emptied(&self) -> Self {
-        Self::new(self.lendable)
+        Self { alarm: self.alarm.clone(), ..Self::new(self.lendable) }
+    }
+
+    /// Whether we have touched memory of the client's that its file no longer has.
+    #[inline]
+    pub fn is_cut_short(&self) -> bool {
+        self.alarm.is_raised()
+    }
+
+    /// Maps a range of one of the client's files.
+    pub fn map(
+        &self,
+        file: &OwnedFd,
+        offset: u64,
+        len: u64,
+        lendable: bool,
+    ) -> Result<Slice, Error> {
+        let stat = rustix::fs::fstat(file)?;
+        let file_len = u64::try_from(stat.st_size).unwrap_or(0);
+        let end =
+            offset.checked_add(len).filter(|&end| end <= file_len).ok_or(Error::RegionPastFile)?;
+        // Huge pages, whose size is the file's block size, are mapped and unmapped only whole.
+        let block = u64::try_from(stat.st_blksize).ok().filter(|size| size.is_power_of_two());
+        let alignment = block.unwrap_or(0).max(MIN_ALIGNMENT);
+        let start = offset - offset % alignment;
+        let size = |bytes: u64| usize::try_from(bytes).map_err(io::Error::other);
+        let whole = size(end.next_multiple_of(alignment) - start)?;
+        let mapping = match lendable {
+            true => Slice::map_lendable(file.try_clone()?, start, whole),
+            false => Slice::map(file, start, whole),
+        }?;
+        self.alarm.guard(&mapping, size(block.unwrap_or(MIN_ALIGNMENT))?);
+        Ok(mapping.slice(size(offset - start)?, size(len)?))
     }
 
     pub fn add(&mut self, region: &VhostUserMemoryRegion, file: &OwnedFd) -> Result<(), Error> {
@@ -81,7 +95,7 @@ impl Memory {
         if self.regions.get(at).is_some_and(|next| next.guest.start < end) {
             return Err(Error::RegionOverlaps);
         }
-        let bytes = map(file, region.mmap_offset, len, self.lendable)?;
+        let bytes = self.map(file, region.mmap_offset, len, self.lendable)?;
         self.regions.insert(at, Region { guest: start..end, user_start: region.user_addr, bytes });
         Ok(())
     }

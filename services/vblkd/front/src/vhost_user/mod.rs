@@ -117,6 +117,11 @@ impl FrontEnd for VhostUser {
             }
             return accepts;
         };
+        if client.memory.is_cut_short() {
+            self.device.warnings.warn("dropped the client: it has cut its memory short");
+            self.hang_up(port);
+            return true;
+        }
         let has_messages = client.has_messages();
         if has_messages && let Err(error) = client.converse(&mut self.device, port) {
             if !error.is_hang_up() {
@@ -134,7 +139,10 @@ impl FrontEnd for VhostUser {
 
     fn complete(&mut self, token: u64, status: Status, _: &[Range<u64>]) {
         let pending = usize::try_from(token).ok().and_then(|at| self.device.pending.try_remove(at));
-        if let (Some(pending), Some(client)) = (pending, &mut self.client) {
+        // Zeros may have been written in place of what is gone, so that is never acknowledged.
+        if let (Some(pending), Some(client)) = (pending, &mut self.client)
+            && !client.memory.is_cut_short()
+        {
             client.complete(&pending, block::status_code(status));
         }
     }
@@ -168,6 +176,11 @@ impl FrontEnd for VhostUser {
 
     fn needs_events(&self) -> bool {
         false
+    }
+
+    fn stranded(&self) -> Option<String> {
+        let client = self.client.as_ref().filter(|client| client.keeps_no_record());
+        client.map(|_| "a vhost-user client that keeps no record of its requests".into())
     }
 
     fn close(&mut self, port: &mut dyn Port) {

@@ -21,7 +21,7 @@ fn lendable(len: usize) -> Slice {
 impl Rig {
     fn start(mut router: Router<ReadOnly>) -> Self {
         let (ring, pool) = (memory(CHANNEL_BYTES), memory(POOL_BYTES));
-        router.attach_driver(0, ring.clone(), pool.clone()).unwrap();
+        router.attach_driver(0, ring.clone(), pool.clone(), true).unwrap();
         router.serve(0, 0);
         Self { router, driver: Channel::new(ring.into_words(), Side::Function).unwrap(), pool }
     }
@@ -94,7 +94,7 @@ fn requests_wait_out_a_death_and_are_sent_to_the_successor() {
     let (mut rig, buffer) = (Rig::start(Router::new(ReadOnly)), memory(512));
     // More than the ring and the pool hold.
     (0..1000).for_each(|_| rig.submit(Op::Read, vec![buffer.clone()]));
-    rig.router.detach(0);
+    rig.router.detach(0, false);
     assert!(rig.router.completions.is_empty());
     let mut rig = Rig::start(rig.router);
     for count in 0..1000u64 {

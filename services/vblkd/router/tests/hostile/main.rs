@@ -53,7 +53,7 @@ impl Rig {
         let edge = |node, writable| Edge { node, export: 0, size: SIZE, block_size: 512, writable };
         let (mut router, ring) = (Router::new(ReadOnly), memory(CHANNEL_BYTES));
         let function = Channel::new(ring.clone().into_words(), Side::Function).unwrap();
-        router.add_file(0, 0, None);
+        router.add_file(0, 0, 1, memory(POOL_BYTES));
         let (own, lower, children) = (memory(4096), memory(POOL_BYTES), vec![Some(edge(0, false))]);
         router
             .attach(1, Attachment { ring, own, upper: None, lower, children, exports: 1 })
@@ -157,7 +157,7 @@ fn random_messages_lose_no_request() {
             ]);
             ToRouter::decode(entry).into_iter().for_each(|message| rig.say(message));
         }
-        rig.router.detach(1);
+        rig.router.detach(1, true);
         rig.router.fail(1);
         assert_eq!(rig.router.completions.len(), 1);
     }

@@ -1,0 +1,206 @@
+//! `vblk restart`: replaces a process with one from the executable that is on disk now.
+//!
+//! The old process is simply killed, so an upgrade takes the path that every crash takes. If the
+//! new one refuses its node or crashes soon, the executable that ran before is used again.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, ensure};
+use serde_json::Value;
+use vblk_config::Kind;
+use vblk_os::process::{self, Executable};
+
+use super::child::Child;
+use super::{Answer, Phase, Supervisor, above};
+use crate::protocol::{self, Order};
+
+const PROBATION: Duration = Duration::from_secs(10);
+/// How long a new executable, or a worker of the old router, has to answer.
+const TO_ANSWER: Duration = Duration::from_secs(5);
+
+/// What a node's process, or the router, is started from. `None` is what we run from.
+#[derive(Default)]
+pub struct Program {
+    current: Option<Arc<Executable>>,
+    /// The one before, and until when it may return.
+    fallback: Option<(Option<Arc<Executable>>, Instant)>,
+}
+
+impl Program {
+    pub fn executable(&self) -> Option<&Executable> {
+        self.current.as_deref()
+    }
+
+    fn replace(&mut self, new: &Arc<Executable>) {
+        if new.differs_from(self.executable()) {
+            self.fallback = Some((self.current.replace(new.clone()), Instant::now() + PROBATION));
+        }
+    }
+}
+
+/// The one restart that is under way.
+pub struct Restart {
+    /// `None` for the router.
+    node: Option<usize>,
+    executable: Arc<Executable>,
+    answer: Answer,
+    pub survey: Option<Survey>,
+    errors: Vec<String>,
+}
+
+/// The old router's workers are being asked for clients that its death would strand.
+pub struct Survey {
+    pub until: Instant,
+    pub unanswered: usize,
+    clients: Vec<String>,
+}
+
+/// The `main` of a process that only says whether we can work with its executable.
+pub fn probe(role: &str) -> anyhow::Result<()> {
+    Ok(process::attach(role)?.send(&protocol::VERSION, &[])?)
+}
+
+/// Finds the executable on disk and tries it. This waits, so it is not for the main thread.
+pub fn new_executable() -> anyhow::Result<Executable> {
+    let path = process::installed_path().context("the executable's path is not known")?;
+    let (shown, (sender, said)) = (path.display(), mpsc::channel());
+    let executable =
+        Executable::open(&path).with_context(|| format!("{shown} cannot be opened"))?;
+    let child = Child::spawn(Some(&executable), "probe", "probe", shown.to_string())
+        .with_context(|| format!("{shown} cannot be run"))?;
+    let link = child.link.clone();
+    std::thread::Builder::new().spawn(move || sender.send(link.receive::<u32>().ok()).ok())?;
+    let said = said.recv_timeout(TO_ANSWER).ok().flatten();
+    ensure!(
+        said.is_some_and(|(version, _)| version == protocol::VERSION),
+        "{shown} cannot work with the running stack; `vblk down` and `vblk up` replace all of it"
+    );
+    Ok(executable)
+}
+
+impl Supervisor {
+    pub(super) fn restart(&mut self, node: Option<usize>, executable: Executable, answer: Answer) {
+        if let Some(refusal) = self.refusal_to_restart(node) {
+            return drop(answer.send(Err(refusal)));
+        }
+        let executable = Arc::new(executable);
+        let survey = match node {
+            Some(node) => {
+                self.restart_node(node, &executable);
+                None
+            }
+            None => Some(Survey {
+                until: Instant::now() + TO_ANSWER,
+                unanswered: self.tell_workers(&Order::Hold),
+                clients: Vec::new(),
+            }),
+        };
+        self.restart = Some(Restart { node, executable, answer, survey, errors: Vec::new() });
+    }
+
+    fn refusal_to_restart(&self, node: Option<usize>) -> Option<String> {
+        if self.stopping.is_some() || !self.settled || self.restart.is_some() {
+            return Some("the stack is starting, stopping or being restarted; try again".into());
+        }
+        let (title, state) = (self.title(node?), &self.nodes[node?]);
+        match (&self.config.nodes[node?].kind, &state.phase) {
+            (Kind::File(_) | Kind::Disk(_), _) => Some(format!("{title} has no process")),
+            _ if state.served.connection.is_some() => Some(format!("{title} has no process")),
+            // A new process would flush with success, and so hide what was lost.
+            (Kind::Nvme(_) | Kind::Remote(_), Phase::Failed(reason)) if state.exports.is_some() => {
+                Some(format!("{title} may have lost writes, so it stays failed: {reason}"))
+            }
+            _ => None,
+        }
+    }
+
+    /// One that has failed gets another chance, and so does what failed above it.
+    fn restart_node(&mut self, node: usize, executable: &Arc<Executable>) {
+        log::info!("{}: restarting, as asked", self.title(node));
+        self.end_function(node, false);
+        self.nodes[node].program.replace(executable);
+        self.nodes[node].function.deaths.total += 1;
+        for index in above(&self.config, node) {
+            let state = &mut self.nodes[index];
+            if index == node || matches!(state.phase, Phase::Failed(_)) {
+                (state.phase, state.not_before) = (Phase::Waiting, None);
+                state.function.deaths.pardon();
+            }
+        }
+    }
+
+    /// Takes a worker's answer to [`Order::Hold`].
+    pub(super) fn hear_clients(&mut self, clients: Vec<(Option<usize>, String)>) {
+        let name = |(disk, clients): (Option<usize>, String)| match disk {
+            Some(disk) => format!("{} has {clients}", self.title(disk)),
+            None => clients,
+        };
+        let clients: Vec<_> = clients.into_iter().map(name).collect();
+        if let Some(survey) = self.restart.as_mut().and_then(|it| it.survey.as_mut()) {
+            survey.unanswered = survey.unanswered.saturating_sub(1);
+            survey.clients.extend(clients);
+        }
+    }
+
+    /// Goes back to the executable before, if this trouble may be the new one's fault.
+    pub(super) fn fall_back(&mut self, node: Option<usize>, trouble: &str) -> bool {
+        let title = node.map_or("the router".into(), |node| self.title(node));
+        let program = node.map_or(&mut self.router_program, |node| &mut self.nodes[node].program);
+        let fallback = program.fallback.take();
+        let concerns = |it: &Restart| it.survey.is_none() && (it.node.is_none() || it.node == node);
+        let is_awaited = self.restart.as_ref().is_some_and(concerns);
+        let Some((old, _)) = fallback.filter(|(_, until)| is_awaited || Instant::now() < *until)
+        else {
+            return false;
+        };
+        program.current = old;
+        let error =
+            format!("{title} goes back to the executable before, as the new one failed: {trouble}");
+        log::error!("{error}");
+        self.restart.iter_mut().for_each(|restart| restart.errors.push(error.clone()));
+        true
+    }
+
+    /// Moves the restart on, and answers it when all that it concerns has started or failed.
+    pub(super) fn pursue_restart(&mut self, now: Instant) {
+        let Some(mut restart) = self.restart.take() else { return };
+        // A router that does not answer serves nobody either.
+        let is_over = |survey: &mut Survey| survey.unanswered == 0 || now >= survey.until;
+        match restart.survey.take_if(is_over) {
+            Some(Survey { clients, .. }) if !clients.is_empty() => {
+                self.tell_workers(&Order::Resume);
+                let error =
+                    format!("clients that cannot reconnect are attached: {}", clients.join("; "));
+                return drop(restart.answer.send(Err(error)));
+            }
+            Some(_) => {
+                log::info!("the router: restarting, as asked");
+                self.end_router();
+                self.router_deaths.total += 1;
+                self.router_deaths.pardon();
+                self.router_due = now;
+                self.router_program.replace(&restart.executable);
+                for node in &mut self.nodes {
+                    node.program.replace(&restart.executable);
+                }
+            }
+            None => {}
+        }
+        let concerned =
+            restart.node.map_or((0..self.nodes.len()).collect(), |node| above(&self.config, node));
+        let is_starting =
+            |node: &usize| matches!(self.nodes[*node].phase, Phase::Waiting | Phase::Starting);
+        if restart.survey.is_some() || concerned.iter().any(is_starting) {
+            self.restart = Some(restart);
+            return;
+        }
+        if let Some(node) = restart.node
+            && let Phase::Failed(reason) = &self.nodes[node].phase
+        {
+            restart.errors.push(format!("{} has failed: {reason}", self.title(node)));
+        }
+        let errors = restart.errors.join("\n");
+        let _ = restart.answer.send(if errors.is_empty() { Ok(Value::Null) } else { Err(errors) });
+    }
+}
