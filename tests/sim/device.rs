@@ -1,9 +1,8 @@
-//! Sparse devices with volatile write caches, whose requests finish in any order.
+//! Sparse devices with volatile write caches, whose requests finish in any order, or fail.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::ops::Range;
-use std::rc::Rc;
 
 use fastrand::Rng;
 use vblk_os::Slice;
@@ -11,93 +10,116 @@ use vblk_ring::Op;
 use vblk_router::Files;
 
 pub const SECTOR: u64 = 512;
+pub type Bytes = [u8; 512];
 
-/// `None` is a hole.
-type Sector = Option<Rc<[u8; 512]>>;
-type Sectors = BTreeMap<u64, Rc<[u8; 512]>>;
+/// A write that no flush has covered.
+struct Cached {
+    serial: u64,
+    sector: usize,
+    /// `None` is a hole.
+    before: Option<Bytes>,
+}
 
 #[derive(Default)]
 pub struct Device {
-    current: Sectors,
-    durable: Sectors,
-    /// Every write that no flush has covered, oldest first, with its serial number.
-    cache: Vec<(u64, u64, Sector)>,
+    /// What a read returns. A hole holds zeros.
+    bytes: Vec<u8>,
+    filled: Vec<bool>,
+    /// Oldest first.
+    cache: VecDeque<Cached>,
     serial: u64,
     pub dead: bool,
+    /// How many of its next reads and writes fail, and whether its next flush does.
+    pub errors: u8,
+    pub flush_fails: bool,
     /// Its file system has no space to fill a hole.
     pub full: bool,
 }
 
-fn set(sectors: &mut Sectors, index: u64, sector: Sector) {
-    match sector {
-        Some(bytes) => sectors.insert(index, bytes),
-        None => sectors.remove(&index),
-    };
+fn sectors(range: &Range<u64>) -> Range<usize> {
+    let [start, end] = [range.start, range.end].map(|at| (at / SECTOR).try_into().unwrap());
+    start..end
 }
 
 impl Device {
+    pub fn new(size: u64) -> Self {
+        let count = sectors(&(0..size)).len();
+        Self { bytes: vec![0; count * 512], filled: vec![false; count], ..Self::default() }
+    }
+
     /// Keeps any subset of the cache: now and then nearly all of it, or nearly none.
-    pub fn lose_power(&mut self, rng: &mut Rng) {
+    pub fn lose_cache(&mut self, rng: &mut Rng) {
         let share = [0.0, 0.1, 0.5, 0.9, 0.99, 1.0][rng.usize(..6)];
-        for (_, index, sector) in self.cache.drain(..).filter(|_| rng.f64() < share) {
-            set(&mut self.durable, index, sector);
+        let mut kept = BTreeSet::new();
+        while let Some(Cached { sector, before, .. }) = self.cache.pop_back() {
+            if rng.f64() < share {
+                kept.insert(sector);
+            } else if !kept.contains(&sector) {
+                self.set(sector, before.as_ref());
+            }
         }
-        self.current = self.durable.clone();
     }
 
-    pub fn read(&self, index: u64) -> [u8; 512] {
-        self.current.get(&index).map_or([0; 512], |bytes| **bytes)
+    fn set(&mut self, sector: usize, bytes: Option<&Bytes>) {
+        self.bytes.as_chunks_mut().0[sector] = *bytes.unwrap_or(&[0; 512]);
+        self.filled[sector] = bytes.is_some();
     }
 
-    fn write(&mut self, index: u64, sector: Sector) {
-        if sector.is_some() || self.current.contains_key(&index) {
+    fn write(&mut self, sector: usize, bytes: Option<&Bytes>) {
+        if bytes.is_some() || self.filled[sector] {
             self.serial += 1;
-            self.cache.push((self.serial, index, sector.clone()));
-            set(&mut self.current, index, sector);
+            let before = self.filled[sector].then(|| self.bytes.as_chunks().0[sector]);
+            self.cache.push_back(Cached { serial: self.serial, sector, before });
+            self.set(sector, bytes);
         }
     }
 
-    fn execute(&mut self, job: &Job) -> io::Result<()> {
-        if self.dead {
-            return Err(io::ErrorKind::Other.into());
+    fn execute(&mut self, job: &Job, rng: &mut Rng) -> io::Result<()> {
+        let failure = Err(io::ErrorKind::Other.into());
+        let mut sectors = sectors(&job.range);
+        let fails = job.op != Op::Flush && self.errors > 0;
+        if fails {
+            self.errors -= 1;
+            sectors.end = rng.usize(sectors.start..=sectors.end);
         }
-        let indices = job.range.start / SECTOR..job.range.end / SECTOR;
         match job.op {
+            _ if self.dead => return failure,
+            Op::Read if fails => job.data.iter().for_each(Slice::zero),
             Op::Read => {
-                let (bytes, mut at): (Vec<_>, _) =
-                    (indices.map(|index| self.read(index)).collect(), 0);
+                let mut at = sectors.start * 512;
                 for slice in &job.data {
-                    slice.write(0, &bytes.as_flattened()[at..at + slice.len()]);
+                    slice.write(0, &self.bytes[at..at + slice.len()]);
                     at += slice.len();
                 }
             }
             Op::Write => {
-                let bytes = gather(&job.data);
-                for (index, sector) in indices.zip(bytes.as_chunks().0) {
-                    if self.full && !self.current.contains_key(&index) {
+                for (sector, bytes) in sectors.zip(gather(&job.data).as_chunks().0) {
+                    if self.full && !self.filled[sector] {
                         return Err(io::ErrorKind::StorageFull.into());
                     }
-                    self.write(index, Some(Rc::new(*sector)));
+                    self.write(sector, Some(bytes));
                 }
+            }
+            // The next one succeeds, as it does on Linux.
+            Op::Flush if std::mem::take(&mut self.flush_fails) => {
+                self.lose_cache(rng);
+                return failure;
             }
             Op::Flush => {
-                let covered = self.cache.partition_point(|(serial, ..)| *serial <= job.serial);
-                for (_, index, sector) in self.cache.drain(..covered) {
-                    set(&mut self.durable, index, sector);
-                }
+                self.cache.drain(..self.cache.partition_point(|it| it.serial <= job.serial));
             }
-            _ => indices.for_each(|index| self.write(index, None)),
+            Op::Discard if rng.bool() => {}
+            _ => sectors.for_each(|sector| self.write(sector, None)),
         }
-        Ok(())
+        if fails { failure } else { Ok(()) }
     }
 }
 
 pub fn gather(slices: &[Slice]) -> Vec<u8> {
-    let mut bytes = Vec::new();
+    let (mut bytes, mut at) = (vec![0; slices.iter().map(Slice::len).sum()], 0);
     for slice in slices {
-        let at = bytes.len();
-        bytes.resize(at + slice.len(), 0);
-        slice.read(0, &mut bytes[at..]);
+        slice.read(0, &mut bytes[at..at + slice.len()]);
+        at += slice.len();
     }
     bytes
 }
@@ -110,6 +132,8 @@ struct Job {
     data: Vec<Slice>,
     /// The device's last write when this was submitted.
     serial: u64,
+    /// How many more times it is passed over.
+    delay: u8,
 }
 
 #[derive(Default)]
@@ -117,17 +141,26 @@ pub struct Devices {
     pub all: Vec<Device>,
     /// Whether requests finish within the call, as they do on a file in memory.
     pub immediate: bool,
+    /// One in this many requests is overtaken by many others. Zero for none.
+    pub stragglers: u8,
+    pub rng: Rng,
     jobs: Vec<Job>,
 }
 
 impl Devices {
-    /// Finishes one request, chosen at random. Flushes tend to take longer than the rest.
-    pub fn finish_one(&mut self, rng: &mut Rng) -> Option<(u32, io::Result<()>)> {
-        let mut pick = || rng.choice(0..self.jobs.len());
-        let (first, second) = (pick()?, pick()?);
-        let job =
-            self.jobs.swap_remove(if self.jobs[first].op == Op::Flush { second } else { first });
-        Some((job.token, self.all[job.file].execute(&job)))
+    pub fn is_busy(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    /// May finish one request, chosen at random.
+    pub fn finish_one(&mut self) -> Option<(u32, io::Result<()>)> {
+        let index = self.rng.choice(0..self.jobs.len())?;
+        if let Some(delay) = self.jobs[index].delay.checked_sub(1) {
+            self.jobs[index].delay = delay;
+            return None;
+        }
+        let job = self.jobs.swap_remove(index);
+        Some((job.token, self.all[job.file].execute(&job, &mut self.rng)))
     }
 
     pub fn is_flushing(&self) -> bool {
@@ -135,9 +168,11 @@ impl Devices {
     }
 
     /// What was in flight when its router died lands or not, before the next one starts.
-    pub fn fence(&mut self, rng: &mut Rng) {
-        self.jobs.retain(|_| rng.bool());
-        while self.finish_one(rng).is_some() {}
+    pub fn fence(&mut self) {
+        self.jobs.retain(|_| self.rng.bool());
+        while self.is_busy() {
+            self.finish_one();
+        }
     }
 }
 
@@ -150,17 +185,12 @@ impl Files for Devices {
         range: Range<u64>,
         data: impl Iterator<Item = Slice>,
     ) -> Option<io::Result<()>> {
-        let device = &mut self.all[file as usize];
-        let job = Job {
-            file: file as usize,
-            token,
-            op,
-            range,
-            data: data.collect(),
-            serial: device.serial,
-        };
+        let (file, data) = (file as usize, data.collect());
+        let straggles = self.stragglers != 0 && self.rng.u8(..self.stragglers) == 0;
+        let delay = if straggles { self.rng.u8(..100) } else { (op == Op::Flush).into() };
+        let job = Job { file, token, op, range, data, serial: self.all[file].serial, delay };
         if self.immediate {
-            return Some(device.execute(&job));
+            return Some(self.all[file].execute(&job, &mut self.rng));
         }
         self.jobs.push(job);
         None
@@ -172,13 +202,9 @@ impl Files for Devices {
 
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
         let device = Some(&self.all[file as usize]).filter(|device| !device.dead)?;
-        let start = (range.start / SECTOR..range.end / SECTOR)
-            .find(|index| !device.current.contains_key(index))?;
-        let end = device
-            .current
-            .range(start..)
-            .next()
-            .map_or(range.end, |(index, _)| range.end.min(index * SECTOR));
-        Some(start * SECTOR..end)
+        let filled = &device.filled[sectors(&range)];
+        let start = filled.iter().position(|it| !it)?;
+        let end = start + filled[start..].iter().take_while(|it| !**it).count();
+        Some(range.start + start as u64 * SECTOR..range.start + end as u64 * SECTOR)
     }
 }

@@ -1,35 +1,48 @@
 //! The real router, crypt, snap and mirror in one thread, under a seeded scheduler that reorders
-//! I/O, kills processes, fails a leg and cuts the power, against a model of what a guest may see.
+//! and fails I/O, kills processes and cuts the power, against a model of what a guest may see.
 //!
 //! `VBLK_SEEDS=17..18 cargo test --test sim` replays one seed, and a wider range runs more.
 
 mod device;
+mod guest;
 mod model;
+mod snapshots;
 mod stack;
 mod world;
 
 use std::ops::Range;
 
-use world::World;
+use world::{Tally, World};
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("VBLK_SEEDS") else { return 0..300 };
+    let Ok(text) = std::env::var("VBLK_SEEDS") else { return 0..400 };
     let (first, end) = text.split_once("..").expect("VBLK_SEEDS=FIRST..END");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
+/// Tells the story of a seed that is replayed alone.
+struct Narrator;
+
+impl log::Log for Narrator {
+    fn enabled(&self, _: &log::Metadata) -> bool { true }
+
+    fn log(&self, record: &log::Record) { println!("{}", record.args()); }
+
+    fn flush(&self) {}
+}
+
 #[test]
 fn guests_see_only_what_they_may_whatever_fails() {
-    let mut tally = world::Tally::default();
+    if seeds().count() == 1 && log::set_logger(&Narrator).is_ok() { log::set_max_level(log::LevelFilter::Info); }
+let mut tally = Tally::default();
     let fails = |&seed: &u64| {
-        let run = std::panic::catch_unwind(move || World::new(seed).run(tally));
+        let run = std::panic::catch_unwind(move || World::new(seed, tally).run());
         run.map(|sum| tally = sum).inspect_err(|_| println!("that was seed {seed}")).is_err()
     };
-    let failed: Vec<_> = seeds().filter(fails).take(10).collect();
-    assert!(failed.is_empty(), "seeds {failed:?} failed");
+    let most = std::env::var("VBLK_FAILURES").map_or(1, |count| count.parse().unwrap());
+    let failed: Vec<_> = seeds().filter(fails).take(most).collect();
     println!("{tally:?}");
-    if seeds().count() >= 100 {
-        let world::Tally { kills, power_cuts, leg_failures, snapshots, full } = tally;
-        assert!([kills, power_cuts, leg_failures, snapshots, full].iter().all(|count| *count > 0));
-    }
+    assert!(failed.is_empty(), "seeds {failed:?} failed");
+    let has_gaps = format!("{tally:?}").contains(": 0");
+    assert!(!has_gaps || seeds().count() < 100, "some kind of event never happened");
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::device::Bytes;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
     /// Never written, or discarded, under encryption.
@@ -12,61 +14,87 @@ pub enum Value {
 }
 
 impl Value {
-    pub fn bytes(self) -> [u8; 512] {
+    pub fn bytes(self) -> Bytes {
         let word = if let Self::Tag(tag) = self { tag } else { 0 };
         let mut bytes = [0; 512];
         bytes.as_chunks_mut().0.fill(word.to_le_bytes());
         bytes
     }
 
-    fn of(bytes: &[u8; 512]) -> Self {
-        let tag = Self::Tag(u64::from_le_bytes(bytes.as_chunks().0[0]));
-        [Self::Zeros, tag].into_iter().find(|value| value.bytes() == *bytes).unwrap_or(Self::Noise)
+    fn of(bytes: &Bytes) -> Self {
+        match u64::from_le_bytes(bytes.as_chunks().0[0]) {
+            _ if bytes[8..] != bytes[..504] => Self::Noise,
+            0 => Self::Zeros,
+            tag => Self::Tag(tag),
+        }
     }
 }
 
-/// Every value since the last flushed one, each with the time of its acknowledgement, if any.
-/// After a power cut any of them may be read; otherwise the last acknowledged, or a later one.
+/// After a power cut any of its values may be read; otherwise the last acknowledged, or a later one.
 #[derive(Clone)]
-pub struct Model(Vec<Vec<(Value, Option<u64>)>>);
+struct Sector {
+    durable: Value,
+    /// Each with the time of its acknowledgement, if any.
+    since: Vec<(Value, Option<u64>)>,
+    /// Nothing has been written since a power cut, so whatever is read now stays.
+    is_final: bool,
+}
+
+#[derive(Clone)]
+pub struct Model(Vec<Sector>);
 
 impl Model {
-    pub fn new(sectors: usize, initial: Value) -> Self {
-        Self(vec![vec![(initial, Some(0))]; sectors])
+    pub fn new(sectors: usize, durable: Value) -> Self {
+        Self(vec![Sector { durable, since: Vec::new(), is_final: false }; sectors])
     }
 
     pub fn begin_write(&mut self, sector: usize, value: Value) {
-        self.0[sector].push((value, None));
+        self.0[sector].since.push((value, None));
+        self.0[sector].is_final = false;
     }
 
     pub fn acknowledge(&mut self, sectors: Range<usize>, now: u64) {
-        for history in &mut self.0[sectors] {
-            history.last_mut().unwrap().1 = Some(now);
+        for sector in &mut self.0[sectors] {
+            sector.since.last_mut().unwrap().1 = Some(now);
         }
     }
 
     /// A flush that began at `began` has succeeded.
     pub fn flushed(&mut self, sectors: Range<usize>, began: u64) {
-        for history in &mut self.0[sectors] {
-            let covered = history.iter().rposition(|(_, at)| at.is_some_and(|at| at < began));
-            history.drain(..covered.unwrap_or(0));
+        for Sector { durable, since, .. } in &mut self.0[sectors] {
+            if let Some(last) = since.iter().rposition(|(_, at)| at.is_some_and(|at| at < began)) {
+                *durable = since[last].0;
+                since.drain(..=last);
+            }
         }
     }
 
     pub fn lose_power(&mut self) {
-        self.0.iter_mut().flatten().for_each(|(_, acknowledged)| *acknowledged = None);
+        for sector in &mut self.0 {
+            sector.since.iter_mut().for_each(|(_, acknowledged)| *acknowledged = None);
+            sector.is_final = true;
+        }
     }
 
-    /// Checks what was read. With `settle`, every later read has to agree with it.
-    pub fn check(&mut self, sector: usize, bytes: &[u8; 512], settle: bool) {
-        let (history, seen) = (&mut self.0[sector], Value::of(bytes));
-        let allowed = &history[history.iter().rposition(|(_, at)| at.is_some()).unwrap_or(0)..];
+    /// Nothing is written from now on.
+    pub fn freeze(&mut self) {
+        self.0.iter_mut().for_each(|sector| sector.is_final = true);
+    }
+
+    /// Checks what was read. `steady` says that no leg can fail, and take its version along.
+    pub fn check(&mut self, index: usize, bytes: &Bytes, steady: bool) {
+        let (sector, seen) = (&mut self.0[index], Value::of(bytes));
+        let acknowledged = sector.since.iter().rposition(|(_, at)| at.is_some());
+        let later = sector.since[acknowledged.unwrap_or(0)..].iter().map(|(value, _)| *value);
+        let allowed = acknowledged.is_none().then_some(sector.durable).into_iter().chain(later);
         assert!(
-            allowed.iter().any(|(value, _)| [seen, Value::Noise].contains(value)),
-            "sector {sector} reads as {seen:x?}, but may only be one of {allowed:x?}"
+            allowed.clone().any(|value| value == seen || value == Value::Noise),
+            "sector {index} reads as {seen:x?}, but may only be one of {:x?}",
+            allowed.collect::<Vec<_>>()
         );
-        if settle {
-            *history = vec![(seen, Some(0))];
+        if steady && sector.is_final {
+            sector.durable = seen;
+            sector.since.clear();
         }
     }
 }

@@ -12,6 +12,7 @@ use vblk_router::{Attachment, Edge, Event, POOL_BYTES, Router};
 use zeroize::Zeroizing;
 
 use crate::device::{Device, Devices};
+use crate::snapshots::VOLUMES;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -35,12 +36,16 @@ pub struct Node {
     pub kind: Kind,
     pub on: Vec<usize>,
     pub exports: Vec<String>,
-    pub health: Health,
+    health: Health,
     settings: Value,
     phase: Phase,
-    geometry: Vec<Result<Geometry, String>>,
-    runner: Option<Runner>,
-    keep: Slice,
+    pub geometry: Vec<Result<Geometry, String>>, runner: Option<Runner>,
+ /// Its process has been stopped, and takes no turn.
+ frozen: bool,
+ 
+ keep: Slice,
+ /// Used again by each process, to spare the page faults.
+ ring: Slice, own: Slice, pools: [Slice; 2],
 }
 
 pub struct Stack {
@@ -50,17 +55,24 @@ pub struct Stack {
     pub now: Duration,
     /// The answers to commands.
     pub replies: Vec<Result<Value, String>>,
+ /// The nodes that the watchdog has had killed.
+ pub hung: Vec<usize>,
+ /// A request has been failed as poison.
+ poisoned: bool, lease_capacity: usize,
 }
 
-fn memory(len: usize) -> Slice {
+pub fn memory(len: usize) -> Slice {
     Slice::anonymous(len).unwrap()
 }
 
 impl Stack {
-    pub fn new() -> Self {
-        Self {
+    pub fn new(rng: &mut Rng) -> Self {
+ let mut devices = Devices::default();
+ (devices.immediate, devices.rng) = (rng.u8(..5) == 0, rng.fork());
+ devices.stragglers = [0, 8, 40][rng.usize(..3)];
+ Self { hung: Vec::new(), poisoned: false, lease_capacity: [0, 1, 4, 1000, 1000, 1000][rng.usize(..6)],
             nodes: Vec::new(),
-            router: Router::new(Devices::default()),
+            router: Router::new(devices),
             boot: 1,
             now: Duration::ZERO,
             replies: Vec::new(),
@@ -73,7 +85,7 @@ impl Stack {
         let (mut exports, mut on) = (vec![String::new()], Vec::new());
         let settings = match kind {
             Kind::File(_) => {
-                self.router.files.all.push(Device::default());
+                self.router.files.all.push(Device::new(size));
                 Value::Null
             }
             Kind::Crypt => {
@@ -83,11 +95,11 @@ impl Stack {
             Kind::Snap => {
                 on.push(self.build(
                     &layers[1..],
-                    if tight { 1 << 20 } else { 6 * size },
+                    if tight { 1 << 20 } else { 24 * size },
                     false,
                     rng,
                 ));
-                exports = vec!["one".into(), "two".into()];
+                exports = VOLUMES.map(String::from).into();
                 let (cluster_size, log_blocks) = (4096 << rng.u32(..3), rng.u64(1..40));
                 let volumes = json!({"one": size, "two": size});
                 json!({"volumes": volumes, "cluster_size": cluster_size, "log_blocks": log_blocks, "fail_when_full": rng.bool()})
@@ -109,28 +121,24 @@ impl Stack {
             settings,
             phase,
             geometry: Vec::new(),
-            runner: None,
-            keep,
-        });
+            runner: None, frozen: false,  keep, ring: memory(CHANNEL_BYTES), own: memory(OWN_BYTES), pools: [(); 2].map(|()| memory(POOL_BYTES)) });
         self.nodes.len() - 1
     }
 
     /// Kills every process. What the devices hold is untouched.
     pub fn start_over(&mut self, rng: &mut Rng) {
         let mut devices = std::mem::take(&mut self.router.files);
-        devices.fence(rng);
+        devices.fence();
         self.router = Router::new(devices);
-        self.replies.clear();
+        self.replies.clear(); self.router.lease_capacity = self.lease_capacity;
         let mut files = 0..;
         for (index, node) in self.nodes.iter_mut().enumerate() {
-            (node.phase, node.runner, node.keep, node.geometry) =
-                (Phase::Waiting, None, memory(KEEP_BYTES), Vec::new());
+            (node.phase, node.runner, node.geometry) = (Phase::Waiting, None, Vec::new()); node.keep.zero();
             if let Kind::File(size) = node.kind {
                 self.router.add_file(
                     index,
                     files.next().unwrap(),
-                    if rng.bool() { 512 } else { 1 },
-                    memory(POOL_BYTES),
+                    if rng.bool() { 512 } else { 1 }, node.pools[0].clone(),
                 );
                 let geometry = Geometry {
                     size,
@@ -149,9 +157,16 @@ impl Stack {
         self.nodes[node].phase == Phase::Up
     }
 
-    pub fn has_opened(&self) -> bool {
-        self.nodes.iter().all(|node| !node.geometry.is_empty())
+    pub fn is_settled(&self) -> bool {
+        self.nodes.iter().all(|node| matches!(node.phase, Phase::Up | Phase::Failed | Phase::Stopped))
     }
+
+    /// Whether a node has opened its first `count` exports.
+    pub fn serves(&self, node: usize, count: usize) -> bool {
+        self.is_up(node) && self.nodes[node].geometry[..count].iter().all(Result::is_ok)
+    }
+
+    pub fn is_healthy(&self, node: usize) -> bool { self.is_up(node) && self.nodes[node].health == Health::Ok }
 
     pub fn edge(&self, node: usize, export: usize) -> Edge {
         let Geometry { size, block_size, read_only, .. } =
@@ -159,13 +174,38 @@ impl Stack {
         Edge { node, export: export.try_into().unwrap(), size, block_size, writable: !read_only }
     }
 
-    pub fn kill(&mut self, node: usize) -> bool {
+    pub fn kill(&mut self, node: usize, crashed: bool) -> bool {
         let killed = self.nodes[node].runner.take().is_some();
         if killed {
             self.nodes[node].phase = Phase::Fencing;
-            self.router.detach(node, false);
+            self.router.detach(node, crashed);
         }
         killed
+    }
+
+    pub fn has_poison(&mut self) -> bool {
+ std::mem::take(&mut self.poisoned) || self.router.events.iter().any(|it| matches!(it, Event::Poison { .. })) }
+
+pub fn freeze(&mut self, node: usize) {
+        self.nodes[node].frozen = true;
+    }
+
+    /// The watchdog's. A process that runs gets to answer first, as a tick is long.
+    pub fn tick(&mut self) {
+        let frozen: Vec<_> = (0..self.nodes.len()).filter(|it| self.nodes[*it].frozen).collect();
+        for node in self.nodes.iter_mut().filter(|node| !node.frozen) {
+            node.runner.iter_mut().for_each(|runner| _ = runner.publish());
+        }
+        self.router.tick(&frozen, |_| ());
+        self.router_turn();
+    }
+
+    pub fn device_turn(&mut self) -> bool {
+        let was_busy = self.router.files.is_busy();
+        if let Some((token, result)) = self.router.files.finish_one() {
+            self.router.file_finished(token, result);
+        }
+        was_busy
     }
 
     pub fn order(&mut self, node: usize, order: Order) {
@@ -181,10 +221,16 @@ impl Stack {
         self.router.publish(|_| ());
         let events = std::mem::take(&mut self.router.events);
         for event in &events {
-            match *event {
+            log::info!("{event:?}"); match *event {
                 Event::Fenced { node } if self.nodes[node].phase == Phase::Fencing => {
                     self.nodes[node].phase = Phase::Waiting
                 }
+                Event::Hung { node } => {
+                    assert!(self.nodes[node].frozen);
+                    (self.nodes[node].phase, self.nodes[node].runner) = (Phase::Fencing, None);
+                    self.hung.push(node);
+                }
+                Event::Poison { .. } => self.poisoned = true,
                 Event::Failed { node, .. } => self.nodes[node].phase = Phase::Failed,
                 Event::Fenced { .. } | Event::Full { .. } => {}
                 _ => panic!("{event:?}"),
@@ -200,8 +246,7 @@ impl Stack {
             self.start(index);
         }
         let node = &mut self.nodes[index];
-        let Some(runner) = &mut node.runner else { return false };
-        let worked = runner.turn(self.now).unwrap();
+        let Some(runner) = node.runner.as_mut().filter(|_| !node.frozen) else { return false }; let worked = runner.turn(self.now).unwrap(); 
         let _ = runner.publish();
         for report in runner.take_reports() {
             match report {
@@ -209,10 +254,10 @@ impl Stack {
                     (node.phase, node.geometry) = (Phase::Up, offer.exports);
                     self.router.serve(index, offer.boundary);
                 }
-                Report::Health(health, _) => node.health = health,
+                Report::Health(health, detail) => { log::info!("node {index} is {health}: {detail}"); node.health = health; }
                 Report::Reply { result, .. } => self.replies.push(result),
                 Report::Stopped(_) => (node.phase, node.runner) = (Phase::Stopped, None),
-                Report::Refused(_) if may_fail => {
+                Report::Refused(why) if may_fail => { log::info!("node {index} has failed: {why}");
                     (node.phase, node.runner) = (Phase::Failed, None);
                     self.router.detach(index, false);
                     self.router.fail(index);
@@ -246,14 +291,14 @@ impl Stack {
             boot: self.boot,
             transforms: node.kind == Kind::Crypt,
         };
-        let (ring, own, lower) = (memory(CHANNEL_BYTES), memory(OWN_BYTES), memory(POOL_BYTES));
-        let upper = start.transforms.then(|| memory(POOL_BYTES));
+        let (ring, own, [lower, upper]) = (node.ring.clone(), node.own.clone(), node.pools.clone());
+ let upper = start.transforms.then_some(upper); ring.zero();
         let environment = Environment {
             ring: ring.clone(),
             own: own.clone(),
             pools: upper.clone().map(|upper| (upper, lower.clone())),
             keep: node.keep.clone(),
-            secret: Some(Zeroizing::new((0..64).collect())),
+            secret: Some(Zeroizing::new((0..).skip(index).take(64).collect())),
             random: fastrand::fill,
         };
         let attachment =
@@ -264,8 +309,9 @@ impl Stack {
             Kind::Snap => Runner::new::<vblk_snap::Snap>(start, environment),
             _ => Runner::new::<vblk_mirror::Mirror>(start, environment),
         };
-        let node = &mut self.nodes[index];
+        log::info!("node {index} starts");
+let node = &mut self.nodes[index];
         (node.phase, node.health, node.runner) =
-            (Phase::Starting, Health::Ok, Some(runner.unwrap()));
+            (Phase::Starting, Health::Ok, Some(runner.unwrap())); node.frozen = false;
     }
 }

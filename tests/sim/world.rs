@@ -1,74 +1,78 @@
 //! One run: a guest's requests and a seed's faults, interleaved at random.
+//!
+//! Each seed also draws how often each thing happens, so that rare states are common in some runs.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use serde_json::json;
-use vblk_function::Health;
 use vblk_function::control::Order;
-use vblk_os::Slice;
-use vblk_ring::{Op, Status};
-use vblk_router::{Client, Completion, Submission};
 use vblk_snap::Listing;
 
-use crate::device::{SECTOR, gather};
+use crate::device::SECTOR;
+use crate::guest::{Guest, HOT};
 use crate::model::{Model, Value};
-use crate::stack::{Kind, Node, Stack};
+use crate::snapshots::Snapshots;
+use crate::stack::{Kind, Stack};
 
 /// Enough for a map of two levels with the smallest clusters.
-const SECTORS: usize = 4608;
-const SIZE: u64 = SECTORS as u64 * SECTOR;
+pub const SECTORS: usize = 4608;
+const ROUNDS: usize = 24;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
+    /// Of one function; of the router and all functions; and of the machine.
     pub kills: u64,
+    pub router_kills: u64,
     pub power_cuts: u64,
-    pub leg_failures: u64,
+    /// How many of those three met a node that was still starting.
+    pub in_recovery: u64,
+    pub hangs: u64,
+    pub device_faults: u64,
+    pub guest_errors: u64,
     pub snapshots: u64,
+    pub deletes: u64,
     pub full: u64,
 }
 
-struct Request {
-    disk: usize,
-    op: Op,
-    sectors: Range<usize>,
-    data: Vec<Slice>,
-    began: u64,
-    write_through: bool,
-    settle: bool,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Faults {
+    None,
+    /// Of this device, whose mirror must hide them.
+    OneLeg(usize),
+    /// Of any device. A guest may get errors, but no wrong data, and a reboot ends them.
+    Any,
 }
 
 pub struct World {
-    rng: Rng,
-    stack: Stack,
-    top: usize,
-    /// One for each export of the top node: its volumes, then its snapshots.
-    models: Vec<Model>,
-    volumes: usize,
-    /// The snapshots that were taken since the stack last started.
-    taken: Vec<(String, Model)>,
-    /// The snapshot that is being taken, of the first disk.
-    taking: Option<(String, Model)>,
+    pub rng: Rng,
+    pub stack: Stack,
+    pub top: usize,
+    /// One for each volume of the top node.
+    pub models: Vec<Model>,
+    pub unwritten: Value,
+    pub guest: Guest,
     /// The pool of which snapshots are taken.
-    pool: Option<usize>,
-    snapshots_left: u8,
-    guest_flushes: bool,
-    encrypted: bool,
+    pub pool: Option<usize>,
+    pub snapshots: Snapshots,
+    pub listing: Option<Listing>,
     /// The pool is too small for its volumes.
-    tight: bool,
+    pub tight: bool,
     /// Devices may run out of space for a while.
-    crowded: bool,
-    /// The one device that may fail, so that the others always have the data.
-    victim: Option<usize>,
-    requests: BTreeMap<u64, Request>,
-    clock: u64,
-    tally: Tally,
+    pub crowded: bool,
+    pub faults: Faults,
+    /// A device has had a fault since the last boot.
+    wounded: bool,
+    /// Something has happened since the last boot that no mirror need hide.
+    pub excused: bool,
+    /// In 4,000 steps: how many kills, and how many jumps in time.
+    kills: u32,
+    waits: u32,
+    pub clock: u64,
+    pub tally: Tally,
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, tally: Tally) -> Self {
         fastrand::seed(seed);
         let mut rng = Rng::with_seed(seed);
         let mut layers = vec![Kind::Crypt, Kind::Snap, Kind::Mirror];
@@ -76,117 +80,201 @@ impl World {
         layers.truncate(rng.usize(1..=4));
         let first_of = |kinds: [Kind; 2]| layers.iter().copied().find(|kind| kinds.contains(kind));
         let one_pool = first_of([Kind::Snap, Kind::Mirror]) == Some(Kind::Snap);
+        let encrypted = first_of([Kind::Snap, Kind::Crypt]) == Some(Kind::Crypt);
+        let unwritten = if encrypted { Value::Noise } else { Value::Zeros };
         let tight = one_pool && rng.u8(..4) == 0;
-        let mut stack = Stack::new();
-        let top = stack.build(&layers, SIZE, tight, &mut rng);
-        stack.router.files.immediate = rng.u8(..4) == 0;
-        let initial = if first_of([Kind::Snap, Kind::Crypt]) == Some(Kind::Crypt) {
-            Value::Noise
-        } else {
-            Value::Zeros
-        };
-        let volumes = stack.nodes[top].exports.len();
+        let mut stack = Stack::new(&mut rng);
+        let top = stack.build(&layers, SECTORS as u64 * SECTOR, tight, &mut rng);
         let devices = stack.router.files.all.len();
+        let mut guest = Guest::default();
+        guest.strays = [0, 0, 2, 20][rng.usize(..4)];
         Self {
             top,
-            models: vec![Model::new(SECTORS, initial); volumes],
-            volumes,
-            taken: Vec::new(),
-            taking: None,
+            models: vec![Model::new(SECTORS, unwritten); stack.nodes[top].exports.len()],
+            unwritten,
+            guest,
             pool: stack.nodes.iter().position(|node| node.kind == Kind::Snap).filter(|_| one_pool),
-            snapshots_left: 3,
-            guest_flushes: true,
-            encrypted: initial == Value::Noise,
+            snapshots: Snapshots::default(),
+            listing: None,
             tight,
             crowded: rng.u8(..4) == 0,
-            victim: (devices > 1 && rng.bool()).then(|| rng.usize(..devices)),
-            requests: BTreeMap::new(),
+            faults: match rng.u8(..3) {
+                0 => Faults::Any,
+                1 if devices > 1 => Faults::OneLeg(rng.usize(..devices)),
+                _ => Faults::None,
+            },
+            wounded: false,
+            excused: false,
+            kills: [2, 10, 50, 150][rng.usize(..4)],
+            waits: [2, 20, 100][rng.usize(..3)],
             clock: 1,
-            tally: Tally::default(),
+            tally,
             stack,
             rng,
         }
     }
 
-    pub fn run(mut self, tally: Tally) -> Tally {
-        self.tally = tally;
-        self.boot(true);
-        for _ in 0..6 {
-            let depth = 1 << self.rng.u32(..6);
-            self.guest_flushes = self.rng.u8(..3) > 0;
-            // The moments at which order matters most are those while a flush is under way.
-            let (steps, more) = (self.rng.u32(..6000), self.rng.u32(..2) * 2000);
-            for step in 0..steps + more {
-                if step > steps && self.stack.router.files.is_flushing() && self.rng.u8(..8) == 0 {
-                    break;
-                }
-                self.disturb(depth);
-                self.step();
-            }
+    pub fn run(mut self) -> Tally {
+        let shape: Vec<_> = self.stack.nodes.iter().map(|node| (node.kind, &node.on)).collect();
+ log::info!("{shape:?}, faults {:?}, tight {}, crowded {}", self.faults, self.tight, self.crowded);
+self.boot(true);
+        for _ in 0..ROUNDS {
+            self.work();
             self.stack.router.files.all.iter_mut().for_each(|device| device.full = false);
-            if self.rng.u8(..6) == 0 {
+            if self.rng.u8(..8) == 0 {
                 self.shut_down();
             }
             let power_cut = self.rng.u8(..3) > 0;
             self.boot(power_cut);
-            if self.rng.bool() {
-                self.compare_legs();
+            if self.rng.u8(..4) > 0 {
+                self.read_back(&HOT);
+            }
+            if self.rng.u8(..8) == 0 && !self.wounded {
+                self.compare_legs(false);
             }
         }
+        for serves_snapshots in [true, false] {
+            self.crash(true);
+            self.choose_exports(u8::from(serves_snapshots).into());
+            self.run_until(|world| world.stack.is_settled());
+            match serves_snapshots {
+                true => self.read_back(std::slice::from_ref(&(0..SECTORS))),
+                false => self.check_for_leaks(),
+            }
+        }
+        self.read_back(&HOT);
         self.scribble();
-        self.compare_legs();
-        self.check_for_leaks();
+        self.compare_legs(self.guest.strays > 0);
         self.tally
     }
 
-    fn is_wounded(&self) -> bool {
-        self.stack.router.files.all.iter().any(|device| device.dead)
+    pub fn is_wounded(&self) -> bool {
+        self.wounded
     }
 
-    /// Ends everything and starts again, perhaps with more crashes on the way. Then reads it all.
-    fn boot(&mut self, mut power_cut: bool) {
-        // Only a reboot tells a pool that its device has lost its cache.
-        power_cut |= self.is_wounded();
-        self.requests.clear();
-        self.taking = None;
-        for (name, model) in self.taken.drain(..).filter(|_| self.pool == Some(self.top)) {
-            self.stack.nodes[self.top].exports.push(name);
-            self.models.push(model);
-        }
-        let mut settle = false;
-        loop {
-            self.stack.start_over(&mut self.rng);
-            if power_cut {
-                for device in &mut self.stack.router.files.all {
-                    device.lose_power(&mut self.rng);
-                    device.dead = false;
-                }
-                self.models[..self.volumes].iter_mut().for_each(Model::lose_power);
-                self.stack.boot += 1;
-                self.tally.power_cuts += 1;
-                // A leg that dies before it is in sync takes its version of a torn write along.
-                settle = self.victim.is_none();
-            }
-            if self.rng.u8(..3) > 0 {
+    fn work(&mut self) {
+        let depth = 1 << self.rng.u32(..6);
+        self.guest.flushes = self.rng.u8(..3) > 0;
+        let longest = [300, 1000, 4000][self.rng.usize(..3)];
+        // The moments at which order matters most are those while a flush is under way.
+        let (steps, more) = (self.rng.u32(..longest), self.rng.u32(..2) * 1000);
+        // A region's bit is cleared only when the guest leaves it alone.
+        let idle_from = if self.rng.u8(..4) == 0 { steps / 2 } else { u32::MAX };
+        for step in 0..steps + more {
+            if step > steps && self.stack.router.files.is_flushing() && self.rng.u8(..8) == 0 {
                 break;
             }
-            (0..self.rng.u32(..400)).for_each(|_| self.step());
+            self.disturb();
+            if self.guest.requests.len() < depth && step < idle_from && self.rng.u8(..3) == 0 {
+                self.submit_random();
+            }
+            self.step();
+        }
+    }
+
+    fn disturb(&mut self) {
+        if self.rng.u32(..4000) < self.kills {
+            self.kill_a_function();
+        }
+        if self.rng.u32(..4000) < self.waits {
+            self.stack.now += Duration::from_secs(3);
+        }
+        match self.rng.u32(..2000) {
+            0..2 => self.wound_a_device(),
+            2..14 => self.take_or_delete_a_snapshot(),
+            14..17 if self.crowded => {
+                let device = self.rng.choice(&mut self.stack.router.files.all).unwrap();
+                device.full = !device.full;
+            }
+            17 => self.stack.freeze(self.rng.usize(..self.stack.nodes.len())),
+            18..26 => self.stack.router.abandon_stalled(|_| self.rng.bool()),
+            26..66 => self.stack.tick(),
+            _ => {}
+        }
+    }
+
+    fn kill_a_function(&mut self) {
+        let node = self.rng.usize(..self.stack.nodes.len());
+        // Enough crashes get an innocent request failed.
+        let (was_up, crashed) = (self.stack.is_up(node), self.faults == Faults::Any);
+        if self.stack.kill(node, crashed) {
+            self.tally.kills += 1;
+            self.tally.in_recovery += u64::from(!was_up);
+            if self.pool == Some(node) {
+                self.snapshots.end_command(false);
+            }
+        }
+    }
+
+    fn wound_a_device(&mut self) {
+        let devices = &mut self.stack.router.files.all;
+        let device = match self.faults {
+            Faults::None => return,
+            Faults::OneLeg(device) => &mut devices[device],
+            Faults::Any => self.rng.choice(devices).unwrap(),
+        };
+        match self.rng.u8(..3) {
+            0 => device.dead = true,
+            1 => device.flush_fails = true,
+            _ => device.errors = self.rng.u8(1..4),
+        }
+        log::info!("a device is wounded"); self.tally.device_faults += 1;
+        self.wounded = true;
+        self.excused |= self.faults == Faults::Any;
+    }
+
+    /// Ends every process, and perhaps the machine.
+    fn crash(&mut self, mut power_cut: bool) {
+        // Only a reboot tells a pool that its device has lost its cache.
+        power_cut |= self.wounded || self.excused;
+        log::info!("crash, with power cut: {power_cut}"); self.tally.in_recovery += u64::from(!self.stack.is_settled());
+        *(if power_cut { &mut self.tally.power_cuts } else { &mut self.tally.router_kills }) += 1;
+        self.snapshots.end_command(false);
+        self.stack.start_over(&mut self.rng);
+        if power_cut {
+            for device in &mut self.stack.router.files.all {
+                device.lose_cache(&mut self.rng);
+                (device.dead, device.flush_fails, device.errors) = (false, false, 0);
+            }
+            self.guest.forget_requests();
+            self.models.iter_mut().for_each(Model::lose_power);
+            self.stack.boot += 1;
+            (self.wounded, self.excused) = (false, false);
+        }
+    }
+
+    /// Crashes and starts again, perhaps with more crashes and faults on the way.
+    fn boot(&mut self, mut power_cut: bool) {
+        loop {
+            self.crash(power_cut);
+            self.choose_exports(0.5);
+            if self.faults == Faults::Any && self.rng.u8(..4) == 0 {
+                self.wound_a_device();
+            }
+            let longest = [0, 0, 50, 400][self.rng.usize(..4)];
+            for _ in 0..self.rng.u32(..=longest) {
+                if self.rng.u32(..4000) < self.kills {
+                    self.kill_a_function();
+                }
+                self.step();
+            }
+            if longest == 0 || self.rng.u8(..4) == 0 {
+                self.run_until(|world| world.stack.is_settled());
+                if self.stack.serves(self.top, self.models.len()) {
+                    break;
+                }
+                assert!(self.excused, "a volume has vanished");
+            }
             power_cut = self.rng.bool();
         }
-        self.run_until(|world| world.stack.has_opened());
-        for disk in 0..self.models.len() {
-            self.submit(
-                disk,
-                Op::Read,
-                0..SECTORS,
-                settle || (disk >= self.volumes && self.victim.is_none()),
-            );
+        // As a VMM does, from its inflight region.
+        for token in self.guest.requests.keys().copied().collect::<Vec<_>>() {
+            self.send(token);
         }
-        self.run_until(|world| world.requests.is_empty());
     }
 
     fn shut_down(&mut self) {
-        self.run_until(|world| world.requests.is_empty() && world.taking.is_none());
+        self.run_until(|world| world.guest.requests.is_empty() && world.snapshots.is_idle());
         for node in (0..self.stack.nodes.len()).rev() {
             if self.stack.is_up(node) && !self.stack.nodes[node].on.is_empty() {
                 self.stack.order(node, Order::Stop);
@@ -196,227 +284,70 @@ impl World {
     }
 
     /// One part of the system gets a turn.
-    fn step(&mut self) {
-        let part = self.rng.usize(..self.stack.nodes.len() + 3);
+    pub fn step(&mut self) {
+        let part = self.rng.usize(..self.stack.nodes.len() + 2);
         self.turn(part);
     }
 
     fn turn(&mut self, part: usize) -> bool {
         self.clock += 1;
-        let worked = match part.checked_sub(self.stack.nodes.len()) {
-            None => self.stack.node_turn(part, self.is_wounded() && part != self.top),
-            Some(0) => {
-                let finished = self.stack.router.files.finish_one(&mut self.rng);
-                finished
-                    .map(|(token, result)| self.stack.router.file_finished(token, result))
-                    .is_some()
-            }
-            Some(_) => self.stack.router_turn(),
+        let may_fail = self.excused || (self.wounded && part != self.top);
+        let worked = match self.stack.nodes.get(part).map(|node| node.kind) {
+            Some(Kind::File(_)) => self.stack.device_turn(),
+            Some(_) => self.stack.node_turn(part, may_fail),
+            None => self.stack.router_turn(),
         };
-        for completion in std::mem::take(&mut self.stack.router.completions) {
-            self.complete(&completion);
+        for node in std::mem::take(&mut self.stack.hung) {
+            self.tally.hangs += 1;
+            if self.pool == Some(node) {
+                self.snapshots.end_command(false);
+            }
+        }
+        self.excused |= self.stack.has_poison();
+        while let Some(completion) = self.stack.router.completions.pop() {
+            self.complete(completion);
         }
         if let Some(reply) = self.stack.replies.pop() {
-            assert!(reply.is_ok() || self.tight, "{reply:?}");
-            self.tally.snapshots += u64::from(reply.is_ok());
-            self.taken.extend(self.taking.take().filter(|_| reply.is_ok()));
+            self.hear_reply(reply);
         }
         worked
     }
 
-    fn run_until(&mut self, done: impl Fn(&Self) -> bool) {
+    /// Lets all parts work for a moment. Returns false if none had anything to do.
+    fn advance(&mut self) -> bool {
+        (0..8).for_each(|_| self.step());
+        let parts = self.stack.nodes.len() + 1;
+        let worked = (0..3 * parts).any(|part| self.turn(part % parts));
+        self.stack.router.abandon_stalled(|_| true);
+        worked || !self.stack.router.completions.is_empty()
+    }
+
+    fn wait(&mut self, waits: &mut u32) {
+        self.stack.tick();
+        self.stack.now = self.stack.deadline().unwrap_or(self.stack.now);
+        *waits += 1;
+        assert!(*waits < 200, "the stack hangs");
+    }
+
+    pub fn run_until(&mut self, done: impl Fn(&Self) -> bool) {
         let mut waits = 0;
         while !done(self) {
-            (0..8).for_each(|_| self.step());
-            let parts = self.stack.nodes.len() + 2;
-            let mut worked = (0..3 * parts).any(|part| self.turn(part % parts));
-            self.stack.router.abandon_stalled(|_| true);
-            worked |= !self.stack.router.completions.is_empty();
-            if !worked && !done(self) {
-                self.stack.now = self.stack.deadline().expect("the stack hangs");
-                waits += 1;
-                assert!(waits < 100, "the stack makes no progress");
+            if !self.advance() && !done(self) {
+                self.wait(&mut waits);
             }
         }
     }
 
-    fn disturb(&mut self, depth: usize) {
-        match self.rng.u32(..3000) {
-            0..4 => {
-                let node = self.rng.usize(..self.stack.nodes.len());
-                self.tally.kills += u64::from(self.stack.kill(node));
-                self.taking.take_if(|_| self.pool == Some(node));
+    /// Runs until nothing goes on, in the background either.
+    pub fn rest(&mut self) {
+        self.drain();
+        let mut waits = 0;
+        loop {
+            while self.advance() {}
+            if self.stack.deadline().is_none() {
+                return;
             }
-            4 if !self.is_wounded() => {
-                if let Some(victim) = self.victim {
-                    self.stack.router.files.all[victim].dead = true;
-                    self.tally.leg_failures += 1;
-                }
-            }
-            5 if self.taking.is_none() && self.snapshots_left > 0 => {
-                if let Some(pool) = self.pool.filter(|pool| self.stack.is_up(*pool)) {
-                    let name = format!("one@at{}", self.clock);
-                    let params = json!({"snapshots": [name], "time": 0});
-                    self.stack
-                        .order(pool, Order::Command { id: 0, method: "create".into(), params });
-                    self.snapshots_left -= 1;
-                    self.taking = Some((name, self.models[0].clone()));
-                }
-            }
-            6..16 => self.stack.now += Duration::from_secs(3),
-            16..20 if self.crowded => {
-                let device = self.rng.choice(&mut self.stack.router.files.all).unwrap();
-                device.full = !device.full;
-            }
-            20..30 => self.stack.router.abandon_stalled(|_| self.rng.bool()),
-            2000.. if self.requests.len() < depth => self.submit_random(),
-            _ => {}
-        }
-    }
-
-    fn submit_random(&mut self) {
-        use Op::*;
-        let ops = [
-            Write, Write, Write, Write, Write, Read, Read, Read, Flush, Zero, Unmap, Discard, Holes,
-        ];
-        let (disk, op) = (self.rng.usize(..self.volumes), self.rng.choice(ops).unwrap());
-        // Mostly near the start and near the second leaf of a map, so that requests meet.
-        let near = [0, 3900, self.rng.usize(..SECTORS)][self.rng.usize(..3)];
-        let start = (near + self.rng.usize(..300)).min(SECTORS - 1);
-        let longest = [1, 8, 8, 40, 40, 40, 400][self.rng.usize(..7)];
-        let sectors = if op == Flush {
-            0..0
-        } else {
-            start..SECTORS.min(start + self.rng.usize(1..=longest))
-        };
-        let meets = |other: &Request| {
-            other.disk == disk
-                && other.sectors.start < sectors.end
-                && sectors.start < other.sectors.end
-        };
-        if !self.requests.values().any(meets) && (op != Flush || self.guest_flushes) {
-            self.submit(disk, op, sectors, false);
-        }
-    }
-
-    fn submit(&mut self, disk: usize, op: Op, sectors: Range<usize>, settle: bool) {
-        self.clock += 1;
-        let (len, mut data) = (sectors.len() * 512, Vec::new());
-        if op.has_data() {
-            // Misaligned, and split inside a sector.
-            let (buffer, cut) = (Slice::anonymous(len + 4096).unwrap(), self.rng.usize(..=len));
-            let skew = self.rng.usize(..2) * 8;
-            data = if self.rng.bool() {
-                vec![buffer.slice(skew, len)]
-            } else {
-                vec![buffer.slice(skew, cut), buffer.slice(skew + cut, len - cut)]
-            };
-            for (position, sector) in sectors.clone().enumerate() {
-                buffer.write(skew + position * 512, &self.value(Op::Write, sector).bytes());
-            }
-        }
-        for sector in sectors.clone().filter(|_| op.writes()) {
-            let value = self.value(op, sector);
-            self.models[disk].begin_write(sector, value);
-            if let Some((_, model)) = self.taking.as_mut().filter(|_| disk == 0) {
-                model.begin_write(sector, value);
-            }
-        }
-        let write_through = self.guest_flushes && self.rng.u8(..16) == 0;
-        let (client, offset) = (Client { id: 0, token: self.clock }, sectors.start as u64 * SECTOR);
-        let submission =
-            Submission { client, op, offset, len: len as u64, write_through, volatile: true };
-        let edge = self.stack.edge(self.top, disk);
-        self.stack.router.submit(&edge, submission, &mut data.clone());
-        self.requests.insert(
-            self.clock,
-            Request { disk, op, sectors, data, began: self.clock, write_through, settle },
-        );
-    }
-
-    fn value(&self, op: Op, sector: usize) -> Value {
-        match op {
-            Op::Write => Value::Tag(self.clock << 16 | sector as u64),
-            Op::Discard if self.encrypted => Value::Noise,
-            _ => Value::Zeros,
-        }
-    }
-
-    fn complete(&mut self, completion: &Completion) {
-        let Request { disk, op, sectors, data, began, write_through, settle } =
-            self.requests.remove(&completion.client.token).expect("one completion a request");
-        if completion.status == Status::NoSpace && (self.tight || self.crowded) && op.writes() {
-            self.tally.full += 1;
-            return;
-        }
-        assert_eq!(completion.status, Status::Ok, "{op:?} of {sectors:?}");
-        let model = &mut self.models[disk];
-        match op {
-            Op::Read => {
-                sectors
-                    .zip(gather(&data).as_chunks().0)
-                    .for_each(|(sector, bytes)| model.check(sector, bytes, settle));
-            }
-            Op::Holes => {
-                for hole in
-                    completion.holes.iter().flat_map(|hole| hole.start / SECTOR..hole.end / SECTOR)
-                {
-                    model.check(hole.try_into().unwrap(), &[0; 512], false);
-                }
-            }
-            Op::Flush => model.flushed(0..SECTORS, began),
-            // It may or may not have taken effect.
-            Op::Discard => {}
-            _ => {
-                model.acknowledge(sectors.clone(), self.clock);
-                if write_through {
-                    model.flushed(sectors, u64::MAX);
-                }
-            }
-        }
-    }
-
-    /// Overlapping writes whose buffers change in flight. Only the legs' agreement is promised.
-    fn scribble(&mut self) {
-        for first in 0..16 {
-            self.submit(0, Op::Write, first..first + 20, false);
-        }
-        for _ in 0..500 {
-            for slice in self.requests.values().flat_map(|request| &request.data) {
-                slice.write(0, &self.clock.to_le_bytes()[..slice.len().min(8)]);
-            }
-            self.step();
-        }
-        self.run_until(|world| world.requests.is_empty());
-    }
-
-    fn check_for_leaks(&mut self) {
-        let Some(pool) = self.pool else { return };
-        self.stack
-            .order(pool, Order::Command { id: 0, method: "list".into(), params: json!(null) });
-        self.stack.node_turn(pool, false);
-        let listing: Listing =
-            serde_json::from_value(self.stack.replies.remove(0).unwrap()).unwrap();
-        // A map has at most three nodes here, and the directory one.
-        let most: u64 = listing.volumes.iter().map(|it| it.mapped + 3 * listing.cluster_size).sum();
-        assert!(listing.used <= most + listing.cluster_size, "{listing:?}");
-    }
-
-    fn compare_legs(&mut self) {
-        self.run_until(|world| {
-            world.stack.nodes.iter().all(|it| it.kind != Kind::Mirror || it.health == Health::Ok)
-        });
-        let devices = &self.stack.router.files.all;
-        let on_files = |node: &&Node| node.kind == Kind::Mirror && node.on[0] == 0;
-        if let (Some(_), Kind::File(size)) =
-            (self.stack.nodes.iter().find(on_files), self.stack.nodes[0].kind)
-        {
-            for sector in (1 << 20) / SECTOR..size / SECTOR {
-                assert!(
-                    devices.iter().all(|leg| leg.read(sector) == devices[0].read(sector)),
-                    "legs differ at {sector}"
-                );
-            }
+            self.wait(&mut waits);
         }
     }
 }

@@ -89,9 +89,9 @@ pub async fn read_header(
     known: u16,
 ) -> anyhow::Result<Option<(Block, u8)>> {
     let mut copies = [Block::new_zeroed(), Block::new_zeroed()];
-    let mut failure = Status::Ok;
-    for (copy, offset) in copies.iter_mut().zip([0, BLOCK_BYTES]) {
-        failure = failure.and(cx.read(child, offset, copy.as_mut_bytes()).await.into());
+    let mut reads = [Ok(()); 2];
+    for ((copy, read), offset) in copies.iter_mut().zip(&mut reads).zip([0, BLOCK_BYTES]) {
+        *read = cx.read(child, offset, copy.as_mut_bytes()).await;
     }
     // A store is never used while its marker stands, so that the marker always means "blank".
     if is_marker(copies[0].as_bytes()) {
@@ -107,9 +107,16 @@ pub async fn read_header(
         }
         // Leaves room to count on, whatever a damaged or forged header says.
         anyhow::ensure!(header.generation.get() < u64::MAX / 2, "its header is damaged");
+        // The other may be a newer one that was never completed, and must not turn up later.
+        if reads[usize::from(1 - copy)].is_err() {
+            match write_copy(cx, child, header.as_bytes(), 1 - copy).await {
+                Ok(()) | Err(Status::ReadOnly) => {}
+                Err(status) => bail!("a copy of its header can be neither read nor written: {status}"),
+            }
+        }
         return Ok(Some((header.clone(), copy)));
     }
-    failure.result().context("its header cannot be read")?;
+    reads[0].and(reads[1]).context("its header cannot be read")?;
     if copies.iter().any(|copy| copy.magic == magic) {
         bail!("both copies of its header are damaged; restore it from a backup");
     }
@@ -125,11 +132,15 @@ pub async fn write_header(
     sound: &mut u8,
 ) -> Result<(), Status> {
     for copy in [1 - *sound, *sound] {
-        cx.write(child, u64::from(copy) * BLOCK_BYTES, header.sealed()).await?;
-        cx.flush(child).await?;
+        write_copy(cx, child, header.sealed(), copy).await?;
         *sound = copy;
     }
     Ok(())
+}
+
+async fn write_copy(cx: &Context, child: u8, header: &[u8], copy: u8) -> Result<(), Status> {
+    cx.write(child, u64::from(copy) * BLOCK_BYTES, header).await?;
+    cx.flush(child).await
 }
 
 /// Whether the first bytes of a child say that making a store there was interrupted.

@@ -9,11 +9,11 @@ use std::cell::{Cell, RefCell};
 use anyhow::{Context as _, anyhow, bail, ensure};
 use vblk_function::control::{Child, Making};
 use vblk_function::store::{self, BLOCK_BYTES, Uuid};
-use vblk_function::{Context, Geometry, Lock, Op, Signal, Start, Status};
+use vblk_function::{Context, Geometry, Lock, MAX_LEGS, Op, Signal, Start, Status};
 
 use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Layout};
 use crate::intent::Regions;
-use crate::members::{KEPT_RECORDED, KEPT_TRIED, Member, Members};
+use crate::members::{KEPT_IN_SYNC, KEPT_RECORDED, KEPT_TRIED, Member, Members};
 use crate::{Mirror, Settings};
 
 /// Puts a forced header ahead of any that an absent leg holds from the same past.
@@ -176,8 +176,7 @@ fn choose<'a>(
         legs().filter(|(child, found)| *child != newest && found.mirror == truth.mirror)
     {
         let (one, other) = (name_of(start, newest.min(child)), name_of(start, newest.max(child)));
-        let slot = truth.header.slots().find(|slot| slot.leg == found.header.leg);
-        let went_on = slot.is_some_and(|slot| found.generation > slot.known.get());
+        let went_on = truth.header.limit_of(found.header.leg).is_some_and(|limit| found.generation > limit);
         let share_a_leg = found
             .header
             .slots()
@@ -209,7 +208,7 @@ fn enrol(
             child: Ok(child),
             in_sync: false,
             promoted: false,
-            known: 0,
+            known: 0, tried: 0,
             copy: 0,
         };
         let room =
@@ -247,6 +246,13 @@ fn enrol(
         list.push(member);
     }
 
+    // A predecessor's last header may have reached only a leg that is absent now. That leg would
+    // start without those that the header put out, so they cannot go on without it.
+    let tried: u64 = cx.keep().load(KEPT_TRIED);
+    if tried > truth.generation && !forced {
+        let in_sync: [Uuid; MAX_LEGS] = cx.keep().load(KEPT_IN_SYNC);
+        list.iter_mut().for_each(|member| member.in_sync &= in_sync.contains(&member.uuid));
+    }
     // A predecessor that had recorded no more than this header says rules out that an absent leg
     // went on alone. After a cold start nothing does.
     let recorded: u64 = cx.keep().load(KEPT_RECORDED);
@@ -278,6 +284,10 @@ fn enrol(
         (member.uuid, member.known) = absent
             .next()
             .map_or_else(|| (store::new_uuid(cx), 0), |slot| (slot.leg, slot.known.get()));
+        member.tried = truth.header.tried_on(member.uuid).unwrap_or(0);
+        if member.tried >= truth.generation {
+            member.tried = member.tried.max(tried);
+        }
     }
 
     let old_source =
@@ -299,7 +309,7 @@ fn enrol(
     let newest =
         contents.iter().filter_map(Content::found).filter(|found| found.mirror == truth.mirror);
     let generation =
-        newest.map(|found| found.generation).fold(cx.keep().load(KEPT_TRIED), u64::max);
+        newest.map(|found| found.generation).fold(tried, u64::max);
     let generation = generation + if forced { FORCE_LEAP } else { 0 };
     if unchanged {
         cx.keep().store(KEPT_RECORDED, &truth.generation);
@@ -338,7 +348,7 @@ async fn make(
         child: Ok(child),
         in_sync: true,
         promoted: false,
-        known: 0,
+        known: 0, tried: 0,
         copy: 0,
     };
     let list = (0..).zip(&start.children).map(member).collect();

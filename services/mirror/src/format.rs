@@ -30,6 +30,8 @@ pub struct Header {
     pub source: U64,
     pub count: U64,
     pub slots: [Slot; MAX_LEGS],
+ /// For each slot, the last generation that was sent to its leg. Zero if that is not known.
+ pub tried: [U64; MAX_LEGS],
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -42,7 +44,7 @@ pub struct Slot {
     pub known: U64,
 }
 
-const _: () = assert!(size_of::<Header>() == 184);
+const _: () = assert!(size_of::<Header>() == 216);
 
 impl Header {
     pub fn parse(block: &Block) -> anyhow::Result<Self> {
@@ -63,6 +65,17 @@ impl Header {
 
     pub fn slots(&self) -> impl Iterator<Item = &Slot> {
         self.slots.iter().zip(0..self.count.get()).map(|(slot, _)| slot)
+    }
+
+    /// The highest generation that a leg can have if it has not gone on by itself, which takes
+    /// two before the first write.
+    pub fn limit_of(&self, leg: Uuid) -> Option<u64> {
+        Some(self.tried_on(leg)?.saturating_add(1))
+    }
+
+    pub fn tried_on(&self, leg: Uuid) -> Option<u64> {
+        let (slot, tried) = self.slots().zip(self.tried).find(|(slot, _)| slot.leg == leg)?;
+        Some(slot.known.get().max(tried.get()))
     }
 
     pub fn has_in_sync(&self, leg: Uuid) -> bool {

@@ -22,6 +22,8 @@ pub struct Member {
     pub promoted: bool,
     /// The newest generation that is durable on it.
     pub known: u64,
+ /// The newest that it may have.
+ pub tried: u64,
     /// The copy of its header that is sure to hold that.
     pub copy: u8,
 }
@@ -42,6 +44,8 @@ pub struct Members {
 /// What a mirror leaves for its successor in the keep: see `assemble.rs`.
 pub const KEPT_RECORDED: usize = 0;
 pub const KEPT_TRIED: usize = 8;
+/// The legs that the header which was last tried has in sync.
+pub const KEPT_IN_SYNC: usize = 16;
 
 impl Members {
     pub fn live(&self) -> impl Iterator<Item = u8> {
@@ -191,8 +195,13 @@ impl Mirror {
 
     pub(crate) async fn write_headers(&self) -> Result<(), Status> {
         let Members { generation, changes, .. } = *self.members.borrow();
-        self.cx.keep().store(KEPT_TRIED, &generation);
+        for member in self.members.borrow_mut().list.iter_mut().filter(|it| it.child.is_ok()) {
+            member.tried = generation;
+        }
         let header = self.header();
+        let in_sync = header.slots.map(|slot| if slot.in_sync == 0 { Uuid::default() } else { slot.leg });
+        self.cx.keep().store(KEPT_IN_SYNC, &in_sync);
+        self.cx.keep().store(KEPT_TRIED, &generation);
         self.on_every_leg(async |child| {
             let (mut block, mut header) = (Block::new(HEADER_MAGIC, self.uuid), header.clone());
             let slot =
@@ -224,7 +233,7 @@ impl Mirror {
             (self.layout.region_size.into(), self.layout.size.into());
         (header.source, header.count) =
             ((members.source as u64).into(), (members.list.len() as u64).into());
-        for (slot, member) in header.slots.iter_mut().zip(&members.list) {
+        for ((slot, tried), member) in header.slots.iter_mut().zip(&mut header.tried).zip(&members.list) { *tried = member.tried.into();
             *slot = Slot {
                 leg: member.uuid,
                 in_sync: u64::from(member.in_sync || member.promoted).into(),

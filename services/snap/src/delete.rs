@@ -16,7 +16,8 @@ impl Snap {
     /// `name` is `VOLUME` or `VOLUME@NAME`. It is gone for good when this returns.
     pub(crate) async fn delete(&self, name: &str) -> anyhow::Result<()> {
         ensure!(!self.read_only, "it is read-only");
-        let what = if name.contains('@') { "snapshot" } else { "volume" };
+        self.check_writable()?;
+let what = if name.contains('@') { "snapshot" } else { "volume" };
         let number = self.metadata.borrow().find_volume(name);
         let number = number.with_context(|| format!("it has no {what} {name}"))?;
         ensure!(!self.exports.contains(&Some(number)), "{name} is in use");

@@ -88,14 +88,15 @@ impl<F: Files> Router<F> {
     pub fn attach(&mut self, index: usize, attachment: Attachment) -> Result<(), Fault> {
         let Attachment { ring, own, upper, lower, children, exports } = attachment;
         let channel = Channel::new(ring.into_words(), Side::Router)?;
-        let node = self.define(index);
+        let leases = Leases::new(exports, self.lease_capacity);
+let node = self.define(index);
         assert!(node.peer.is_none() && !node.fencing, "its predecessor is fenced");
         *node = Node {
             state: State::Paused,
             parked: std::mem::take(&mut node.parked),
             peer: Some(Peer { channel, backlog: VecDeque::new(), own, owed: 0 }),
             children,
-            leases: Leases::new(exports),
+            leases,
             pool: Pool::new(),
             lower: Some(lower),
             upper,

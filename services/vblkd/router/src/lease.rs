@@ -4,14 +4,14 @@ use rangemap::RangeMap;
 use vblk_ring::{Extent, Legs};
 
 /// About 40 MiB when full. Neighbours that continue each other count as one.
-const CAPACITY: usize = 1 << 19;
+pub(crate) const CAPACITY: usize = 1 << 19;
 
 #[derive(Default)]
 pub(crate) struct Leases {
     /// Reads, then writes, for each export. The legs are stored as if the extent began at 0,
     /// which is what lets neighbours merge and extents be cut.
     tables: Vec<RangeMap<u64, Legs>>,
-    count: usize,
+    count: usize, capacity: usize,
     /// Where the next eviction looks.
     hand: u64,
 }
@@ -21,8 +21,8 @@ fn table(export: u16, writes: bool) -> usize {
 }
 
 impl Leases {
-    pub fn new(exports: usize) -> Self {
-        Self { tables: vec![RangeMap::new(); exports * 2], ..Self::default() }
+    pub fn new(exports: usize, capacity: usize) -> Self {
+        Self { tables: vec![RangeMap::new(); exports * 2], capacity, ..Self::default() }
     }
 
     /// The lease at the start of `extent`: how far it reaches, and the legs for that start.
@@ -43,7 +43,7 @@ impl Leases {
             None => table.remove(range),
         }
         self.count += table.len();
-        while self.count > CAPACITY {
+        while self.count > self.capacity {
             self.evict();
         }
     }
@@ -73,7 +73,7 @@ mod tests {
 
     #[test]
     fn neighbours_merge_and_revokes_cut() {
-        let mut leases = Leases::new(1);
+        let mut leases = Leases::new(1, CAPACITY);
         leases.set(false, extent(100, 50), Some(Legs::one(0, 10)));
         leases.set(false, extent(150, 50), Some(Legs::one(0, 60)));
         assert_eq!(leases.find(false, extent(120, 1)), Some((80, Legs::one(0, 30))));
@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn table_stays_bounded() {
-        let mut leases = Leases::new(1);
+        let mut leases = Leases::new(1, CAPACITY);
         for index in 0..CAPACITY as u64 + 100 {
             leases.set(false, extent(index * 2, 1), Some(Legs::one(0, 0)));
         }
