@@ -1,8 +1,12 @@
 //! A real Linux guest on the full stack, over vhost-user-blk. Its scripts are in `guest/`.
 
-use vblk_testkit::{Guest, Machine, Stack};
+use std::path::Path;
+use std::{env, fs, thread};
 
-use crate::{FULL_STACK, small, started, up};
+use rustix::thread::{CpuSet, Pid, sched_setaffinity};
+use vblk_testkit::{Guest, Load, MIB, Machine, Signal, Stack, Vhost};
+
+use crate::{FULL_STACK, FUNCTIONS, small, started, up};
 
 const SNAPSHOT_DISK: &str = r#"
 [crypt.then]
@@ -74,22 +78,69 @@ fn assert_snapshot_holds(stack: &Stack, synced: &[String]) {
     assert!(!stack.path("kept/last").exists(), "a later write reached the snapshot");
 }
 
+/// In the guest: a verifying load at depth 32, which moves from queue to queue, until told to stop.
+fn hammer() {
+    let load = Load::start(Vhost::on_device(Path::new("/dev/vda")).unwrap(), 1, 32, 8 * MIB);
+    let told = thread::spawn(|| std::io::stdin().read_line(&mut String::new()));
+    for round in (0..).take_while(|_| !told.is_finished()) {
+        let mut cpu = CpuSet::new();
+        cpu.set(round % 2);
+        for thread in fs::read_dir("/proc/self/task").unwrap().flatten() {
+            let id = thread.file_name().to_string_lossy().parse().unwrap();
+            // Threads come and go.
+            let _ = sched_setaffinity(Pid::from_raw(id), &cpu);
+        }
+        load.advance(100);
+        println!("\nverified {round}");
+    }
+    load.finish();
+}
+
 #[test]
 #[ignore = "needs QEMU and a guest kernel"]
-fn a_guest_notices_the_death_of_no_process() {
-    let mut stack = up(FULL_STACK);
-    let script = include_str!("guest/hammer.sh");
-    let mut guest = boot(&stack, Machine { script, ..Machine::default() });
-    guest.hear_more("verified", 4);
-
-    for node in ["secret", "pool", "safe", "router"] {
-        // After a snapshot every write allocates again, so snap too dies with work in hand.
-        stack.run(&format!("snap create pool/web@before-{node}")).ok();
-        stack.kill(node);
-        guest.hear_more("verified", 4);
-        stack.freeze_and_kill(node);
-        guest.hear_more("verified", 4);
+fn a_guest_notices_no_death_hang_or_upgrade() {
+    if env::var_os("VBLK_IN_GUEST").is_some() {
+        return hammer();
     }
+    let (mut stack, program) = (up(FULL_STACK), env::current_exe().unwrap());
+    let script = &format!(
+        "VBLK_IN_GUEST=1 '{}' --exact {} --include-ignored --nocapture
+        if dmesg | grep -i -E 'I/O error|is not a head|out of range'; then exit 1; fi",
+        program.display(),
+        thread::current().name().unwrap(),
+    );
+    let mut guest =
+        boot(&stack, Machine { script, own_programs: &[&program], ..Machine::default() });
+    let mut count = 0;
+    let mut under_load = |stack: &mut Stack, event: &dyn Fn(&mut Stack)| {
+        // After a snapshot every write allocates again, so snap too dies with work in hand.
+        count += 1;
+        stack.run(&format!("snap create pool/web@{count}")).ok();
+        guest.hear_more("verified", 2);
+        event(stack);
+        guest.hear_more("verified", 2);
+        stack.run(&format!("snap delete pool/web@{count}")).ok();
+    };
+    for node in FUNCTIONS.into_iter().chain(["router"]) {
+        under_load(&mut stack, &|stack| stack.kill(node));
+        under_load(&mut stack, &|stack| stack.freeze_and_kill(node));
+        under_load(&mut stack, &|stack| drop(stack.run(&format!("restart {node}")).ok()));
+    }
+    for node in FUNCTIONS {
+        // A warm write visits neither snap nor mirror, but a flush does.
+        under_load(&mut stack, &|stack| stack.freeze(node));
+    }
+    under_load(&mut stack, &|stack| {
+        let all = FUNCTIONS.into_iter().chain(["router"]).map(|node| stack.proc(node));
+        all.collect::<Vec<_>>().into_iter().for_each(|process| process.signal(Signal::STOP));
+        assert_eq!(stack.stop(Signal::KILL).code, None);
+        stack.up();
+    });
+    under_load(&mut stack, &|stack| {
+        assert_eq!(stack.stop(Signal::KILL).code, None);
+        stack.up();
+    });
+    under_load(&mut stack, &Stack::restart);
 
     guest.tell("stop");
     guest.finish();

@@ -7,7 +7,9 @@ mod clients;
 mod commands;
 mod cost;
 mod cryptsetup;
+mod delete;
 mod errors;
+mod fixtures;
 mod guest;
 mod isolation;
 mod keys;
@@ -17,6 +19,7 @@ mod orders;
 mod requests;
 mod restart;
 mod snap;
+mod upgrade;
 mod vdisk;
 
 use vblk_testkit::{MIB, Stack, assert_same, noise};

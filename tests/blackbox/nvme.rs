@@ -127,9 +127,12 @@ fn survives_kills_errors_and_removal(options: [&str; 2], format: &str) {
             load.advance(100);
             stack.freeze_and_kill(node);
         }
+        println!("a hangs, and b is upgraded");
+        stack.freeze("a");
+        stack.run("restart b").ok();
         load.advance(100);
         stack.wait_for_state("safe", "ok");
-        assert_eq!(["a", "b", "router"].map(|node| stack.restarts(node)), [2, 2, 0]);
+        assert_eq!(["a", "b", "router"].map(|node| stack.restarts(node)), [3, 3, 0]);
 
         println!("a has media errors");
         Lab::set_media_errors("a1", true);

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use vblk_testkit::{DEADLINE, Load, MIB, Process, Signal, Stack, wait_until};
+use vblk_testkit::{DEADLINE, Load, MIB, Process, Signal, Stack, assert_says, wait_until};
 
 use crate::{
     CRYPT, FUNCTIONS, SNAP, STORES, assert_filled, assert_legs_identical, fill, luks_stack,
@@ -36,6 +36,21 @@ fn a_deep_load_notices_the_death_of_no_function() {
     stack.rename("away", "web.key");
     stack.up();
     model.verify(&stack.vhost("web.vhost").read(0, model.span()).unwrap());
+}
+
+#[test]
+fn a_stopped_function_is_left_alone_until_something_waits_for_it() {
+    let mut stack = started(small(&[SNAP]));
+    stack.proc("pool").signal(Signal::STOP);
+    thread::sleep(Duration::from_secs(6));
+    assert_eq!(stack.restarts("pool"), 0);
+    assert_says(&stack.run("snap list").fails(1), &["died before it answered"]);
+    fill(&stack, 1);
+    assert_says(&stack.supervisor().stderr(), &[r#"snap "pool" died (killed because it hung)"#]);
+    stack.nbd("web.nbd").flush().unwrap();
+    stack.proc("pool").signal(Signal::STOP);
+    stack.restart();
+    assert_filled(&stack, 1);
 }
 
 #[test]

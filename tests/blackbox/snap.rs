@@ -13,7 +13,7 @@ pub fn pool(stack: &Stack) -> Value {
     serde_json::from_str::<Value>(&stack.run("snap list --json").ok()).unwrap()[0].take()
 }
 
-fn names(stack: &Stack) -> Vec<Value> {
+pub fn names(stack: &Stack) -> Vec<Value> {
     pool(stack)["volumes"].as_array().unwrap().iter().map(|it| it["name"].clone()).collect()
 }
 

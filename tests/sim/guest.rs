@@ -183,7 +183,8 @@ impl World {
 
     /// Overlapping writes whose buffers change in flight. Only the legs' agreement is promised.
     pub fn scribble(&mut self) {
-        (0..16).for_each(|first| self.submit(Target::Volume(0), Op::Write, first..first + 20)); self.guest.requests.values_mut().for_each(|request| request.write_through = false);
+        (0..16).for_each(|first| self.submit(Target::Volume(0), Op::Write, first..first + 20));
+        self.guest.requests.values_mut().for_each(|request| request.write_through = false);
         for _ in 0..500 {
             for slice in self.guest.requests.values().flat_map(|request| &request.data) {
                 slice.write(0, &self.clock.to_le_bytes()[..slice.len().min(8)]);
@@ -197,7 +198,8 @@ impl World {
     pub fn compare_legs(&mut self, all: bool) {
         let nodes = &self.stack.nodes;
         let Some(mirror) = nodes.iter().position(|it| it.kind == Kind::Mirror) else { return };
-        self.rest(); assert!(self.stack.is_healthy(mirror), "the mirror does not heal");
+        self.rest();
+        assert!(self.stack.is_healthy(mirror), "the mirror does not heal");
         let (legs, first) = (self.stack.nodes[mirror].on.clone(), (1 << 20) / 512);
         let len = usize::try_from(self.stack.edge(mirror, 0).size / SECTOR).unwrap();
         let len = if all { len } else { 1024 };

@@ -24,17 +24,23 @@ fn seeds() -> Range<u64> {
 struct Narrator;
 
 impl log::Log for Narrator {
-    fn enabled(&self, _: &log::Metadata) -> bool { true }
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
 
-    fn log(&self, record: &log::Record) { println!("{}", record.args()); }
+    fn log(&self, record: &log::Record) {
+        println!("{}", record.args());
+    }
 
     fn flush(&self) {}
 }
 
 #[test]
 fn guests_see_only_what_they_may_whatever_fails() {
-    if seeds().count() == 1 && log::set_logger(&Narrator).is_ok() { log::set_max_level(log::LevelFilter::Info); }
-let mut tally = Tally::default();
+    if seeds().count() == 1 && log::set_logger(&Narrator).is_ok() {
+        log::set_max_level(log::LevelFilter::Info);
+    }
+    let mut tally = Tally::default();
     let fails = |&seed: &u64| {
         let run = std::panic::catch_unwind(move || World::new(seed, tally).run());
         run.map(|sum| tally = sum).inspect_err(|_| println!("that was seed {seed}")).is_err()

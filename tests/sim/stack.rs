@@ -39,13 +39,16 @@ pub struct Node {
     health: Health,
     settings: Value,
     phase: Phase,
-    pub geometry: Vec<Result<Geometry, String>>, runner: Option<Runner>,
- /// Its process has been stopped, and takes no turn.
- frozen: bool,
- 
- keep: Slice,
- /// Used again by each process, to spare the page faults.
- ring: Slice, own: Slice, pools: [Slice; 2],
+    pub geometry: Vec<Result<Geometry, String>>,
+    runner: Option<Runner>,
+    /// Its process has been stopped, and takes no turn.
+    frozen: bool,
+
+    keep: Slice,
+    /// Used again by each process, to spare the page faults.
+    ring: Slice,
+    own: Slice,
+    pools: [Slice; 2],
 }
 
 pub struct Stack {
@@ -55,10 +58,11 @@ pub struct Stack {
     pub now: Duration,
     /// The answers to commands.
     pub replies: Vec<Result<Value, String>>,
- /// The nodes that the watchdog has had killed.
- pub hung: Vec<usize>,
- /// A request has been failed as poison.
- poisoned: bool, lease_capacity: usize,
+    /// The nodes that the watchdog has had killed.
+    pub hung: Vec<usize>,
+    /// A request has been failed as poison.
+    poisoned: bool,
+    lease_capacity: usize,
 }
 
 pub fn memory(len: usize) -> Slice {
@@ -67,10 +71,13 @@ pub fn memory(len: usize) -> Slice {
 
 impl Stack {
     pub fn new(rng: &mut Rng) -> Self {
- let mut devices = Devices::default();
- (devices.immediate, devices.rng) = (rng.u8(..5) == 0, rng.fork());
- devices.stragglers = [0, 8, 40][rng.usize(..3)];
- Self { hung: Vec::new(), poisoned: false, lease_capacity: [0, 1, 4, 1000, 1000, 1000][rng.usize(..6)],
+        let mut devices = Devices::default();
+        (devices.immediate, devices.rng) = (rng.u8(..5) == 0, rng.fork());
+        devices.stragglers = [0, 8, 40][rng.usize(..3)];
+        Self {
+            hung: Vec::new(),
+            poisoned: false,
+            lease_capacity: [0, 1, 4, 1000, 1000, 1000][rng.usize(..6)],
             nodes: Vec::new(),
             router: Router::new(devices),
             boot: 1,
@@ -121,7 +128,13 @@ impl Stack {
             settings,
             phase,
             geometry: Vec::new(),
-            runner: None, frozen: false,  keep, ring: memory(CHANNEL_BYTES), own: memory(OWN_BYTES), pools: [(); 2].map(|()| memory(POOL_BYTES)) });
+            runner: None,
+            frozen: false,
+            keep,
+            ring: memory(CHANNEL_BYTES),
+            own: memory(OWN_BYTES),
+            pools: [(); 2].map(|()| memory(POOL_BYTES)),
+        });
         self.nodes.len() - 1
     }
 
@@ -130,15 +143,18 @@ impl Stack {
         let mut devices = std::mem::take(&mut self.router.files);
         devices.fence();
         self.router = Router::new(devices);
-        self.replies.clear(); self.router.lease_capacity = self.lease_capacity;
+        self.replies.clear();
+        self.router.lease_capacity = self.lease_capacity;
         let mut files = 0..;
         for (index, node) in self.nodes.iter_mut().enumerate() {
-            (node.phase, node.runner, node.geometry) = (Phase::Waiting, None, Vec::new()); node.keep.zero();
+            (node.phase, node.runner, node.geometry) = (Phase::Waiting, None, Vec::new());
+            node.keep.zero();
             if let Kind::File(size) = node.kind {
                 self.router.add_file(
                     index,
                     files.next().unwrap(),
-                    if rng.bool() { 512 } else { 1 }, node.pools[0].clone(),
+                    if rng.bool() { 512 } else { 1 },
+                    node.pools[0].clone(),
                 );
                 let geometry = Geometry {
                     size,
@@ -158,7 +174,9 @@ impl Stack {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.nodes.iter().all(|node| matches!(node.phase, Phase::Up | Phase::Failed | Phase::Stopped))
+        self.nodes
+            .iter()
+            .all(|node| matches!(node.phase, Phase::Up | Phase::Failed | Phase::Stopped))
     }
 
     /// Whether a node has opened its first `count` exports.
@@ -166,7 +184,9 @@ impl Stack {
         self.is_up(node) && self.nodes[node].geometry[..count].iter().all(Result::is_ok)
     }
 
-    pub fn is_healthy(&self, node: usize) -> bool { self.is_up(node) && self.nodes[node].health == Health::Ok }
+    pub fn is_healthy(&self, node: usize) -> bool {
+        self.is_up(node) && self.nodes[node].health == Health::Ok
+    }
 
     pub fn edge(&self, node: usize, export: usize) -> Edge {
         let Geometry { size, block_size, read_only, .. } =
@@ -184,9 +204,11 @@ impl Stack {
     }
 
     pub fn has_poison(&mut self) -> bool {
- std::mem::take(&mut self.poisoned) || self.router.events.iter().any(|it| matches!(it, Event::Poison { .. })) }
+        std::mem::take(&mut self.poisoned)
+            || self.router.events.iter().any(|it| matches!(it, Event::Poison { .. }))
+    }
 
-pub fn freeze(&mut self, node: usize) {
+    pub fn freeze(&mut self, node: usize) {
         self.nodes[node].frozen = true;
     }
 
@@ -221,7 +243,8 @@ pub fn freeze(&mut self, node: usize) {
         self.router.publish(|_| ());
         let events = std::mem::take(&mut self.router.events);
         for event in &events {
-            log::info!("{event:?}"); match *event {
+            log::info!("{event:?}");
+            match *event {
                 Event::Fenced { node } if self.nodes[node].phase == Phase::Fencing => {
                     self.nodes[node].phase = Phase::Waiting
                 }
@@ -246,7 +269,8 @@ pub fn freeze(&mut self, node: usize) {
             self.start(index);
         }
         let node = &mut self.nodes[index];
-        let Some(runner) = node.runner.as_mut().filter(|_| !node.frozen) else { return false }; let worked = runner.turn(self.now).unwrap(); 
+        let Some(runner) = node.runner.as_mut().filter(|_| !node.frozen) else { return false };
+        let worked = runner.turn(self.now).unwrap();
         let _ = runner.publish();
         for report in runner.take_reports() {
             match report {
@@ -254,10 +278,14 @@ pub fn freeze(&mut self, node: usize) {
                     (node.phase, node.geometry) = (Phase::Up, offer.exports);
                     self.router.serve(index, offer.boundary);
                 }
-                Report::Health(health, detail) => { log::info!("node {index} is {health}: {detail}"); node.health = health; }
+                Report::Health(health, detail) => {
+                    log::info!("node {index} is {health}: {detail}");
+                    node.health = health;
+                }
                 Report::Reply { result, .. } => self.replies.push(result),
                 Report::Stopped(_) => (node.phase, node.runner) = (Phase::Stopped, None),
-                Report::Refused(why) if may_fail => { log::info!("node {index} has failed: {why}");
+                Report::Refused(why) if may_fail => {
+                    log::info!("node {index} has failed: {why}");
                     (node.phase, node.runner) = (Phase::Failed, None);
                     self.router.detach(index, false);
                     self.router.fail(index);
@@ -292,7 +320,8 @@ pub fn freeze(&mut self, node: usize) {
             transforms: node.kind == Kind::Crypt,
         };
         let (ring, own, [lower, upper]) = (node.ring.clone(), node.own.clone(), node.pools.clone());
- let upper = start.transforms.then_some(upper); ring.zero();
+        let upper = start.transforms.then_some(upper);
+        ring.zero();
         let environment = Environment {
             ring: ring.clone(),
             own: own.clone(),
@@ -310,8 +339,9 @@ pub fn freeze(&mut self, node: usize) {
             _ => Runner::new::<vblk_mirror::Mirror>(start, environment),
         };
         log::info!("node {index} starts");
-let node = &mut self.nodes[index];
+        let node = &mut self.nodes[index];
         (node.phase, node.health, node.runner) =
-            (Phase::Starting, Health::Ok, Some(runner.unwrap())); node.frozen = false;
+            (Phase::Starting, Health::Ok, Some(runner.unwrap()));
+        node.frozen = false;
     }
 }

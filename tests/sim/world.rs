@@ -116,8 +116,13 @@ impl World {
 
     pub fn run(mut self) -> Tally {
         let shape: Vec<_> = self.stack.nodes.iter().map(|node| (node.kind, &node.on)).collect();
- log::info!("{shape:?}, faults {:?}, tight {}, crowded {}", self.faults, self.tight, self.crowded);
-self.boot(true);
+        log::info!(
+            "{shape:?}, faults {:?}, tight {}, crowded {}",
+            self.faults,
+            self.tight,
+            self.crowded
+        );
+        self.boot(true);
         for _ in 0..ROUNDS {
             self.work();
             self.stack.router.files.all.iter_mut().for_each(|device| device.full = false);
@@ -218,7 +223,8 @@ self.boot(true);
             1 => device.flush_fails = true,
             _ => device.errors = self.rng.u8(1..4),
         }
-        log::info!("a device is wounded"); self.tally.device_faults += 1;
+        log::info!("a device is wounded");
+        self.tally.device_faults += 1;
         self.wounded = true;
         self.excused |= self.faults == Faults::Any;
     }
@@ -227,7 +233,8 @@ self.boot(true);
     fn crash(&mut self, mut power_cut: bool) {
         // Only a reboot tells a pool that its device has lost its cache.
         power_cut |= self.wounded || self.excused;
-        log::info!("crash, with power cut: {power_cut}"); self.tally.in_recovery += u64::from(!self.stack.is_settled());
+        log::info!("crash, with power cut: {power_cut}");
+        self.tally.in_recovery += u64::from(!self.stack.is_settled());
         *(if power_cut { &mut self.tally.power_cuts } else { &mut self.tally.router_kills }) += 1;
         self.snapshots.end_command(false);
         self.stack.start_over(&mut self.rng);

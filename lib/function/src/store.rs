@@ -107,11 +107,15 @@ pub async fn read_header(
         }
         // Leaves room to count on, whatever a damaged or forged header says.
         anyhow::ensure!(header.generation.get() < u64::MAX / 2, "its header is damaged");
-        // The other may be a newer one that was never completed, and must not turn up later.
-        if reads[usize::from(1 - copy)].is_err() {
+        // Once we act on this copy, the other must never be taken in its place: neither an older
+        // one, nor a newer one that was not completed and could not be read just now.
+        let other = usize::from(1 - copy);
+        let is_older =
+            copies[other].is_sound(magic) && copies[other].generation != header.generation;
+        if is_older || reads[other].is_err() {
             match write_copy(cx, child, header.as_bytes(), 1 - copy).await {
                 Ok(()) | Err(Status::ReadOnly) => {}
-                Err(status) => bail!("a copy of its header can be neither read nor written: {status}"),
+                Err(status) => bail!("a copy of its header cannot be brought up to date: {status}"),
             }
         }
         return Ok(Some((header.clone(), copy)));

@@ -176,7 +176,8 @@ fn choose<'a>(
         legs().filter(|(child, found)| *child != newest && found.mirror == truth.mirror)
     {
         let (one, other) = (name_of(start, newest.min(child)), name_of(start, newest.max(child)));
-        let went_on = truth.header.limit_of(found.header.leg).is_some_and(|limit| found.generation > limit);
+        let went_on =
+            truth.header.limit_of(found.header.leg).is_some_and(|limit| found.generation > limit);
         let share_a_leg = found
             .header
             .slots()
@@ -208,7 +209,8 @@ fn enrol(
             child: Ok(child),
             in_sync: false,
             promoted: false,
-            known: 0, tried: 0,
+            known: 0,
+            tried: 0,
             copy: 0,
         };
         let room =
@@ -298,6 +300,7 @@ fn enrol(
     let source = list.iter().position(is_source);
     let unchanged = source.is_some()
         && !copy_all
+        && list.iter().all(|member| member.child.is_err() || member.known == truth.generation)
         && list.len() == truth.header.slots().count()
         && list.iter().all(|member| {
             truth
@@ -308,8 +311,7 @@ fn enrol(
     let source = source.or(list.iter().position(|member| member.in_sync)).unwrap_or_default();
     let newest =
         contents.iter().filter_map(Content::found).filter(|found| found.mirror == truth.mirror);
-    let generation =
-        newest.map(|found| found.generation).fold(tried, u64::max);
+    let generation = newest.map(|found| found.generation).fold(tried, u64::max);
     let generation = generation + if forced { FORCE_LEAP } else { 0 };
     if unchanged {
         cx.keep().store(KEPT_RECORDED, &truth.generation);
@@ -348,7 +350,8 @@ async fn make(
         child: Ok(child),
         in_sync: true,
         promoted: false,
-        known: 0, tried: 0,
+        known: 0,
+        tried: 0,
         copy: 0,
     };
     let list = (0..).zip(&start.children).map(member).collect();

@@ -30,8 +30,8 @@ pub struct Header {
     pub source: U64,
     pub count: U64,
     pub slots: [Slot; MAX_LEGS],
- /// For each slot, the last generation that was sent to its leg. Zero if that is not known.
- pub tried: [U64; MAX_LEGS],
+    /// For each slot, the last generation that was sent to its leg. Zero if that is not known.
+    pub tried: [U64; MAX_LEGS],
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

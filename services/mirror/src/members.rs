@@ -22,8 +22,8 @@ pub struct Member {
     pub promoted: bool,
     /// The newest generation that is durable on it.
     pub known: u64,
- /// The newest that it may have.
- pub tried: u64,
+    /// The newest that it may have.
+    pub tried: u64,
     /// The copy of its header that is sure to hold that.
     pub copy: u8,
 }
@@ -199,7 +199,8 @@ impl Mirror {
             member.tried = generation;
         }
         let header = self.header();
-        let in_sync = header.slots.map(|slot| if slot.in_sync == 0 { Uuid::default() } else { slot.leg });
+        let in_sync =
+            header.slots.map(|slot| if slot.in_sync == 0 { Uuid::default() } else { slot.leg });
         self.cx.keep().store(KEPT_IN_SYNC, &in_sync);
         self.cx.keep().store(KEPT_TRIED, &generation);
         self.on_every_leg(async |child| {
@@ -233,7 +234,10 @@ impl Mirror {
             (self.layout.region_size.into(), self.layout.size.into());
         (header.source, header.count) =
             ((members.source as u64).into(), (members.list.len() as u64).into());
-        for ((slot, tried), member) in header.slots.iter_mut().zip(&mut header.tried).zip(&members.list) { *tried = member.tried.into();
+        for ((slot, tried), member) in
+            header.slots.iter_mut().zip(&mut header.tried).zip(&members.list)
+        {
+            *tried = member.tried.into();
             *slot = Slot {
                 leg: member.uuid,
                 in_sync: u64::from(member.in_sync || member.promoted).into(),

@@ -17,7 +17,7 @@ impl Snap {
     pub(crate) async fn delete(&self, name: &str) -> anyhow::Result<()> {
         ensure!(!self.read_only, "it is read-only");
         self.check_writable()?;
-let what = if name.contains('@') { "snapshot" } else { "volume" };
+        let what = if name.contains('@') { "snapshot" } else { "volume" };
         let number = self.metadata.borrow().find_volume(name);
         let number = number.with_context(|| format!("it has no {what} {name}"))?;
         ensure!(!self.exports.contains(&Some(number)), "{name} is in use");

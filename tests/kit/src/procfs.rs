@@ -44,8 +44,11 @@ impl Proc {
     }
 
     pub fn kill(self) {
-        let pid = Pid::from_raw(self.0.try_into().unwrap()).unwrap();
-        kill_process(pid, Signal::KILL).unwrap();
+        self.signal(Signal::KILL);
+    }
+
+    pub fn signal(self, signal: Signal) {
+        kill_process(Pid::from_raw(self.0.try_into().unwrap()).unwrap(), signal).unwrap();
     }
 
     fn text(self, entry: &str) -> Option<String> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -264,28 +265,38 @@ impl Stack {
     /// Kills a node's process, or the router, and waits until it has been replaced.
     #[track_caller]
     pub fn kill(&self, node: &str) {
-        self.replace(node, None);
+        self.replace(node, &[Signal::KILL]);
+    }
+
+    /// Kills a node's process if it has one at this moment, and waits for nothing.
+    pub fn kill_if_running(&self, node: &str) {
+        if let Some(process) = self.node(node)["pid"].as_u64().and_then(handle_of) {
+            let _ = pidfd_send_signal(process, Signal::KILL);
+        }
+    }
+
+    /// Stops a node's process, and waits until the watchdog has had it replaced.
+    #[track_caller]
+    pub fn freeze(&self, node: &str) {
+        self.replace(node, &[Signal::STOP]);
     }
 
     /// Like [`Stack::kill`], but freezes the process for a moment first, so that under load it
     /// dies with requests unanswered.
     #[track_caller]
     pub fn freeze_and_kill(&self, node: &str) {
-        self.replace(node, Some(Duration::from_millis(300)));
+        self.replace(node, &[Signal::STOP, Signal::KILL]);
     }
 
     #[track_caller]
-    fn replace(&self, node: &str, freeze: Option<Duration>) {
+    fn replace(&self, node: &str, signals: &[Signal]) {
         let old = self.pid(node);
-        // A pidfd, because the supervisor may reap a frozen process and its id be used again.
-        let pid = Pid::from_raw(old.try_into().unwrap()).unwrap();
-        let process = pidfd_open(pid, PidfdFlags::empty()).unwrap();
-        if let Some(time) = freeze {
-            pidfd_send_signal(&process, Signal::STOP).unwrap();
-            thread::sleep(time);
+        let process = handle_of(old.into()).expect(node);
+        pidfd_send_signal(&process, signals[0]).expect(node);
+        for signal in &signals[1..] {
+            thread::sleep(Duration::from_millis(300));
+            let _ = pidfd_send_signal(&process, *signal);
         }
-        let killed = pidfd_send_signal(&process, Signal::KILL);
-        assert!(killed.is_ok() || freeze.is_some(), "cannot kill {node}: {killed:?}");
         wait_until(&format!("a new process for {node}"), || {
             let node = self.node(node);
             node["pid"].is_u64() && node["pid"] != old && node["state"] != "restarting"
@@ -303,6 +314,11 @@ impl Stack {
     pub fn nbd(&self, socket: &str) -> Nbd {
         Nbd::connect(&self.path(socket), "").expect(socket)
     }
+}
+
+/// A pidfd, because the supervisor may reap the process and its id be used again.
+fn handle_of(pid: u64) -> Option<OwnedFd> {
+    pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()
 }
 
 fn merge(config: &mut Table, changes: Table) {

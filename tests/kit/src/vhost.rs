@@ -150,7 +150,7 @@ impl Vhost {
         (self.memory.addr + slot * Self::STRIDE + self.skew) as *mut u8
     }
 
-    /// Queues a request on an idle slot. The device hears of it in [`Vhost::complete`].
+    /// Queues a request on an idle slot. The device hears of it in [`Vhost::send`] or [`Vhost::complete`].
     pub fn submit(&mut self, slot: usize, op: Op) {
         let buffer = self.idle_slot(slot);
         if let Op::Read(_, len) | Op::Write(_, len) = op {
@@ -168,6 +168,11 @@ impl Vhost {
             }
             Op::Flush => queue.flush(slot, plain),
         }
+    }
+
+    /// Sends what is queued, and leaves it in flight.
+    pub fn send(&mut self) {
+        self.queue.do_io(&mut [], 0, None, None).unwrap();
     }
 
     /// Sleeps until a request finishes, and appends the slot and result of all that have.

@@ -159,7 +159,8 @@ impl<F: Files> Router<F> {
         }
         let status = match &result {
             // Also what was in flight at the failure: it may have met the loss.
- _ if node.state == State::Failed => Status::Io, Ok(()) => Status::Ok,
+            _ if node.state == State::Failed => Status::Io,
+            Ok(()) => Status::Ok,
             Err(error) if op == Op::Flush || error.kind() == ErrorKind::UnexpectedEof => {
                 // A later flush would succeed, and a later write would grow the file again;
                 // either would hide that data is gone.

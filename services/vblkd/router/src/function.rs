@@ -89,7 +89,7 @@ impl<F: Files> Router<F> {
         let Attachment { ring, own, upper, lower, children, exports } = attachment;
         let channel = Channel::new(ring.into_words(), Side::Router)?;
         let leases = Leases::new(exports, self.lease_capacity);
-let node = self.define(index);
+        let node = self.define(index);
         assert!(node.peer.is_none() && !node.fencing, "its predecessor is fenced");
         *node = Node {
             state: State::Paused,

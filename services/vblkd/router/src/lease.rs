@@ -11,7 +11,8 @@ pub(crate) struct Leases {
     /// Reads, then writes, for each export. The legs are stored as if the extent began at 0,
     /// which is what lets neighbours merge and extents be cut.
     tables: Vec<RangeMap<u64, Legs>>,
-    count: usize, capacity: usize,
+    count: usize,
+    capacity: usize,
     /// Where the next eviction looks.
     hand: u64,
 }

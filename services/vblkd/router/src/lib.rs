@@ -107,8 +107,8 @@ pub struct Router<F> {
     /// For the owner to drain.
     pub loans: Vec<Loan>,
     /// The most leases that a node holds, from when it is next attached.
- pub lease_capacity: usize,
-nodes: Vec<Node>,
+    pub lease_capacity: usize,
+    nodes: Vec<Node>,
     /// The nodes that have a function or a driver attached.
     attached: Vec<usize>,
     requests: Slab<Request>,
@@ -126,7 +126,8 @@ impl<F: Files> Router<F> {
             completions: Vec::new(),
             events: Vec::new(),
             loans: Vec::new(),
-            lease_capacity: lease::CAPACITY, nodes: Vec::new(),
+            lease_capacity: lease::CAPACITY,
+            nodes: Vec::new(),
             attached: Vec::new(),
             requests: Slab::with_capacity(1024),
             lists: Lists::default(),

@@ -1,0 +1,122 @@
+//! Shows that the simulator has teeth: takes each ordering rule out of a copy of the source in
+//! turn, and expects a seed to fail.
+//!
+//! That takes minutes, so it is done only for `VBLK_RULES=all`, or part of a rule's name. Otherwise
+//! this checks just that each rule is still where the table says.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+const FLOW: &str = "services/vblkd/router/src/flow.rs";
+const FUNCTION: &str = "services/vblkd/router/src/function.rs";
+const ROUTED: &str = "services/vblkd/router/src/routed.rs";
+const BACKEND: &str = "services/vblkd/router/src/backend.rs";
+const RUNNER: &str = "lib/function/src/runner.rs";
+const STORE: &str = "lib/function/src/store.rs";
+const MIRROR: &str = "services/mirror/src/lib.rs";
+const INTENT: &str = "services/mirror/src/intent.rs";
+const ASSEMBLE: &str = "services/mirror/src/assemble.rs";
+const RESYNC: &str = "services/mirror/src/resync.rs";
+const SERVE: &str = "services/snap/src/serve.rs";
+const LOG: &str = "services/snap/src/log.rs";
+const COMMANDS: &str = "services/snap/src/commands.rs";
+const SPACE: &str = "services/snap/src/metadata/space.rs";
+
+/// A rule, its file, a piece of that, and what takes its place. There `§` is the piece, and `OFF`
+/// is true while the rule is removed. A rule may have several rows.
+#[rustfmt::skip]
+const RULES: &[[&str; 4]] = &[
+    ["a revoke waits for what was routed", ROUTED, "revoke.left == 0", "OFF || §"],
+    ["a function hears of an error first", FLOW, "None if settled =>", "None if OFF && !decode => self.end(id, Status::Ok), §"],
+    ["FUA is a write and then a flush", FLOW, "then_flush && status", "!OFF && §"],
+    ["a write to several legs is copied first", FLOW, "copy && node.upper", "!OFF && §"],
+    ["overlapping writes to several legs are ordered", FLOW, "writes && route.legs.len() > 1", "!OFF && §"],
+    ["a dead function's I/O is waited for", FUNCTION, "node.own_in_flight == 0", "(OFF || §)"],
+    ["a dead function's I/O is waited for", FLOW, "self.nodes[node].own_in_flight -= 1;", "if OFF && self.nodes[node].own_in_flight == 0 { continue; } §"],
+    ["a dead function's leases are dropped", FUNCTION, "Leases::new(exports, self.lease_capacity)", "if OFF && self.define(index).calls > 0 { std::mem::take(&mut self.define(index).leases) } else { § }"],
+    ["a dead function's leases are dropped", FUNCTION, "node.leases.clear();", "if !OFF { § }"],
+    ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
+    ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
+    ["the copies of a header are written one at a time", STORE, "write_copy(cx, child, header.sealed(), copy).await?;", "if OFF && copy != *sound { cx.write(child, u64::from(copy) * BLOCK_BYTES, header.sealed()).await?; continue; } §"],
+    ["a stale copy of a header is replaced", STORE, "is_older || reads[other].is_err()", "!OFF && (§)"],
+    ["making a store begins with a marker", STORE, "let mut sector = MARKER.to_vec();", "if OFF { return Ok(()); } §"],
+
+    ["mirror: a bit is durable before its region is written", INTENT, "self.cx.flush(child).await\n        };", "if OFF { return Ok(()); } §"],
+    ["mirror: a leg's failure is durable before any answer", MIRROR, "self.record().await?;\n        Ok(result.into())", "if OFF { return Ok(result.into()); } §"],
+    ["mirror: a bit clears only after a revoke", RESYNC, "self.cx.revoke_writes(self.layout.all()).await", "if OFF { Ok(()) } else { § }"],
+    ["mirror: a bit clears only after a flush", INTENT, "self.on_every_leg(async |child| self.cx.flush(child).await).await?;", "if !OFF { § }"],
+    ["mirror: a bit clears only after a flush", INTENT, "self.move_on().await?;", "if !OFF { § }"],
+    ["mirror: no bit clears while a leg is out", INTENT, "members.is_whole()", "(OFF || §)"],
+    ["mirror: no bit clears while a leg is out", RESYNC, "self.members.borrow().is_whole()", "(OFF || §)"],
+    ["mirror: only the recorded source is read", MIRROR, "self.members.borrow().source()", "if OFF { self.members.borrow().in_sync().last().unwrap() } else { § }"],
+    ["mirror: a resync revokes what it copies", RESYNC, "self.cx.revoke_writes(window).await?;", "if !OFF { § }"],
+    ["mirror: a cold start needs every leg that was in sync", ASSEMBLE, "forced || (1..=truth", "OFF || §"],
+    ["mirror: a discard becomes zeros", MIRROR, "call.op == Op::Discard", "!OFF && §"],
+    ["mirror: legs not known to be zeros start dirty", ASSEMBLE, "cx.request(Op::IsZero, child, DATA_OFFSET, layout.size)", "!OFF && §"],
+
+    ["snap: all of a cluster is written before it is mapped", SERVE, "old.is_none() && len > 0", "!OFF && §"],
+    ["snap: a mapping is logged before it is acknowledged", SERVE, "let logged = self.logged(change).await;", "let logged = if OFF { Ok(()) } else { self.logged(change).await };"],
+    ["snap: uncommitted records count only in their boot", LOG, "*at < committed ||", "OFF || §"],
+    ["snap: a commit follows a flush of its data", LOG, "self.cx.flush(0).await?;\n                self.as_writer", "if !OFF { self.cx.flush(0).await?; } self.as_writer"],
+    ["snap: a commit is itself flushed", LOG, "self.cx.flush(0).await?;\n                let mut log", "if !OFF { self.cx.flush(0).await?; } let mut log"],
+    ["snap: a checkpoint's blocks precede its header", LOG, "self.cx.flush(0).await?;\n        let mut copy", "if !OFF { self.cx.flush(0).await?; } let mut copy"],
+    ["snap: a cluster is reused only after its release is durable", SPACE, "self.released.push(cluster);", "if OFF { self.let_go(cluster); } else { § }"],
+    ["snap: commit, discard and delete have reserved space", SPACE, "self.check_room(Need::Data)?;", "if OFF { self.check_room_beside(Need::Replay, 1)?; } else { § }"],
+    ["snap: commit, discard and delete have reserved space", "services/snap/src/metadata/volumes.rs", "let mut need = Need::Change;", "let mut need = if OFF { Need::Release } else { Need::Change };"],
+    ["snap: a snapshot revokes writes", COMMANDS, "join_all(self.revoke_writes(concerned)).await;", "if !OFF { § }"],
+    ["snap: a discard revokes what it frees", SERVE, "self.cx.revoke(call.extent).await?;", "if !OFF { § }"],
+    ["snap: a deletion is durable before anything is freed", "services/snap/src/delete.rs", "self.change_by_checkpoint(|metadata| metadata.delete(number)).await?;", "if OFF { self.ready_to_change().await?; self.persist(|it| it.delete(number)).await?; } else { § }"],
+];
+
+fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn the_simulator_notices_the_removal_of_each_rule() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    for [rule, file, piece, _] in RULES {
+        assert_eq!(
+            fs::read_to_string(root.join(file)).unwrap().matches(piece).count(),
+            1,
+            "{rule}"
+        );
+    }
+    let Ok(wanted) = env::var("VBLK_RULES") else { return };
+
+    // One build has every removal, each behind a test of this variable.
+    let copy = Path::new(env!("CARGO_TARGET_TMPDIR")).join("rules");
+    fs::create_dir_all(&copy).unwrap();
+    let script = r#"git ls-files -co --exclude-standard | tar -c -T - | tar -x -C "$0""#;
+    run(Command::new("sh").args(["-c", script]).arg(&copy).current_dir(root));
+    for [rule, file, piece, instead] in RULES {
+        let off = format!(
+            "({{ static OFF: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| \
+            std::env::var(\"VBLK_WITHOUT\").is_ok_and(|rule| rule == {rule:?})); *OFF }})"
+        );
+        let instead = instead.replace("OFF", &off).replace('§', piece);
+        let text = fs::read_to_string(copy.join(file)).unwrap();
+        fs::write(copy.join(file), text.replace(piece, &instead)).unwrap();
+    }
+    let sim = |rule: &str| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["test", "--test", "sim"]).current_dir(&copy).env("VBLK_WITHOUT", rule);
+        cargo
+    };
+    run(&mut sim("no rule"));
+
+    let mut rules: Vec<_> = RULES.iter().map(|[rule, ..]| *rule).collect();
+    rules.dedup();
+    rules.retain(|rule| wanted == "all" || rule.contains(&wanted));
+    rules.retain(|rule| {
+        let said = String::from_utf8(sim(rule).output().unwrap().stdout).unwrap();
+        let seed = said.lines().find_map(|line| line.strip_prefix("that was seed "));
+        let how = said.lines().skip_while(|line| !line.contains("panicked at")).nth(1);
+        println!("{rule}: seed {}: {:.90}", seed.unwrap_or("none"), how.unwrap_or_default());
+        seed.is_none()
+    });
+    assert!(rules.is_empty(), "no seed fails without {rules:?}");
+}
