@@ -10,6 +10,7 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use serde_json::json;
 use vblk_testkit::{KIB, MIB, Signal, Stack, assert_same, noise, wait_until};
 
 use crate::snap::{names, pool};
@@ -68,9 +69,11 @@ fn make() -> Stack {
         disk.write(offset, &content(number)).and_then(|()| disk.flush()).unwrap();
     }
     let children = ["router", "pool", "safe"].map(|node| stack.proc(node));
-    stack.run("snap delete pool/web@doomed").ok();
+    // Not by the command, which is slow enough for all of the space to be freed.
+    let (socket, doomed) = (stack.path("run/control.sock"), json!({"snapshot": "pool/web@doomed"}));
+    vblkd::control::call(&socket, "snap.delete", doomed).unwrap();
     thin.flush().unwrap();
-
+    children[1].signal(Signal::STOP);
     assert_eq!(stack.stop(Signal::KILL).code, None);
     wait_until("the children to end", || children.iter().all(|child| child.has_ended()));
     stack

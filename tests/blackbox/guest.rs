@@ -6,7 +6,7 @@ use std::{env, fs, thread};
 use rustix::thread::{CpuSet, Pid, sched_setaffinity};
 use vblk_testkit::{Guest, Load, MIB, Machine, Signal, Stack, Vhost};
 
-use crate::{FULL_STACK, FUNCTIONS, small, started, up};
+use crate::{FULL_STACK, FUNCTIONS, plain_stack, small, started, up};
 
 const SNAPSHOT_DISK: &str = r#"
 [crypt.then]
@@ -161,4 +161,18 @@ fn a_guest_sees_the_serial_block_size_and_rights_of_the_config() {
     let mut guest = boot(&stack, Machine { script, ..Machine::default() });
     assert_eq!(guest.hear("disk"), "twenty chars, no NUL/4096/1");
     guest.finish();
+}
+
+#[test]
+#[ignore = "needs QEMU and a guest kernel"]
+fn the_disk_serves_on_after_reboots_and_after_its_vmm_is_killed_under_load() {
+    let stack = started(plain_stack());
+    stack.nbd("web.nbd").zero(0, 512, false).unwrap();
+    let (script, qemu_args) = (include_str!("guest/reboot.sh"), "-action reboot=reset");
+    for boots in [&["1", "2", "3"][..], &["4"]] {
+        let mut guest = boot(&stack, Machine { script, qemu_args, ..Machine::default() });
+        assert_eq!(guest.hear_more("boot", boots.len()), boots);
+    }
+    assert_eq!(stack.nbd("web.nbd").read(0, 512).unwrap()[..2], *b"4\0");
+    assert_eq!(stack.restarts("router"), 0);
 }

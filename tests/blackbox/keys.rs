@@ -156,3 +156,21 @@ fn generated_keys_are_private_random_and_announced() {
     });
     assert!(keys[0].len() >= 32 && keys[0] != keys[1]);
 }
+
+#[test]
+fn crypt_opens_on_a_size_that_is_no_multiple_of_its_sectors() {
+    for (sector, block) in [(512, 512), (512, 4096), (4096, 4096)] {
+        let keys = format!("crypt.secret.sector_size = {sector}\ndisk.web.block_size = {block}");
+        let mut stack = small(&[CRYPT, &keys]);
+        stack.unset("file.a.size");
+        stack.write("a.img", []);
+        stack.open("a.img").set_len((20 * MIB + 1536 + 100) as u64).unwrap();
+        stack.up();
+        let (mut nbd, last) = (stack.nbd("web.nbd"), noise(1, block));
+        assert_eq!(nbd.size(), 4 * MIB + 1536 / block * block);
+        let end = nbd.size() - block;
+        nbd.write(end, &last).unwrap();
+        stack.restart();
+        assert_eq!(stack.nbd("web.nbd").read(end, block).unwrap(), last);
+    }
+}

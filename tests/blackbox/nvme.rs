@@ -424,3 +424,31 @@ fn without_an_iommu_the_drive_stays_with_the_kernel() {
         assert_eq!(fs::read(device).unwrap().len(), 16 * MIB);
     });
 }
+
+#[test]
+#[ignore = "needs QEMU and a guest kernel"]
+fn a_lost_write_back_fails_the_file_even_if_the_router_dies_first() {
+    let drives = &[Drive { options: "", namespaces: &[(1, 16, "")] }];
+    Lab { drives, ..Lab::default() }.test(VBLK, || {
+        let device = Lab::device(A, 1);
+        for router_dies in [false, true] {
+            let mut stack = stack(&format!(
+                "file.a.path = '{device}'\ndisk.web = {{ on = 'a', nbd = 'web.nbd' }}"
+            ));
+            stack.up();
+            fill(&stack, 1);
+            Lab::set_media_errors("a1", true);
+            // Once it has told anyone, the kernel tells only those who had the file open before.
+            File::open(&device).unwrap().sync_data().unwrap_err();
+            Lab::set_media_errors("a1", false);
+            if router_dies {
+                stack.kill("router");
+            } else {
+                stack.nbd("web.nbd").flush().unwrap_err();
+                stack.nbd("web.nbd").flush().unwrap_err();
+            }
+            stack.wait_for_state("a", "failed");
+            assert_says(&stack.run("status").ok(), &["writes may be lost"]);
+        }
+    });
+}

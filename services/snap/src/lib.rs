@@ -59,6 +59,7 @@ pub struct Snap {
     snapshots: Cell<u64>,
     one_command: Lock,
     one_commit: Lock,
+    one_writer: Lock,
     /// Notified when any of the above changes, or space is freed.
     changed: Signal,
     /// Deleted volumes may be about to give space back.

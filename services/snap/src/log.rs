@@ -136,7 +136,8 @@ impl Snap {
             if done() {
                 return Ok(());
             }
-            self.as_writer(async || self.write_block(0).await).await?;
+            self.as_writer(async || if done() { Ok(()) } else { self.write_block(0).await })
+                .await?;
         }
     }
 
@@ -197,7 +198,8 @@ impl Snap {
         &self,
         write: impl AsyncFnOnce() -> Result<(), Status>,
     ) -> Result<(), Error> {
-        self.changed.until(|| !self.log.borrow().writing).await;
+        // In turn, or a task that writes block after block would keep every flush waiting.
+        let _held = self.one_writer.take().await;
         self.check_writable()?;
         self.log.borrow_mut().writing = true;
         let result = write().await;

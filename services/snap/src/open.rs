@@ -64,6 +64,7 @@ pub async fn open(
         snapshots: Cell::new(0),
         one_command: Lock::new(&cx),
         one_commit: Lock::new(&cx),
+        one_writer: Lock::new(&cx),
         changed: Signal::new(&cx),
         broken: Cell::new(false),
         reclaimable: Cell::new(!child.read_only),

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::OnceCell;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -18,23 +19,28 @@ pub struct Locked {
 }
 
 /// One particular file, whatever becomes of its name. It holds no lock.
-pub struct Pinned(OwnedFd);
+pub struct Pinned {
+    path: OwnedFd,
+    /// Open since before the first write, so it is told of every write-back that failed.
+    witness: OnceCell<File>,
+}
 
 pub fn pin(path: &Path) -> io::Result<Pinned> {
-    Ok(Pinned(fs::open(path, OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty())?))
+    let path = fs::open(path, OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty())?;
+    Ok(Pinned { path, witness: OnceCell::new() })
 }
 
 /// Fails with `WouldBlock` if another program, or a dead router's I/O, still holds it. A reader
 /// minds other readers only if it asks to be `alone`.
-pub fn open(file: &Pinned, writes: bool, alone: bool) -> io::Result<Locked> {
-    let path = format!("/proc/self/fd/{}", file.0.as_raw_fd());
+pub fn open(pinned: &Pinned, writes: bool, alone: bool) -> io::Result<Locked> {
+    let path = format!("/proc/self/fd/{}", pinned.path.as_raw_fd());
     let kind = std::fs::metadata(&path)?.file_type();
     if !kind.is_file() && !kind.is_block_device() {
         return Err(io::Error::other("it is neither a regular file nor a block device"));
     }
     // For a block device O_EXCL means "not mounted, and not claimed by anyone".
     let flags = if kind.is_block_device() && writes { libc::O_EXCL } else { 0 };
-    let mut file = match OpenOptions::new().read(true).write(writes).custom_flags(flags).open(path)
+    let mut file = match OpenOptions::new().read(true).write(writes).custom_flags(flags).open(&path)
     {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(Errno::AGAIN.into()),
         other => other,
@@ -43,8 +49,28 @@ pub fn open(file: &Pinned, writes: bool, alone: bool) -> io::Result<Locked> {
         fs::flock(&file, FlockOperation::NonBlockingLockExclusive)?;
     }
     lock(&file, writes)?;
+    match pinned.witness.get() {
+        Some(witness) => check_write_back(witness)?,
+        None if writes => drop(pinned.witness.set(File::open(path)?)),
+        None => {}
+    }
     let size = file.seek(SeekFrom::End(0))?;
     Ok(Locked { file, size })
+}
+
+/// A router may die with the news of a failed flush, which a new handle is never told.
+fn check_write_back(witness: &File) -> io::Result<()> {
+    // Any range brings the whole file's errors, and this one has nothing to wait for.
+    let (nowhere, flags) = (1 << 62, libc::SYNC_FILE_RANGE_WAIT_BEFORE);
+    // SAFETY: the handle is open, and the other arguments are numbers.
+    if unsafe { libc::sync_file_range(witness.as_raw_fd(), nowhere, 1, flags) } == 0 {
+        return Ok(());
+    }
+    let error = io::Error::last_os_error();
+    match error.raw_os_error() {
+        Some(libc::ENOSYS | libc::EINVAL | libc::EPERM) => Ok(()),
+        _ => Err(io::Error::other(format!("a write-back failed, so writes may be lost: {error}"))),
+    }
 }
 
 /// Takes both kinds of lock that belong to an open file description: QEMU looks for one, and
