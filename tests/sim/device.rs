@@ -34,6 +34,8 @@ pub struct Device {
     pub flush_fails: bool,
     /// Its file system has no space to fill a hole.
     pub full: bool,
+    /// It has just failed a request, or taken a header.
+    pub is_at_a_turn: bool,
 }
 
 fn sectors(range: &Range<u64>) -> Range<usize> {
@@ -80,6 +82,7 @@ impl Device {
         let fails = job.op != Op::Flush && self.errors > 0;
         if fails {
             self.errors -= 1;
+            self.is_at_a_turn = true;
             sectors.end = rng.usize(sectors.start..=sectors.end);
         }
         match job.op {
@@ -93,7 +96,9 @@ impl Device {
                 }
             }
             Op::Write => {
-                for (sector, bytes) in sectors.zip(gather(&job.data).as_chunks().0) {
+                let data = gather(&job.data);
+                self.is_at_a_turn |= data.starts_with(b"vblkpool") || data.starts_with(b"vblkmirr");
+                for (sector, bytes) in sectors.zip(data.as_chunks().0) {
                     if self.full && !self.filled[sector] {
                         return Err(io::ErrorKind::StorageFull.into());
                     }

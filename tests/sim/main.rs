@@ -15,7 +15,7 @@ use std::ops::Range;
 use world::{Tally, World};
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("VBLK_SEEDS") else { return 0..400 };
+    let Ok(text) = std::env::var("VBLK_SEEDS") else { return 0..600 };
     let (first, end) = text.split_once("..").expect("VBLK_SEEDS=FIRST..END");
     first.parse().unwrap()..end.parse().unwrap()
 }

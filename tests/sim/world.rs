@@ -67,6 +67,8 @@ pub struct World {
     /// In 4,000 steps: how many kills, and how many jumps in time.
     kills: u32,
     waits: u32,
+    /// Kills and power cuts are aimed at the moments after an error or a header.
+    aims: bool,
     pub clock: u64,
     pub tally: Tally,
 }
@@ -107,6 +109,7 @@ impl World {
             excused: false,
             kills: [2, 10, 50, 150][rng.usize(..4)],
             waits: [2, 20, 100][rng.usize(..3)],
+            aims: rng.bool(),
             clock: 1,
             tally,
             stack,
@@ -169,6 +172,16 @@ impl World {
             if step > steps && self.stack.router.files.is_flushing() && self.rng.u8(..8) == 0 {
                 break;
             }
+            let devices = self.stack.router.files.all.iter_mut();
+            if devices.fold(false, |any, it| std::mem::take(&mut it.is_at_a_turn) | any)
+                && self.aims
+            {
+                match self.rng.u8(..16) {
+                    0 => break,
+                    1..5 => self.kill_in_a_moment(),
+                    _ => {}
+                }
+            }
             self.disturb();
             if self.guest.requests.len() < depth && step < idle_from && self.rng.u8(..3) == 0 {
                 self.submit_random();
@@ -198,8 +211,20 @@ impl World {
         }
     }
 
+    fn kill_in_a_moment(&mut self) {
+        (0..self.rng.u32(..4).pow(3)).for_each(|_| self.step());
+        let keeps_a_store =
+            |node: &usize| matches!(self.stack.nodes[*node].kind, Kind::Snap | Kind::Mirror);
+        let stores: Vec<_> = (0..self.stack.nodes.len()).filter(keeps_a_store).collect();
+        self.rng.choice(stores).into_iter().for_each(|node| self.kill(node));
+    }
+
     fn kill_a_function(&mut self) {
         let node = self.rng.usize(..self.stack.nodes.len());
+        self.kill(node);
+    }
+
+    fn kill(&mut self, node: usize) {
         // Enough crashes get an innocent request failed.
         let (was_up, crashed) = (self.stack.is_up(node), self.faults == Faults::Any);
         if self.stack.kill(node, crashed) {
@@ -218,7 +243,7 @@ impl World {
             Faults::OneLeg(device) => &mut devices[device],
             Faults::Any => self.rng.choice(devices).unwrap(),
         };
-        match self.rng.u8(..3) {
+        match self.rng.u8(..4) {
             0 => device.dead = true,
             1 => device.flush_fails = true,
             _ => device.errors = self.rng.u8(1..4),

@@ -26,6 +26,15 @@ impl Doorbell {
     }
 }
 
+/// A doorbell that wakes a client. Unlike a sandboxed process, a client can tamper with it.
+pub struct Interrupt(pub OwnedFd);
+
+impl Interrupt {
+    pub fn ring(&self) {
+        system::ring_for_client(self.0.as_fd());
+    }
+}
+
 impl From<OwnedFd> for Doorbell {
     fn from(handle: OwnedFd) -> Self {
         Self(handle)

@@ -18,7 +18,7 @@ pub mod socket;
 mod system;
 
 pub use device_memory::{Mmio, SharedWords};
-pub use events::{Doorbell, Interest, Ready};
+pub use events::{Doorbell, Interest, Interrupt, Ready};
 pub use memory::{Lendable, Slice, Words, is_bad_address};
 pub use pace::{Pace, Pacer};
 #[cfg(target_os = "linux")]

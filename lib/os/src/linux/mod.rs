@@ -3,6 +3,7 @@
 pub mod file;
 mod file_io;
 pub mod foreign;
+mod interrupt;
 mod link;
 
 pub mod pci;
@@ -14,6 +15,7 @@ pub mod shm;
 mod transfer;
 
 pub use file_io::FileIo;
+pub use interrupt::ring as ring_for_client;
 pub use link::{Link, is_listening};
 
 pub use poll::{Poller, doorbell};

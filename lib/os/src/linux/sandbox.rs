@@ -57,8 +57,8 @@ const ROUTER: &[c_long] = &[
     #[cfg(target_arch = "x86_64")] SYS_poll,
     // Guest memory, and the record of requests in flight.
     SYS_fstat, SYS_memfd_create, SYS_ftruncate,
-    // A ring client's doorbells.
-    SYS_eventfd2,
+    // Clients' doorbells.
+    SYS_eventfd2, SYS_io_setup, SYS_io_submit, SYS_io_getevents, SYS_pwritev2,
 ];
 
 /// Gives up capabilities and every view of the system. Call it before starting any thread.

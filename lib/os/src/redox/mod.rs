@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 pub use file_io::FileIo;
 pub use link::{Link, is_listening};
-pub use poll::{Poller, doorbell};
+pub use poll::{Poller, doorbell, ring_for_client};
 
 /// A handle as system calls take it.
 fn number(handle: impl AsFd) -> usize {

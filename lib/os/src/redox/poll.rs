@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use syscall::{EVENT_TIMEOUT_ID, Event, EventFlags};
@@ -25,6 +25,11 @@ pub fn doorbell() -> io::Result<(OwnedFd, OwnedFd)> {
     set_nonblocking(&heard)?;
     set_nonblocking(&rung)?;
     Ok((heard.into(), rung.into()))
+}
+
+/// The end that is rung has flags of its own, which the client cannot change.
+pub fn ring_for_client(bell: BorrowedFd) {
+    let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
 }
 
 struct Watched {

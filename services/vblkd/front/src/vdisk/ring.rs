@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use slab::Slab;
-use vblk_os::{Doorbell, Interest, Link, Slice, Words, shm};
+use vblk_os::{Doorbell, Interest, Interrupt, Link, Slice, Words, shm};
 use vblk_ring::{CHANNEL_BYTES, Channel, Entry, Fault, Segment, Side, Status, ToDriver, ToRouter};
 use vblk_vdisk::{Geometry, Greeting, POOL_BYTES, Refusal, VERSION};
 
@@ -37,7 +37,7 @@ struct Ring {
 struct Peer {
     link: Link,
     heard: OwnedFd,
-    client: Doorbell,
+    client: Interrupt,
     channel: Channel<Words>,
     pool: Slice,
     backlog: VecDeque<Entry>,
@@ -172,7 +172,7 @@ impl Rings {
         let id = FIRST_LINK + u32::try_from(self.all.vacant_key()).unwrap_or_default();
         let watched = (port.poller().add(&heard, port.key(BELL), Interest::Bell))
             .and_then(|()| port.poller().add(&link, port.key(id), Interest::Level));
-        let (client, backlog, data) = (client.into(), VecDeque::new(), Vec::new());
+        let (client, backlog, data) = (Interrupt(client), VecDeque::new(), Vec::new());
         let peer = Some(Peer { link, heard, client, channel, pool, backlog, data, wild: false });
         let claims = claims.into_iter().map(Result::ok).collect();
         let index = self.all.insert(Ring { claims, peer, in_flight: 0, handle });

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, fence};
 
-use vblk_os::Doorbell;
+use vblk_os::Interrupt;
 use vhost::vhost_user::VhostUserProtocolFeatures;
 
 use super::Device;
@@ -28,8 +28,8 @@ pub struct Slot {
     pub addresses: Option<Addresses>,
     /// In the poller for as long as it is here.
     pub kick: Option<OwnedFd>,
-    pub call: Option<Doorbell>,
-    pub error: Option<Doorbell>,
+    pub call: Option<Interrupt>,
+    pub error: Option<Interrupt>,
     pub enabled: bool,
     /// A message is waiting for the queue to fall idle.
     pub stopping: bool,

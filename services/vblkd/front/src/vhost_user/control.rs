@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use vblk_os::{Doorbell, Interest};
+use vblk_os::{Interest, Interrupt};
 use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
 use vhost::vhost_user::message::{
     FrontendReq as Req, VhostUserConfig, VhostUserMemory, VhostUserMemoryRegion,
@@ -260,9 +260,9 @@ impl Client {
             rustix::io::ioctl_fionbio(handle, true)?;
         }
         if message.request == Req::SET_VRING_ERR {
-            slot.error = handle.map(Doorbell::from);
+            slot.error = handle.map(Interrupt);
         } else {
-            slot.call = handle.map(Doorbell::from);
+            slot.call = handle.map(Interrupt);
             if slot.queue.is_some() {
                 // The client may have stopped listening to the old handle before we last rang it.
                 slot.ring_call();
