@@ -5,13 +5,15 @@
 //! anyone looks at it.
 
 use core::fmt;
-use core::sync::atomic::{AtomicU64, Ordering, fence};
+use core::sync::atomic::Ordering;
+
+// From the root, so that `tests/loom.rs` can include this file with its own.
+use crate::{AtomicU64, SLOTS, fence};
 
 /// One cache line of a ring.
 pub type Entry = [u64; LINE];
 
 const LINE: usize = 8;
-const SLOTS: usize = 512;
 const HELLO: u64 = u64::from_le_bytes(*b"vblkrng\x01");
 
 // Each side writes one half: three lines of header, then the entries that it produces.
@@ -196,76 +198,5 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
     /// Tells the peer that no doorbell is needed.
     pub fn awake(&mut self) {
         self.word(self.ours + WAKE_ME).store(0, Ordering::Relaxed);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-    use std::sync::mpsc::{Receiver, Sender, channel};
-    use std::time::Duration;
-
-    use super::*;
-
-    type End = Channel<Arc<[AtomicU64]>>;
-
-    fn pair() -> (End, End) {
-        let memory: Arc<[AtomicU64]> = (0..2 * HALF).map(|_| AtomicU64::new(0)).collect();
-        let end = |side| Channel::new(memory.clone(), side).unwrap();
-        (end(Side::Router), end(Side::Function))
-    }
-
-    #[test]
-    fn only_a_sleeping_peer_is_woken_and_only_once() {
-        let (mut router, mut function) = pair();
-        assert!(router.push(&[1; 8]));
-        assert_eq!(function.pop(), Ok(None), "unpublished");
-        assert!(!router.publish());
-        assert!(!function.prepare_to_sleep(false), "an entry waits");
-        assert_eq!(function.pop(), Ok(Some([1; 8])));
-        assert!(function.prepare_to_sleep(false));
-        assert!(router.push(&[2; 8]) && router.publish());
-        assert!(router.push(&[3; 8]) && !router.publish());
-    }
-
-    #[test]
-    fn wild_index_and_wrong_version_are_faults() {
-        for (word, value) in [(PRODUCED, SLOTS as u64 + 1), (GREETING, HELLO + 1)] {
-            let (mut router, mut function) = pair();
-            assert!(function.push(&[0; 8]) && !function.publish());
-            router.word(HALF + word).store(value, Ordering::Relaxed);
-            assert!(router.pop().is_err());
-        }
-    }
-
-    #[test]
-    fn no_wake_up_is_lost_between_threads() {
-        const COUNT: u64 = 200_000;
-        fn run(mut end: End, ring: &Sender<()>, bell: &Receiver<()>) {
-            let (mut sent, mut received) = (0, 0);
-            while sent < COUNT || received < COUNT {
-                while sent < COUNT && end.push(&[sent; 8]) {
-                    sent += 1;
-                }
-                while let Some(entry) = end.pop().unwrap() {
-                    assert_eq!(entry, [received; 8]);
-                    received += 1;
-                }
-                if end.publish() {
-                    let _ = ring.send(());
-                }
-                if (sent < COUNT || received < COUNT) && end.prepare_to_sleep(sent < COUNT) {
-                    bell.recv_timeout(Duration::from_secs(60)).unwrap();
-                }
-                end.awake();
-            }
-        }
-        let (router, function) = pair();
-        let ((to_router, router_bell), (to_function, function_bell)) = (channel(), channel());
-        let keep_open = (to_router.clone(), to_function.clone());
-        let peer = std::thread::spawn(move || run(function, &to_router, &function_bell));
-        run(router, &to_function, &router_bell);
-        peer.join().unwrap();
-        drop(keep_open);
     }
 }

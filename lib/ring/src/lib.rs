@@ -8,6 +8,8 @@ mod driver;
 mod message;
 mod spin;
 
+use core::sync::atomic::{AtomicU64, fence};
+
 pub use channel::{CHANNEL_BYTES, Channel, Entry, Fault, Side};
 pub use driver::{MAX_REGIONS, Segment, ToDriver};
 pub use message::{
@@ -15,3 +17,6 @@ pub use message::{
     ToRouter,
 };
 pub use spin::Spin;
+
+/// How many entries each ring holds.
+const SLOTS: usize = 512;
