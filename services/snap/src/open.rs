@@ -165,8 +165,9 @@ impl Snap {
     /// skipping the record hides nothing, and lets the other volumes open.
     async fn is_unreadable(&self, record: &Record) -> bool {
         let (volume, index) = (record.volume.get() as usize, record.index.get());
+        let holds = |it: &Volume| index < it.size.get().div_ceil(self.layout.cluster_size);
         matches!(record.kind.get(), Record::MAP | Record::UNMAP)
-            && volume < self.metadata.borrow().volumes.len()
+            && self.metadata.borrow().volumes.get(volume).is_some_and(holds)
             && self.persist(|metadata| metadata.run(volume, index, false)).await.err()
                 == Some(Error::Damaged)
     }
