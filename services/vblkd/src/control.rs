@@ -21,6 +21,8 @@ use crate::socket_file::SocketFile;
 use crate::supervisor::{self, Ask, Event};
 
 const MAX_LINE: u64 = 1 << 20;
+/// The replies to a batch are all held at once, and each may be far longer than its request.
+const MAX_BATCH: usize = 64;
 const MAX_CLIENTS: usize = 64;
 
 const PARSE_ERROR: i64 = -32700;
@@ -117,6 +119,19 @@ fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Error> {
     serde_json::from_value(params).map_err(|error| Error::new(INVALID_PARAMS, error))
 }
 
+/// `line` may have been cut off at [`MAX_LINE`].
+fn parse_line(line: &[u8]) -> Result<Value, Error> {
+    if line.len() as u64 == MAX_LINE && !line.ends_with(b"\n") {
+        return Err(Error::new(PARSE_ERROR, "the line is longer than 1 MiB"));
+    }
+    match serde_json::from_slice(line).map_err(|error| Error::new(PARSE_ERROR, error))? {
+        Value::Array(batch) if batch.len() > MAX_BATCH => {
+            Err(Error::new(INVALID_REQUEST, format!("a batch holds up to {MAX_BATCH} requests")))
+        }
+        request => Ok(request),
+    }
+}
+
 impl Server {
     fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
         let mut lines = BufReader::new(stream);
@@ -127,16 +142,14 @@ impl Server {
             }
             // Held until the reply is written: a supervisor that is stopping waits for that.
             let mut telling = Vec::new();
-            let reply = match serde_json::from_slice(&line) {
+            let reply = match parse_line(&line) {
                 Ok(Value::Array(batch)) if !batch.is_empty() => {
                     let replies: Vec<_> =
                         batch.into_iter().filter_map(|it| self.reply(it, &mut telling)).collect();
                     (!replies.is_empty()).then(|| replies.into())
                 }
                 Ok(request) => self.reply(request, &mut telling),
-                Err(error) => Some(
-                    json!({"jsonrpc": "2.0", "id": null, "error": Error::new(PARSE_ERROR, error)}),
-                ),
+                Err(error) => Some(json!({"jsonrpc": "2.0", "id": null, "error": error})),
             };
             if let Some(reply) = reply {
                 stream.write_all(format!("{reply}\n").as_bytes())?;
@@ -283,5 +296,38 @@ impl Server {
         result
             .unwrap_or_else(|| Err("the stack has stopped".into()))
             .map_err(|message| Error::new(FAILED, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn line_or_batch_past_its_limit_is_refused() {
+        let code = |line: String| parse_line(line.as_bytes()).err().map(|error| error.code);
+        let padded = |end| format!("{{}}{}{end}", " ".repeat((1 << 20) - 3));
+        assert_eq!([code(padded('\n')), code(padded(' '))], [None, Some(PARSE_ERROR)]);
+        let batch = |len| json!(vec![0; len]).to_string();
+        assert_eq!([code(batch(64)), code(batch(65))], [None, Some(INVALID_REQUEST)]);
+    }
+
+    #[test]
+    fn client_behind_64_others_is_hung_up_on() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("vblk.toml");
+        std::fs::write(
+            &path,
+            "run_dir = '.'\nfile.a.path = 'a'\ndisk.web = { on = 'a', nbd = 'n' }",
+        )
+        .unwrap();
+        let config = Arc::new(Config::load(&path).unwrap());
+        let _socket = listen(config.clone(), mpsc::sync_channel(1).0).unwrap();
+        let connect = |_| UnixStream::connect(config.control_socket()).unwrap();
+        let clients: Vec<_> = (0..65).map(connect).collect();
+        let is_answered = |mut client: &UnixStream| {
+            client.write_all(b"{}\n").and_then(|()| client.read_exact(&mut [0])).is_ok()
+        };
+        assert!(clients[..64].iter().all(is_answered) && !is_answered(&clients[64]));
     }
 }
