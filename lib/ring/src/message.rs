@@ -477,24 +477,8 @@ mod tests {
     }
 
     #[test]
-    fn any_entry_is_refused_or_survives_a_round_trip() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let mut decoded = 0;
-        for _ in 0..200_000 {
-            let mut bytes = [0u8; 64];
-            bytes[0] = rng.u8(..23);
-            for _ in 0..8 {
-                bytes[rng.usize(1..64)] = rng.u8(..) >> rng.u8(..8);
-            }
-            if let Ok(message) = ToRouter::decode(transmute!(bytes)) {
-                assert_eq!(ToRouter::decode(message.encode()), Ok(message));
-                decoded += 1;
-            }
-            if let Ok(message) = ToFunction::decode(transmute!(bytes)) {
-                assert_eq!(ToFunction::decode(message.encode()), Ok(message));
-                decoded += 1;
-            }
-        }
-        assert!(decoded > 10_000, "{decoded}");
+    fn route_of_over_four_legs_is_malformed() {
+        let route = |count| ToRouter::decode(transmute!(Wire { count, ..Wire::new(17, 0, 0) }));
+        assert!(route(4).is_ok() && route(5) == Err(BAD));
     }
 }

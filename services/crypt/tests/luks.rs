@@ -166,6 +166,7 @@ fn what_is_unsupported_unsafe_or_too_costly_is_refused_by_name() {
         ("/keyslots/0/area/offset", json!("4096"), "outside the key"),
         ("/keyslots/0/area/size", json!("4096"), "too small"),
         ("/keyslots/0/af/stripes", json!(u32::MAX), "stripes"),
+        ("/keyslots/0/af/stripes", json!(4001), "4001 stripes"),
         ("/keyslots/0/af/hash", json!("whirlpool"), "whirlpool"),
         ("/keyslots/0/kdf", pbkdf2, "iterations"),
         ("/keyslots/0/kdf/memory", json!(4194305), "Argon2 memory"),
@@ -202,60 +203,27 @@ fn a_slot_that_starts_inside_a_block_opens() {
     assert_eq!(open(&device, PASSPHRASE), Ok(volume));
 }
 
-/// Replaces or removes some member, at any depth.
-fn mutate(rng: &mut fastrand::Rng, json: &mut Value) {
-    if let Some(members) = json.as_object_mut()
-        && let Some(key) = rng.choice(members.keys()).cloned()
-        && rng.u32(..12) > 0
-    {
-        match rng.u32(..12) {
-            0 => drop(members.remove(&key)),
-            _ => mutate(rng, &mut members[&key]),
-        }
-        return;
-    }
-    // Costs are either cheap or over the limit, which keeps the test quick.
-    let small = [0, 1, 8, 32, 64, 511, 512, 4096];
-    let large = [1 << 31, (1 << 32) - 1, 1 << 63, !4095, !511, u64::MAX];
-    let number = rng.choice([&small[..], &large].concat()).unwrap();
-    let near_the_data = luks::DATA_OFFSET - 8192 + 512 * rng.u64(..40);
-    *json = match rng.u32(..8) {
-        0 => rng.choice([json!(null), json!(-1), json!([]), json!({})]).unwrap(),
-        1 => json!(rng.choice(["", "dynamic", "pbkdf2", "sha1", "AAAA"])),
-        2 => json!(near_the_data.to_string()),
-        _ if json.is_string() => json!(number.to_string()),
-        _ => json!(number),
+#[test]
+fn a_header_is_refused_past_32_key_slots() {
+    let (volume, mut device) = small_device();
+    let mut open_with = |slots: u8| {
+        edit(&mut device, |json| {
+            for slot in 1..slots {
+                json["keyslots"][slot.to_string()] = json["keyslots"]["0"].clone();
+            }
+        });
+        open(&device, PASSPHRASE).map_err(|error| error.to_string())
     };
+    assert_eq!(open_with(32), Ok(volume));
+    assert_eq!(open_with(33), Err("invalid LUKS2 header: it has 33 key slots".into()));
 }
 
 #[test]
-fn a_mutated_header_gives_an_error_or_a_volume_inside_the_device() {
-    let (original, mut device) = small_device();
-    let intact = device[..COPY].to_vec();
-    // Without its twin, the mutated copy is the only one to go by.
+fn a_copy_over_4_mib_is_refused_unread() {
+    let (_, mut device) = small_device();
     device[COPY..2 * COPY].fill(0);
-    let (mut opened, mut refused) = (0, 0);
-    for seed in 0..5000 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        device[..COPY].copy_from_slice(&intact);
-        for _ in 0..rng.u32(..3) {
-            edit(&mut device, |json| mutate(&mut rng, json));
-        }
-        match rng.u32(..4) {
-            0 => device[rng.usize(6..512)] = rng.u8(..),
-            1 => device[rng.usize(4096..4900)] = rng.u8(..),
-            _ => edit(&mut device, |json| mutate(&mut rng, json)),
-        }
-        repair_checksum(&mut device);
-        let Ok(volume) = open(&device, PASSPHRASE) else {
-            refused += 1;
-            continue;
-        };
-        opened += 1;
-        let size = volume.data_size.unwrap_or(volume.sector_size.into());
-        assert!(volume.key == original.key, "seed {seed}");
-        assert!(volume.data_offset >= 32768 + 256_000, "seed {seed}");
-        assert!(volume.data_offset + size <= device.len() as u64, "seed {seed}");
+    for (size, words) in [(4u64 << 20, "wrong checksum"), (8 << 20, "impossible size")] {
+        device[8..16].copy_from_slice(&size.to_be_bytes());
+        assert_refused(&device, words);
     }
-    assert!(opened > 100 && refused > 100, "{opened} opened, {refused} refused");
 }

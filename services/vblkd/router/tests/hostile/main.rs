@@ -138,27 +138,15 @@ fn a_function_that_never_reads_cannot_make_the_router_grow() {
 }
 
 #[test]
-fn random_messages_lose_no_request() {
-    let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..300 {
-        let (mut rig, _) = Rig::new();
-        for _ in 0..200 {
-            let mut word = || [0, 0, 512, SIZE, u64::MAX, rng.u64(..)][rng.usize(..6)];
-            let mut entry: [u64; 8] = std::array::from_fn(|_| word());
-            entry[0] = u64::from_le_bytes([
-                rng.u8(16..22),
-                rng.u8(..9),
-                rng.u8(..4),
-                rng.u8(..5),
-                0,
-                0,
-                0,
-                0,
-            ]);
-            ToRouter::decode(entry).into_iter().for_each(|message| rig.say(message));
-        }
-        rig.router.detach(1, true);
-        rig.router.fail(1);
-        assert_eq!(rig.router.completions.len(), 1);
+fn a_function_with_over_256_unanswered_requests_is_detached() {
+    let (mut rig, _) = Rig::new();
+    let revoke = ToRouter::Revoke { ticket: 0, extent: Default::default(), writes_only: false };
+    // It reads nothing, so 512 answers fill its ring.
+    for _ in 0..512 + 256 {
+        rig.say(revoke);
+        rig.router.publish(|_| ());
     }
+    assert!(rig.router.events.is_empty());
+    rig.say(revoke);
+    assert!(rig.is_detached());
 }

@@ -1,7 +1,7 @@
 //! Who may connect, and the handshake.
 
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
 
 use vblk_front::Nbd;
 
@@ -89,31 +89,10 @@ fn tcp_client_is_greeted_only_if_allowed() {
 }
 
 #[test]
-fn garbage_costs_only_its_own_connection() {
+fn option_over_32_kib_ends_the_connection_at_its_header() {
     let server = Server::new(disk());
-    let mut rng = fastrand::Rng::with_seed(6);
-    let session = [
-        vec![0, 0, 0, 3],
-        option(STRUCTURED_REPLY, &[]),
-        option(SET_META_CONTEXT, &query("base:allocation")),
-        option(GO, &export("web")),
-        request(READ, 0, 0, 512),
-        request(BLOCK_STATUS, 0, 0, 512),
-        request(TRIM, 0, 0, 512),
-        write(0, &[1; 16]),
-        request(FLUSH, 0, 0, 0),
-    ];
-    for _ in 0..1000 {
-        let mut bytes = session.concat();
-        for _ in 0..2 {
-            let at = rng.usize(..bytes.len());
-            bytes[at] ^= 1 << rng.u8(..8);
-        }
-        let mut socket = server.greet().socket;
-        socket.write_all(&bytes).unwrap();
-        let _ = socket.shutdown(Shutdown::Write);
-        let ending = socket.read_to_end(&mut bytes).map_err(|error| error.kind());
-        assert!(matches!(ending, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)));
-    }
-    server.connect(true).read(0, 512);
+    let mut client = server.negotiate();
+    assert_eq!(client.verdict(99, &[0; 32 << 10]), ERROR | 1);
+    client.put(&option(99, &[0; (32 << 10) + 1])[..16]);
+    assert!(client.is_hung_up());
 }

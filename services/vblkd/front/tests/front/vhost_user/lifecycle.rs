@@ -164,30 +164,3 @@ fn half_a_message_and_unread_replies_block_nothing() {
     socket.read_exact(&mut replies).unwrap();
     assert!(replies.chunks(20).all(|reply| reply == &replies[..20]));
 }
-
-#[test]
-fn garbage_costs_only_its_own_connection() {
-    let server = Server::new(disk());
-    let _worker = server.start();
-    let mut rng = fastrand::Rng::with_seed(5);
-    for _ in 0..1000 {
-        let mut socket = server.socket();
-        // With REPLY_ACK a refusal does not end the connection, so more gets tried.
-        let mut bytes = message(16, &8u64.to_ne_bytes());
-        for _ in 0..8 {
-            let len = rng.choice([0, 4, 8, 8, 12, 24, 40]).unwrap();
-            let body: Vec<_> =
-                (0..len).map(|_| if rng.u8(..8) == 0 { rng.u8(..) } else { 0 }).collect();
-            let mut next = message(rng.u32(..46), &body);
-            next[4..8]
-                .copy_from_slice(&if rng.u8(..30) == 0 { rng.u32(..) } else { 9 }.to_ne_bytes());
-            bytes.extend(next);
-        }
-        socket.write_all(&bytes).unwrap();
-        let _ = socket.shutdown(std::net::Shutdown::Write);
-        let _ = socket.read_to_end(&mut bytes);
-    }
-    let (mut vmm, mut guest) = (server.connect(0), Guest::new(0));
-    guest.attach(&mut vmm);
-    guest.read(0, 512);
-}

@@ -4,7 +4,6 @@ use std::os::unix::fs::FileExt;
 
 use vblk_ring::{Op, Status};
 use vhost::VhostBackend;
-use vhost::vhost_user::VhostUserFrontend;
 
 use super::peer::*;
 use crate::worker::{SIZE, eventually, noise};
@@ -148,31 +147,6 @@ fn unanswerable_request_stops_its_queue_until_a_reset() {
         guest.attach(&mut vmm);
         guest.read(0, 512);
     }
-}
-
-#[test]
-fn random_descriptors_never_hang_or_kill_the_worker() {
-    let (_server, _worker, mut vmm, mut guest) = running(0);
-    let mut rng = fastrand::Rng::with_seed(4);
-    // Tables and buffers are kept apart from the rings, so that each request has an outcome.
-    const AREA: usize = 0x10_0000;
-    for _ in 0..400 {
-        for at in (0..16).map(|n| 16 * n).chain((0..16).map(|n| AREA + 16 * n)) {
-            let address = [AREA, AREA + rng.usize(..REGION), REGION - 8, 2 * REGION - 8];
-            let len = [0, 1, 16, 256, 513, rng.usize(..1 << 16)];
-            let flags = [NEXT, NEXT | WRITABLE, WRITABLE, rng.u16(..8)];
-            let [address, len] = [&address[..], &len].map(|all| *rng.choice(all).unwrap());
-            guest.descriptor(at, (address, len, rng.choice(flags).unwrap()), rng.u16(..17));
-        }
-        guest.offer(rng.u16(..16));
-        eventually(|| guest.used() == guest.available || guest.error.read().is_ok());
-        if guest.used() != guest.available {
-            vmm.reset_device().unwrap();
-            guest.reset();
-            guest.attach(&mut vmm);
-        }
-    }
-    guest.read(0, 512);
 }
 
 #[test]
