@@ -89,3 +89,14 @@ fn read_secret(handle: OwnedFd) -> io::Result<Zeroizing<Vec<u8>>> {
     file.read_exact(&mut secret)?;
     Ok(secret)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn key_file_over_8_mib_is_refused() {
+        let read = |len| read_secret(shm::create("key", len).unwrap()).map(|key| key.len()).ok();
+        assert_eq!([read(8 << 20), read((8 << 20) + 1)], [Some(8 << 20), None]);
+    }
+}

@@ -131,3 +131,35 @@ fn no_table_yields_a_partition_outside_the_namespace() {
     }
     assert!(found > 500, "{found}");
 }
+
+#[test]
+fn gpt_past_1024_entries_or_1_mib_is_refused_unread() {
+    for (count, each, is_read) in
+        [(1024, 1024, true), (1025, 128, false), (1024, 1025, false), (1, u32::MAX, false)]
+    {
+        let disk =
+            gpt(&[], |header| put(header, 80, [count, each].map(u32::to_le_bytes).as_flattened()));
+        let mut read = false;
+        let found = scan(BLOCKS as u64, 9, |block, into| {
+            read |= block == 2;
+            into.copy_from_slice(&disk[usize::try_from(block).unwrap() * 512..][..512]);
+            true
+        });
+        assert_eq!((found, read), (Err(Flaw::Damaged), is_read));
+    }
+}
+
+#[test]
+fn chain_of_logical_partitions_ends_after_252_records() {
+    let found = scan(1 << 20, 9, |block, into| {
+        let next = u32::try_from(block).unwrap() + 1;
+        let entries =
+            if block == 0 { [(5, 1, 9999), (0, 0, 0)] } else { [(1, 1, 1), (5, next, 2)] };
+        into.copy_from_slice(&mbr(&[(0, &entries)])[..512]);
+        true
+    });
+    assert_eq!(
+        found.unwrap().iter().map(|it| it.number).collect::<Vec<_>>(),
+        Vec::from_iter(5..=256)
+    );
+}

@@ -2,5 +2,7 @@
 
 mod nbd;
 #[cfg(target_os = "linux")]
+mod vdisk;
+#[cfg(target_os = "linux")]
 mod vhost_user;
 mod worker;

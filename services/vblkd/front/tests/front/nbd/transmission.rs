@@ -164,3 +164,25 @@ fn writes_of_a_client_that_left_precede_those_of_the_next() {
     assert_eq!(next.read(0, 1024), [[2; 512], [1; 512]].concat());
     assert_eq!(server.worker.seen().len(), 303);
 }
+
+#[test]
+fn block_status_stops_at_1024_extents() {
+    let server = Server::new(disk());
+    server.worker.with(|below| below.holes = (0..600).map(|n| n << 10..n << 10 | 512).collect());
+    assert_eq!(server.connect(true).extents(0, 0, 1 << 20), [(512, 3), (512, 0)].repeat(512));
+}
+
+#[test]
+fn requests_wait_behind_256_others_or_36_mib() {
+    for (len, most) in [(512, 256), (1 << 20, 36)] {
+        let server = Server::new(disk());
+        let mut client = server.connect(false);
+        server.worker.hold(|_| true);
+        client.put(&request(READ, 0, 0, len).repeat(most + 1));
+        server.worker.wait_for_requests(most);
+        server.worker.settle();
+        assert_eq!(server.worker.seen().len(), most);
+        server.worker.hold(|_| false);
+        assert!((0..=most).all(|_| client.reply(len).error == 0));
+    }
+}

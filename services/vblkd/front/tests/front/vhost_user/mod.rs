@@ -1,3 +1,4 @@
 mod lifecycle;
+mod limits;
 mod peer;
 mod requests;
