@@ -43,7 +43,7 @@ pub fn luks(bytes: &[u8]) -> bool {
             text(copy).is_empty()
                 || serde_json::from_slice(text(copy)).is_ok_and(|it| is_quick(&it))
         });
-        let size = input.mostly(&[SIZE]);
+        let size = input.mostly(&[SIZE, SIZE, SIZE, DATA_OFFSET + 512, DATA_OFFSET]);
         let read = async |offset: u64, into: &mut [u8]| {
             assert!((offset | into.len() as u64).is_multiple_of(4096), "a misaligned read");
             assert!(offset + into.len() as u64 <= size, "a read outside the device");
