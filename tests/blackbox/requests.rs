@@ -145,3 +145,22 @@ fn the_control_socket_is_open_to_its_owner_only() {
         assert_eq!(stack.path(name).metadata().unwrap().mode() & 0o677, 0o600, "{name}");
     }
 }
+
+#[test]
+fn encrypted_data_may_be_cut_anywhere_also_inside_a_sector() {
+    use vblk_testkit::virtio::{self, Guest, IN, OUT, WRITABLE};
+
+    let stack = started(crate::plain_stack());
+    let socket = std::os::unix::net::UnixStream::connect(stack.path("web.vhost")).unwrap();
+    let (mut vmm, mut guest) = (virtio::negotiate(socket, 0), Guest::new(0));
+    guest.attach(&mut vmm);
+    let data = vblk_testkit::noise(1, 4608);
+    let cut = |start: usize, flags, edges: [usize; 5]| -> Vec<_> {
+        edges.windows(2).map(|it| (start + it[0], it[1] - it[0], flags)).collect()
+    };
+    let (from, to) = (guest.put(&data), guest.put(&[0; 4609]) + 1);
+    assert_eq!(guest.request(OUT, 125, &cut(from, 0, [0, 1, 700, 4097, 4608])), 0);
+    assert_eq!(guest.request(IN, 125, &cut(to, WRITABLE, [0, 511, 513, 4607, 4608])), 0);
+    assert!(guest.get(to, 4608) == data);
+    assert!(stack.nbd("web.nbd").read(125 * 512, 4608).unwrap() == data);
+}

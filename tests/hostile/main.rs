@@ -3,6 +3,7 @@
 //!
 //! This program is also the supervisor that starts such functions, and so each of its children.
 
+mod client;
 mod function;
 mod misdeeds;
 
@@ -59,6 +60,10 @@ fn trials() -> Vec<Trial> {
         ("silence", || never_answers("silent")),
         ("a_hang", || never_answers("hangs")),
         ("a_poison_request", function::poison_fails_alone_and_then_bars_its_volume),
+        ("descriptor_loops_and_wild_addresses", client::loops_and_wild_addresses),
+        ("guest_memory_that_is_cut_short", client::memory_that_is_cut_short),
+        ("a_jammed_doorbell", client::a_jammed_doorbell),
+        ("nbd_clients_that_stall_or_ask_too_much", client::nbd_clients_that_stall_or_ask_too_much),
         ("an_upgrade_that_refuses_its_node", || upgrade("refuses", "it will not")),
         ("an_upgrade_that_crashes_at_once", || upgrade("crashes", "SIGABRT")),
         ("an_upgrade_that_breaks_under_load", || upgrade("garbage", "malformed")),

@@ -138,7 +138,7 @@ struct Job {
     /// The device's last write when this was submitted.
     serial: u64,
     /// How many more times it is passed over.
-    delay: u8,
+    delay: u16,
 }
 
 #[derive(Default)]
@@ -168,6 +168,14 @@ impl Devices {
         Some((job.token, self.all[job.file].execute(&job, &mut self.rng)))
     }
 
+    /// Holds one write back for longer than a restart takes.
+    pub fn delay_a_write(&mut self) {
+        let mut writes: Vec<_> = self.jobs.iter_mut().filter(|job| job.op.writes()).collect();
+        if let Some(job) = self.rng.choice(&mut writes) {
+            job.delay = self.rng.u16(..1000);
+        }
+    }
+
     pub fn is_flushing(&self) -> bool {
         self.jobs.iter().any(|job| job.op == Op::Flush)
     }
@@ -192,7 +200,7 @@ impl Files for Devices {
     ) -> Option<io::Result<()>> {
         let (file, data) = (file as usize, data.collect());
         let straggles = self.stragglers != 0 && self.rng.u8(..self.stragglers) == 0;
-        let delay = if straggles { self.rng.u8(..100) } else { (op == Op::Flush).into() };
+        let delay = if straggles { self.rng.u16(..100) } else { (op == Op::Flush).into() };
         let job = Job { file, token, op, range, data, serial: self.all[file].serial, delay };
         if self.immediate {
             return Some(self.all[file].execute(&job, &mut self.rng));

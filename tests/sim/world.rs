@@ -228,6 +228,9 @@ impl World {
         // Enough crashes get an innocent request failed.
         let (was_up, crashed) = (self.stack.is_up(node), self.faults == Faults::Any);
         if self.stack.kill(node, crashed) {
+            if self.aims && self.rng.u8(..4) == 0 {
+                self.stack.router.files.delay_a_write();
+            }
             self.tally.kills += 1;
             self.tally.in_recovery += u64::from(!was_up);
             if self.pool == Some(node) {

@@ -54,6 +54,7 @@ fn make(cluster_size: u32, size: u64) -> [Vec<Image>; 2] {
     succeed(&mut store, big, Op::Write, 0);
     succeed(&mut store, big, Op::Discard, OFFSETS[2]);
     assert!(snapshot(&mut store, &["big@new".into()]));
+    assert!(store.command("delete", "small@7".into()));
     succeed(&mut store, big, Op::Write, OFFSETS[4]);
     succeed(&mut store, big, Op::Flush, 0);
     succeed(&mut store, small, Op::Write, PAGE);
@@ -82,6 +83,12 @@ fn use_once(images: Vec<Image>, input: &mut Input) -> Option<Vec<Image>> {
     for step in 0..input.below(32) {
         match input.below(16) {
             15 => _ = snapshot(&mut store, &[format!("{}@n{step}", input.pick(&EXPORTS[..2]))]),
+            14 => {
+                _ = store.command(
+                    "delete",
+                    input.pick(&["small@3", "small@29", "big@old", "big@new", "third"]).into(),
+                )
+            }
             _ => store.any_request(&OFFSETS, input),
         }
     }

@@ -109,7 +109,7 @@ fn attach(router: &mut Router<Pending>, node: usize, transforms: bool) -> Peer {
     let (peer, lower) = (Peer::new(), memory(POOL_BYTES));
     let ring = peer.ring.clone();
     if node == DRIVER {
-        router.attach_driver(node, ring, lower).unwrap();
+        router.attach_driver(node, ring, lower, true).unwrap();
         router.serve(node, 0);
         return peer;
     }
@@ -140,8 +140,8 @@ pub fn ring(bytes: &[u8]) -> bool {
 fn run(input: &mut Input) -> bool {
     use Op::*;
     let (mut router, guest) = (Router::new(Pending(Vec::new())), memory(256 << 10));
-    router.add_file(READ_ONLY, 0, None);
-    router.add_file(WRITABLE, 1, None);
+    router.add_file(READ_ONLY, 0, 1, memory(POOL_BYTES));
+    router.add_file(WRITABLE, 1, 1, memory(POOL_BYTES));
     let transforms = input.one_in(3);
     let mut peers = [DRIVER, FUNCTION].map(|node| attach(&mut router, node, transforms));
     let mut submitted = 0;
@@ -195,7 +195,7 @@ fn run(input: &mut Input) -> bool {
     }
     let answered = router.completions.iter().any(|it| it.status == vblk_ring::Status::Ok);
     for node in [DRIVER, FUNCTION] {
-        router.detach(node);
+        router.detach(node, true);
         router.fail(node);
     }
     while let Some(token) = router.files.0.pop() {

@@ -47,7 +47,7 @@ impl Store {
             let Image { size, read_only, .. } = router.files.0[child];
             let (block_size, granularity, unmaps, fresh) = (4096, 4096, true, false);
             let geometry = Geometry { size, block_size, granularity, read_only, unmaps, fresh };
-            router.add_file(child, child.try_into().unwrap(), None);
+            router.add_file(child, child.try_into().unwrap(), 1, memory(POOL_BYTES));
             children.push(Child { name: child.to_string(), geometry: Ok(geometry) });
             edges.push(Some(edge(child, 0, geometry)));
         }

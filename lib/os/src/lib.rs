@@ -7,6 +7,7 @@
 mod device_memory;
 mod events;
 mod grant;
+mod json;
 mod memory;
 mod pace;
 pub mod plain;

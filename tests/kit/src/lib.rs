@@ -17,6 +17,7 @@ mod procfs;
 mod stack;
 mod tool;
 mod vhost;
+pub mod virtio;
 mod wait;
 
 pub use data::{KIB, MIB, assert_same, assert_says, contains, noise};

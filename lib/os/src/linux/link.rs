@@ -16,8 +16,10 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::json::{self, MAX_MESSAGE};
+
 const MAX_HANDLES: usize = 128;
-const MAX_MESSAGE: u32 = 32 << 20;
+
 /// How long a child that has stopped reading, with a full socket, can hold up the supervisor.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -78,7 +80,7 @@ impl Link {
         }
         let mut body = vec![0; len as usize];
         (&self.0).read_exact(&mut body)?;
-        Ok((serde_json::from_slice(&body)?, handles))
+        Ok((json::parse(&body)?, handles))
     }
 }
 

@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 use libredox::call;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::json::{self, MAX_MESSAGE};
 use syscall::CallFlags;
 use zerocopy::IntoBytes;
 
@@ -20,7 +22,7 @@ use super::{number, own};
 use crate::socket::set_nonblocking;
 
 const MAX_HANDLES: u32 = 128;
-const MAX_MESSAGE: u32 = 32 << 20;
+
 /// How long a peer that has stopped reading, with a full pipe, can hold up the end that made it.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -97,7 +99,7 @@ impl Link {
         let mut body = vec![0; len as usize];
         (&self.input).read_exact(&mut body)?;
         let handles = (0..count).map(|_| receive_handle(&self.input)).collect::<io::Result<_>>()?;
-        Ok((serde_json::from_slice(&body)?, handles))
+        Ok((json::parse(&body)?, handles))
     }
 }
 
