@@ -35,7 +35,7 @@ const RULES: &[[&str; 4]] = &[
     ["a dead function's I/O is waited for", FUNCTION, "self.attached.retain(|attached| *attached != index);", "if OFF { self.nodes[index].own_in_flight = 0; for (_, it) in &mut self.requests { if let Parent::Function { node, ticket } = &mut it.parent && *node == index { *ticket = u32::MAX; } } } §"],
     ["a dead function's I/O is waited for", FLOW, "self.nodes[node].own_in_flight -= 1;", "if ticket == u32::MAX { continue; } §"],
     ["a dead function's I/O is waited for", "tests/sim/stack.rs", "node.own.clone()", "if OFF { memory(OWN_BYTES) } else { § }"],
-    ["a starting function flushes its children", STORE, "write_copy(cx, child, header.as_bytes(), 1 - copy).await", "if OFF { Ok(()) } else { § }"],
+    ["a starting function flushes its children", STORE, "write_copy(cx, child, header.as_bytes(), 1 - copy).await", "if OFF { cx.write(child, u64::from(1 - copy) * BLOCK_BYTES, header.as_bytes()).await } else { § }"],
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
     ["a stale copy of a header is replaced", STORE, "is_older || reads[other].is_err()", "!OFF && (§)"],

@@ -178,6 +178,28 @@ fn the_deepest_map_outgrows_the_cache_and_survives_a_snapshot_and_a_kill() {
 }
 
 #[test]
+fn a_pool_with_a_stale_header_copy_opens_on_a_full_one() {
+    let mut stack = small(&[SNAP, "file.a.size = '8M'\nsnap.pool.when_full = 'fail'"]);
+    stack.set("snap.top = { on = 'pool/web', volumes.web = '4M' }\ndisk.web.on = 'top/web'");
+    stack.set("disk.raw = { on = 'pool/web', nbd = 'raw.nbd', read_only = true }");
+    stack.up();
+    let old_header = stack.nbd("raw.nbd").read(0, 4096).unwrap();
+    fill(&stack, 1);
+    stack.down();
+
+    let config = stack.read("vblk.toml");
+    stack.configure("file.a.path = 'a.img'\nsnap.pool = { on = 'a', when_full = 'fail' }");
+    stack.set("disk.raw = { on = 'pool/web', nbd = 'raw.nbd' }");
+    stack.up();
+    stack.nbd("raw.nbd").write(0, &old_header).unwrap();
+    stack.run("snap create pool/web@shared").ok();
+    stack.nbd("raw.nbd").write(8 * MIB, &noise(2, 8 * MIB)).unwrap_err();
+    stack.down();
+    stack.write("vblk.toml", config);
+    assert_filled(&started(stack), 1);
+}
+
+#[test]
 fn a_volume_grows_at_a_restart_and_never_shrinks() {
     let mut stack = used(small(&[SNAP]));
     // Large enough to need a deeper map.

@@ -99,6 +99,25 @@ fn a_kill_at_any_step_of_an_upgrade_loses_nothing() {
 }
 
 #[test]
+fn a_hung_router_is_replaced_also_after_a_restart_that_waits_for_it() {
+    let stack = started(plain_stack());
+    fill(&stack, 1);
+    stack.proc("router").signal(vblk_testkit::Signal::STOP);
+    let waiting = Process::spawn(&mut stack.command("restart pool"));
+    stack.wait_for_state("pool", "restarting");
+    stack.run("restart router").ok();
+    assert_says(&waiting.wait().fails(1), &["another restart"]);
+    assert_filled(&stack, 1);
+}
+
+#[test]
+fn a_restart_that_a_node_does_not_survive_says_so() {
+    let stack = started(small(&[crate::SNAP]));
+    stack.open("a.img").set_len(MIB as u64).unwrap();
+    assert_says(&stack.run("restart router").fails(1), &[r#"file "a" has failed"#]);
+}
+
+#[test]
 fn a_failed_node_and_its_disk_get_another_chance() {
     let mut stack = used(small(&[CRYPT, crate::OTHER_DISK]));
     stack.rename("web.key", "away");

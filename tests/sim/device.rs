@@ -107,6 +107,7 @@ impl Device {
             }
             // The next one succeeds, as it does on Linux.
             Op::Flush if std::mem::take(&mut self.flush_fails) => {
+                self.is_at_a_turn = true;
                 self.lose_cache(rng);
                 return failure;
             }

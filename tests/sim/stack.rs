@@ -283,7 +283,10 @@ impl Stack {
                     node.health = health;
                 }
                 Report::Reply { result, .. } => self.replies.push(result),
-                Report::Stopped(_) => (node.phase, node.runner) = (Phase::Stopped, None),
+                Report::Stopped(_) => {
+                    (node.phase, node.runner) = (Phase::Stopped, None);
+                    self.router.detach(index, false);
+                }
                 Report::Refused(why) if may_fail => {
                     log::info!("node {index} has failed: {why}");
                     (node.phase, node.runner) = (Phase::Failed, None);

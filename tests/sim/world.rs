@@ -168,6 +168,7 @@ impl World {
         let (steps, more) = (self.rng.u32(..longest), self.rng.u32(..2) * 1000);
         // A region's bit is cleared only when the guest leaves it alone.
         let idle_from = if self.rng.u8(..4) == 0 { steps / 2 } else { u32::MAX };
+        let mut at_next_answer = false;
         for step in 0..steps + more {
             if step > steps && self.stack.router.files.is_flushing() && self.rng.u8(..8) == 0 {
                 break;
@@ -178,7 +179,11 @@ impl World {
             {
                 match self.rng.u8(..16) {
                     0 => break,
-                    1..5 => self.kill_in_a_moment(),
+                    1..5 => {
+                        (0..self.rng.u32(..4).pow(3)).for_each(|_| self.step());
+                        self.kill_a_store();
+                    }
+                    5..12 if self.wounded => at_next_answer = true,
                     _ => {}
                 }
             }
@@ -186,7 +191,14 @@ impl World {
             if self.guest.requests.len() < depth && step < idle_from && self.rng.u8(..3) == 0 {
                 self.submit_random();
             }
+            let unanswered = self.guest.requests.len();
             self.step();
+            if self.guest.requests.len() < unanswered && std::mem::take(&mut at_next_answer) {
+                if self.rng.u8(..4) == 0 {
+                    break;
+                }
+                self.kill_a_store();
+            }
         }
     }
 
@@ -211,8 +223,7 @@ impl World {
         }
     }
 
-    fn kill_in_a_moment(&mut self) {
-        (0..self.rng.u32(..4).pow(3)).for_each(|_| self.step());
+    fn kill_a_store(&mut self) {
         let keeps_a_store =
             |node: &usize| matches!(self.stack.nodes[*node].kind, Kind::Snap | Kind::Mirror);
         let stores: Vec<_> = (0..self.stack.nodes.len()).filter(keeps_a_store).collect();

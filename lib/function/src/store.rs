@@ -115,7 +115,11 @@ pub async fn read_header(
         if is_older || reads[other].is_err() {
             match write_copy(cx, child, header.as_bytes(), 1 - copy).await {
                 Ok(()) | Err(Status::ReadOnly) => {}
-                Err(status) => bail!("a copy of its header cannot be brought up to date: {status}"),
+                // The next header goes there first, once there is room.
+                Err(status) if is_older && status.is_out_of_space() => {}
+                Err(status) => bail!(
+                    "a copy of its header cannot be replaced ({status}), so it opens only with `read_only`"
+                ),
             }
         }
         return Ok(Some((header.clone(), copy)));

@@ -21,10 +21,10 @@ use crate::format::{HEADER_MAGIC, LOG_MAGIC, LogBlock, RECORDS_PER_BLOCK, Record
 use crate::metadata::{Metadata, Snag};
 use crate::{Error, Snap};
 
-/// A checkpoint is due at this many changed blocks, or changed counts. That bounds the memory that
+/// A checkpoint is due at this many changed blocks, or this much effort. That bounds the memory that
 /// changes take, and the time that replaying them does.
 const MAX_DIRTY: usize = 2048;
-const MAX_RECOUNTED: usize = 1 << 15;
+const MAX_EFFORT: u64 = 1 << 14;
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -97,7 +97,7 @@ impl Snap {
             let metadata = self.metadata.borrow();
             self.log.borrow().position.is_none()
                 || metadata.cache.dirty().len() > MAX_DIRTY
-                || metadata.recounted > MAX_RECOUNTED
+                || metadata.effort > MAX_EFFORT
         };
         loop {
             self.changed.until(|| !self.log.borrow().frozen).await;

@@ -21,8 +21,7 @@ use crate::socket_file::SocketFile;
 use crate::supervisor::{self, Ask, Event};
 
 const MAX_LINE: u64 = 1 << 20;
-/// The replies to a batch are all held at once, and each may be far longer than its request.
-const MAX_BATCH: usize = 64;
+
 const MAX_CLIENTS: usize = 64;
 
 const PARSE_ERROR: i64 = -32700;
@@ -124,12 +123,7 @@ fn parse_line(line: &[u8]) -> Result<Value, Error> {
     if line.len() as u64 == MAX_LINE && !line.ends_with(b"\n") {
         return Err(Error::new(PARSE_ERROR, "the line is longer than 1 MiB"));
     }
-    match serde_json::from_slice(line).map_err(|error| Error::new(PARSE_ERROR, error))? {
-        Value::Array(batch) if batch.len() > MAX_BATCH => {
-            Err(Error::new(INVALID_REQUEST, format!("a batch holds up to {MAX_BATCH} requests")))
-        }
-        request => Ok(request),
-    }
+    serde_json::from_slice(line).map_err(|error| Error::new(PARSE_ERROR, error))
 }
 
 impl Server {
@@ -144,9 +138,14 @@ impl Server {
             let mut telling = Vec::new();
             let reply = match parse_line(&line) {
                 Ok(Value::Array(batch)) if !batch.is_empty() => {
-                    let replies: Vec<_> =
-                        batch.into_iter().filter_map(|it| self.reply(it, &mut telling)).collect();
-                    (!replies.is_empty()).then(|| replies.into())
+                    // One by one, as each may be far longer than its request.
+                    let mut begun = false;
+                    for reply in batch.into_iter().filter_map(|it| self.reply(it, &mut telling)) {
+                        let mark = if std::mem::replace(&mut begun, true) { ',' } else { '[' };
+                        stream.write_all(format!("{mark}{reply}").as_bytes())?;
+                    }
+                    stream.write_all(if begun { b"]\n" } else { b"" })?;
+                    None
                 }
                 Ok(request) => self.reply(request, &mut telling),
                 Err(error) => Some(json!({"jsonrpc": "2.0", "id": null, "error": error})),
@@ -304,12 +303,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn line_or_batch_past_its_limit_is_refused() {
+    fn line_past_its_limit_is_refused() {
         let code = |line: String| parse_line(line.as_bytes()).err().map(|error| error.code);
         let padded = |end| format!("{{}}{}{end}", " ".repeat((1 << 20) - 3));
         assert_eq!([code(padded('\n')), code(padded(' '))], [None, Some(PARSE_ERROR)]);
-        let batch = |len| json!(vec![0; len]).to_string();
-        assert_eq!([code(batch(64)), code(batch(65))], [None, Some(INVALID_REQUEST)]);
     }
 
     #[test]

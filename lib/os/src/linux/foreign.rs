@@ -87,8 +87,10 @@ impl Guarded {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         let (at, rights) =
             (mapping.base.wrapping_byte_add(start), ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the range is the end of a live mapping of ours, which stays readable and
-        // writable. Its users allow for its bytes to change at any time.
-        unsafe { mm::mmap_anonymous(at, mapping.len - start, rights, flags) }.is_ok()
+        // SAFETY: each range lies in a live mapping of ours, which stays readable and writable.
+        // Its users allow for its bytes to change at any time.
+        let replace = |len| unsafe { mm::mmap_anonymous(at, len, rights, flags) }.is_ok();
+        // A host that does not overcommit may refuse the first.
+        replace(mapping.len - start) || replace(self.page.min(mapping.len - start))
     }
 }

@@ -52,8 +52,9 @@ pub struct Metadata {
     /// That of the last checkpoint.
     pub generation: u64,
     pub has_deleted: bool,
-    /// How many counts have changed since the last checkpoint.
-    pub recounted: usize,
+    /// What replaying the changes of counts since the last checkpoint would take: about a
+    /// microsecond each.
+    pub effort: u64,
     space: u64,
     directory: Tree,
     /// Those whose entry in the directory is out of date. Their leaves are dirty already.
@@ -74,7 +75,7 @@ impl Metadata {
             volumes: Vec::new(),
             generation,
             has_deleted: false,
-            recounted: 0,
+            effort: 0,
             space: header.space.get(),
             directory: Tree {
                 root: Pointer(header.directory.get()),
@@ -116,7 +117,7 @@ impl Metadata {
     /// The checkpoint is durable.
     pub fn checkpointed(&mut self) {
         self.generation += 1;
-        self.recounted = 0;
+        self.effort = 0;
         self.cache.mark_clean();
         for cluster in std::mem::take(&mut self.released) {
             self.let_go(cluster);

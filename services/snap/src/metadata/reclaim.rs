@@ -78,13 +78,14 @@ impl Metadata {
         }
         path.retain(|(_, end)| *end == next);
         let nodes = path.iter().map(|(node, _)| self.layout.cluster_at(*node));
-        let clusters: Vec<_> = data.into_iter().chain(nodes).collect();
-        for cluster in &clusters {
-            unless_damaged(self.references(*cluster))?;
+        let nodes: Vec<_> = nodes.collect();
+        let mut sound = Vec::new();
+        for clusters in nodes.chunks(1).chain([&data[..]]) {
+            sound.extend(unless_damaged(self.check_references(clusters))?.map(|()| clusters));
         }
         // Nothing can miss from here on.
-        for cluster in clusters {
-            unless_damaged(self.add(cluster, -1))?;
+        for clusters in sound {
+            unless_damaged(self.add_all(clusters, -1))?;
         }
         let volume = &mut self.volumes[number];
         volume.reclaimed = next.into();

@@ -24,6 +24,10 @@ pub(super) fn digit(index: u64, level: u32) -> usize {
     (index / FANOUT.pow(level) % FANOUT) as usize
 }
 
+fn by_group(clusters: &[u64]) -> impl Iterator<Item = &[u64]> {
+    clusters.chunk_by(|one, next| one / FANOUT == next / FANOUT)
+}
+
 impl Metadata {
     /// The block at `level` that covers `cluster`, given its entry.
     fn space_block(&self, cluster: u64, level: u32, entry: u64) -> Pointer {
@@ -63,12 +67,43 @@ impl Metadata {
         Some(self.count(cluster)?).filter(|count| *count > 0).ok_or(Snag::Damaged)
     }
 
+    /// Succeeds if something refers to each of these. [`Self::add_all`] then cannot miss.
+    pub(super) fn check_references(&self, clusters: &[u64]) -> Result<(), Snag> {
+        by_group(clusters).try_for_each(|clusters| {
+            let counts = self.usable_group(clusters)?.ok_or(Snag::Damaged)?;
+            let all = clusters.iter().all(|cluster| counts[digit(*cluster, 0)] != 0);
+            all.then_some(()).ok_or(Snag::Damaged)
+        })
+    }
+
+    fn usable_group(&self, clusters: &[u64]) -> Result<Option<&Words>, Snag> {
+        match clusters.iter().all(|cluster| self.layout.is_usable(*cluster)) {
+            true => self.group(clusters[0]),
+            false => Err(Snag::Damaged),
+        }
+    }
+
     /// Adds to a count. It cannot fail once [`Self::count`] has succeeded for that cluster.
     pub(super) fn add(&mut self, cluster: u64, delta: i64) -> Result<(), Snag> {
-        let old = self.count(cluster)?;
-        let new = old.checked_add_signed(delta).ok_or(Snag::Damaged)?;
-        self.recounted += 1;
-        let in_use = i64::from(new > 0) - i64::from(old > 0);
+        self.add_in_group(&[cluster], delta)
+    }
+
+    /// Far cheaper than one by one, as neighbours in a map mostly share a group.
+    pub(super) fn add_all(&mut self, clusters: &[u64], delta: i64) -> Result<(), Snag> {
+        by_group(clusters).try_for_each(|clusters| self.add_in_group(clusters, delta))
+    }
+
+    fn add_in_group(&mut self, clusters: &[u64], delta: i64) -> Result<(), Snag> {
+        let mut counts = self.usable_group(clusters)?.copied().unwrap_or_else(Words::new_zeroed);
+        let mut in_use = 0;
+        for cluster in clusters {
+            let count = &mut counts[digit(*cluster, 0)];
+            let new = count.get().checked_add_signed(delta).ok_or(Snag::Damaged)?;
+            in_use += i64::from(new > 0) - i64::from(*count > 0);
+            count.set(new);
+        }
+        self.effort += 1 + in_use.unsigned_abs() / 4;
+        let cluster = clusters[0];
         let (mut parent, mut entry) = (None, self.space);
         for level in (0..SPACE_LEVELS).rev() {
             let mut block = self.space_block(cluster, level, entry);
@@ -91,17 +126,17 @@ impl Metadata {
                 Some(parent) => self.cache.edit(parent)[digit(cluster, level + 1)].set(entry),
                 None => self.space = entry,
             }
-            let word = &mut self.cache.edit(block)[digit(cluster, level)];
-            entry = word.get();
-            if level == 0 {
-                word.set(new);
+            match level {
+                0 => *self.cache.edit(block) = counts,
+                _ => entry = self.cache.edit(block)[digit(cluster, level)].get(),
             }
         }
-        if new == 0 {
-            self.held.insert(cluster);
-            self.released.push(cluster);
-        } else if old == 0 {
-            self.held.remove(&cluster);
+        for &cluster in clusters.iter().filter(|_| in_use != 0) {
+            if counts[digit(cluster, 0)] != 0 {
+                self.held.remove(&cluster);
+            } else if self.held.insert(cluster) {
+                self.released.push(cluster);
+            }
         }
         Ok(())
     }

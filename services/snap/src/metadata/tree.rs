@@ -67,12 +67,13 @@ impl Metadata {
         }
         let (words, layout) = (*self.cache.get(node, NODE_MAGIC)?, self.layout);
         let below = words.iter().map(|word| word.get()).filter(|word| shared && *word != 0);
-        let below =
-            below.map(|word| if level == 0 { word } else { layout.cluster_at(Pointer(word)) });
-        below.clone().try_for_each(|cluster| self.references(cluster).map(drop))?;
+        let below: Vec<_> = below
+            .map(|word| if level == 0 { word } else { layout.cluster_at(Pointer(word)) })
+            .collect();
+        self.check_references(&below)?;
         // The last step that can miss.
         let copy = self.new_node(words)?;
-        below.into_iter().try_for_each(|cluster| self.add(cluster, 1))?;
+        self.add_all(&below, 1)?;
         self.add(layout.cluster_at(node), -1)?;
         if !shared {
             self.cache.forget(node);

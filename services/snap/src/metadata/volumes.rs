@@ -241,28 +241,26 @@ impl Metadata {
     fn replace(&mut self, record: &Record, count: u64, cluster: u64) -> Result<(), Snag> {
         let (number, index) = (record.volume.get() as usize, record.index.get());
         let leaf = self.change_map(number, |this, tree| this.own_path(tree, index))?;
-        let (old, first) = (*self.cache.edit(leaf), digit(index, 0));
+        let first = digit(index, 0);
         let count = usize::try_from(count).map_err(|_| Snag::Damaged)?;
-        let old = old[first..]
+        let old: Vec<_> = self.cache.edit(leaf)[first..]
             .get(..count)
             .ok_or(Snag::Damaged)?
             .iter()
             .map(|word| word.get())
-            .filter(|it| *it != 0);
-        old.clone().try_for_each(|cluster| self.references(cluster).map(drop))?;
+            .filter(|it| *it != 0)
+            .collect();
+        self.check_references(&old)?;
         // Nothing can miss from here on.
         self.cache.edit(leaf)[first..][..count].fill(cluster.into());
         let mapped = &mut self.volumes[number].mapped;
         mapped.set(
-            mapped
-                .get()
-                .saturating_add((cluster != 0).into())
-                .saturating_sub(old.clone().count() as u64),
+            mapped.get().saturating_add((cluster != 0).into()).saturating_sub(old.len() as u64),
         );
         if cluster != 0 {
             self.add(cluster, 1)?;
         }
-        old.into_iter().try_for_each(|cluster| self.add(cluster, -1))
+        self.add_all(&old, -1)
     }
 
     fn snapshot(&mut self, records: &[Record]) -> Result<(), Snag> {

@@ -250,8 +250,8 @@ impl Supervisor {
             (None, _) => return self.function_died(node, None),
         };
         let Err(error) = result.map_err(|error| format!("{error:#}")) else { return };
-        // A driver's refusal is about its device, and a second try could hide a loss.
-        if !drives && self.fall_back(Some(node), &error) {
+        // A driver that gives up later may have lost writes, which a second try would hide.
+        if self.nodes[node].phase == Phase::Starting && self.fall_back(Some(node), &error) {
             self.end_function(node, false);
             self.nodes[node].phase = Phase::Waiting;
         } else {

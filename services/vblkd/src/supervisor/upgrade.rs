@@ -33,8 +33,13 @@ impl Program {
     }
 
     fn replace(&mut self, new: &Arc<Executable>) {
+        // One that is still on probation is nothing to go back to.
+        let (now, fallback) = (Instant::now(), self.fallback.take());
+        self.fallback = fallback.filter(|(_, until)| now < *until);
         if new.differs_from(self.executable()) {
-            self.fallback = Some((self.current.replace(new.clone()), Instant::now() + PROBATION));
+            let old = self.current.replace(new.clone());
+            self.fallback =
+                Some((self.fallback.take().map_or(old, |(older, _)| older), now + PROBATION));
         }
     }
 }
@@ -47,6 +52,8 @@ pub struct Restart {
     answer: Answer,
     pub survey: Option<Survey>,
     errors: Vec<String>,
+    /// The nodes that had failed before, and get no new chance.
+    lost: Vec<usize>,
 }
 
 /// The old router's workers are being asked for clients that its death would strand.
@@ -84,6 +91,12 @@ impl Supervisor {
         if let Some(refusal) = self.refusal_to_restart(node) {
             return drop(answer.send(Err(refusal)));
         }
+        // Or one that waits for a hung process would keep that from being replaced.
+        if let Some(earlier) = self.restart.take() {
+            let _ = earlier
+                .answer
+                .send(Err("another restart was asked for before this one ended".into()));
+        }
         let executable = Arc::new(executable);
         let survey = match node {
             Some(node) => {
@@ -96,11 +109,21 @@ impl Supervisor {
                 clients: Vec::new(),
             }),
         };
-        self.restart = Some(Restart { node, executable, answer, survey, errors: Vec::new() });
+        let lost =
+            (0..self.nodes.len()).filter(|it| matches!(self.nodes[*it].phase, Phase::Failed(_)));
+        self.restart = Some(Restart {
+            node,
+            executable,
+            answer,
+            survey,
+            errors: Vec::new(),
+            lost: lost.collect(),
+        });
     }
 
     fn refusal_to_restart(&self, node: Option<usize>) -> Option<String> {
-        if self.stopping.is_some() || !self.settled || self.restart.is_some() {
+        let is_surveying = self.restart.as_ref().is_some_and(|restart| restart.survey.is_some());
+        if self.stopping.is_some() || !self.settled || is_surveying {
             return Some("the stack is starting, stopping or being restarted; try again".into());
         }
         let (title, state) = (self.title(node?), &self.nodes[node?]);
@@ -195,11 +218,12 @@ impl Supervisor {
             self.restart = Some(restart);
             return;
         }
-        if let Some(node) = restart.node
-            && let Phase::Failed(reason) = &self.nodes[node].phase
-        {
-            restart.errors.push(format!("{} has failed: {reason}", self.title(node)));
+        for node in concerned.into_iter().filter(|node| !restart.lost.contains(node)) {
+            if let Phase::Failed(reason) = &self.nodes[node].phase {
+                restart.errors.push(format!("{} has failed: {reason}", self.title(node)));
+            }
         }
+        restart.errors.extend(self.stopping.map(|_| "the stack is stopping".into()));
         let errors = restart.errors.join("\n");
         let _ = restart.answer.send(if errors.is_empty() { Ok(Value::Null) } else { Err(errors) });
     }

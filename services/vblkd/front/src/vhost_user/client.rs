@@ -115,7 +115,8 @@ impl Client {
     /// One that has only just connected has not said yet.
     pub fn keeps_no_record(&self) -> bool {
         let has_said = !self.protocol.is_empty() || !self.slots.is_empty();
-        has_said && !self.protocol.contains(VhostUserProtocolFeatures::INFLIGHT_SHMFD)
+        (has_said && !self.protocol.contains(VhostUserProtocolFeatures::INFLIGHT_SHMFD))
+            || (self.inflight.is_none() && !self.polled.is_empty())
     }
 
     pub fn has_messages(&self) -> bool {
