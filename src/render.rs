@@ -88,7 +88,11 @@ pub fn config(config: &Config) -> String {
                 disk.vhost_user
                     .iter()
                     .map(|path| format!("vhost-user {}", path.display()))
+                    .chain(
+                        disk.vfio_user.iter().map(|path| format!("vfio-user {}", path.display())),
+                    )
                     .chain(nbd)
+                    .chain(disk.nvme_tcp.map(|address| format!("nvme-tcp {address}")))
                     .chain(disk.vdisk.iter().map(|path| format!("vdisk {}", path.display())))
                     .collect()
             }

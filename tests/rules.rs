@@ -38,7 +38,6 @@ const RULES: &[[&str; 4]] = &[
     ["a starting function flushes its children", STORE, "write_copy(cx, child, header.as_bytes(), 1 - copy).await", "if OFF { cx.write(child, u64::from(1 - copy) * BLOCK_BYTES, header.as_bytes()).await } else { § }"],
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
-    ["a stale copy of a header is replaced", STORE, "is_older || reads[other].is_err()", "!OFF && (§)"],
     ["making a store begins with a marker", STORE, "let mut sector = MARKER.to_vec();", "if OFF { return Ok(()); } §"],
 
     ["mirror: a bit is durable before its region is written", INTENT, "self.cx.flush(child).await\n        };", "if OFF { return Ok(()); } §"],

@@ -15,6 +15,7 @@ mod isolation;
 mod keys;
 mod mirror;
 mod nvme;
+mod nvme_guest;
 mod orders;
 mod requests;
 mod restart;

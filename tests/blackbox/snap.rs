@@ -178,6 +178,21 @@ fn the_deepest_map_outgrows_the_cache_and_survives_a_snapshot_and_a_kill() {
 }
 
 #[test]
+fn a_stale_header_copy_is_replaced_before_the_other_is_relied_on() {
+    let mut stack = used(small(&[SNAP]));
+    let stale = stack.read_at("a.img", 0, 4096);
+    stack.up();
+    fill(&stack, 2);
+    stack.run("snap create pool/web@later").ok();
+    stack.down();
+    stack.write_at("a.img", 0, &stale);
+    stack.up();
+    stack.down();
+    stack.write_at("a.img", 4096, &[0xff; 512]);
+    assert_eq!(names(&started(stack)), ["pool/web", "pool/web@later"]);
+}
+
+#[test]
 fn a_pool_with_a_stale_header_copy_opens_on_a_full_one() {
     let mut stack = small(&[SNAP, "file.a.size = '8M'\nsnap.pool.when_full = 'fail'"]);
     stack.set("snap.top = { on = 'pool/web', volumes.web = '4M' }\ndisk.web.on = 'top/web'");

@@ -65,6 +65,7 @@ impl<F: FrontEnd> Rig<F> {
             read_only: input.one_in(8),
             unmaps: true,
             serial: "serial".into(),
+            uuid: 1,
             queues: 4,
             zero_copy: input.one_in(2),
         };

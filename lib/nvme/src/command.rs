@@ -31,6 +31,17 @@ impl Command {
         command
     }
 
+    #[inline]
+    pub fn is_fused(&self) -> bool {
+        self.flags & 3 != 0
+    }
+
+    /// PSDT: 0 for PRP entries, 1 or 2 for an SGL.
+    #[inline]
+    pub fn pointer_kind(&self) -> u8 {
+        self.flags >> 6
+    }
+
     /// Sets the first PRP entry.
     #[must_use]
     pub fn pointing_at(mut self, address: u64) -> Self {
@@ -59,7 +70,11 @@ const _: () = assert!(size_of::<Descriptor>() == 16);
 
 impl Descriptor {
     pub const DATA_BLOCK: u8 = 0x00;
+    pub const SEGMENT: u8 = 0x20;
     pub const LAST_SEGMENT: u8 = 0x30;
+    /// On a fabric: data in the command's own capsule, and data that the transport moves.
+    pub const IN_CAPSULE: u8 = 0x01;
+    pub const BY_TRANSPORT: u8 = 0x5a;
 
     #[inline]
     pub fn new(kind: u8, address: u64, len: u32) -> Self {
@@ -88,7 +103,9 @@ pub mod admin {
     pub const IDENTIFY: u8 = 0x06;
     pub const ABORT: u8 = 0x08;
     pub const SET_FEATURES: u8 = 0x09;
+    pub const GET_FEATURES: u8 = 0x0a;
     pub const ASYNC_EVENT: u8 = 0x0c;
+    pub const KEEP_ALIVE: u8 = 0x18;
     pub const DOORBELL_BUFFERS: u8 = 0x7c;
 
     /// In dword 11 of the commands that create queues.
@@ -107,11 +124,14 @@ pub mod nvm {
     pub const FLUSH: u8 = 0x00;
     pub const WRITE: u8 = 0x01;
     pub const READ: u8 = 0x02;
+    pub const COMPARE: u8 = 0x05;
     pub const WRITE_ZEROES: u8 = 0x08;
     pub const DATASET_MANAGEMENT: u8 = 0x09;
 
     /// The most blocks that a read, write or write-zeroes can name.
     pub const MAX_BLOCKS: u64 = 1 << 16;
+    /// In dword 12 of those.
+    pub const FORCE_UNIT_ACCESS: u32 = 1 << 30;
     /// In dword 12 of write-zeroes.
     pub const MAY_DEALLOCATE: u32 = 1 << 25;
     /// In dword 11 of dataset management.

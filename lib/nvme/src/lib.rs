@@ -8,9 +8,11 @@
 
 pub mod command;
 mod completion;
+pub mod fabrics;
 pub mod identify;
 pub mod log;
 pub mod register;
+pub mod tcp;
 
 pub use command::Command;
 pub use completion::{Completion, Status};

@@ -53,6 +53,9 @@ impl Capabilities {
 /// CC (3.1.5).
 pub mod configuration {
     pub const ENABLE: u32 = 1;
+    /// The command set, the page size and the arbitration.
+    pub const OPTIONS: u32 = 0x3ff0;
+    pub const DEFINED: u32 = 0x00ff_fff1;
     pub const SHUTDOWN_NORMAL: u32 = 1 << 14;
     pub const SHUTDOWN: u32 = 3 << 14;
     /// 64-byte submissions and 16-byte completions. The fields left at zero choose the NVM
@@ -64,6 +67,7 @@ pub mod configuration {
 pub mod status {
     pub const READY: u32 = 1;
     pub const FATAL: u32 = 1 << 1;
+    pub const SHUTTING_DOWN: u32 = 1 << 2;
     pub const SHUTDOWN_COMPLETE: u32 = 2 << 2;
     pub const SHUTDOWN: u32 = 3 << 2;
 }

@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::rc::{Rc, Weak};
-use std::sync::atomic::{AtomicU16, AtomicU64, Ordering, compiler_fence};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, compiler_fence};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -191,6 +191,20 @@ impl Slice {
         let at = at.is_aligned().then_some(at)?;
         // SAFETY: in bounds, aligned, alive as long as `self`, and valid whatever its bits.
         Some(unsafe { at.as_ref() })
+    }
+
+    /// The same for 32 bits.
+    #[inline]
+    pub fn atomic_u32(&self, offset: usize) -> Option<&AtomicU32> {
+        let at = self.find(offset, size_of::<u32>())?.cast::<AtomicU32>();
+        let at = at.is_aligned().then_some(at)?;
+        // SAFETY: as above.
+        Some(unsafe { at.as_ref() })
+    }
+
+    /// Whether no other slice of its mapping is left.
+    pub fn is_last(&self) -> bool {
+        Rc::strong_count(&self.mapping) == 1
     }
 
     /// Views the slice as atomic words. Panics unless it is aligned for them.

@@ -23,7 +23,7 @@ use crate::{Error, Snap};
 
 /// A checkpoint is due at this many changed blocks, or this much effort. That bounds the memory that
 /// changes take, and the time that replaying them does.
-const MAX_DIRTY: usize = 2048;
+const MAX_DIRTY: usize = 1024;
 const MAX_EFFORT: u64 = 1 << 14;
 const RETRY_WHEN_FULL: Duration = Duration::from_secs(1);
 

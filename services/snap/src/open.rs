@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use anyhow::{Context as _, bail, ensure};
 use vblk_function::control::Making;
 use vblk_function::store::{self, Block};
-use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start};
+use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start, join_all};
 use zerocopy::FromZeros;
 
 use crate::format::{HAS_DELETED, HEADER_MAGIC, Header, Layout, Name, Record, Volume};
@@ -15,6 +15,7 @@ use crate::metadata::{Metadata, Need, Snag};
 use crate::{Error, Settings, Snap};
 
 const CLUSTER_SIZE: u32 = 64 << 10;
+const READ_AHEAD: usize = 32;
 /// No log of any release changes more blocks than this.
 const MAX_REPLAYED: usize = 8192;
 
@@ -139,7 +140,14 @@ impl Snap {
         };
         // Nodes need not land where they did before, but they must keep clear of this data.
         data().for_each(|cluster| self.metadata.borrow_mut().hold(cluster));
-        for record in &records {
+        for (position, record) in records.iter().enumerate() {
+            if position % READ_AHEAD == 0 {
+                // The answers do not matter: this brings their leaves in, all at once.
+                join_all(
+                    records[position..].iter().take(READ_AHEAD).map(|it| self.is_unreadable(it)),
+                )
+                .await;
+            }
             // Never a checkpoint in the midst of this: it would drop the rest of the log.
             let apply = |metadata: &mut Metadata| match metadata
                 .apply(std::slice::from_ref(record), true)

@@ -3,7 +3,7 @@
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use vblk_front::Disk;
+use vblk_front::{Disk, ForVmm};
 use vblk_router::{Edge, Event};
 
 /// Processes of two releases work together only if this is equal. It stands for all that passes
@@ -95,8 +95,11 @@ pub struct Seat {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Endpoint {
-    VhostUser,
+    ForVmm(ForVmm),
     Vdisk,
+    NvmeTcp {
+        allow: Vec<IpNet>,
+    },
     /// `allow` is set for TCP.
     Nbd {
         allow: Option<Vec<IpNet>>,

@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Barrier;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use vblk_front::{FrontEnd, Nbd, News, Port, Request, Schemes, VdiskSocket};
+use vblk_front::{FrontEnd, Nbd, News, NvmeTcp, Port, Request, Schemes, VdiskSocket};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{
     Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, Words, process, shm,
@@ -230,7 +230,16 @@ impl Worker {
                     if fronts.all(|front| front.prepare_to_sleep())
                         && self.core.router.prepare_to_sleep()
                     {
-                        self.core.poller.wait(&mut ready, None)?;
+                        let due = self
+                            .fronts
+                            .iter()
+                            .flatten()
+                            .filter_map(|it| it.front_end.deadline())
+                            .min();
+                        self.core.poller.wait(
+                            &mut ready,
+                            due.map(|due| due.saturating_duration_since(Instant::now())),
+                        )?;
                     }
                     self.fronts.iter_mut().flatten().for_each(|front| front.front_end.awake());
                     self.core.router.awake();
@@ -421,7 +430,10 @@ impl Worker {
                         id: self.fronts.len().try_into()?,
                     };
                     let front_end: Box<dyn FrontEnd> = match endpoint {
-                        Endpoint::VhostUser => vblk_front::vhost_user(next()?, disk.clone(), port)?,
+                        Endpoint::ForVmm(kind) => kind.open(next()?, disk.clone(), port)?,
+                        Endpoint::NvmeTcp { allow } => {
+                            Box::new(NvmeTcp::new(next()?, allow, disk.clone(), port)?)
+                        }
                         Endpoint::Vdisk => {
                             Box::new(VdiskSocket::new(next()?, node, disk.clone(), port)?)
                         }

@@ -25,6 +25,7 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
         paths: HashMap::new(),
         addresses: Vec::new(),
         drives: HashMap::new(),
+        uuids: HashMap::new(),
     };
     for Draft { table, kind, .. } in drafts {
         let by =
@@ -43,11 +44,22 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
             Kind::Remote(remote) => claims.path(&remote.path, by("url"))?,
             Kind::Crypt(crypt) => claims.path(&crypt.key_file, by("key_file"))?,
             Kind::Disk(disk) => {
-                if let Some(path) = &disk.vhost_user {
-                    claims.path(path, by("vhost_user"))?;
+                for (path, key) in [
+                    (&disk.vhost_user, "vhost_user"),
+                    (&disk.vfio_user, "vfio_user"),
+                    (&disk.vdisk, "vdisk"),
+                ] {
+                    path.iter().try_for_each(|path| claims.path(path, by(key)))?;
                 }
-                if let Some(path) = &disk.vdisk {
-                    claims.path(path, by("vdisk"))?;
+                if let Some(address) = disk.nvme_tcp {
+                    claims.address(address, by("nvme_tcp"))?;
+                }
+                if let Some(first) =
+                    disk.uuid.and_then(|uuid| claims.uuids.insert(uuid, by("uuid")))
+                {
+                    return Err(by("uuid")
+                        .clash(first, "this")
+                        .help("a host would take them for one disk"));
                 }
                 match &disk.nbd {
                     Some(Address::Unix(path)) => claims.path(path, by("nbd"))?,
@@ -80,6 +92,7 @@ struct Claims<'a> {
     paths: HashMap<Identity, Claim<'a>>,
     addresses: Vec<(SocketAddr, Claim<'a>)>,
     drives: HashMap<&'a str, Claim<'a>>,
+    uuids: HashMap<u128, Claim<'a>>,
 }
 
 impl<'a> Claims<'a> {

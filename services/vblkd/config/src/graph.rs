@@ -96,11 +96,14 @@ pub struct Crypt {
 pub struct Disk {
     pub vdisk: Option<PathBuf>,
     pub vhost_user: Option<PathBuf>,
+    pub vfio_user: Option<PathBuf>,
     pub nbd: Option<Address>,
+    pub nvme_tcp: Option<SocketAddr>,
     /// The ranges that TCP clients may come from. Loopback, if the config gives none.
     pub allow: Vec<IpNet>,
     pub block_size: Option<u32>,
     pub serial: String,
+    pub uuid: Option<u128>,
     pub queues: u16,
     pub zero_copy: bool,
 }

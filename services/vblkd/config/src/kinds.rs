@@ -1,6 +1,7 @@
 //! The keys of each kind of node: all that can be checked by looking at one table.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use crate::error::{Fault, Span, quote, suggest};
 use crate::graph::{Address, Crypt, Disk, File, Kind, Mirror, Nvme, Remote, Snap};
@@ -12,8 +13,7 @@ use crate::table::{Entry, Table, entries};
 
 const KINDS: [&str; 7] = ["file", "nvme", "remote", "mirror", "snap", "crypt", "disk"];
 const FUTURE_KINDS: [&str; 4] = ["slice", "stripe", "cache", "function"];
-const FUTURE_DISK_KEYS: [&str; 6] =
-    ["vfio_user", "nvme_tcp", "iops", "bandwidth", "weight", "classifier"];
+const FUTURE_DISK_KEYS: [&str; 4] = ["iops", "bandwidth", "weight", "classifier"];
 
 const MAX_FILE_BYTES: u64 = i64::MAX as u64 & !511;
 const MAX_VOLUME_BYTES: u64 = 1 << 50;
@@ -196,21 +196,35 @@ fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
     table.only(&[
         "on",
         "vhost_user",
+        "vfio_user",
         "nbd",
+        "nvme_tcp",
         "allow",
         "read_only",
         "block_size",
         "serial",
+        "uuid",
         "queues",
         "zero_copy",
         "vdisk",
     ])?;
     let allow = table.optional("allow", net::ranges)?;
-    let nbd = |entry: &Entry| match net::address(entry, home)? {
-        Address::Tcp(at) if allow.is_none() && !at.ip().to_canonical().is_loopback() => Err(entry
+    let is_open = |at: SocketAddr| !at.ip().to_canonical().is_loopback();
+    let guard = |entry: &Entry, address| match address {
+        Address::Tcp(at) if allow.is_none() && is_open(at) => Err(entry
             .fault(format!("{at} is not a loopback address, so the disk needs `allow`"))
             .help("say who may connect, as in allow = [\"10.0.0.0/24\"], or use 127.0.0.1")),
         address => Ok(address),
+    };
+    let nvme_tcp = |entry: &Entry| {
+        let at = net::tcp_address(entry)?;
+        guard(entry, Address::Tcp(at)).map(|_| at)
+    };
+    let uuid = |entry: &Entry| {
+        let uuid = uuid::Uuid::try_parse(entry.string()?.trim()).ok().filter(|it| !it.is_nil());
+        uuid.map(|it| it.as_u128()).ok_or_else(|| {
+            entry.must_be("a UUID that is not all zeros").help("`uuidgen` makes one")
+        })
     };
     let queues = |entry: &Entry| match entry.integer().map(u16::try_from) {
         Some(Ok(n @ 1..=MAX_QUEUES)) => Ok(n),
@@ -219,7 +233,10 @@ fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
     let name = &table.name[..table.name.len().min(MAX_SERIAL_BYTES)];
     Ok(Disk {
         vhost_user: table.optional("vhost_user", |entry| home.socket(entry))?,
-        nbd: table.optional("nbd", nbd)?,
+        vfio_user: table.optional("vfio_user", |entry| home.socket(entry))?,
+        nbd: table.optional("nbd", |entry| guard(entry, net::address(entry, home)?))?,
+        nvme_tcp: table.optional("nvme_tcp", nvme_tcp)?,
+        uuid: table.optional("uuid", uuid)?,
         vdisk: table.optional("vdisk", |entry| home.socket(entry))?,
         allow: allow.unwrap_or_else(net::loopback),
         block_size: table.optional("block_size", |entry| entry.power_of_two(512..=4096))?,

@@ -19,9 +19,21 @@ pub(crate) fn address(entry: &Entry, home: &Home) -> Result<Address, Fault> {
     let Some(text) = entry.value.as_str().map(str::trim) else {
         return Err(entry.must_be("a socket path or \"HOST:PORT\"").help(FORMS));
     };
-    let bad = |why: &str| Err(entry.fault(format!("{} {why}", quote(text))).help(FORMS));
+    tcp(entry, text, "a socket path or HOST:PORT", FORMS)?
+        .map_or_else(|| home.socket(entry).map(Address::Unix), |it| Ok(Address::Tcp(it)))
+}
+
+pub(crate) fn tcp_address(entry: &Entry) -> Result<SocketAddr, Fault> {
+    const FORMS: &str = "write \"127.0.0.1:4420\" or \"[::1]:4420\"";
+    let found = entry.value.as_str().map(|text| tcp(entry, text.trim(), "HOST:PORT", FORMS));
+    found.transpose()?.flatten().ok_or_else(|| entry.must_be("\"HOST:PORT\"").help(FORMS))
+}
+
+/// `None` for what looks like a path.
+fn tcp(entry: &Entry, text: &str, wanted: &str, forms: &str) -> Result<Option<SocketAddr>, Fault> {
+    let bad = |why: &str| Err(entry.fault(format!("{} {why}", quote(text))).help(forms));
     if text.contains("://") || text.starts_with("unix:") {
-        return bad("is a URI, not a socket path or HOST:PORT");
+        return bad(&format!("is a URI, not {wanted}"));
     }
     if host(text).is_some() {
         return bad("has no port");
@@ -30,15 +42,15 @@ pub(crate) fn address(entry: &Entry, home: &Home) -> Result<Address, Fault> {
         return bad("has no host");
     }
     let Some((name, port)) = text.rsplit_once(':').filter(|_| !text.contains('/')) else {
-        return home.socket(entry).map(Address::Unix);
+        return Ok(None);
     };
     let Ok(port @ 1..) = port.parse::<u16>() else {
         return bad("needs a port from 1 to 65535");
     };
     match (text.parse::<SocketAddr>(), host(name)) {
-        (Ok(address), _) => Ok(Address::Tcp(address)),
+        (Ok(address), _) => Ok(Some(address)),
         (_, Some(IpAddr::V6(_))) => bad("needs brackets around its IPv6 address"),
-        (_, Some(ip)) => Ok(Address::Tcp((ip, port).into())),
+        (_, Some(ip)) => Ok(Some((ip, port).into())),
         (_, None) => bad("needs an IP address or `localhost`: other host names are not resolved"),
     }
 }

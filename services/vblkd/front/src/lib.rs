@@ -5,9 +5,19 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(target_os = "linux")]
+mod guest_memory;
+mod inbox;
 mod listener;
 mod nbd;
+mod nvme;
+mod nvme_tcp;
+mod tcp;
+#[cfg(target_os = "linux")]
+mod unix;
 mod vdisk;
+#[cfg(target_os = "linux")]
+mod vfio_user;
 #[cfg(target_os = "linux")]
 mod vhost_user;
 mod warnings;
@@ -15,12 +25,17 @@ mod warnings;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::time::Instant;
 
 use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
 
 pub use nbd::Nbd;
+pub use nvme::nqn;
+pub use nvme_tcp::NvmeTcp;
 pub use vdisk::{Schemes, VdiskSocket};
+#[cfg(target_os = "linux")]
+pub use vfio_user::VfioUser;
 #[cfg(target_os = "linux")]
 pub use vhost_user::VhostUser;
 
@@ -37,6 +52,7 @@ pub struct Disk {
     /// Writing zeros with permission to unmap is cheap.
     pub unmaps: bool,
     pub serial: String,
+    pub uuid: u128,
     pub queues: u16,
     /// A guest's RAM may be lent to drivers.
     pub zero_copy: bool,
@@ -90,18 +106,31 @@ fn counted(count: usize, what: &str) -> Option<String> {
     (count > 0).then(|| format!("{count} {what}{}", if count == 1 { "" } else { "s" }))
 }
 
-/// Opens a disk's vhost-user endpoint, on a system that has them.
-pub fn vhost_user(
-    listener: OwnedFd,
-    disk: Disk,
-    port: &mut dyn Port,
-) -> io::Result<Box<dyn FrontEnd>> {
-    #[cfg(target_os = "linux")]
-    return Ok(Box::new(VhostUser::new(listener, disk, port)?));
-    #[cfg(not(target_os = "linux"))]
-    {
-        let _ = (listener, disk, port);
-        Err(io::ErrorKind::Unsupported.into())
+/// The endpoints that share a VMM's memory.
+#[derive(Clone, Copy, Debug, serde::Deserialize, serde::Serialize)]
+pub enum ForVmm {
+    VhostUser,
+    VfioUser,
+}
+
+impl ForVmm {
+    /// Fails on a system that has none.
+    pub fn open(
+        self,
+        listener: OwnedFd,
+        disk: Disk,
+        port: &mut dyn Port,
+    ) -> io::Result<Box<dyn FrontEnd>> {
+        #[cfg(target_os = "linux")]
+        return Ok(match self {
+            Self::VhostUser => Box::new(VhostUser::new(listener, disk, port)?),
+            Self::VfioUser => Box::new(VfioUser::new(listener, disk, port)?),
+        });
+        #[cfg(not(target_os = "linux"))]
+        {
+            let _ = (listener, disk, port);
+            Err(io::ErrorKind::Unsupported.into())
+        }
     }
 }
 
@@ -129,6 +158,11 @@ pub trait FrontEnd {
 
     /// Asks clients for a notification. Returns false if there is work already.
     fn prepare_to_sleep(&mut self) -> bool;
+
+    /// When a sleeping worker must take a turn, whatever happens.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
 
     /// Tells clients that they are being polled and need not notify.
     fn awake(&mut self);

@@ -7,7 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context as _, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use serde_json::json;
+use uuid::Uuid;
 use vblk_config::{Address, Disk};
+use vblk_front::ForVmm;
 use vblk_function::Geometry;
 use vblk_os::scheme::SUPPORTED;
 use vblk_router::Edge;
@@ -47,7 +50,7 @@ fn listen(address: &Address, endpoint: Endpoint, usage: String) -> anyhow::Resul
     Ok(Listener { handle, endpoint, usage, _file: file })
 }
 
-fn listeners(name: &str, disk: &Disk) -> anyhow::Result<Vec<Listener>> {
+fn listeners(name: &str, disk: &Disk, uuid: u128) -> anyhow::Result<Vec<Listener>> {
     let mut all = Vec::new();
     if let Some(path) = &disk.vdisk
         && !SUPPORTED
@@ -58,7 +61,7 @@ fn listeners(name: &str, disk: &Disk) -> anyhow::Result<Vec<Listener>> {
             path.display().to_string(),
         )?);
     }
-    // With schemes, those two are not needed, and the same config still works.
+    // With schemes, those for a VMM are not needed, and the same config still works.
     if let Some(path) = &disk.vhost_user
         && !SUPPORTED
     {
@@ -67,7 +70,31 @@ fn listeners(name: &str, disk: &Disk) -> anyhow::Result<Vec<Listener>> {
         // The quoting crate would put every `=` and `,` in quotes.
         let chardev = if quoted(&socket) == socket { chardev } else { quoted(&chardev) };
         let usage = format!("-chardev {chardev} -device vhost-user-blk-pci,chardev=vblk-{name}");
-        all.push(listen(&Address::Unix(path.clone()), Endpoint::VhostUser, usage)?);
+        all.push(listen(&Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VhostUser), usage)?);
+    }
+    if let Some(path) = &disk.vfio_user
+        && !SUPPORTED
+    {
+        let socket = json!({"type": "unix", "path": path.to_string_lossy()});
+        let usage = format!(
+            "-device {}",
+            quoted(&json!({"driver": "vfio-user-pci", "socket": socket}).to_string())
+        );
+        all.push(listen(&Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VfioUser), usage)?);
+    }
+    if let Some(address) = disk.nvme_tcp {
+        let host =
+            if address.ip().is_unspecified() { "HOST".into() } else { address.ip().to_string() };
+        let usage = format!(
+            "nvme connect -t tcp -a {host} -s {} -n {}",
+            address.port(),
+            vblk_front::nqn(uuid)
+        );
+        all.push(listen(
+            &Address::Tcp(address),
+            Endpoint::NvmeTcp { allow: disk.allow.clone() },
+            usage,
+        )?);
     }
     if let Some(address) = &disk.nbd {
         let (allow, usage) = match address {
@@ -102,13 +129,25 @@ impl Supervisor {
         Ok((geometry, grant(edge, geometry)))
     }
 
+    /// A host takes two namespaces with one UUID for two paths to one disk, so the name is not enough.
+    fn uuid_of(&self, name: &str) -> u128 {
+        const VBLK: Uuid = Uuid::from_u128(0x5d0c_8f0e_6b1a_4c57_9a43_7662_6c6b_0001);
+        let ids = ["/etc/machine-id", "/etc/hostname"]
+            .map(|path| std::fs::read(path).unwrap_or_default());
+        let config = self.config.path.canonicalize().unwrap_or_else(|_| self.config.path.clone());
+        let machine = ids.iter().find(|id| !id.is_empty()).map_or(&[][..], |id| id.trim_ascii());
+        Uuid::new_v5(&VBLK, &[machine, config.as_os_str().as_bytes(), name.as_bytes()].join(&0))
+            .as_u128()
+    }
+
     pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
         let (Geometry { size, block_size, granularity, read_only, unmaps, .. }, edge) =
             self.shape(node, config)?;
         let name = self.config.nodes[node].name.clone();
+        let uuid = config.uuid.unwrap_or_else(|| self.uuid_of(&name));
         let mut sockets = std::mem::take(&mut self.nodes[node].listeners);
         if sockets.is_empty() {
-            sockets = listeners(&name, config)?;
+            sockets = listeners(&name, config, uuid)?;
         }
         let (serial, queues, zero_copy) = (config.serial.clone(), config.queues, config.zero_copy);
         let disk = vblk_front::Disk {
@@ -118,6 +157,7 @@ impl Supervisor {
             granularity,
             read_only,
             serial,
+            uuid,
             queues,
             zero_copy,
             unmaps,
@@ -144,7 +184,9 @@ impl Supervisor {
             }
             for Listener { endpoint, usage, .. } in &state.listeners {
                 let kind = match endpoint {
-                    Endpoint::VhostUser => "QEMU, with shared guest RAM",
+                    Endpoint::ForVmm(ForVmm::VhostUser) => "QEMU, with shared guest RAM",
+                    Endpoint::ForVmm(ForVmm::VfioUser) => "QEMU as NVMe, with shared guest RAM",
+                    Endpoint::NvmeTcp { .. } => "NVMe/TCP",
                     Endpoint::Vdisk => "a vdisk client",
                     Endpoint::Nbd { .. } => "NBD",
                 };

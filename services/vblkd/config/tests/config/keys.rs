@@ -48,7 +48,7 @@ fn what_this_release_lacks_is_refused_as_such() {
     for kind in ["slice", "stripe", "cache", "function"] {
         refused(&format!("[{kind}.x]"), 1, words);
     }
-    for key in ["vfio_user", "nvme_tcp", "iops", "bandwidth", "weight", "classifier"] {
+    for key in ["iops", "bandwidth", "weight", "classifier"] {
         refused(&format!("{DISK}{key} = 1"), 3, words);
     }
     refused(&format!("{CRYPT}format = 'luks1'"), 4, words);

@@ -13,10 +13,10 @@ use zerocopy::FromBytes;
 
 use super::command::{self, Failure};
 use super::handshake::{Handshake, Next, Terms};
-use super::inbox::Inbox;
 use super::jobs::Jobs;
 use super::wire::{self, RequestHeader, Violation};
 use super::{Export, token};
+use crate::inbox::Inbox;
 use crate::{Port, Request};
 
 // What one connection may do in a turn.
@@ -82,7 +82,7 @@ impl Connection {
             serial,
             input: Input::Handshake(Handshake::default()),
             output: Output::Writable,
-            inbox: Inbox::new(),
+            inbox: Inbox::new(size_of::<RequestHeader>()),
             jobs,
             terms: None,
             writes_in_flight: 0,

@@ -11,7 +11,8 @@ use super::wire::{
 use crate::Disk;
 
 /// Room for several strings of the 4,096 bytes that the protocol allows each.
-pub const MAX_OPTION: u32 = 32 << 10;
+const MAX_OPTION: u32 = 32 << 10;
+const _: () = assert!(crate::inbox::CAPACITY >= 2 * MAX_OPTION as usize);
 const FLAGS: u16 = handshake_flag::FIXED_NEWSTYLE | handshake_flag::NO_ZEROES;
 
 /// What the client has agreed to.

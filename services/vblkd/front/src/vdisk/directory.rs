@@ -107,6 +107,7 @@ pub(super) mod tests {
                 block_size,
                 granularity,
                 read_only,
+                uuid: 1,
                 serial,
                 queues,
                 unmaps,

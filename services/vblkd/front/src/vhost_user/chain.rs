@@ -8,8 +8,8 @@ use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRI
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::error::QueueError;
-use super::memory::{GuestAddress, Memory};
 use super::ring::{Descriptor, MAX_SIZE, Ring};
+use crate::guest_memory::{GuestAddress, Memory};
 
 pub const HEADER_LEN: usize = 16;
 /// Linux lets an indirect table be longer than its queue, so the queue's size is not the limit.

@@ -4,20 +4,15 @@
 //! rest of a message and for room for the reply, and peeking first is no cure: a peek ends where
 //! handles are attached, so it cannot tell that a message is whole.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::cmsg_space;
 use rustix::io::Errno;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use vblk_os::Interest;
-use vhost::vhost_user::message::{
-    FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserHeaderFlag as Flag,
-};
+use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag as Flag};
 use vm_memory::ByteValued;
 use zerocopy::native_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -115,30 +110,10 @@ impl Channel {
     /// Reading no further than the message's end keeps the next one's handles apart.
     fn read(&mut self, len: usize) -> Result<(), Error> {
         let mut bytes = [0; MAX_MSG_SIZE];
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let into = &mut [IoSliceMut::new(&mut bytes[..len])];
-        let received = match recvmsg(&self.socket, into, &mut control, RecvFlags::CMSG_CLOEXEC) {
-            Err(Errno::AGAIN) => {
-                self.ready = false;
-                return Ok(());
-            }
-            other => other?,
-        };
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(handles) = message {
-                self.input_handles.extend(handles);
-            }
+        match crate::unix::receive(&self.socket, &mut bytes[..len], &mut self.input_handles)? {
+            Some(len) => self.input.extend_from_slice(&bytes[..len]),
+            None => self.ready = false,
         }
-        if received.bytes == 0 {
-            return Err(Error::Io(io::ErrorKind::UnexpectedEof.into()));
-        }
-        if received.flags.contains(ReturnFlags::CTRUNC)
-            || self.input_handles.len() > MAX_ATTACHED_FD_ENTRIES
-        {
-            return Err(Error::Handles);
-        }
-        self.input.extend_from_slice(&bytes[..received.bytes]);
         Ok(())
     }
 

@@ -15,10 +15,10 @@ use super::block::{Code, Features};
 use super::channel::{Channel, Message};
 use super::error::QueueError;
 use super::inflight::Region;
-use super::memory::Memory;
 use super::queue::{Pending, Queue};
 use super::ring::{Addresses, Ring};
 use crate::Port;
+use crate::guest_memory::Memory;
 
 /// What the client has said about one queue.
 #[derive(Default)]

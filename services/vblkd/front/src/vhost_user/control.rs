@@ -21,10 +21,10 @@ use super::channel::{Message, parse};
 use super::client::{Client, Slot};
 use super::error::Error;
 use super::inflight::{Description, Region};
-use super::memory::{MAX_REGIONS, UserAddress};
 use super::ring::Addresses;
 use super::{Device, KICK};
 use crate::Port;
+use crate::guest_memory::{self, MAX_REGIONS, UserAddress};
 
 const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::REPLY_ACK)
@@ -220,9 +220,11 @@ impl Client {
         if message.request != Req::SET_MEM_TABLE {
             let region: VhostUserSingleMemoryRegion = parse(&message.body)?;
             return match message.request {
-                Req::ADD_MEM_REG => self.memory.add(&region, &message.one_handle()?),
+                Req::ADD_MEM_REG => {
+                    Ok(self.memory.add(place_of(&region), &message.one_handle()?)?)
+                }
                 // Some clients attach the region's file here too, and some do not.
-                _ => self.memory.remove(&region),
+                _ => self.memory.remove(place_of(&region)).then_some(()).ok_or(Error::NoSuchRegion),
             };
         }
         let table: VhostUserMemory = parse(&message.body)?;
@@ -232,7 +234,7 @@ impl Client {
         let mut regions = &message.body[size_of::<VhostUserMemory>()..];
         let mut memory = self.memory.emptied();
         for file in &message.handles {
-            memory.add(&parse(regions)?, file)?;
+            memory.add(place_of(&parse(regions)?), file)?;
             regions = &regions[size_of::<VhostUserMemoryRegion>()..];
         }
         self.memory = memory;
@@ -269,6 +271,15 @@ impl Client {
             }
         }
         Ok(())
+    }
+}
+
+fn place_of(region: &VhostUserMemoryRegion) -> guest_memory::Region {
+    guest_memory::Region {
+        address: region.guest_phys_addr,
+        len: region.memory_size,
+        user: region.user_addr,
+        offset: region.mmap_offset,
     }
 }
 

@@ -1,6 +1,6 @@
 //! Why a message is refused, or a queue stopped.
 
-use std::io::{self, ErrorKind};
+use std::io;
 
 use vhost::vhost_user::message::FrontendReq;
 
@@ -18,18 +18,14 @@ pub enum Error {
     Unsupported,
     #[error("the message is malformed")]
     Malformed,
-    #[error("the message has the wrong number of handles, or we may open no more")]
+    #[error("the message has the wrong number of handles")]
     Handles,
     #[error("features {0:#x} were not offered")]
     Features(u64),
     #[error("there is no queue {0}: raise the disk's `queues`")]
     NoSuchQueue(u32),
-    #[error("a memory region reaches past the end of its file")]
-    RegionPastFile,
-    #[error("a memory region overlaps another")]
-    RegionOverlaps,
-    #[error("there are too many memory regions, or they are too large")]
-    TooMuchMemory,
+    #[error(transparent)]
+    Memory(#[from] crate::guest_memory::Error),
     #[error("there is no such memory region")]
     NoSuchRegion,
 }
@@ -37,8 +33,7 @@ pub enum Error {
 impl Error {
     /// Whether the client simply left.
     pub fn is_hang_up(&self) -> bool {
-        use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        matches!(self, Self::Io(e) if matches!(e.kind(), UnexpectedEof | BrokenPipe | ConnectionReset))
+        matches!(self, Self::Io(error) if crate::unix::is_hang_up(error))
     }
 }
 

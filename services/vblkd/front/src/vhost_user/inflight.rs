@@ -15,8 +15,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::MAX_QUEUES;
 use super::error::{Error, QueueError};
-use super::memory::Memory;
 use super::ring::{MAX_SIZE, Ring};
+use crate::guest_memory::{self, Memory};
 
 const VERSION: u16 = 1;
 
@@ -77,7 +77,7 @@ impl Region {
         let queues = description.queue_count()?;
         let (offset, len) = (description.offset.get(), description.len.get());
         if len > 64 << 20 {
-            return Err(Error::TooMuchMemory);
+            return Err(guest_memory::Error::TooMuch.into());
         }
         let bytes = memory.map(file, offset, len, false)?;
         Ok(Self { stride: bytes.len() / queues, bytes })

@@ -14,7 +14,7 @@ mod client;
 mod control;
 mod error;
 mod inflight;
-mod memory;
+
 mod queue;
 mod ring;
 

@@ -10,8 +10,8 @@ use super::block::{self, Action, Code, Features};
 use super::chain::Stop;
 use super::error::QueueError;
 use super::inflight::Record;
-use super::memory::Memory;
 use super::ring::{Addresses, Ring};
+use crate::guest_memory::Memory;
 use crate::{Port, Request};
 
 /// The most requests that one queue submits in a turn.

@@ -11,7 +11,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::error::QueueError;
-use super::memory::{Memory, UserAddress};
+use crate::guest_memory::{Memory, UserAddress};
 
 pub const MAX_SIZE: u16 = 1024;
 

@@ -26,6 +26,7 @@ pub fn disk() -> Disk {
         granularity: 64 << 10,
         read_only: false,
         serial: "serial-7".into(),
+        uuid: 1,
         queues: 256,
         zero_copy: false,
         unmaps: true,

@@ -7,16 +7,14 @@ use std::os::fd::OwnedFd;
 
 use vblk_os::{Slice, socket};
 
-use super::handshake::MAX_OPTION;
-use super::wire::RequestHeader;
-
-const CAPACITY: usize = 128 << 10;
-const _: () = assert!(CAPACITY >= 2 * MAX_OPTION as usize);
+pub const CAPACITY: usize = 128 << 10;
 /// From this size on, a system call for each payload costs less than a copy.
 const LARGE_PAYLOAD: usize = 32 << 10;
 
 pub struct Inbox {
     bytes: Box<[u8]>,
+    /// What a request has before its payload.
+    header_len: usize,
     start: usize,
     end: usize,
     readable: bool,
@@ -26,9 +24,9 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn new() -> Self {
+    pub fn new(header_len: usize) -> Self {
         let bytes = vec![0; CAPACITY].into();
-        Self { bytes, start: 0, end: 0, readable: false, closing: false, ended: false }
+        Self { bytes, header_len, start: 0, end: 0, readable: false, closing: false, ended: false }
     }
 
     pub fn event(&mut self, closed: bool) {
@@ -63,8 +61,7 @@ impl Inbox {
         (self.start, self.end) = (0, self.end - self.start);
         let payload_len: usize = payload.iter().map(Slice::len).sum();
         // One large write is usually followed by another, whose payload should not land here.
-        let limit =
-            if payload_len >= LARGE_PAYLOAD { size_of::<RequestHeader>() } else { CAPACITY };
+        let limit = if payload_len >= LARGE_PAYLOAD { self.header_len } else { CAPACITY };
         match socket::receive(socket, payload, offset, &mut self.bytes[self.end..limit]) {
             Ok(received) if received.len > 0 => {
                 self.readable = self.closing || !received.drained;

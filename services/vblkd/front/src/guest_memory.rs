@@ -1,4 +1,4 @@
-//! The client's memory, and the translation of its addresses.
+//! A VMM's memory, and the translation of its addresses.
 //!
 //! Regions are sorted by guest address and do not overlap. A removed region stays mapped until
 //! the last request that uses it has finished.
@@ -9,9 +9,6 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use vblk_os::{Alarm, Slice};
-use vhost::vhost_user::message::VhostUserMemoryRegion;
-
-use super::error::Error;
 
 /// As many as KVM has long allowed a guest.
 pub const MAX_REGIONS: usize = 509;
@@ -28,7 +25,30 @@ pub struct GuestAddress(pub u64);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UserAddress(pub u64);
 
-struct Region {
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("a memory region cannot be mapped: {0}")]
+    Io(#[from] io::Error),
+    #[error("a memory region is empty, or wraps around")]
+    Empty,
+    #[error("a memory region reaches past the end of its file")]
+    PastFile,
+    #[error("a memory region overlaps another")]
+    Overlaps,
+    #[error("there are too many memory regions, or they are too large")]
+    TooMuch,
+}
+
+/// Where the guest has it, how long it is, where the VMM has it, and where it is in its file.
+#[derive(Clone, Copy)]
+pub struct Region {
+    pub address: u64,
+    pub len: u64,
+    pub user: u64,
+    pub offset: u64,
+}
+
+struct Mapped {
     guest: Range<u64>,
     user_start: u64,
     bytes: Slice,
@@ -37,7 +57,7 @@ struct Region {
 pub struct Memory {
     lendable: bool,
     alarm: Alarm,
-    regions: Vec<Region>,
+    regions: Vec<Mapped>,
     /// The guest ranges that were most recently removed.
     removed: VecDeque<Range<u64>>,
 }
@@ -66,10 +86,9 @@ impl Memory {
         len: u64,
         lendable: bool,
     ) -> Result<Slice, Error> {
-        let stat = rustix::fs::fstat(file)?;
+        let stat = rustix::fs::fstat(file).map_err(io::Error::from)?;
         let file_len = u64::try_from(stat.st_size).unwrap_or(0);
-        let end =
-            offset.checked_add(len).filter(|&end| end <= file_len).ok_or(Error::RegionPastFile)?;
+        let end = offset.checked_add(len).filter(|&end| end <= file_len).ok_or(Error::PastFile)?;
         // Huge pages, whose size is the file's block size, are mapped and unmapped only whole.
         let block = u64::try_from(stat.st_blksize).ok().filter(|size| size.is_power_of_two());
         let alignment = block.unwrap_or(0).max(MIN_ALIGNMENT);
@@ -84,30 +103,41 @@ impl Memory {
         Ok(mapping.slice(size(offset - start)?, size(len)?))
     }
 
-    pub fn add(&mut self, region: &VhostUserMemoryRegion, file: &OwnedFd) -> Result<(), Error> {
-        let (start, len) = (region.guest_phys_addr, region.memory_size);
-        let end = start.checked_add(len).filter(|_| len > 0).ok_or(Error::Malformed)?;
+    pub fn add(&mut self, region: Region, file: &OwnedFd) -> Result<(), Error> {
+        let (start, len) = (region.address, region.len);
+        let end = start.checked_add(len).filter(|_| len > 0).ok_or(Error::Empty)?;
         let mapped: u64 = self.regions.iter().map(|region| region.bytes.len() as u64).sum();
         if self.regions.len() == MAX_REGIONS || len > MAX_BYTES - mapped {
-            return Err(Error::TooMuchMemory);
+            return Err(Error::TooMuch);
         }
         let at = self.regions.partition_point(|other| other.guest.end <= start);
         if self.regions.get(at).is_some_and(|next| next.guest.start < end) {
-            return Err(Error::RegionOverlaps);
+            return Err(Error::Overlaps);
         }
-        let bytes = self.map(file, region.mmap_offset, len, self.lendable)?;
-        self.regions.insert(at, Region { guest: start..end, user_start: region.user_addr, bytes });
+        let bytes = self.map(file, region.offset, len, self.lendable)?;
+        self.regions.insert(at, Mapped { guest: start..end, user_start: region.user, bytes });
         Ok(())
     }
 
-    pub fn remove(&mut self, region: &VhostUserMemoryRegion) -> Result<(), Error> {
-        let (start, len) = (region.guest_phys_addr, region.memory_size);
+    /// Returns false if there is no such region.
+    pub fn remove(&mut self, region: Region) -> bool {
+        let (start, len) = (region.address, region.len);
         let guest = start..start.wrapping_add(len);
         let at = self.regions.iter().position(|other| other.guest == guest);
-        self.regions.remove(at.ok_or(Error::NoSuchRegion)?);
+        let Some(at) = at else { return false };
+        self.regions.remove(at);
         self.removed.truncate(MAX_REGIONS - 1);
         self.removed.push_front(guest);
-        Ok(())
+        true
+    }
+
+    /// Takes out the regions in a range. Returns `None`, and takes none, if it cuts through one.
+    pub fn remove_within(&mut self, range: Range<u64>) -> Option<Vec<Slice>> {
+        let meets = |it: &Mapped| it.guest.start < range.end && range.start < it.guest.end;
+        let is_cut =
+            |it: &Mapped| meets(it) && (it.guest.start < range.start || it.guest.end > range.end);
+        let is_whole = !self.regions.iter().any(is_cut);
+        is_whole.then(|| self.regions.extract_if(.., |it| meets(it)).map(|it| it.bytes).collect())
     }
 
     /// QEMU reshapes a running guest's regions by removing them and then adding new ones, so an

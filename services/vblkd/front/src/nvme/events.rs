@@ -1,0 +1,111 @@
+//! Asynchronous events (5.2), and the log of errors (5.14.1.1).
+
+use std::collections::VecDeque;
+
+use vblk_nvme::log::{ErrorEntry, Event};
+use vblk_nvme::{Completion, Status};
+use zerocopy::FromZeros;
+
+use super::Outcome;
+
+pub const MAX_REQUESTS: u8 = 4;
+pub const LOGGED_ERRORS: u8 = 16;
+
+#[derive(Default)]
+pub struct Events {
+    /// The ids of the commands that wait for an event, and of those that have been aborted.
+    requests: VecDeque<u16>,
+    aborted: Vec<u16>,
+    /// No two have the same log page.
+    unreported: VecDeque<Event>,
+    /// The log pages that the host has been sent to, and has not read yet.
+    unread: Vec<u8>,
+    /// Newest first. They outlast a reset.
+    pub errors: VecDeque<ErrorEntry>,
+    pub error_count: u64,
+}
+
+impl Events {
+    pub fn reset(&mut self) {
+        let (errors, error_count) = (std::mem::take(&mut self.errors), self.error_count);
+        *self = Self { errors, error_count, ..Self::default() };
+    }
+
+    pub fn request(&mut self, id: u16) -> Outcome<()> {
+        if self.requests.len() + self.aborted.len() >= MAX_REQUESTS.into() {
+            return Err(Status::TOO_MANY_EVENT_REQUESTS);
+        }
+        self.requests.push_back(id);
+        Ok(())
+    }
+
+    pub fn abort(&mut self, id: u16) -> bool {
+        let position = self.requests.iter().position(|waiting| *waiting == id);
+        self.aborted.extend(position.and_then(|position| self.requests.remove(position)));
+        position.is_some()
+    }
+
+    pub fn raise(&mut self, event: Event) {
+        let page = event.log_page();
+        if !self.unread.contains(&page) && self.unreported.iter().all(|it| it.log_page() != page) {
+            self.unreported.push_back(event);
+        }
+    }
+
+    pub fn page_was_read(&mut self, page: u8) {
+        self.unread.retain(|unread| *unread != page);
+        self.unreported.retain(|event| event.log_page() != page);
+    }
+
+    pub fn has_answer(&self) -> bool {
+        !self.aborted.is_empty() || !(self.requests.is_empty() || self.unreported.is_empty())
+    }
+
+    /// A waiting command that has ended, for the admin queue.
+    pub fn next_answer(&mut self) -> Option<(u16, Outcome)> {
+        if let Some(id) = self.aborted.pop() {
+            return Some((id, Err(Status::ABORTED)));
+        }
+        let event = *self.unreported.front()?;
+        let id = self.requests.pop_front()?;
+        self.unreported.pop_front();
+        self.unread.push(event.log_page());
+        Some((id, Ok(event.0)))
+    }
+
+    #[cold]
+    pub fn log_error(&mut self, queue: u16, id: u16, status: Status) {
+        self.error_count += 1;
+        let mut entry = ErrorEntry::new_zeroed();
+        (entry.count, entry.queue, entry.id) = (self.error_count.into(), queue.into(), id.into());
+        (entry.tagged_status, entry.parameter) = ((status.0 << 1).into(), u16::MAX.into());
+        self.errors.truncate(usize::from(LOGGED_ERRORS) - 1);
+        self.errors.push_front(entry);
+    }
+
+    /// The completion of a command, but for its phase and its queue's head. Logs an error.
+    #[inline]
+    pub fn conclude(&mut self, queue: u16, id: u16, outcome: Outcome) -> Completion {
+        let mut completion =
+            Completion { queue: queue.into(), id: id.into(), ..Completion::new_zeroed() };
+        match outcome {
+            Ok(result) => completion.result = result.into(),
+            Err(status) => {
+                // Only these may go another way next time.
+                let passes = matches!(
+                    status,
+                    Status::TRANSFER_ERROR
+                        | Status::ABORTED
+                        | Status::QUEUE_DELETED
+                        | Status::TRANSIENT_TRANSPORT_ERROR
+                        | Status::WRITE_FAULT
+                        | Status::UNRECOVERED_READ
+                );
+                let status = Status(status.0 | if passes { 0 } else { Status::DO_NOT_RETRY });
+                self.log_error(queue, id, status);
+                completion.tagged_status = (status.0 << 1).into();
+            }
+        }
+        completion
+    }
+}

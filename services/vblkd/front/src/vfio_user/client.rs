@@ -1,0 +1,306 @@
+//! What each message does. Their layouts are those of QEMU's "vfio-user Protocol Specification",
+//! which are mostly those of `linux/vfio.h`.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use vblk_nvme::Status;
+use vblk_os::Slice;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::config;
+use super::function::{BAR_BYTES, Function, Tag};
+use super::socket::{Header, MAX_DATA, Socket};
+use crate::guest_memory::{self, MAX_REGIONS};
+use crate::nvme::Namespace;
+use crate::warnings::Warnings;
+use crate::{Disk, Port, unix};
+
+const VERSION: u16 = 1;
+const DMA_MAP: u16 = 2;
+const DMA_UNMAP: u16 = 3;
+const GET_INFO: u16 = 4;
+const GET_REGION_INFO: u16 = 5;
+const GET_IRQ_INFO: u16 = 7;
+const SET_IRQS: u16 = 8;
+const REGION_READ: u16 = 9;
+const REGION_WRITE: u16 = 10;
+const RESET: u16 = 13;
+
+const REGIONS: u32 = 9;
+const BAR: u32 = 0;
+const CONFIG: u32 = 7;
+const IRQ_KINDS: u32 = 5;
+const MSIX: u32 = 2;
+/// QEMU warns of a PCI Express function that has none. It is never raised.
+const ERROR: u32 = 3;
+
+/// Of a region, and of memory.
+const READ_WRITE: u32 = 3;
+const RESETS_AND_IS_PCI: u32 = 3;
+const BY_EVENTFD: u32 = 1;
+const TRIGGER_NOTHING: u32 = 1 << 5 | 1;
+const TRIGGER_EVENTFD: u32 = 1 << 5 | 1 << 2;
+const UNMAP_ALL: u32 = 1 << 1;
+
+/// Memory of this size that comes without a file is the guest's RAM, and not a ROM or a BAR.
+const SURELY_RAM: u64 = 64 << 20;
+/// The most messages that are handled in a turn.
+const BATCH: usize = 64;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Access {
+    offset: u64,
+    region: u32,
+    count: u32,
+}
+
+/// A reply that has to wait until the function has let go of the guest's memory.
+enum Wait {
+    Orphans,
+    Regions(Vec<Slice>),
+}
+
+pub struct Client {
+    pub socket: Socket,
+    pub function: Function,
+    has_greeted: bool,
+    /// No message is read behind it.
+    deferred: Option<(Header, Wait)>,
+    /// Kept from message to message.
+    body: Vec<u8>,
+    reply: Vec<u8>,
+}
+
+fn parse<T: FromBytes>(body: &[u8]) -> Result<T, Errno> {
+    T::read_from_prefix(body).map(|(value, _)| value).or(Err(Errno::INVAL))
+}
+
+fn size_of_region(region: u32) -> usize {
+    match region {
+        BAR => BAR_BYTES,
+        CONFIG => config::BYTES,
+        _ => 0,
+    }
+}
+
+impl Client {
+    pub fn new(socket: OwnedFd, disk: &Disk, port: &dyn Port) -> io::Result<Self> {
+        let (socket, function) = (Socket::new(socket, port)?, Function::new(disk));
+        Ok(Self {
+            socket,
+            function,
+            has_greeted: false,
+            deferred: None,
+            body: Vec::new(),
+            reply: Vec::new(),
+        })
+    }
+
+    fn has_messages(&self, namespace: &Namespace<Tag>) -> bool {
+        match &self.deferred {
+            None => self.socket.is_ready(),
+            Some((_, Wait::Orphans)) => !namespace.has_orphans(),
+            Some((_, Wait::Regions(regions))) => regions.iter().all(Slice::is_last),
+        }
+    }
+
+    pub fn prepare_to_sleep(&mut self, namespace: &Namespace<Tag>) -> bool {
+        self.function.prepare_to_sleep(namespace)
+            && !self.has_messages(namespace)
+            && !self.function.memory.is_cut_short()
+    }
+
+    /// Returns whether there was work. An error ends the connection.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        namespace: &mut Namespace<Tag>,
+        warnings: &mut Warnings,
+        port: &mut dyn Port,
+    ) -> io::Result<bool> {
+        if self.function.memory.is_cut_short() {
+            return Err(io::Error::other("it has cut its memory short"));
+        }
+        let has_messages = self.has_messages(namespace);
+        if has_messages {
+            self.converse(namespace, warnings, port)?;
+        }
+        Ok(self.function.poll(namespace, port) || has_messages)
+    }
+
+    fn converse(
+        &mut self,
+        namespace: &mut Namespace<Tag>,
+        warnings: &mut Warnings,
+        port: &mut dyn Port,
+    ) -> io::Result<()> {
+        if let Some((header, _)) = self.deferred.take() {
+            self.socket.reply(header, Ok(&self.reply))?;
+        }
+        for _ in 0..BATCH {
+            let Some((header, handles)) = self.socket.receive(&mut self.body)? else { break };
+            if (header.command == VERSION) == std::mem::replace(&mut self.has_greeted, true) {
+                return Err(io::Error::other(
+                    "its first message, and no other, must give its version",
+                ));
+            }
+            self.reply.clear();
+            let result = match header.command {
+                REGION_READ | REGION_WRITE => {
+                    self.access(header.command == REGION_WRITE, namespace, port)
+                }
+                DMA_MAP => self.map(handles, warnings),
+                DMA_UNMAP | RESET => match self.let_go(header.command == RESET, namespace) {
+                    Ok(wait) => {
+                        self.deferred = Some((header, wait));
+                        break;
+                    }
+                    Err(errno) => Err(errno),
+                },
+                SET_IRQS => self.set_interrupts(handles),
+                command => self.describe(command),
+            };
+            self.socket.reply(header, result.map(|()| &self.reply[..]))?;
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, command: u16) -> Result<(), Errno> {
+        let index = |count| {
+            Some(parse::<[u32; 3]>(&self.body)?[2]).filter(|it| *it < count).ok_or(Errno::INVAL)
+        };
+        match command {
+            VERSION => {
+                let [0, minor] = parse::<[u16; 2]>(&self.body)? else { return Err(Errno::NOTSUP) };
+                let capabilities = format!(
+                    r#"{{"capabilities":{{"max_msg_fds":{},"max_data_xfer_size":{MAX_DATA},"max_dma_maps":{MAX_REGIONS}}}}}"#,
+                    unix::MAX_HANDLES / 4,
+                );
+                self.reply = [[0, minor.min(1)].as_bytes(), capabilities.as_bytes(), &[0]].concat();
+            }
+            GET_INFO => self.reply.extend([16, RESETS_AND_IS_PCI, REGIONS, IRQ_KINDS].as_bytes()),
+            GET_REGION_INFO => {
+                let region = index(REGIONS)?;
+                let size = size_of_region(region) as u64;
+                self.reply
+                    .extend([32, if size > 0 { READ_WRITE } else { 0 }, region, 0].as_bytes());
+                self.reply.extend([size, 0].as_bytes());
+            }
+            GET_IRQ_INFO => {
+                let kind = index(IRQ_KINDS)?;
+                let count = if kind == MSIX {
+                    self.function.interrupts.count().into()
+                } else {
+                    (kind == ERROR).into()
+                };
+                self.reply.extend([16, BY_EVENTFD, kind, count].as_bytes());
+            }
+            _ => return Err(Errno::INVAL),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn access(
+        &mut self,
+        writes: bool,
+        namespace: &mut Namespace<Tag>,
+        port: &mut dyn Port,
+    ) -> Result<(), Errno> {
+        let (access, data) = Access::read_from_prefix(&self.body).or(Err(Errno::INVAL))?;
+        let (offset, count) =
+            (usize::try_from(access.offset).unwrap_or(usize::MAX), access.count as usize);
+        let is_inside =
+            offset.checked_add(count).is_some_and(|end| end <= size_of_region(access.region));
+        if !is_inside || !(1..=MAX_DATA).contains(&count) || (writes && data.len() != count) {
+            return Err(Errno::INVAL);
+        }
+        self.reply.extend(access.as_bytes());
+        match (access.region, writes) {
+            (CONFIG, true) => self.function.config.write(offset, data),
+            (CONFIG, false) => {
+                self.reply.extend(&self.function.config.bytes[offset..offset + count])
+            }
+            (_, true) if (offset | count) % 4 != 0 => return Err(Errno::INVAL),
+            (_, true) => {
+                for (value, offset) in data.as_chunks().0.iter().zip((offset..).step_by(4)) {
+                    self.function.write(offset, u32::from_le_bytes(*value), namespace, port);
+                }
+            }
+            (_, false) => {
+                let byte = |at: usize| self.function.read(at & !3).to_le_bytes()[at % 4];
+                self.reply.extend((offset..offset + count).map(byte));
+            }
+        }
+        Ok(())
+    }
+
+    /// Memory that is read-only, or has no file, is left out. A command that names it fails.
+    fn map(&mut self, handles: Vec<OwnedFd>, warnings: &mut Warnings) -> Result<(), Errno> {
+        let ([_, flags], [_, offset, address, len]) =
+            (parse::<[u32; 2]>(&self.body)?, parse::<[u64; 4]>(&self.body)?);
+        match &handles[..] {
+            [file] if flags & READ_WRITE == READ_WRITE => {
+                let added = self
+                    .function
+                    .memory
+                    .add(guest_memory::Region { address, len, user: 0, offset }, file);
+                added.inspect_err(|error| warnings.warn(error)).map_err(|error| match error {
+                    guest_memory::Error::Overlaps => Errno::EXIST,
+                    _ => Errno::INVAL,
+                })?;
+                self.function.queues.remap(&self.function.memory);
+            }
+            [] if len >= SURELY_RAM => warnings
+                .warn("some of the guest's memory is out of reach: does the VMM share its RAM?"),
+            [] | [_] => {}
+            _ => return Err(Errno::INVAL),
+        }
+        Ok(())
+    }
+
+    fn let_go(&mut self, resets: bool, namespace: &mut Namespace<Tag>) -> Result<Wait, Errno> {
+        if resets {
+            self.function.reset(namespace);
+            return Ok(Wait::Orphans);
+        }
+        let ([_, flags], [_, address, len]) =
+            (parse::<[u32; 2]>(&self.body)?, parse::<[u64; 3]>(&self.body)?);
+        let range =
+            if flags & UNMAP_ALL != 0 { 0..u64::MAX } else { address..address.saturating_add(len) };
+        let regions = self.function.memory.remove_within(range).ok_or(Errno::INVAL)?;
+        self.function.queues.remap(&self.function.memory);
+        if !regions.iter().all(Slice::is_last) {
+            namespace.abandon(Status::TRANSFER_ERROR, |_| true);
+        }
+        self.reply.extend(&self.body[..24]);
+        Ok(Wait::Regions(regions))
+    }
+
+    fn set_interrupts(&mut self, handles: Vec<OwnedFd>) -> Result<(), Errno> {
+        let [_, flags, kind, start, count] = parse::<[u32; 5]>(&self.body)?;
+        let interrupts = &mut self.function.interrupts;
+        let all = 0..u32::from(interrupts.count());
+        match (flags, count) {
+            (TRIGGER_NOTHING, 0) if kind != MSIX => {}
+            (TRIGGER_EVENTFD, 1) if kind == ERROR => {}
+            (TRIGGER_NOTHING, 0) => {
+                all.for_each(|vector| interrupts.connect(vector as usize, None))
+            }
+            (TRIGGER_EVENTFD, _)
+                if kind == MSIX
+                    && start.checked_add(count).is_some_and(|end| end <= all.end)
+                    && [0, count as usize].contains(&handles.len()) =>
+            {
+                let mut handles = handles.into_iter();
+                (start..start + count)
+                    .for_each(|vector| interrupts.connect(vector as usize, handles.next()));
+            }
+            _ => return Err(Errno::INVAL),
+        }
+        Ok(())
+    }
+}

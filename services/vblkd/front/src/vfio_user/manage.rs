@@ -1,0 +1,161 @@
+//! The admin queue, and the admin commands that only a PCI function has: those for its queues.
+
+use vblk_nvme::command::admin::{self, CONTIGUOUS, INTERRUPTS};
+use vblk_nvme::{Command, Completion, PAGE_BYTES, Status};
+
+use super::function::{Function, Tag};
+use super::pointer;
+use super::queues::{Completions, Ring};
+use crate::nvme::{Answer, Namespace, Outcome, dword, words};
+
+const SUBMISSION: usize = 0;
+const COMPLETION: usize = 1;
+/// The most commands that are taken in a turn.
+const BATCH: usize = 8;
+
+impl Function {
+    #[inline]
+    pub(super) fn has_admin_work(&mut self) -> bool {
+        let has_next = match self.deleting {
+            Some((queue, _)) => self.is_drained(queue),
+            None => self.queues.waiting(0) > 0,
+        };
+        has_next || self.queues.mistake.is_some() || self.controller.events.has_answer()
+    }
+
+    /// Whether every command that was taken from a queue has its completion.
+    fn is_drained(&mut self, queue: u16) -> bool {
+        self.queues.submissions(queue).is_none_or(|queue| queue.in_flight == 0)
+    }
+
+    pub(super) fn serve_admin(&mut self, namespace: &mut Namespace<Tag>) {
+        if let Some((queue, id)) = self.deleting
+            && self.is_drained(queue)
+        {
+            // Those that its completion queue has no room for count as aborted (5.6).
+            self.queues.publish(&mut self.interrupts);
+            let gone = self.queues.submissions[usize::from(queue)].take();
+            if let Some(completions) = gone.and_then(|it| self.queues.completions(it.completions)) {
+                completions.backlog.retain(|completion| completion.queue != queue);
+            }
+            self.deleting = None;
+            self.complete(Tag::Command { queue: 0, id }, Ok(0));
+        }
+        for _ in 0..BATCH {
+            let is_next = self.deleting.is_none() && self.queues.waiting(0) > 0;
+            let Some(command) = is_next.then(|| self.queues.take(0)).flatten() else { break };
+            if let Some(outcome) = self.execute(&command, namespace).transpose() {
+                self.complete(Tag::Command { queue: 0, id: command.id.get() }, outcome);
+            }
+        }
+        if let Some(event) = self.queues.mistake.take() {
+            self.controller.events.log_error(u16::MAX, u16::MAX, Status::INVALID_FIELD);
+            self.controller.events.raise(event);
+        }
+        while let Some((id, outcome)) = self.controller.events.next_answer() {
+            self.complete(Tag::Command { queue: 0, id }, outcome);
+        }
+    }
+
+    /// `None` if it ends later.
+    fn execute(
+        &mut self,
+        command: &Command,
+        namespace: &mut Namespace<Tag>,
+    ) -> Outcome<Option<u32>> {
+        let [id, _] = words(command, 0);
+        match command.opcode {
+            _ if command.pointer_kind() != 0 || command.is_fused() => {
+                return Err(Status::INVALID_FIELD);
+            }
+            admin::CREATE_COMPLETION_QUEUE => {
+                let vector = words(command, 1)[1];
+                let ring = self.new_ring::<Completion>(command, COMPLETION)?;
+                let vector = (dword(command, 1) & INTERRUPTS != 0).then_some(vector);
+                if vector.is_some_and(|vector| vector >= self.interrupts.count()) {
+                    return Err(Status::INVALID_VECTOR);
+                }
+                self.queues.add_completions(id, Completions::new(ring, vector));
+                self.controller.features.has_made_queues = true;
+            }
+            admin::CREATE_SUBMISSION_QUEUE => {
+                let (ring, completions) =
+                    (self.new_ring::<Command>(command, SUBMISSION)?, words(command, 1)[1]);
+                if completions == 0 || self.queues.completions(completions).is_none() {
+                    return Err(Status::INVALID_COMPLETION_QUEUE);
+                }
+                self.queues.add_submissions(id, ring, completions);
+            }
+            admin::DELETE_SUBMISSION_QUEUE => {
+                self.queues
+                    .submissions(id)
+                    .filter(|_| id != 0)
+                    .ok_or(Status::INVALID_QUEUE_ID)?
+                    .ring
+                    .close();
+                namespace.abandon(
+                    Status::QUEUE_DELETED,
+                    |tag| matches!(*tag, Tag::Command { queue, .. } if queue == id),
+                );
+                self.deleting = Some((id, command.id.get()));
+                return Ok(None);
+            }
+            admin::DELETE_COMPLETION_QUEUE => {
+                self.queues.completions(id).filter(|_| id != 0).ok_or(Status::INVALID_QUEUE_ID)?;
+                if self.queues.submissions.iter().flatten().any(|queue| queue.completions == id) {
+                    return Err(Status::INVALID_QUEUE_DELETION);
+                }
+                self.queues.completions[usize::from(id)] = None;
+            }
+            admin::DOORBELL_BUFFERS => {
+                let addresses = command.data.map(|it| it.get());
+                let is_sound = addresses.iter().all(|it| it % PAGE_BYTES as u64 == 0)
+                    && addresses[0] != addresses[1];
+                if !is_sound || !self.queues.use_shadow(&self.memory, addresses) {
+                    return Err(Status::INVALID_FIELD);
+                }
+            }
+            _ => match self.controller.execute(command, namespace, &[])? {
+                Answer::Result(result) => return Ok(Some(result)),
+                Answer::Later => return Ok(None),
+                Answer::Abort { queue, id } => {
+                    namespace.abandon(Status::ABORTED, |tag| *tag == Tag::Command { queue, id });
+                    return Ok(Some(1));
+                }
+                Answer::Data(bytes) => {
+                    let len = bytes.len().try_into().or(Err(Status::INVALID_FIELD))?;
+                    pointer::resolve(command, len, &self.memory, &mut self.data)?;
+                    self.data.drain(..).fold(&bytes[..], |rest, slice| {
+                        slice.write(0, &rest[..slice.len()]);
+                        &rest[slice.len()..]
+                    });
+                }
+            },
+        }
+        Ok(Some(0))
+    }
+
+    /// The checks that creating either kind of queue has (5.3, 5.4).
+    fn new_ring<T>(&mut self, command: &Command, kind: usize) -> Outcome<Ring> {
+        let ([id, last], address) = (words(command, 0), command.data[0].get());
+        let is_taken = match kind {
+            SUBMISSION => self.queues.submissions(id).is_some(),
+            _ => self.queues.completions(id).is_some(),
+        };
+        if is_taken || id > self.controller.features.queues[kind] {
+            Err(Status::INVALID_QUEUE_ID)
+        } else if last == 0
+            || last >= self.controller.profile.max_entries
+            || !self.controller.has_entry_sizes()
+        {
+            Err(Status::INVALID_QUEUE_SIZE)
+        } else if dword(command, 1) & CONTIGUOUS == 0 {
+            Err(Status::INVALID_FIELD)
+        } else if address % PAGE_BYTES as u64 != 0 {
+            Err(Status::INVALID_PRP_OFFSET)
+        } else {
+            let doorbell = (usize::from(id) * 2 + kind) * 4;
+            Ring::new::<T>(&self.memory, address, last + 1, doorbell).ok_or(Status::INVALID_FIELD)
+        }
+    }
+}

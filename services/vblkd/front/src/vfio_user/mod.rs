@@ -1,0 +1,149 @@
+//! vfio-user: an NVMe controller as a PCI function, for a VMM on the same host.
+//!
+//! There is one client at a time. [`client`] has its messages, [`config`] and [`function`] what
+//! the guest finds in the function's registers, and [`queues`] how commands come and go.
+
+mod client;
+mod config;
+mod function;
+mod interrupts;
+mod manage;
+mod pointer;
+mod queues;
+mod socket;
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use vblk_os::Ready;
+use vblk_ring::Status;
+
+use self::client::Client;
+use self::function::Tag;
+use crate::listener::Listener;
+use crate::nvme::Namespace;
+use crate::warnings::Warnings;
+use crate::{Disk, FrontEnd, Port};
+
+const LISTENER: u32 = 0;
+const SOCKET: u32 = 1;
+
+pub struct VfioUser {
+    namespace: Namespace<Tag>,
+    warnings: Warnings,
+    listener: Listener,
+    client: Option<Client>,
+}
+
+impl VfioUser {
+    pub fn new(listener: OwnedFd, disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
+        Ok(Self {
+            warnings: Warnings::new(&disk.name, "vfio-user"),
+            namespace: Namespace::new(disk),
+            listener: Listener::new(listener, LISTENER, port)?,
+            client: None,
+        })
+    }
+
+    fn may_accept(&self) -> bool {
+        self.client.is_none() && self.listener.is_ready()
+    }
+
+    fn hang_up(&mut self, port: &dyn Port) {
+        if let Some(client) = self.client.take() {
+            client.socket.close(port);
+            self.namespace.orphan(|_| true);
+        }
+    }
+}
+
+impl FrontEnd for VfioUser {
+    fn event(&mut self, id: u32, _: Ready, _: &mut dyn Port) {
+        match (id, &mut self.client) {
+            (LISTENER, client) => {
+                self.listener.event();
+                if client.is_some() {
+                    self.warnings.warn("a second client is waiting for the first to disconnect");
+                }
+            }
+            (_, Some(client)) => client.socket.event(),
+            _ => {}
+        }
+    }
+
+    fn poll(&mut self, port: &mut dyn Port) -> bool {
+        let worked = self.namespace.poll(port);
+        let Some(client) = &mut self.client else {
+            let accepts = self.may_accept();
+            if accepts && let Some((socket, _)) = self.listener.accept(&mut self.warnings) {
+                let client = Client::new(socket, &self.namespace.disk, port);
+                self.client = client.inspect_err(|error| self.warnings.warn(error)).ok();
+            }
+            return worked || accepts;
+        };
+        match client.poll(&mut self.namespace, &mut self.warnings, port) {
+            Ok(any) => worked || any,
+            Err(error) => {
+                if !crate::unix::is_hang_up(&error) {
+                    self.warnings.warn(format_args!("dropped the client: {error}"));
+                }
+                self.hang_up(port);
+                true
+            }
+        }
+    }
+
+    fn complete(&mut self, token: u64, status: Status, _: &[Range<u64>]) {
+        // Zeros may have been written in place of what is gone, so that is never acknowledged.
+        if let Some((tag, outcome)) = self.namespace.complete(token, status)
+            && let Some(client) =
+                self.client.as_mut().filter(|it| !it.function.memory.is_cut_short())
+        {
+            client.function.complete(tag, outcome);
+        }
+    }
+
+    fn is_abandoned(&self, token: u64) -> bool {
+        self.namespace.is_abandoned(token)
+    }
+
+    fn publish(&mut self, _: &mut dyn Port) {
+        if let Some(client) = &mut self.client {
+            client.function.publish();
+        }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let is_idle = match &mut self.client {
+            Some(client) => client.prepare_to_sleep(&self.namespace),
+            None => !self.may_accept(),
+        };
+        is_idle && !self.namespace.has_work()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.client.as_ref()?.function.interrupts.deadline()
+    }
+
+    fn awake(&mut self) {
+        self.listener.awake();
+        if let Some(client) = &mut self.client {
+            client.function.queues.want_doorbells(false);
+        }
+    }
+
+    fn needs_events(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| !client.function.queues.is_shadowed())
+    }
+
+    fn stranded(&self) -> Option<String> {
+        crate::counted(self.client.iter().len(), "vfio-user client")
+    }
+
+    fn close(&mut self, port: &mut dyn Port) {
+        self.hang_up(port);
+        self.listener.close(port);
+    }
+}

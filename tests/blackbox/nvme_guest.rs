@@ -1,0 +1,136 @@
+//! Linux's own NVMe drivers, and the firmware, on the virtual controller.
+
+use serde_json::Value;
+use vblk_testkit::{Machine, Stack, assert_says, reserve_port};
+
+use crate::{FULL_STACK, small, stack, started};
+
+/// The end of the line that `up` prints for an endpoint.
+fn usage(stack: &mut Stack, kind: &str) -> String {
+    let said = stack.supervisor().stdout();
+    said.lines()
+        .find_map(|line| Some(line.split_once(kind)?.1.split_once(": ")?.1.into()))
+        .expect(kind)
+}
+
+fn vfio_user_device(stack: &mut Stack) -> String {
+    usage(stack, "QEMU as NVMe").replace('\'', "")
+}
+
+fn check_reports(lines: &[String], is_pci: bool) {
+    let report = |name: &str| -> Value {
+        let text = lines.iter().find_map(|line| line.strip_prefix(name)).expect(name);
+        text.parse().expect(text)
+    };
+    let number =
+        |value: &Value| value.as_f64().or(value.as_str().and_then(|it| it.parse().ok())).unwrap();
+    let (controller, namespace, health) = (report("id-ctrl"), report("id-ns"), report("smart-log"));
+    let text = |key: &str| controller[key].as_str().unwrap().trim();
+    assert_eq!([text("sn"), text("mn"), text("fr")], ["web", "vblk", env!("CARGO_PKG_VERSION")]);
+    assert_eq!([&controller["ver"], &controller["nn"], &controller["oncs"]], [0x10400, 1, 0xd]);
+    assert_eq!(controller["oacs"], if is_pci { 0x100 } else { 0 });
+    assert_eq!(namespace["nsze"], (128 - 16) << 11);
+    assert_eq!([&namespace["noiob"], &namespace["npwg"], &namespace["npwa"]], [128, 127, 127]);
+    assert_eq!(
+        [&health["critical_warning"], &health["temperature"], &health["avail_spare"]],
+        [0, 298, 100]
+    );
+    assert!(
+        number(&health["data_units_written"]) > 36.0
+            && number(&health["host_read_commands"]) > 50.0
+    );
+    assert_eq!(number(&health["media_errors"]), 0.0);
+    assert_eq!(report("error-log")["errors"].as_array().unwrap().len(), 16);
+    assert_says(&report("fw-log").to_string(), &[env!("CARGO_PKG_VERSION")]);
+    assert_says(&report("effects-log").to_string(), &["Dataset Management"]);
+    let uuid = text("subnqn").rsplit(':').next().unwrap();
+    assert_says(&report("ns-descs").to_string(), &[uuid]);
+}
+
+/// `attach` is the shell function that gets the guest its disk.
+fn linux_uses_ext4(mut stack: Stack, attach: &str, qemu_args: &str, victims: &[&str]) {
+    let mut guest = Machine {
+        script: &format!("attach() {{ {attach}; }}\n{}", include_str!("guest/nvme.sh")),
+        modules: &["ext4", "nvme", "nvme-tcp", "virtio_net"],
+        programs: &["fio", "nvme", "mke2fs"],
+        qemu_args: &format!("{qemu_args} -action reboot=reset"),
+        cpus: 3,
+        mib: 1024,
+        ..Machine::default()
+    }
+    .boot();
+    let uuid = guest.hear("made");
+    assert_eq!([guest.hear("queues"), guest.hear("chunk")], ["4", "128"]);
+    guest.hear_more("verified", 1);
+    // fio takes a while to start, so wait for its requests.
+    let under_load = || {
+        let calls = stack.calls("secret");
+        vblk_testkit::wait_until("requests", || stack.calls("secret") > calls + 50);
+    };
+    for victim in victims {
+        under_load();
+        stack.freeze_and_kill(victim);
+    }
+    under_load();
+    guest.tell("reset");
+    guest.hear("reset");
+    guest.hear_more("verified", 1);
+    guest.tell("stop");
+    guest.hear("rebooting");
+    check_reports(&guest.said("json"), victims.len() == 1);
+
+    assert_eq!(guest.hear("kept"), uuid);
+    guest.hear("exit");
+    let refusals = guest.said("refused");
+    assert_says(&refusals[0], &["Compare Failure"]);
+    refusals[1..].iter().for_each(|it| assert_says(it, &["Invalid Command Opcode"]));
+    assert_eq!(refusals.len(), 5);
+    guest.finish();
+    stack.down();
+}
+
+#[test]
+#[ignore = "needs QEMU 10.1, a guest kernel, fio, nvme-cli and e2fsprogs"]
+fn linux_uses_ext4_over_vfio_user() {
+    let stack = stack(FULL_STACK);
+    stack.set("disk.web.vfio_user = 'web.vfio'");
+    let mut stack = started(stack);
+    let device = vfio_user_device(&mut stack);
+    linux_uses_ext4(stack, ":", &device, &["secret"]);
+}
+
+#[test]
+#[ignore = "needs QEMU, a guest kernel, fio, nvme-cli and e2fsprogs"]
+fn linux_uses_ext4_over_nvme_tcp() {
+    let (stack, (address, _reserved)) = (stack(FULL_STACK), reserve_port());
+    stack.set(&format!("disk.web.nvme_tcp = '{address}'"));
+    let mut stack = started(stack);
+    // QEMU's own network, in which that address is the host's loopback.
+    let connect = usage(&mut stack, "NVMe/TCP").replace("127.0.0.1", "10.0.2.2");
+    let nqn = connect.rsplit(' ').next().unwrap();
+    let attach = format!(
+        "ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
+        nvme discover -t tcp -a 10.0.2.2 -s {} | grep {nqn}
+        {connect} --hdr-digest --data-digest --reconnect-delay 1",
+        address.port()
+    );
+    let network = "-netdev user,id=net,ipv6=off -device virtio-net-pci,netdev=net,romfile=";
+    linux_uses_ext4(stack, &attach, network, &["secret", "router"]);
+}
+
+#[test]
+#[ignore = "needs QEMU 10.1"]
+fn the_firmware_boots_from_the_disk_over_vfio_user() {
+    let mut stack = started(small(&[crate::CRYPT, "disk.web.vfio_user = 'web.vfio'"]));
+    // mov al, 42; out 0xf4, al; hlt
+    let mut sector = [0xb0, 42, 0xe6, 0xf4, 0xf4].to_vec();
+    sector.resize(510, 0);
+    stack.nbd("web.nbd").write(0, &[&sector[..], &[0x55, 0xaa]].concat()).unwrap();
+    let device = vfio_user_device(&mut stack);
+    let qemu = stack
+        .tool("qemu-system-x86_64 -accel tcg -nodefaults -no-reboot -display none -boot reboot-timeout=0")
+        .args("-machine q35,memory-backend=ram -object memory-backend-memfd,id=ram,size=128M,share=on")
+        .args(&format!("{device} -device isa-debug-exit,iobase=0xf4"));
+    assert_eq!(qemu.run().fails(42 << 1 | 1), "");
+    assert_eq!(stack.supervisor().stderr().matches("vfio-user").count(), 0);
+}
