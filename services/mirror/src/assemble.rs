@@ -248,16 +248,22 @@ fn enrol(
         list.push(member);
     }
 
-    // A predecessor's last header may have reached only a leg that is absent now. That leg would
-    // start without those that the header put out, so they cannot go on without it.
-    let tried: u64 = cx.keep().load(KEPT_TRIED);
-    if tried > truth.generation && !forced {
+    // A header that has not reached every leg promotes none: a leg that lacks it would start
+    // without the promoted one.
+    let voters = list.iter().zip(contents).filter(|(member, _)| member.in_sync && !forced);
+    let voters: Vec<_> = voters.filter_map(|(_, content)| content.found()).collect();
+    for member in &mut list {
+        member.in_sync &= voters.iter().all(|found| found.header.has_in_sync(member.uuid));
+    }
+    // The same goes for a leg that is absent now. And if that one alone has a predecessor's last
+    // header, it would start without those that the header put out.
+    let (tried, recorded): (u64, u64) = (cx.keep().load(KEPT_TRIED), cx.keep().load(KEPT_RECORDED));
+    if tried > recorded.min(truth.generation) && !forced {
         let in_sync: [Uuid; MAX_LEGS] = cx.keep().load(KEPT_IN_SYNC);
         list.iter_mut().for_each(|member| member.in_sync &= in_sync.contains(&member.uuid));
     }
     // A predecessor that had recorded no more than this header says rules out that an absent leg
     // went on alone. After a cold start nothing does.
-    let recorded: u64 = cx.keep().load(KEPT_RECORDED);
     let settled = forced || (1..=truth.generation).contains(&recorded);
     let absent: Vec<_> =
         truth.header.slots().filter(|slot| list.iter().all(|m| m.uuid != slot.leg)).collect();

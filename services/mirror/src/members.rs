@@ -5,7 +5,7 @@
 
 use anyhow::{Context as _, ensure};
 use vblk_function::store::{self, Block, Uuid};
-use vblk_function::{Leg, Legs, Status, join_all};
+use vblk_function::{Leg, Legs, MAX_LEGS, Status, join_all};
 use zerocopy::FromZeros;
 
 use crate::Mirror;
@@ -44,7 +44,7 @@ pub struct Members {
 /// What a mirror leaves for its successor in the keep: see `assemble.rs`.
 pub const KEPT_RECORDED: usize = 0;
 pub const KEPT_TRIED: usize = 8;
-/// The legs that the header which was last tried has in sync.
+/// The legs that were in sync when a header was last tried, without those that it promoted.
 pub const KEPT_IN_SYNC: usize = 16;
 
 impl Members {
@@ -199,8 +199,10 @@ impl Mirror {
             member.tried = generation;
         }
         let header = self.header();
-        let in_sync =
-            header.slots.map(|slot| if slot.in_sync == 0 { Uuid::default() } else { slot.leg });
+        let mut in_sync = [Uuid::default(); MAX_LEGS];
+        for (kept, member) in in_sync.iter_mut().zip(&self.members.borrow().list) {
+            *kept = if member.in_sync { member.uuid } else { Uuid::default() };
+        }
         self.cx.keep().store(KEPT_IN_SYNC, &in_sync);
         self.cx.keep().store(KEPT_TRIED, &generation);
         self.on_every_leg(async |child| {
