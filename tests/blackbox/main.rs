@@ -5,6 +5,7 @@
 
 mod clients;
 mod commands;
+mod controller;
 mod cost;
 mod cryptsetup;
 mod delete;

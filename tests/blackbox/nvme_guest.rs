@@ -42,7 +42,7 @@ fn check_reports(lines: &[String], is_pci: bool) {
     assert_eq!(number(&health["media_errors"]), 0.0);
     assert_eq!(report("error-log")["errors"].as_array().unwrap().len(), 16);
     assert_says(&report("fw-log").to_string(), &[env!("CARGO_PKG_VERSION")]);
-    assert_says(&report("effects-log").to_string(), &["Dataset Management"]);
+
     let uuid = text("subnqn").rsplit(':').next().unwrap();
     assert_says(&report("ns-descs").to_string(), &[uuid]);
 }
@@ -78,6 +78,7 @@ fn linux_uses_ext4(mut stack: Stack, attach: &str, qemu_args: &str, victims: &[&
     guest.tell("stop");
     guest.hear("rebooting");
     check_reports(&guest.said("json"), victims.len() == 1);
+    assert_says(&guest.said("effects")[0], &["Dataset Management"]);
 
     assert_eq!(guest.hear("kept"), uuid);
     guest.hear("exit");

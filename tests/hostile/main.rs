@@ -6,6 +6,7 @@
 mod client;
 mod function;
 mod misdeeds;
+mod nvme;
 
 use std::process::ExitCode;
 
@@ -64,6 +65,12 @@ fn trials() -> Vec<Trial> {
         ("guest_memory_that_is_cut_short", client::memory_that_is_cut_short),
         ("a_jammed_doorbell", client::a_jammed_doorbell),
         ("nbd_clients_that_stall_or_ask_too_much", client::nbd_clients_that_stall_or_ask_too_much),
+        ("nvme_with_wrong_queues", nvme::wrong_queues),
+        ("nvme_with_bad_doorbells", nvme::bad_doorbells),
+        ("nvme_with_bad_pointers", nvme::bad_pointers),
+        ("nvme_with_bad_commands", nvme::bad_commands),
+        ("nvme_with_a_full_completion_queue", nvme::a_full_completion_queue),
+        ("nvme_with_bad_registers_and_messages", nvme::bad_registers_and_messages),
         ("an_upgrade_that_refuses_its_node", || upgrade("refuses", "it will not")),
         ("an_upgrade_that_crashes_at_once", || upgrade("crashes", "SIGABRT")),
         ("an_upgrade_that_breaks_under_load", || upgrade("garbage", "malformed")),

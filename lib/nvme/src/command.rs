@@ -36,6 +36,12 @@ impl Command {
         self.flags & 3 != 0
     }
 
+    /// Whether its SGL may be longer than its data: Linux sends room for 256 ranges to deallocate,
+    /// however many there are.
+    pub fn may_have_excess(&self) -> bool {
+        self.opcode == nvm::DATASET_MANAGEMENT
+    }
+
     /// PSDT: 0 for PRP entries, 1 or 2 for an SGL.
     #[inline]
     pub fn pointer_kind(&self) -> u8 {

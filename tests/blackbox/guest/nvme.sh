@@ -14,7 +14,7 @@ load() {
     shift
     fio --name="$name" --directory=/mnt --numjobs=3 --size=6M --ioengine=libaio --direct=1 --iodepth=16 \
         --cpus_allowed=0-2 --cpus_allowed_policy=split --rw=randwrite --bssplit=4k/60:68k/30:1m/10 \
-        --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output=/tmp/fio.log "$@"
+        --verify=crc32c --verify_fatal=1 --verify_state_save=0 --eta=never --output=/tmp/fio.log "$@"
 }
 
 report() {
@@ -50,7 +50,8 @@ else
     wait $busy
     load kept
     fstrim /mnt
-    for command in id-ctrl smart-log error-log fw-log effects-log; do report $command /dev/nvme0; done
+    for command in id-ctrl smart-log error-log  fw-log; do report $command /dev/nvme0; done
+    echo "effects $(nvme effects-log /dev/nvme0 --csi 0 | tr -d '\n')"
     for command in id-ns ns-descs; do report $command $disk; done
     umount /mnt
     if dmesg | grep -E 'I/O error|EXT4-fs error|timeout'; then exit 1; fi

@@ -67,3 +67,30 @@ fn two_disks_cannot_share_an_address() {
     accepted(&both("127.0.0.1:9", "127.0.0.1:10"));
     accepted(&both("0.0.0.0:9", "[::1]:9"));
 }
+
+#[test]
+fn nvme_tcp_takes_only_an_address_and_needs_allow_like_nbd() {
+    assert_eq!(
+        disk("x.nbd", "nvme_tcp = 'localhost:4420'").nvme_tcp,
+        "127.0.0.1:4420".parse().ok()
+    );
+    refused(&text("x.nbd", "nvme_tcp = '0.0.0.0:4420'"), 4, &["needs `allow`"]);
+    refused(&text("x.nbd", "nvme_tcp = 'x.sock'"), 4, &["HOST:PORT"]);
+    refused(
+        &text("localhost:9", "nvme_tcp = '127.0.0.1:9'"),
+        4,
+        &["already the `nbd` of disk `x`"],
+    );
+    refused(&text("x.nbd", "vfio_user = './x.nbd'"), 4, &["already the"]);
+}
+
+#[test]
+fn a_uuid_is_read_in_the_usual_spellings() {
+    for uuid in ["00000000-0000-0000-0000-0000000000Ab", "{00000000-0000-0000-0000-0000000000ab} "]
+    {
+        assert_eq!(disk("x.nbd", &format!("uuid = '{uuid}'")).uuid, Some(0xab));
+    }
+    for uuid in ["ab", "00000000-0000-0000-0000-000000000000"] {
+        refused(&text("x.nbd", &format!("uuid = '{uuid}'")), 4, &["a UUID that is not all zeros"]);
+    }
+}

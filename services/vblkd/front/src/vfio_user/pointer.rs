@@ -79,12 +79,16 @@ impl Collector<'_> {
         Ok(())
     }
 
-    fn follow_sgl(&mut self, mut descriptor: Descriptor, mut left: u64) -> Outcome<()> {
+    fn follow_sgl(&mut self, command: &Command, mut left: u64) -> Outcome<()> {
+        let mut descriptor: Descriptor = transmute!(command.data);
         // Where the rest of this segment is, how many it has, and whether another may follow.
         let (mut next, mut more, mut is_last) = (0, 0, false);
         for _ in 0..MAX_DESCRIPTORS {
             let (address, len) = (descriptor.address.get(), descriptor.len.get());
             match descriptor.kind {
+                Descriptor::DATA_BLOCK if left <= len.into() && command.may_have_excess() => {
+                    return self.add(address, left);
+                }
                 Descriptor::DATA_BLOCK => {
                     left = left.checked_sub(len.into()).ok_or(Status::INVALID_SGL_LENGTH)?;
                     self.add(address, len.into())?;
@@ -119,7 +123,7 @@ pub fn resolve(command: &Command, len: u32, memory: &Memory, data: &mut Vec<Slic
     let result = match command.pointer_kind() {
         _ if len == 0 => return Ok(()),
         0 => collector.follow_prps(command.data.map(U64::get), len.into()),
-        1 | 2 => collector.follow_sgl(transmute!(command.data), len.into()),
+        1 | 2 => collector.follow_sgl(command, len.into()),
         _ => Err(Status::INVALID_FIELD),
     };
     result.and_then(|()| collector.end_run()).inspect_err(|_| data.clear())
