@@ -9,10 +9,10 @@ use vblk_config::{Config, Kind};
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
-use crate::{Arguments, Command, Mirror, Snap, nvme, render, vm};
+use crate::{Arguments, Command, mirror, nvme, render, snap, vm};
 
 pub fn misuse(message: String) -> anyhow::Error {
-    control::Error { code: control::INVALID_PARAMS, message }.into()
+    control::Error::misuse(message).into()
 }
 
 pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
@@ -51,45 +51,42 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             })
         }
         Command::Format { node, yes } => format(Config::load(path)?, &node, yes),
-        Command::Snap(Snap::Create { snapshots }) => {
-            call(path, "snap.create", json!({"snapshots": snapshots}))?;
-            print(&snapshots.iter().map(|name| format!("made {name}\n")).collect::<String>())
-        }
         Command::Restart { node } => {
             call(path, "restart", json!({"node": node}))?;
             print(&format!("restarted {node}\n"))
         }
-        Command::Snap(Snap::Delete { snapshot, volume }) => {
-            let key = if volume.is_some() { "volume" } else { "snapshot" };
-            let name = volume.or(snapshot).unwrap_or_default();
-            // The stack knows only the config that it started with.
-            let is_named = Config::load(path).is_ok_and(|config| config.names_volume(&name));
-            ensure!(
-                !is_named || name.contains('@') == (key == "volume"),
-                "{} names {name}, so it cannot be deleted",
-                path.display()
-            );
-            call(path, "snap.delete", json!({key: name}))?;
-            print(&format!("deleted {name}\n"))
-        }
-        Command::Snap(Snap::List { pool, json }) => {
-            let pools = call(path, "snap.list", json!({"pool": pool}))?;
-            print(&if json {
-                pretty(&pools)
-            } else {
-                render::pools(&serde_json::from_value::<Vec<_>>(pools)?)
-            })
-        }
-        Command::Mirror(Mirror::Force { name, leg }) => force(Config::load(path)?, &name, &leg),
+        Command::Snap(command) => snap::run(command, path),
+        Command::Mirror(command) => mirror::run(command, path),
     }
 }
 
-fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value> {
+pub fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value> {
     let socket = vblk_config::run_dir_of(config)?.join("control.sock");
     let reply = control::call(&socket, method, params)?;
     reply.with_context(|| {
         format!("the stack of {} is not running (`vblk up` starts it)", config.display())
     })
+}
+
+/// Calls a method of the control socket.
+pub type Call<'a> = &'a dyn Fn(&str, Value) -> anyhow::Result<Value>;
+
+/// Lets `talk` call the running stack. If there is none, this node and those below it are
+/// started for just that.
+pub fn with_node<T: Send>(
+    path: &Path,
+    kind: &str,
+    name: &str,
+    talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
+    let socket = vblk_config::run_dir_of(path)?.join("control.sock");
+    if control::call(&socket, "status", json!({}))?.is_some() {
+        return talk(&|method, params| call(path, method, params));
+    }
+    let config = Config::load(path)?;
+    let node = control::find(&config, name, kind)?;
+    let talk = |server: &control::Server| talk(&|method, params| Ok(server.call(method, &params)?));
+    supervisor::open_for(talk, |server| supervisor::run(config, Job::Ask { node, server }))
 }
 
 pub fn pretty(value: &Value) -> String {
@@ -144,24 +141,4 @@ fn format(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
         config.nodes[*node].writes && !matches!(config.nodes[*node].kind, Kind::Disk(_))
     });
     supervisor::run(config, Job::Format(nodes))
-}
-
-fn force(config: Config, name: &str, leg: &str) -> anyhow::Result<()> {
-    let mirror = control::find(&config, name, "mirror")?;
-    let legs: Vec<_> = config.nodes[mirror].on.iter().map(|edge| config.edge_name(*edge)).collect();
-    if !legs.iter().any(|known| known == leg) {
-        return Err(misuse(format!(
-            "mirror {name} has no leg {leg}; its legs are {}",
-            legs.join(", ")
-        )));
-    }
-    if control::call(&config.control_socket(), "mirror.force", json!({"mirror": name, "leg": leg}))?
-        .is_none()
-    {
-        supervisor::run(config, Job::Force { mirror, leg: leg.to_owned() })?;
-        log::logger().flush();
-    }
-    print(&format!(
-        "mirror \"{name}\" goes on from leg {leg}, which is copied to the others while the stack is up\n"
-    ))
 }

@@ -3,8 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod mirror;
 mod nvme;
 mod render;
+mod snap;
 mod vm;
 
 use std::path::PathBuf;
@@ -56,10 +58,10 @@ enum Command {
     },
     /// Take, list and delete snapshots
     #[command(subcommand)]
-    Snap(Snap),
+    Snap(snap::Command),
     /// Look after a mirror
     #[command(subcommand)]
-    Mirror(Mirror),
+    Mirror(mirror::Command),
     /// Find NVMe drives, take them from the kernel, and ask them
     #[command(subcommand)]
     Nvme(nvme::Command),
@@ -71,36 +73,6 @@ enum Command {
         #[arg(last = true)]
         args: Vec<std::ffi::OsString>,
     },
-}
-
-#[derive(Subcommand)]
-enum Snap {
-    /// Take snapshots; several in one pool are taken at one instant
-    Create {
-        #[arg(required = true, value_name = "POOL/VOL@NAME")]
-        snapshots: Vec<String>,
-    },
-    /// Delete a snapshot or a volume; its space is freed in the background
-    Delete {
-        #[arg(value_name = "POOL/VOL@NAME", required_unless_present = "volume")]
-        snapshot: Option<String>,
-        /// Delete this volume, which must have no snapshots
-        #[arg(long, value_name = "POOL/VOL", conflicts_with = "snapshot")]
-        volume: Option<String>,
-    },
-    /// List volumes and snapshots with the space that each holds
-    List {
-        /// Only this pool
-        pool: Option<String>,
-        #[arg(long)]
-        json: bool,
-    },
-}
-
-#[derive(Subcommand)]
-enum Mirror {
-    /// Declare one leg the truth; the others are overwritten with it
-    Force { name: String, leg: String },
 }
 
 fn main() -> ExitCode {

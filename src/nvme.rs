@@ -1,18 +1,15 @@
 //! `vblk nvme`: the machine's drives, and what a configured one says of itself.
 
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
 
-use anyhow::Context as _;
 use clap::Subcommand;
 use serde_json::{Value, json};
 use vblk_config::{Config, format_size, parse_pci_address};
 use vblk_nvmed::{Health, Identity};
 use vblk_os::pci::{Drive, host};
 use vblkd::control;
-use vblkd::supervisor::{self, Job};
 
-use crate::commands::{pretty, print};
+use crate::commands::{Call, pretty, print, with_node};
 use crate::render::{row, table};
 
 #[derive(Subcommand)]
@@ -73,20 +70,10 @@ pub fn run(command: Command, config: anyhow::Result<PathBuf>) -> anyhow::Result<
     })
 }
 
-/// Asks the running stack, or else starts the driver for just this.
-fn ask(path: &Path, name: &str, method: &'static str) -> anyhow::Result<Value> {
-    let socket = vblk_config::run_dir_of(path)?.join("control.sock");
-    if let Some(reply) = control::call(&socket, &format!("nvme.{method}"), json!({"drive": name}))?
-    {
-        return Ok(reply);
-    }
-    let (config, (answer, answered)) = (Config::load(path)?, mpsc::channel());
-    let node = control::find(&config, name, "nvme")?;
-    if let Some(answer) = control::ask_server(&config, node, method) {
-        return answer;
-    }
-    supervisor::run(config, Job::Ask { node, method, answer })?;
-    answered.try_recv().context("it did not answer")?.map_err(anyhow::Error::msg)
+fn ask(path: &Path, name: &str, method: &str) -> anyhow::Result<Value> {
+    let served = Config::load(path).ok().and_then(|it| control::ask_server(&it, name, method));
+    let ask = |call: Call| call(&format!("nvme.{method}"), json!({"drive": name}));
+    served.unwrap_or_else(|| with_node(path, "nvme", name, ask))
 }
 
 /// A driver's words are not trusted with the terminal.

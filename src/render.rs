@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use vblk_config::{Address, Config, Kind, format_size};
-use vblk_snap::Listing;
+
 use vblkd::supervisor::Status;
 
 /// Lines up columns.
@@ -131,29 +131,4 @@ pub fn status(status: &Status) -> String {
     let graph =
         tree(row(["NODE", "KIND", "STATE", "SIZE", "PID", "RESTARTS"]), &nodes.collect::<Vec<_>>());
     format!("{graph}router: pid {}, {} restarts\n", pid(status.router.pid), status.router.restarts)
-}
-
-pub fn pools(pools: &[Listing]) -> String {
-    let mut rows = vec![row(["NAME", "SIZE", "USED", "CREATED"])];
-    for pool in pools {
-        let note = if pool.deleting > 0 {
-            format!("(freeing {} deleted)", pool.deleting)
-        } else {
-            String::new()
-        };
-        rows.push(row([&pool.pool, &format_size(pool.capacity), &format_size(pool.used), &note]));
-        for volume in &pool.volumes {
-            let time = volume
-                .created
-                .and_then(|time| jiff::Timestamp::from_second(time.try_into().ok()?).ok());
-            let time = time.map(|time| time.to_string()).unwrap_or_default();
-            rows.push(row([
-                &volume.name,
-                &format_size(volume.size),
-                &format_size(volume.mapped),
-                &time,
-            ]));
-        }
-    }
-    table(&rows)
 }

@@ -5,9 +5,7 @@
 //! needs no root file system, and so has no config file, run directory or control socket.
 
 use std::path::PathBuf;
-use std::sync::mpsc;
 
-use anyhow::Context as _;
 use vblk_config::{Config, Disk, Edge, Kind, Node, Nvme};
 use vblk_nvmed::Identity;
 use vblk_os::pci::host;
@@ -41,13 +39,11 @@ fn config(pci: &str, parts: Vec<(String, String)>) -> Config {
 }
 
 pub fn run() -> anyhow::Result<()> {
-    let ((pci, scheme), (answer, answered)) = (host::assigned()?, mpsc::channel());
-    supervisor::run_bare(
-        config(&pci, Vec::new()),
-        Job::Ask { node: 0, method: "identify", answer },
+    let (pci, scheme) = host::assigned()?;
+    let identity = supervisor::open_for(
+        |server| Ok(server.command("nvme", &pci, "identify", serde_json::Value::Null)?),
+        |server| supervisor::run_bare(config(&pci, Vec::new()), Job::Ask { node: 0, server }),
     )?;
-    let identity =
-        answered.try_recv().context("nvmed did not answer")?.map_err(anyhow::Error::msg)?;
     let parts = parts(&serde_json::from_value(identity)?);
     supervisor::run_bare(config(&pci, parts), Job::ServeDrive { scheme })
 }

@@ -2,14 +2,16 @@
 //!
 //! Each connection has a thread, so a client that stalls holds up nobody else.
 
+mod snap;
+
 use std::fs::Permissions;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Sender, SyncSender};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Context as _;
 use serde::Deserialize;
@@ -40,6 +42,18 @@ pub struct Error {
 impl Error {
     fn new(code: i64, message: impl ToString) -> Self {
         Self { code, message: message.to_string() }
+    }
+
+    pub fn misuse(message: impl ToString) -> Self {
+        Self::new(INVALID_PARAMS, message)
+    }
+
+    fn failed(message: impl std::fmt::Display) -> Self {
+        Self::new(FAILED, format!("{message:#}"))
+    }
+
+    fn no_method(kind: &str, method: &str) -> Self {
+        Self::new(UNKNOWN_METHOD, format!("there is no method {kind}.{method}"))
     }
 }
 
@@ -82,18 +96,18 @@ pub fn find(config: &Config, name: &str, kind: &str) -> Result<usize, Error> {
 }
 
 /// Puts a question to the process that serves a drive, if another one does.
-pub fn ask_server(config: &Config, node: usize, method: &str) -> Option<anyhow::Result<Value>> {
-    let Kind::Nvme(drive) = &config.nodes[node].kind else { return None };
+pub fn ask_server(config: &Config, name: &str, method: &str) -> Option<anyhow::Result<Value>> {
+    let Kind::Nvme(drive) = &config.nodes[config.find(name)?].kind else { return None };
     let path = vblk_os::pci::host::scheme_of(&drive.pci)?.join(method);
     let text = std::fs::read(&path).with_context(|| format!("{} cannot be read", path.display()));
     Some(text.and_then(|text| Ok(serde_json::from_slice(&text)?)))
 }
 
-pub(crate) fn listen(config: Arc<Config>, events: SyncSender<Event>) -> anyhow::Result<SocketFile> {
-    let path = config.control_socket();
+pub(crate) fn listen(server: Server) -> anyhow::Result<SocketFile> {
+    let path = server.config().control_socket();
     let (listener, file) = vblk_os::process::privately(|| SocketFile::bind(&path))?;
     std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-    let server = Arc::new(Server { config, events });
+    let server = Arc::new(server);
     std::thread::spawn(move || {
         for stream in listener.incoming() {
             match stream {
@@ -109,13 +123,16 @@ pub(crate) fn listen(config: Arc<Config>, events: SyncSender<Event>) -> anyhow::
     Ok(file)
 }
 
-struct Server {
-    config: Arc<Config>,
+/// Turns calls into questions for the supervisor.
+#[derive(Clone, Debug)]
+pub struct Server {
+    /// The nodes that run, or are about to.
+    pub(crate) config: Arc<Mutex<Arc<Config>>>,
     events: SyncSender<Event>,
 }
 
-fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Error> {
-    serde_json::from_value(params).map_err(|error| Error::new(INVALID_PARAMS, error))
+fn parse<T: DeserializeOwned>(params: &Value, key: &str) -> Result<T, Error> {
+    T::deserialize(&params[key]).map_err(|error| Error::misuse(format!("`{key}`: {error}")))
 }
 
 /// `line` may have been cut off at [`MAX_LINE`].
@@ -127,6 +144,14 @@ fn parse_line(line: &[u8]) -> Result<Value, Error> {
 }
 
 impl Server {
+    pub(crate) fn new(config: Arc<Config>, events: SyncSender<Event>) -> Self {
+        Self { config: Arc::new(Mutex::new(config)), events }
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.config.lock().expect("nobody panics with it").clone()
+    }
+
     fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
         let mut lines = BufReader::new(stream);
         loop {
@@ -167,125 +192,64 @@ impl Server {
             let error = Error::new(INVALID_REQUEST, "not a JSON-RPC 2.0 request");
             return Some(json!({"jsonrpc": "2.0", "id": id, "error": error}));
         };
-        Some(match self.dispatch(method, request["params"].clone(), telling) {
+        Some(match self.dispatch(method, &request["params"], telling) {
             Ok(result) => json!({"jsonrpc": "2.0", "id": id?, "result": result}),
             Err(error) => json!({"jsonrpc": "2.0", "id": id?, "error": error}),
         })
     }
 
+    /// For a caller in this process.
+    pub fn call(&self, method: &str, params: &Value) -> Result<Value, Error> {
+        self.dispatch(method, params, &mut Vec::new())
+    }
+
     fn dispatch(
         &self,
         method: &str,
-        params: Value,
+        params: &Value,
         telling: &mut Vec<Sender<()>>,
     ) -> Result<Value, Error> {
-        match method {
-            "status" => self.ask(Ask::Status),
-            "down" => {
+        match method.split_once('.').unwrap_or(("", method)) {
+            ("", "status") => self.ask(Ask::Status),
+            ("", "down") => {
                 let (sender, told) = mpsc::channel();
                 telling.push(sender);
                 self.ask(Ask::Down(told))
             }
-            "restart" => {
-                let name = parse::<String>(params["node"].clone())?;
-                let node = self.config.find(&name);
-                if node.is_none() && name != "router" {
-                    return Err(Error::new(
-                        INVALID_PARAMS,
-                        format!("the config has no node {name}"),
-                    ));
+            ("", "restart") => {
+                let name: String = parse(params, "node")?;
+                if self.config().find(&name).is_none() && name != "router" {
+                    return Err(Error::misuse(format!("the config has no node {name}")));
                 }
-                let executable = supervisor::new_executable();
-                self.ask(Ask::Restart(
-                    node,
-                    executable.map_err(|error| Error::new(FAILED, format!("{error:#}")))?,
-                ))
+                self.ask(Ask::Restart(name, supervisor::new_executable().map_err(Error::failed)?))
             }
-            "snap.delete" => self.delete(&params),
-            "snap.create" => self.create_snapshots(parse(params["snapshots"].clone())?),
-            "snap.list" => {
-                let pools = match parse::<Option<String>>(params["pool"].clone())? {
-                    Some(pool) => vec![find(&self.config, &pool, "snap")?],
-                    None => self
-                        .config
-                        .nodes
-                        .iter()
-                        .filter_map(|it| find(&self.config, &it.name, "snap").ok())
-                        .collect(),
-                };
-                pools
-                    .into_iter()
-                    .map(|node| {
-                        self.ask(Ask::Command { node, method: "list", params: Value::Null })
-                    })
-                    .collect()
+            ("snap", method) => self.snap(method, params),
+            ("mirror", "force") => {
+                let name: String = parse(params, "mirror")?;
+                find(&self.config(), &name, "mirror")?;
+                self.ask(Ask::Force { name, leg: parse(params, "leg")? })
             }
-            "mirror.force" => {
-                let node =
-                    find(&self.config, &parse::<String>(params["mirror"].clone())?, "mirror")?;
-                self.ask(Ask::Force { node, leg: parse(params["leg"].clone())? })
-            }
-            "nvme.identify" | "nvme.health" => {
-                let node = find(&self.config, &parse::<String>(params["drive"].clone())?, "nvme")?;
-                let method = if method == "nvme.health" { "health" } else { "identify" };
-                match ask_server(&self.config, node, method) {
-                    Some(answer) => {
-                        answer.map_err(|error| Error::new(FAILED, format!("{error:#}")))
-                    }
-                    None => self.ask(Ask::Command { node, method, params: Value::Null }),
+            ("nvme", method @ ("identify" | "health")) => {
+                let name: String = parse(params, "drive")?;
+                match ask_server(&self.config(), &name, method) {
+                    Some(answer) => answer.map_err(Error::failed),
+                    None => self.command("nvme", &name, method, Value::Null),
                 }
             }
             _ => Err(Error::new(UNKNOWN_METHOD, format!("there is no method {method}"))),
         }
     }
 
-    fn create_snapshots(&self, names: Vec<String>) -> Result<Value, Error> {
-        let invalid = |message| Error::new(INVALID_PARAMS, message);
-        let (mut node, mut snapshots) = (None, Vec::new());
-        for full in &names {
-            let parts = full
-                .split_once('/')
-                .and_then(|(pool, rest)| Some((pool, rest, rest.split_once('@')?.1)));
-            let (pool, snapshot, name) =
-                parts.ok_or_else(|| invalid(format!("{full} is not POOL/VOLUME@NAME")))?;
-            vblk_config::check_name(name).map_err(|why| invalid(format!("{full}: {why}")))?;
-            let pool = find(&self.config, pool, "snap")?;
-            if *node.get_or_insert(pool) != pool {
-                return Err(invalid(
-                    "snapshots that are taken together must be in one pool".into(),
-                ));
-            }
-            snapshots.push(snapshot);
-        }
-        let node = node.ok_or_else(|| invalid("no snapshot is named".into()))?;
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        self.ask(Ask::Command {
-            node,
-            method: "create",
-            params: json!({"snapshots": snapshots, "time": time}),
-        })
-    }
-
-    fn delete(&self, params: &Value) -> Result<Value, Error> {
-        let is_volume = params.get("volume").is_some();
-        let full: String = parse(params[if is_volume { "volume" } else { "snapshot" }].clone())?;
-        let parts = full.split_once('/').filter(|(_, name)| name.contains('@') != is_volume);
-        let (pool, name) = parts.ok_or_else(|| {
-            let form = if is_volume {
-                "POOL/VOLUME"
-            } else {
-                "POOL/VOLUME@NAME; a whole volume needs --volume"
-            };
-            Error::new(INVALID_PARAMS, format!("{full} is not {form}"))
-        })?;
-        let node = find(&self.config, pool, "snap")?;
-        if self.config.names_volume(&full) {
-            let message = format!(
-                "the running stack's config names {full}; take it out, and start the stack again"
-            );
-            return Err(Error::new(FAILED, message));
-        }
-        self.ask(Ask::Command { node, method: "delete", params: name.into() })
+    /// Passes a command to the process of the node with this kind and name.
+    pub(crate) fn command(
+        &self,
+        kind: &str,
+        name: &str,
+        method: &str,
+        params: Value,
+    ) -> Result<Value, Error> {
+        find(&self.config(), name, kind)?;
+        self.ask(Ask::Command { name: name.into(), method: method.into(), params })
     }
 
     fn ask(&self, ask: Ask) -> Result<Value, Error> {
@@ -319,7 +283,7 @@ mod tests {
         )
         .unwrap();
         let config = Arc::new(Config::load(&path).unwrap());
-        let _socket = listen(config.clone(), mpsc::sync_channel(1).0).unwrap();
+        let _socket = listen(Server::new(config.clone(), mpsc::sync_channel(1).0)).unwrap();
         let connect = |_| UnixStream::connect(config.control_socket()).unwrap();
         let clients: Vec<_> = (0..65).map(connect).collect();
         let is_answered = |mut client: &UnixStream| {

@@ -63,8 +63,8 @@ pub enum Job {
     Format(Vec<usize>),
     /// Declare a mirror's leg to be right, and stop.
     Force { mirror: usize, leg: String },
-    /// Put a question to one node, and stop.
-    Ask { node: usize, method: &'static str, answer: Answer },
+    /// Open one node, send `server` the means to call it, and wait to be stopped.
+    Ask { node: usize, server: Sender<control::Server> },
 }
 
 impl Job {
@@ -83,16 +83,16 @@ pub type Answer = Sender<Result<Value, String>>;
 pub(crate) enum Ask {
     Status,
     Command {
-        node: usize,
-        method: &'static str,
+        name: String,
+        method: String,
         params: Value,
     },
     Force {
-        node: usize,
+        name: String,
         leg: String,
     },
-    /// `None` is the router.
-    Restart(Option<usize>, process::Executable),
+    /// A node, or the router.
+    Restart(String, process::Executable),
     /// The sender is dropped once the client has been told.
     Down(Receiver<()>),
 }
@@ -142,6 +142,7 @@ struct Node {
 
 struct Supervisor {
     config: Arc<Config>,
+    server: control::Server,
     job: Job,
     nodes: Vec<Node>,
     events: SyncSender<Event>,
@@ -179,19 +180,18 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     }
     process::raise_handle_limit();
     let (events, inbox) = mpsc::sync_channel(256);
-    let socket = matches!(job, Job::Serve)
-        .then(|| control::listen(config.clone(), events.clone()))
-        .transpose()?;
-    let (mut signals, to_us) =
-        (signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?, events.clone());
+    let to_us = events.clone();
+    let mut supervisor = Supervisor::new(config, job, events)?;
+    let serves = matches!(supervisor.job, Job::Serve);
+    let socket = serves.then(|| control::listen(supervisor.server.clone())).transpose()?;
+    let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     std::thread::spawn(move || signals.forever().try_for_each(|_| to_us.send(Event::Signal).ok()));
 
-    let mut supervisor = Supervisor::new(config, job, events)?;
     supervisor.run(&inbox);
     let (errors, waiting) =
         (std::mem::take(&mut supervisor.errors), std::mem::take(&mut supervisor.waiting_for_stop));
     // Whoever is told that the stack is down may start it again at once.
-    drop((supervisor, socket, lock));
+    drop((supervisor, socket, lock, inbox));
     let result = if errors.is_empty() { Ok(Value::Null) } else { Err(errors.join("\n")) };
     for (answer, told) in waiting {
         let _ = answer.send(result.clone());
@@ -207,6 +207,24 @@ pub(crate) fn run_bare(config: Config, job: Job) -> anyhow::Result<()> {
     supervisor.run(&inbox);
     ensure!(supervisor.errors.is_empty(), "{}", supervisor.errors.join("\n"));
     Ok(())
+}
+
+/// Lets `talk` call a stack that `run` starts with [`Job::Ask`], and then stops that.
+pub fn open_for<T: Send>(
+    talk: impl FnOnce(&control::Server) -> anyhow::Result<T> + Send,
+    run: impl FnOnce(Sender<control::Server>) -> anyhow::Result<()>,
+) -> anyhow::Result<T> {
+    let (server, opened) = mpsc::channel::<control::Server>();
+    std::thread::scope(|scope| {
+        let talker = scope.spawn(move || {
+            let server = opened.recv()?;
+            let result = talk(&server);
+            let _ = server.call("down", &Value::Null);
+            result
+        });
+        run(server)?;
+        talker.join().expect("it has not panicked")
+    })
 }
 
 fn lock_run_dir(config: &Config) -> anyhow::Result<File> {
@@ -262,6 +280,7 @@ impl Supervisor {
         let counters = shm::create("vblk-counters", nodes.len() * size_of::<u64>())?;
         let words = shm::map(&counters)?.into_words();
         Ok(Self {
+            server: control::Server::new(config.clone(), events.clone()),
             config,
             job,
             nodes,
@@ -437,10 +456,7 @@ impl Supervisor {
             Job::Format(nodes) => nodes.iter().any(failed).then_some("not all was formatted"),
             Job::Force { mirror, .. } => failed(mirror).then_some("the mirror was not forced"),
             Job::Ask { node, .. } if failed(node) => Some("it could not be asked"),
-            Job::Ask { node, method, answer } => {
-                self.command(*node, method, Value::Null, answer.clone());
-                None
-            }
+            Job::Ask { server, .. } => return drop(server.send(self.server.clone())),
         };
         self.errors.extend(error.map(str::to_owned));
         self.stop();
@@ -451,9 +467,20 @@ impl Supervisor {
             Ask::Status => drop(
                 answer.send(serde_json::to_value(self.status()).map_err(|error| error.to_string())),
             ),
-            Ask::Command { node, method, params } => self.command(node, method, params, answer),
-            Ask::Force { node, leg } => self.force(node, leg, answer),
-            Ask::Restart(node, executable) => self.restart(node, executable, answer),
+            Ask::Command { name, method, params } => match self.config.find(&name) {
+                Some(node) => self.command(node, &method, params, answer),
+                None => drop(answer.send(Err(format!("{name} has been removed")))),
+            },
+            Ask::Force { name, leg } => match self.config.find(&name) {
+                Some(node) => self.force(node, leg, answer),
+                None => drop(answer.send(Err(format!("{name} has been removed")))),
+            },
+            Ask::Restart(name, executable) => match self.config.find(&name) {
+                None if name != "router" => {
+                    drop(answer.send(Err(format!("{name} has been removed"))))
+                }
+                node => self.restart(node, executable, answer),
+            },
             Ask::Down(told) => {
                 self.waiting_for_stop.push((answer, told));
                 self.stop();

@@ -1,0 +1,67 @@
+//! The methods `snap.*`.
+
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+use vblk_config::Kind;
+
+use super::{Error, Server, parse};
+
+impl Server {
+    pub(super) fn snap(&self, method: &str, params: &Value) -> Result<Value, Error> {
+        match method {
+            "create" => self.create_snapshots(parse(params, "snapshots")?),
+            "delete" => self.delete(params),
+            "list" => {
+                let config = self.config();
+                let all = config.nodes.iter().filter(|it| matches!(it.kind, Kind::Snap(_)));
+                let pools = match parse(params, "pool")? {
+                    Some(pool) => vec![pool],
+                    None => all.map(|it| it.name.clone()).collect(),
+                };
+                pools.iter().map(|pool| self.command("snap", pool, "list", Value::Null)).collect()
+            }
+            _ => Err(Error::no_method("snap", method)),
+        }
+    }
+
+    fn create_snapshots(&self, names: Vec<String>) -> Result<Value, Error> {
+        let (mut only, mut snapshots) = (None, Vec::new());
+        for full in &names {
+            let parts = full
+                .split_once('/')
+                .and_then(|(pool, rest)| Some((pool, rest, rest.split_once('@')?.1)));
+            let (pool, snapshot, name) =
+                parts.ok_or_else(|| Error::misuse(format!("{full} is not POOL/VOLUME@NAME")))?;
+            vblk_config::check_name(name).map_err(|why| Error::misuse(format!("{full}: {why}")))?;
+            super::find(&self.config(), pool, "snap")?;
+            if *only.get_or_insert(pool) != pool {
+                return Err(Error::misuse("snapshots that are taken together must be in one pool"));
+            }
+            snapshots.push(snapshot);
+        }
+        let pool = only.ok_or_else(|| Error::misuse("no snapshot is named"))?;
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        self.command("snap", pool, "create", json!({"snapshots": snapshots, "time": time}))
+    }
+
+    fn delete(&self, params: &Value) -> Result<Value, Error> {
+        let is_volume = params.get("volume").is_some();
+        let full: String = parse(params, if is_volume { "volume" } else { "snapshot" })?;
+        let parts = full.split_once('/').filter(|(_, name)| name.contains('@') != is_volume);
+        let (pool, name) = parts.ok_or_else(|| {
+            let form = if is_volume {
+                "POOL/VOLUME"
+            } else {
+                "POOL/VOLUME@NAME; a whole volume needs --volume"
+            };
+            Error::misuse(format!("{full} is not {form}"))
+        })?;
+        if self.config().names_volume(&full) {
+            return Err(Error::failed(format!(
+                "the running stack's config names {full}; take it out, and run `vblk reload`"
+            )));
+        }
+        self.command("snap", pool, "delete", name.into())
+    }
+}
