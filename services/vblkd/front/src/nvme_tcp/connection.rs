@@ -1,45 +1,22 @@
-//! One connection: its PDUs, and the slots that hold its commands and their data.
-//!
-//! A host never has more commands in flight than its queue has entries, and each entry has a
-//! buffer. So a command never waits for memory, with the data that would free some behind it.
+//! One connection: cuts what it receives into PDUs, and checks their headers.
 
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use vblk_nvme::command::Descriptor;
+use vblk_nvme::Command;
 use vblk_nvme::tcp::{self, DATA_DIGEST, DIGEST_BYTES, Greeting, HEADER_DIGEST, Header, Transfer};
-use vblk_nvme::{Command, Status};
 use vblk_os::Slice;
-use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::outbox::{Outbox, digest_of};
-use super::target::{Done, Queue, Tag, Target};
+use super::outbox::{Fatal, digest_of};
+use super::slots::{INLINE, MAX_TRANSFER, Slots};
+use super::target::Target;
 use crate::Port;
 use crate::inbox::Inbox;
-use crate::nvme::Outcome;
 
-pub const SLOTS: u8 = 128;
-pub const MAX_TRANSFER: u32 = 128 << 10;
-/// The most data that comes inside a command.
-pub const INLINE: u32 = 16 << 10;
 /// The most PDUs, or reads from the socket, in a turn.
 const BATCH: usize = 64;
-
-/// What ends a connection: a status for the host, the offset of a bad field, and words for the log.
-struct Fatal(u16, u32, &'static str);
-
-struct Slot {
-    command: Command,
-    /// How much data it has, how much of that has come, and how much has been asked for.
-    len: u32,
-    received: u32,
-    requested: u32,
-    /// Its data's digest was wrong.
-    is_garbled: bool,
-    /// The buffer is to be sent if it succeeds.
-    sends_data: bool,
-}
 
 enum Expecting {
     Greeting,
@@ -57,36 +34,25 @@ pub struct Connection {
     pub socket: OwnedFd,
     id: usize,
     pub since: Instant,
-    pub queue: Option<Queue>,
+    pub slots: Slots,
     expecting: Expecting,
     inbox: Inbox,
     /// Nothing has been made of the bytes in the inbox for want of more.
     is_starved: bool,
-    outbox: Outbox,
     is_writable: bool,
-    buffers: Option<Slice>,
-    slots: Vec<Slot>,
-    free: Vec<u8>,
-    /// How many commands have come, for the head of the submission queue.
-    taken: u64,
 }
 
 impl Connection {
     pub fn new(socket: OwnedFd, id: usize) -> Self {
         Self {
+            slots: Slots::new(id, &socket),
             socket,
             id,
             since: Instant::now(),
-            queue: None,
             expecting: Expecting::Greeting,
             inbox: Inbox::new(size_of::<Header>() + size_of::<Command>()),
             is_starved: true,
-            outbox: Outbox::default(),
             is_writable: true,
-            buffers: None,
-            slots: Vec::new(),
-            free: Vec::new(),
-            taken: 0,
         }
     }
 
@@ -100,15 +66,15 @@ impl Connection {
     }
 
     fn may_receive(&self, target: &Target) -> bool {
-        let is_held =
-            self.queue.is_some_and(|queue| queue.id > 0) && !target.namespace.takes_commands();
+        let is_held = self.slots.queue.is_some_and(|queue| queue.id > 0)
+            && !target.namespace.takes_commands();
         !is_held
             && !matches!(self.expecting, Expecting::Nothing)
             && (!self.is_starved || self.inbox.is_readable())
     }
 
     pub fn has_work(&self, target: &Target) -> bool {
-        self.may_receive(target) || (self.is_writable && !self.outbox.is_empty())
+        self.may_receive(target) || (self.is_writable && !self.slots.outbox.is_empty())
     }
 
     /// Returns whether there was work.
@@ -126,7 +92,7 @@ impl Connection {
                     target.warnings.warn(format_args!("dropped a client: {why}"));
                     let header_len = self.inbox.bytes().get(2).map_or(0, |len| usize::from(*len));
                     let culprit = self.inbox.bytes();
-                    self.outbox.terminate(
+                    self.slots.outbox.terminate(
                         status,
                         information,
                         &culprit[..culprit.len().min(header_len.max(8))],
@@ -157,19 +123,16 @@ impl Connection {
             part.write(*done, here);
             *done += here.len();
             self.inbox.consume(here.len());
-            let digest_len = if self.outbox.digests & DATA_DIGEST == 0 { 0 } else { DIGEST_BYTES };
+            let digest_len =
+                if self.slots.outbox.digests & DATA_DIGEST == 0 { 0 } else { DIGEST_BYTES };
             let Some(digest) = self.inbox.bytes().get(..digest_len).filter(|_| *done == part.len())
             else {
                 return Ok(false);
             };
-            let (number, slot) = (*slot, &mut self.slots[usize::from(*slot)]);
-            slot.is_garbled |= !digest.is_empty() && digest != digest_of(part).to_le_bytes();
+            let is_garbled = !digest.is_empty() && digest != digest_of(part).to_le_bytes();
+            self.slots.has_received(*slot, is_garbled, target, port);
             self.inbox.consume(digest_len);
             self.expecting = Expecting::Header;
-            if slot.received == slot.requested {
-                slot.requested = 0;
-                self.execute(number, target, port);
-            }
             return Ok(true);
         }
         let Ok((header, _)) = Header::read_from_prefix(self.inbox.bytes()) else {
@@ -186,20 +149,22 @@ impl Connection {
         }
         let rest = &covered[size_of::<Header>()..];
         let malformed = || Fatal(tcp::INVALID_FIELD, 2, "a header is malformed");
-        match header.kind {
+        let room = match header.kind {
             tcp::CONNECTION_REQUEST => {
-                self.greet(Greeting::read_from_bytes(rest).map_err(|_| malformed())?)?
+                self.greet(Greeting::read_from_bytes(rest).map_err(|_| malformed())?)?;
+                None
             }
-            tcp::COMMAND => self.take_command(
-                Command::read_from_bytes(rest).map_err(|_| malformed())?,
-                data_len,
-                target,
-                port,
-            )?,
+            tcp::COMMAND => {
+                let command = Command::read_from_bytes(rest).map_err(|_| malformed())?;
+                self.slots.take_command(command, data_len, target, port)?
+            }
             _ => {
-                self.take_data(Transfer::read_from_bytes(rest).map_err(|_| malformed())?, data_len)?
+                let transfer = Transfer::read_from_bytes(rest).map_err(|_| malformed())?;
+                Some(self.slots.take_data(transfer, data_len)?)
             }
-        }
+        };
+        self.expecting =
+            room.map_or(Expecting::Header, |(slot, part)| Expecting::Data { slot, part, done: 0 });
         self.inbox.consume(head_len);
         Ok(true)
     }
@@ -223,10 +188,10 @@ impl Connection {
             return Err(bad(2));
         }
         let [header_digest, data_digest] = [HEADER_DIGEST, DATA_DIGEST]
-            .map(|it| if self.outbox.digests & it == 0 { 0 } else { 4 });
+            .map(|it| if self.slots.outbox.digests & it == 0 { 0 } else { 4 });
         let head_len = u32::from(header.header_len) + header_digest;
         let has_data = header.len > head_len;
-        let digests = self.outbox.digests
+        let digests = self.slots.outbox.digests
             & if has_data { HEADER_DIGEST | DATA_DIGEST } else { HEADER_DIGEST };
         if header.flags & HEADER_DIGEST != digests & HEADER_DIGEST
             || (has_data && header.flags & DATA_DIGEST != digests & DATA_DIGEST)
@@ -256,221 +221,20 @@ impl Connection {
         } else if theirs.alignment > 31 {
             return Err(Fatal(tcp::INVALID_FIELD, 10, "it asks for an impossible alignment"));
         }
-        let buffers = Slice::anonymous(usize::from(SLOTS) * MAX_TRANSFER as usize);
-        self.buffers =
-            Some(buffers.or(Err(Fatal(tcp::UNSUPPORTED_PARAMETER, 0, "we are out of memory")))?);
+        self.slots.allocate()?;
         let mut ours = Greeting::new_zeroed();
         (ours.digests, ours.limit) =
             (theirs.digests & (HEADER_DIGEST | DATA_DIGEST), MAX_TRANSFER.into());
-        self.outbox.push(tcp::CONNECTION_RESPONSE, ours.as_bytes(), None, None);
-        (self.outbox.digests, self.outbox.alignment) =
+        self.slots.outbox.push(tcp::CONNECTION_RESPONSE, ours.as_bytes(), None, None);
+        (self.slots.outbox.digests, self.slots.outbox.alignment) =
             (ours.digests, (usize::from(theirs.alignment) + 1) * 4);
-        self.expecting = Expecting::Header;
         Ok(())
-    }
-
-    fn buffer(&self, slot: u8, offset: u32, len: u32) -> Slice {
-        let start = usize::from(slot) * MAX_TRANSFER as usize + offset as usize;
-        self.buffers.as_ref().expect("it has greeted").slice(start, len as usize)
-    }
-
-    fn take_command(
-        &mut self,
-        command: Command,
-        inline: u32,
-        target: &mut Target,
-        port: &mut dyn Port,
-    ) -> Result<(), Fatal> {
-        let slot = Slot {
-            command,
-            len: 0,
-            received: inline,
-            requested: inline,
-            is_garbled: false,
-            sends_data: false,
-        };
-        let most = if self.queue.is_some() { SLOTS } else { 1 };
-        let number =
-            self.free.pop().or(u8::try_from(self.slots.len()).ok().filter(|it| *it < most));
-        let number = number.ok_or(Fatal(
-            tcp::OUT_OF_SEQUENCE,
-            0,
-            "it has more commands in flight than its queue holds",
-        ))?;
-        match self.slots.get_mut(usize::from(number)) {
-            Some(old) => *old = slot,
-            None => self.slots.push(slot),
-        }
-        self.taken += 1;
-        match inline {
-            0 => self.execute(number, target, port),
-            _ => {
-                self.expecting =
-                    Expecting::Data { slot: number, part: self.buffer(number, 0, inline), done: 0 }
-            }
-        }
-        Ok(())
-    }
-
-    fn take_data(&mut self, transfer: Transfer, len: u32) -> Result<(), Fatal> {
-        let number = u8::try_from(transfer.tag.get()).unwrap_or(u8::MAX);
-        let slot = self.slots.get_mut(usize::from(number)).filter(|slot| slot.requested > 0);
-        let slot =
-            slot.ok_or(Fatal(tcp::INVALID_FIELD, 10, "it sent data that nobody asked for"))?;
-        if transfer.command != slot.command.id || transfer.len != len || len == 0 {
-            let field = if transfer.command == slot.command.id { 16 } else { 8 };
-            return Err(Fatal(tcp::INVALID_FIELD, field, "a header of data is malformed"));
-        } else if transfer.offset != slot.received || len > slot.requested - slot.received {
-            return Err(Fatal(tcp::DATA_OUT_OF_RANGE, 0, "it sent other data than was asked for"));
-        }
-        slot.received += len;
-        let part = self.buffer(number, transfer.offset.get(), len);
-        self.expecting = Expecting::Data { slot: number, part, done: 0 };
-        Ok(())
-    }
-
-    /// Takes a command, and takes it again when the data that this asks for has come.
-    fn execute(&mut self, number: u8, target: &mut Target, port: &mut dyn Port) {
-        match self.try_to_execute(number, target, port) {
-            Ok(Done::Later) => {}
-            Ok(Done::Result(result)) => self.finish(number, Ok(result), target),
-            Ok(Done::Data(bytes)) => {
-                let len = bytes.len().try_into().unwrap_or(u32::MAX);
-                let outcome = self.prepare_to_send(number, len);
-                outcome.iter().for_each(|buffer| buffer.write(0, &bytes));
-                self.finish(number, outcome.map(|_| 0), target);
-            }
-            Ok(Done::Refused(status, result)) => self.respond(number, Err(status), result, target),
-            Err(status) => self.finish(number, Err(status), target),
-        }
-        while let Some((id, outcome)) = self
-            .queue
-            .filter(|it| it.id == 0)
-            .and_then(|it| target.controller(Some(it))?.events.next_answer())
-        {
-            if let Some(number) = target.take_event_slot(self.queue, id) {
-                self.finish(number, outcome.map(u64::from), target);
-            }
-        }
-    }
-
-    fn try_to_execute(
-        &mut self,
-        number: u8,
-        target: &mut Target,
-        port: &mut dyn Port,
-    ) -> Outcome<Done> {
-        let Slot { command, is_garbled, .. } = self.slots[usize::from(number)];
-        if is_garbled {
-            return Err(Status::TRANSIENT_TRANSPORT_ERROR);
-        }
-        let Some(queue) = self.queue else {
-            let len = Target::data_to_connect(&command)?;
-            let Some(data) = self.receive(number, len)? else { return Ok(Done::Later) };
-            return Ok(match target.connect(self.id, &self.socket, &command, data.load(0)) {
-                Ok(queue) => Done::Result(self.queue.insert(queue).controller.into()),
-                Err(refusal) => refusal,
-            });
-        };
-        if queue.id == 0 {
-            return target.admin(queue, self.id, number, &command, port);
-        }
-        let plan = target.plan(queue, &command)?;
-        let data = match plan.data_len {
-            0 => None,
-            len if !plan.takes_data() => Some(self.prepare_to_send(number, len)?),
-            len => match self.receive(number, len)? {
-                None => return Ok(Done::Later),
-                data => data,
-            },
-        };
-        let tag = Tag::Command { connection: self.id, slot: number, id: command.id.get() };
-        target
-            .start(tag, plan, data, port)
-            .map_or(Ok(Done::Later), |outcome| outcome.map(|it| Done::Result(it.into())))
-    }
-
-    fn descriptor(&self, number: u8, len: u32) -> Outcome<Descriptor> {
-        let command = &self.slots[usize::from(number)].command;
-        let descriptor: Descriptor = transmute!(command.data);
-        if !matches!(command.pointer_kind(), 1 | 2) {
-            Err(Status::INVALID_FIELD)
-        } else if ![Descriptor::IN_CAPSULE, Descriptor::BY_TRANSPORT].contains(&descriptor.kind) {
-            Err(Status::INVALID_SGL_TYPE)
-        } else if descriptor.len < len || (descriptor.len > len && !command.may_have_excess()) {
-            Err(Status::INVALID_SGL_LENGTH)
-        } else {
-            Ok(descriptor)
-        }
-    }
-
-    /// A command's data from the host, or `None` if it has just been asked for.
-    fn receive(&mut self, number: u8, len: u32) -> Outcome<Option<Slice>> {
-        let (descriptor, slot) =
-            (self.descriptor(number, len)?, &mut self.slots[usize::from(number)]);
-        if descriptor.kind == Descriptor::IN_CAPSULE {
-            let offset =
-                u32::try_from(descriptor.address.get()).ok().filter(|it| *it < slot.received);
-            let offset = offset.ok_or(Status::INVALID_SGL_OFFSET)?;
-            let fits = len <= slot.received - offset;
-            return if fits {
-                Ok(Some(self.buffer(number, offset, len)))
-            } else {
-                Err(Status::INVALID_SGL_LENGTH)
-            };
-        }
-        if std::mem::replace(&mut slot.len, len) == len {
-            return Ok(Some(self.buffer(number, 0, len)));
-        }
-        (slot.received, slot.requested) = (0, len);
-        let request = Transfer {
-            command: slot.command.id,
-            tag: u16::from(number).into(),
-            len: len.into(),
-            ..Transfer::new_zeroed()
-        };
-        self.outbox.push(tcp::READY_TO_TRANSFER, request.as_bytes(), None, None);
-        Ok(None)
-    }
-
-    fn prepare_to_send(&mut self, number: u8, len: u32) -> Outcome<Slice> {
-        if self.descriptor(number, len)?.kind != Descriptor::BY_TRANSPORT {
-            return Err(Status::INVALID_SGL_TYPE);
-        }
-        let slot = &mut self.slots[usize::from(number)];
-        (slot.len, slot.sends_data) = (len, true);
-        Ok(self.buffer(number, 0, len))
-    }
-
-    pub fn finish(&mut self, number: u8, outcome: Outcome<u64>, target: &mut Target) {
-        let Slot { command, len, sends_data, .. } = self.slots[usize::from(number)];
-        if sends_data && outcome.is_ok() {
-            let transfer =
-                Transfer { command: command.id, len: len.into(), ..Transfer::new_zeroed() };
-            self.outbox.push(
-                tcp::CONTROLLER_DATA,
-                transfer.as_bytes(),
-                Some(self.buffer(number, 0, len)),
-                None,
-            );
-        }
-        self.respond(number, outcome.map(drop), outcome.unwrap_or(0), target);
-    }
-
-    fn respond(&mut self, number: u8, outcome: Outcome<()>, result: u64, target: &mut Target) {
-        let mut completion =
-            target.conclude(self.queue, self.slots[usize::from(number)].command.id.get(), outcome);
-        [completion.result, completion.reserved] =
-            vblk_nvme::command::halves(result).map(Into::into);
-        let head = self.queue.map_or(0, |queue| self.taken % u64::from(queue.entries));
-        completion.submission_head = u16::try_from(head).unwrap_or(0).into();
-        self.outbox.push(tcp::RESPONSE, completion.as_bytes(), None, Some(number));
     }
 
     /// Sends what it can. Returns false if the connection is over.
     pub fn publish(&mut self) -> bool {
-        if self.is_writable && !self.outbox.is_empty() {
-            match self.outbox.send(&self.socket, &mut self.free).map_err(|error| error.kind()) {
+        if self.is_writable && !self.slots.outbox.is_empty() {
+            match self.slots.send(&self.socket).map_err(|error| error.kind()) {
                 Ok(()) | Err(ErrorKind::Interrupted) => {}
                 Err(ErrorKind::WouldBlock) => self.is_writable = false,
                 Err(_) => return false,

@@ -1,10 +1,11 @@
 //! NVMe/TCP: a subsystem with the disk as its namespace, and a discovery controller beside it.
 //!
-//! Each connection is one queue. [`connection`] has its PDUs, and [`target`] the controllers that
-//! the queues belong to.
+//! Each connection is one queue. [`connection`] has its PDUs, [`slots`] its commands, and
+//! [`target`] the controllers that the queues belong to.
 
 mod connection;
 mod outbox;
+mod slots;
 mod target;
 
 use std::io;
@@ -51,7 +52,7 @@ impl NvmeTcp {
             return Ok(());
         };
         tcp::admit(&socket, peer, &self.allow)?;
-        let unconnected = self.connections.iter().filter(|(_, other)| other.queue.is_none());
+        let unconnected = self.connections.iter().filter(|(_, other)| other.slots.queue.is_none());
         if unconnected.clone().count() >= MAX_UNCONNECTED
             && let Some((oldest, _)) = unconnected.min_by_key(|(_, other)| other.since)
         {
@@ -68,7 +69,7 @@ impl NvmeTcp {
     fn hang_up(&mut self, id: usize, port: &dyn Port) {
         if let Some(connection) = self.connections.try_remove(id) {
             port.poller().remove(&connection.socket);
-            self.target.forget(id, connection.queue);
+            self.target.forget(id, connection.slots.queue);
         }
     }
 
@@ -107,10 +108,14 @@ impl FrontEnd for NvmeTcp {
     fn complete(&mut self, token: u64, status: Status, _: &[Range<u64>]) {
         match self.target.namespace.complete(token, status) {
             Some((Tag::Command { connection, slot, .. }, outcome)) => {
-                self.connections[connection].finish(slot, outcome.map(u64::from), &mut self.target);
+                self.connections[connection].slots.finish(
+                    slot,
+                    outcome.map(u64::from),
+                    &mut self.target,
+                );
             }
             Some((Tag::Shutdown { connection }, outcome)) => {
-                let controller = self.target.controller(self.connections[connection].queue);
+                let controller = self.target.controller(self.connections[connection].slots.queue);
                 controller.into_iter().for_each(|it| it.has_shut_down(outcome.is_ok()));
             }
             None => {}

@@ -12,6 +12,9 @@ use zerocopy::IntoBytes;
 /// The longest header, and the most that a host can ask for data to be aligned to.
 const MAX_HEAD: usize = 128;
 
+/// What ends a connection: a status for the host, the offset of a bad field, and words for the log.
+pub struct Fatal(pub u16, pub u32, pub &'static str);
+
 pub fn digest_of(data: &Slice) -> u32 {
     let mut bytes = [0; 4096];
     (0..data.len()).step_by(bytes.len()).fold(0, |sum, at| {

@@ -3,7 +3,6 @@
 //! A controller lasts as long as its admin queue's connection, or until its host falls silent.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use vblk_nvme::fabrics::{self, ANY_CONTROLLER, Connect, DISCOVERY_NQN, Discovery};
@@ -11,7 +10,7 @@ use vblk_nvme::{Command, Completion, Status, register};
 use vblk_os::Slice;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::connection::{INLINE, MAX_TRANSFER, SLOTS};
+use super::slots::{INLINE, MAX_TRANSFER, SLOTS};
 use crate::nvme::{self, Answer, Change, Controller, Namespace, Outcome, Plan, Profile, Transport};
 use crate::nvme::{dword, padded, words};
 use crate::warnings::Warnings;
@@ -82,8 +81,7 @@ fn wrong(offset: u16, in_data: bool) -> Done {
     Done::Refused(Status::INVALID_CONNECT_PARAMETER, u64::from(in_data) << 16 | u64::from(offset))
 }
 
-fn discovery_log(disk: &Disk, socket: &OwnedFd) -> Option<Vec<u8>> {
-    let here = SocketAddr::try_from(rustix::net::getsockname(socket).ok()?).ok()?;
+fn discovery_log(disk: &Disk, here: SocketAddr) -> Vec<u8> {
     let (mut log, address) = (Discovery::new_zeroed(), here.ip().to_canonical());
     (log.generation, log.records, log.port_id) = (1.into(), 1.into(), 1.into());
     (log.transport, log.subsystem_type) = (Discovery::TCP, Discovery::NVM_SUBSYSTEM);
@@ -92,7 +90,7 @@ fn discovery_log(disk: &Disk, socket: &OwnedFd) -> Option<Vec<u8>> {
     (log.address, log.service) =
         (padded(&address.to_string(), b' '), padded(&here.port().to_string(), b' '));
     log.subsystem = padded(&nvme::nqn(disk.uuid), 0);
-    Some(log.as_bytes().to_vec())
+    log.as_bytes().to_vec()
 }
 
 impl Target {
@@ -126,7 +124,7 @@ impl Target {
     pub fn connect(
         &mut self,
         connection: usize,
-        socket: &OwnedFd,
+        here: Option<SocketAddr>,
         command: &Command,
         data: Connect,
     ) -> Result<Queue, Done> {
@@ -188,7 +186,7 @@ impl Target {
         controller.features.keep_alive = dword(command, 2);
         let mut connections = vec![None; if discovers { 1 } else { usize::from(max_queues) + 1 }];
         connections[0] = Some(connection);
-        let discovery = discovery_log(&self.namespace.disk, socket).unwrap_or_default();
+        let discovery = here.map(|it| discovery_log(&self.namespace.disk, it)).unwrap_or_default();
         self.sessions.push(Session {
             controller,
             host,

@@ -1,0 +1,278 @@
+//! The commands of one connection, each in a slot with its data, until it has been answered.
+//!
+//! A host never has more commands in flight than there are slots, and each slot has a buffer. So a
+//! command never waits for memory, with the data that would free some behind it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+
+use vblk_nvme::command::Descriptor;
+use vblk_nvme::tcp::{self, Transfer};
+use vblk_nvme::{Command, Status};
+use vblk_os::Slice;
+use zerocopy::{FromZeros, IntoBytes, transmute};
+
+use super::outbox::{Fatal, Outbox};
+use super::target::{Done, Queue, Tag, Target};
+use crate::Port;
+use crate::nvme::Outcome;
+
+pub const SLOTS: u8 = 128;
+pub const MAX_TRANSFER: u32 = 128 << 10;
+/// The most data that comes inside a command.
+pub const INLINE: u32 = 16 << 10;
+
+struct Slot {
+    command: Command,
+    /// How much data it has, how much of that has come, and how much has been asked for.
+    len: u32,
+    received: u32,
+    requested: u32,
+    /// Its data's digest was wrong.
+    is_garbled: bool,
+    /// The buffer is to be sent if it succeeds.
+    sends_data: bool,
+}
+
+pub struct Slots {
+    pub queue: Option<Queue>,
+    pub outbox: Outbox,
+    connection: usize,
+    /// Where the host has found us.
+    here: Option<SocketAddr>,
+    buffers: Option<Slice>,
+    slots: Vec<Slot>,
+    free: Vec<u8>,
+    /// How many commands have come, for the head of the submission queue.
+    taken: u64,
+}
+
+impl Slots {
+    pub fn new(connection: usize, socket: &OwnedFd) -> Self {
+        let here = rustix::net::getsockname(socket).ok().and_then(|it| it.try_into().ok());
+        let (queue, outbox, buffers, slots, free) = Default::default();
+        Self { queue, outbox, connection, here, buffers, slots, free, taken: 0 }
+    }
+
+    pub fn allocate(&mut self) -> Result<(), Fatal> {
+        let buffers = Slice::anonymous(usize::from(SLOTS) * MAX_TRANSFER as usize);
+        self.buffers =
+            Some(buffers.or(Err(Fatal(tcp::UNSUPPORTED_PARAMETER, 0, "we are out of memory")))?);
+        Ok(())
+    }
+
+    fn buffer(&self, slot: u8, offset: u32, len: u32) -> Slice {
+        let start = usize::from(slot) * MAX_TRANSFER as usize + offset as usize;
+        self.buffers.as_ref().expect("it has greeted").slice(start, len as usize)
+    }
+
+    /// Returns its slot and the place for its data, if `inline` bytes follow.
+    pub fn take_command(
+        &mut self,
+        command: Command,
+        inline: u32,
+        target: &mut Target,
+        port: &mut dyn Port,
+    ) -> Result<Option<(u8, Slice)>, Fatal> {
+        let slot = Slot {
+            command,
+            len: 0,
+            received: inline,
+            requested: inline,
+            is_garbled: false,
+            sends_data: false,
+        };
+        let most = if self.queue.is_some() { SLOTS } else { 1 };
+        let number =
+            self.free.pop().or(u8::try_from(self.slots.len()).ok().filter(|it| *it < most));
+        let number = number.ok_or(Fatal(
+            tcp::OUT_OF_SEQUENCE,
+            0,
+            "it has more commands in flight than its queue holds",
+        ))?;
+        match self.slots.get_mut(usize::from(number)) {
+            Some(old) => *old = slot,
+            None => self.slots.push(slot),
+        }
+        self.taken += 1;
+        if inline == 0 {
+            self.execute(number, target, port);
+        }
+        Ok((inline > 0).then(|| (number, self.buffer(number, 0, inline))))
+    }
+
+    /// Returns the slot and the place for the `len` bytes that follow.
+    pub fn take_data(&mut self, transfer: Transfer, len: u32) -> Result<(u8, Slice), Fatal> {
+        let number = u8::try_from(transfer.tag.get()).unwrap_or(u8::MAX);
+        let slot = self.slots.get_mut(usize::from(number)).filter(|slot| slot.requested > 0);
+        let slot =
+            slot.ok_or(Fatal(tcp::INVALID_FIELD, 10, "it sent data that nobody asked for"))?;
+        if transfer.command != slot.command.id || transfer.len != len || len == 0 {
+            let field = if transfer.command == slot.command.id { 16 } else { 8 };
+            return Err(Fatal(tcp::INVALID_FIELD, field, "a header of data is malformed"));
+        } else if transfer.offset != slot.received || len > slot.requested - slot.received {
+            return Err(Fatal(tcp::DATA_OUT_OF_RANGE, 0, "it sent other data than was asked for"));
+        }
+        slot.received += len;
+        Ok((number, self.buffer(number, transfer.offset.get(), len)))
+    }
+
+    /// The place that was last given out is full.
+    pub fn has_received(
+        &mut self,
+        number: u8,
+        is_garbled: bool,
+        target: &mut Target,
+        port: &mut dyn Port,
+    ) {
+        let slot = &mut self.slots[usize::from(number)];
+        slot.is_garbled |= is_garbled;
+        if slot.received == slot.requested {
+            slot.requested = 0;
+            self.execute(number, target, port);
+        }
+    }
+
+    /// Takes a command, and takes it again when the data that this asks for has come.
+    fn execute(&mut self, number: u8, target: &mut Target, port: &mut dyn Port) {
+        match self.try_to_execute(number, target, port) {
+            Ok(Done::Later) => {}
+            Ok(Done::Result(result)) => self.finish(number, Ok(result), target),
+            Ok(Done::Data(bytes)) => {
+                let len = bytes.len().try_into().unwrap_or(u32::MAX);
+                let outcome = self.prepare_to_send(number, len);
+                outcome.iter().for_each(|buffer| buffer.write(0, &bytes));
+                self.finish(number, outcome.map(|_| 0), target);
+            }
+            Ok(Done::Refused(status, result)) => self.respond(number, Err(status), result, target),
+            Err(status) => self.finish(number, Err(status), target),
+        }
+        while let Some((id, outcome)) = self
+            .queue
+            .filter(|it| it.id == 0)
+            .and_then(|it| target.controller(Some(it))?.events.next_answer())
+        {
+            if let Some(number) = target.take_event_slot(self.queue, id) {
+                self.finish(number, outcome.map(u64::from), target);
+            }
+        }
+    }
+
+    fn try_to_execute(
+        &mut self,
+        number: u8,
+        target: &mut Target,
+        port: &mut dyn Port,
+    ) -> Outcome<Done> {
+        let Slot { command, is_garbled, .. } = self.slots[usize::from(number)];
+        if is_garbled {
+            return Err(Status::TRANSIENT_TRANSPORT_ERROR);
+        }
+        let Some(queue) = self.queue else {
+            let len = Target::data_to_connect(&command)?;
+            let Some(data) = self.receive(number, len)? else { return Ok(Done::Later) };
+            return Ok(match target.connect(self.connection, self.here, &command, data.load(0)) {
+                Ok(queue) => Done::Result(self.queue.insert(queue).controller.into()),
+                Err(refusal) => refusal,
+            });
+        };
+        if queue.id == 0 {
+            return target.admin(queue, self.connection, number, &command, port);
+        }
+        let plan = target.plan(queue, &command)?;
+        let data = match plan.data_len {
+            0 => None,
+            len if !plan.takes_data() => Some(self.prepare_to_send(number, len)?),
+            len => match self.receive(number, len)? {
+                None => return Ok(Done::Later),
+                data => data,
+            },
+        };
+        let tag = Tag::Command { connection: self.connection, slot: number, id: command.id.get() };
+        target
+            .start(tag, plan, data, port)
+            .map_or(Ok(Done::Later), |outcome| outcome.map(|it| Done::Result(it.into())))
+    }
+
+    fn descriptor(&self, number: u8, len: u32) -> Outcome<Descriptor> {
+        let command = &self.slots[usize::from(number)].command;
+        let descriptor: Descriptor = transmute!(command.data);
+        if !matches!(command.pointer_kind(), 1 | 2) {
+            Err(Status::INVALID_FIELD)
+        } else if ![Descriptor::IN_CAPSULE, Descriptor::BY_TRANSPORT].contains(&descriptor.kind) {
+            Err(Status::INVALID_SGL_TYPE)
+        } else if descriptor.len != len {
+            Err(Status::INVALID_SGL_LENGTH)
+        } else {
+            Ok(descriptor)
+        }
+    }
+
+    /// A command's data from the host, or `None` if it has just been asked for.
+    fn receive(&mut self, number: u8, len: u32) -> Outcome<Option<Slice>> {
+        let (descriptor, slot) =
+            (self.descriptor(number, len)?, &mut self.slots[usize::from(number)]);
+        if descriptor.kind == Descriptor::IN_CAPSULE {
+            let offset =
+                u32::try_from(descriptor.address.get()).ok().filter(|it| *it < slot.received);
+            let offset = offset.ok_or(Status::INVALID_SGL_OFFSET)?;
+            let fits = len <= slot.received - offset;
+            return if fits {
+                Ok(Some(self.buffer(number, offset, len)))
+            } else {
+                Err(Status::INVALID_SGL_LENGTH)
+            };
+        }
+        if std::mem::replace(&mut slot.len, len) == len {
+            return Ok(Some(self.buffer(number, 0, len)));
+        }
+        (slot.received, slot.requested) = (0, len);
+        let request = Transfer {
+            command: slot.command.id,
+            tag: u16::from(number).into(),
+            len: len.into(),
+            ..Transfer::new_zeroed()
+        };
+        self.outbox.push(tcp::READY_TO_TRANSFER, request.as_bytes(), None, None);
+        Ok(None)
+    }
+
+    fn prepare_to_send(&mut self, number: u8, len: u32) -> Outcome<Slice> {
+        if self.descriptor(number, len)?.kind != Descriptor::BY_TRANSPORT {
+            return Err(Status::INVALID_SGL_TYPE);
+        }
+        let slot = &mut self.slots[usize::from(number)];
+        (slot.len, slot.sends_data) = (len, true);
+        Ok(self.buffer(number, 0, len))
+    }
+
+    pub fn finish(&mut self, number: u8, outcome: Outcome<u64>, target: &mut Target) {
+        let Slot { command, len, sends_data, .. } = self.slots[usize::from(number)];
+        if sends_data && outcome.is_ok() {
+            let transfer =
+                Transfer { command: command.id, len: len.into(), ..Transfer::new_zeroed() };
+            self.outbox.push(
+                tcp::CONTROLLER_DATA,
+                transfer.as_bytes(),
+                Some(self.buffer(number, 0, len)),
+                None,
+            );
+        }
+        self.respond(number, outcome.map(drop), outcome.unwrap_or(0), target);
+    }
+
+    fn respond(&mut self, number: u8, outcome: Outcome<()>, result: u64, target: &mut Target) {
+        let mut completion =
+            target.conclude(self.queue, self.slots[usize::from(number)].command.id.get(), outcome);
+        [completion.result, completion.reserved] =
+            vblk_nvme::command::halves(result).map(Into::into);
+        let head = self.queue.map_or(0, |queue| self.taken % u64::from(queue.entries));
+        completion.submission_head = u16::try_from(head).unwrap_or(0).into();
+        self.outbox.push(tcp::RESPONSE, completion.as_bytes(), None, Some(number));
+    }
+
+    pub fn send(&mut self, socket: &OwnedFd) -> io::Result<()> {
+        self.outbox.send(socket, &mut self.free)
+    }
+}
