@@ -97,6 +97,7 @@ impl Events {
                     Status::TRANSFER_ERROR
                         | Status::ABORTED
                         | Status::QUEUE_DELETED
+                        | Status::CONTROLLER_BUSY
                         | Status::TRANSIENT_TRANSPORT_ERROR
                         | Status::WRITE_FAULT
                         | Status::UNRECOVERED_READ
