@@ -44,7 +44,10 @@ impl Function {
         for _ in 0..BATCH {
             let is_next = self.deleting.is_none() && self.queues.waiting(0) > 0;
             let Some(command) = is_next.then(|| self.queues.take(0)).flatten() else { break };
-            if let Some(outcome) = self.execute(&command, namespace).transpose() {
+            let outcome = self.execute(&command, namespace);
+            // A request that is aborted ends before its Abort does (5.1.1).
+            self.answer_event_requests();
+            if let Some(outcome) = outcome.transpose() {
                 self.complete(Tag::Command { queue: 0, id: command.id.get() }, outcome);
             }
         }
@@ -52,6 +55,10 @@ impl Function {
             self.controller.events.log_error(u16::MAX, u16::MAX, Status::INVALID_FIELD);
             self.controller.events.raise(event);
         }
+        self.answer_event_requests();
+    }
+
+    fn answer_event_requests(&mut self) {
         while let Some((id, outcome)) = self.controller.events.next_answer() {
             self.complete(Tag::Command { queue: 0, id }, outcome);
         }
