@@ -10,6 +10,8 @@ pub const CONNECT: u8 = 0x01;
 pub const PROPERTY_GET: u8 = 0x04;
 
 pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
+/// In bytes, without the zero that ends it.
+pub const MAX_NQN: usize = 223;
 /// Asks for a new controller.
 pub const ANY_CONTROLLER: u16 = 0xffff;
 

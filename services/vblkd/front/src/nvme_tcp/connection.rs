@@ -56,18 +56,19 @@ impl Connection {
         }
     }
 
-    pub fn event(&mut self, closed: bool) {
+    pub fn event(&mut self, closed: bool, target: &mut Target) {
         self.inbox.event(closed);
         self.is_writable = true;
         // What a host that has left sent last must not land on what it sends next.
         if closed {
-            self.expecting = Expecting::Nothing;
+            target.doomed.push(self.id);
         }
     }
 
+    /// Until a connection that has ended is forgotten, its writes are not yet orphans to wait for.
     fn may_receive(&self, target: &Target) -> bool {
         let is_held = self.slots.queue.is_some_and(|queue| queue.id > 0)
-            && !target.namespace.takes_commands();
+            && !(target.namespace.takes_commands() && target.doomed.is_empty());
         !is_held
             && !matches!(self.expecting, Expecting::Nothing)
             && (!self.is_starved || self.inbox.is_readable())
@@ -90,18 +91,18 @@ impl Connection {
                 Ok(progress) => self.is_starved = !progress,
                 Err(Fatal(status, information, why)) => {
                     target.warnings.warn(format_args!("dropped a client: {why}"));
-                    let header_len = self.inbox.bytes().get(2).map_or(0, |len| usize::from(*len));
-                    let culprit = self.inbox.bytes();
-                    self.slots.outbox.terminate(
-                        status,
-                        information,
-                        &culprit[..culprit.len().min(header_len.max(8))],
-                    );
+                    // The host's own termination gets no answer.
+                    if let culprit @ [kind, _, len, ..] = self.inbox.bytes()
+                        && *kind != tcp::HOST_TERMINATES
+                    {
+                        let len = culprit.len().min(usize::from(*len).max(size_of::<Header>()));
+                        self.slots.outbox.terminate(status, information, &culprit[..len]);
+                    }
                     self.expecting = Expecting::Nothing;
                 }
             }
             if self.is_starved && self.inbox.has_ended() {
-                self.expecting = Expecting::Nothing;
+                target.doomed.push(self.id);
             }
         }
         true
@@ -199,6 +200,8 @@ impl Connection {
             return Err(bad(1));
         } else if !has_data {
             return if header.len == head_len { Ok((head_len as usize, 0)) } else { Err(bad(4)) };
+        } else if most == 0 {
+            return Err(bad(4));
         } else if u32::from(header.data_offset) < head_len {
             return Err(bad(3));
         }

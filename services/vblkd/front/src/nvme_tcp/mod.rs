@@ -85,7 +85,7 @@ impl FrontEnd for NvmeTcp {
         if id == LISTENER {
             self.listener.event();
         } else if let Some(connection) = self.connections.get_mut(id as usize - 1) {
-            connection.event(ready.closed);
+            connection.event(ready.closed, &mut self.target);
         }
     }
 

@@ -9,8 +9,8 @@ use vblk_os::Slice;
 use vblk_os::socket::{self, Part};
 use zerocopy::IntoBytes;
 
-/// The longest header, and the most that a host can ask for data to be aligned to.
-const MAX_HEAD: usize = 128;
+/// A termination that quotes the longest header. No host can ask for data to start later.
+const MAX_HEAD: usize = 24 + 128;
 
 /// What ends a connection: a status for the host, the offset of a bad field, and words for the log.
 pub struct Fatal(pub u16, pub u32, pub &'static str);
@@ -60,6 +60,7 @@ pub struct Outbox {
     queue: VecDeque<Pdu>,
     /// How much of the first has been sent.
     sent: usize,
+    is_terminated: bool,
 }
 
 impl Outbox {
@@ -69,6 +70,9 @@ impl Outbox {
 
     /// `rest` is what the kind adds to the header.
     pub fn push(&mut self, kind: u8, rest: &[u8], data: Option<Slice>, frees: Option<u8>) {
+        if self.is_terminated {
+            return;
+        }
         let header_len = size_of::<Header>() + rest.len();
         let (mut flags, mut head_len) = (self.digests & HEADER_DIGEST, header_len);
         head_len += if flags == 0 { 0 } else { DIGEST_BYTES };
@@ -104,6 +108,7 @@ impl Outbox {
         };
         self.digests = 0;
         self.push(tcp::CONTROLLER_TERMINATES, rest.as_bytes(), None, None);
+        self.is_terminated = true;
         let pdu = self.queue.back_mut().expect("just pushed");
         let quoted = &culprit[..culprit.len().min(MAX_HEAD - pdu.head_len)];
         pdu.head[pdu.head_len..][..quoted.len()].copy_from_slice(quoted);

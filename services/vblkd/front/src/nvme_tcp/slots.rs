@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 
 use vblk_nvme::command::Descriptor;
 use vblk_nvme::tcp::{self, Transfer};
-use vblk_nvme::{Command, Status};
+use vblk_nvme::{Command, Status, fabrics};
 use vblk_os::Slice;
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
@@ -33,6 +33,8 @@ struct Slot {
     is_garbled: bool,
     /// The buffer is to be sent if it succeeds.
     sends_data: bool,
+    /// It is an Asynchronous Event Request that has no answer yet.
+    awaits_event: bool,
 }
 
 pub struct Slots {
@@ -46,6 +48,10 @@ pub struct Slots {
     free: Vec<u8>,
     /// How many commands have come, for the head of the submission queue.
     taken: u64,
+}
+
+fn is_connect(command: &Command) -> bool {
+    (command.opcode, command.namespace.as_bytes()[0]) == (fabrics::OPCODE, fabrics::CONNECT)
 }
 
 impl Slots {
@@ -82,6 +88,7 @@ impl Slots {
             requested: inline,
             is_garbled: false,
             sends_data: false,
+            awaits_event: false,
         };
         let most = if self.queue.is_some() { SLOTS } else { 1 };
         let number =
@@ -136,8 +143,18 @@ impl Slots {
 
     /// Takes a command, and takes it again when the data that this asks for has come.
     fn execute(&mut self, number: u8, target: &mut Target, port: &mut dyn Port) {
-        match self.try_to_execute(number, target, port) {
-            Ok(Done::Later) => {}
+        let done = self.try_to_execute(number, target, port);
+        self.slots[usize::from(number)].awaits_event = matches!(done, Ok(Done::AwaitsEvent));
+        // A request that is aborted ends before its Abort does (5.1.1 of the base specification).
+        self.answer_event_requests(target);
+        match done {
+            Ok(Done::Later | Done::AwaitsEvent) => {}
+            Ok(Done::Reset) => {
+                for (number, slot) in (0..SLOTS).zip(&mut self.slots) {
+                    self.free.extend(std::mem::take(&mut slot.awaits_event).then_some(number));
+                }
+                self.finish(number, Ok(0), target);
+            }
             Ok(Done::Result(result)) => self.finish(number, Ok(result), target),
             Ok(Done::Data(bytes)) => {
                 let len = bytes.len().try_into().unwrap_or(u32::MAX);
@@ -148,12 +165,17 @@ impl Slots {
             Ok(Done::Refused(status, result)) => self.respond(number, Err(status), result, target),
             Err(status) => self.finish(number, Err(status), target),
         }
-        while let Some((id, outcome)) = self
-            .queue
-            .filter(|it| it.id == 0)
-            .and_then(|it| target.controller(Some(it))?.events.next_answer())
+    }
+
+    fn answer_event_requests(&mut self, target: &mut Target) {
+        let admin = self.queue.filter(|queue| queue.id == 0);
+        while let Some((id, outcome)) =
+            target.controller(admin).and_then(|it| it.events.next_answer())
         {
-            if let Some(number) = target.take_event_slot(self.queue, id) {
+            let mut all = (0..SLOTS).zip(&mut self.slots);
+            if let Some((number, slot)) = all.find(|(_, it)| it.awaits_event && it.command.id == id)
+            {
+                slot.awaits_event = false;
                 self.finish(number, outcome.map(u64::from), target);
             }
         }
@@ -170,15 +192,17 @@ impl Slots {
             return Err(Status::TRANSIENT_TRANSPORT_ERROR);
         }
         let Some(queue) = self.queue else {
-            let len = Target::data_to_connect(&command)?;
+            let len = is_connect(&command).then_some(1024).ok_or(Status::OUT_OF_SEQUENCE)?;
             let Some(data) = self.receive(number, len)? else { return Ok(Done::Later) };
             return Ok(match target.connect(self.connection, self.here, &command, data.load(0)) {
                 Ok(queue) => Done::Result(self.queue.insert(queue).controller.into()),
                 Err(refusal) => refusal,
             });
         };
-        if queue.id == 0 {
-            return target.admin(queue, self.connection, number, &command, port);
+        if is_connect(&command) {
+            return Err(Status::OUT_OF_SEQUENCE);
+        } else if queue.id == 0 {
+            return target.admin(queue, self.connection, &command, port);
         }
         let plan = target.plan(queue, &command)?;
         let data = match plan.data_len {

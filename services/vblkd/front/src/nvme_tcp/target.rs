@@ -5,7 +5,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use vblk_nvme::fabrics::{self, ANY_CONTROLLER, Connect, DISCOVERY_NQN, Discovery};
+use vblk_nvme::fabrics::{self, ANY_CONTROLLER, Connect, DISCOVERY_NQN, Discovery, MAX_NQN};
 use vblk_nvme::{Command, Completion, Status, register};
 use vblk_os::Slice;
 use zerocopy::{FromZeros, IntoBytes};
@@ -45,6 +45,9 @@ pub enum Done {
     /// An error that has a result.
     Refused(Status, u64),
     Later,
+    AwaitsEvent,
+    /// It has reset the controller, whose requests for events end without an answer.
+    Reset,
 }
 
 struct Session {
@@ -53,8 +56,6 @@ struct Session {
     host: ([u8; 16], [u8; 256]),
     /// By queue.
     connections: Vec<Option<usize>>,
-    /// The slot of each command that waits for an event.
-    event_slots: Vec<(u16, u8)>,
     /// The discovery log, for where this host has found us.
     discovery: Vec<u8>,
     /// A command has come since the timer was last set.
@@ -113,13 +114,6 @@ impl Target {
         self.session(queue).map(|session| &mut session.controller)
     }
 
-    /// How much data the first command of a connection has.
-    pub fn data_to_connect(command: &Command) -> Outcome<u32> {
-        let is_connect = (command.opcode, command.namespace.as_bytes()[0])
-            == (fabrics::OPCODE, fabrics::CONNECT);
-        if is_connect { Ok(1024) } else { Err(Status::OUT_OF_SEQUENCE) }
-    }
-
     /// Makes a connection a queue (3.3 of NVMe over Fabrics).
     pub fn connect(
         &mut self,
@@ -138,6 +132,10 @@ impl Target {
             return Err(wrong(256, true));
         } else if last == 0 || last >= SLOTS.into() {
             return Err(wrong(44, false));
+        } else if discovers && id > 0 {
+            return Err(wrong(42, false));
+        } else if !(1..=MAX_NQN).contains(&text(&data.host).len()) {
+            return Err(wrong(512, true));
         }
         let mut host = (data.host_id, [0; 256]);
         host.1[..text(&data.host).len()].copy_from_slice(text(&data.host));
@@ -145,15 +143,17 @@ impl Target {
         if id > 0 {
             let session = self
                 .session(Some(queue))
-                .filter(|it| it.host == host && !discovers)
+                .filter(|it| {
+                    it.host == host && it.controller.profile.transport != Transport::Discovery
+                })
                 .ok_or(wrong(16, true))?;
             let Session { controller, connections, .. } = session;
             let is_given = controller.features.queues.iter().all(|count| id <= *count);
             let place = connections
                 .get_mut(usize::from(id))
-                .filter(|_| is_given)
+                .filter(|_| is_given && controller.is_running())
                 .ok_or(wrong(42, false))?;
-            if place.is_some() || !controller.is_running() {
+            if place.is_some() {
                 return Err(Done::Refused(Status::OUT_OF_SEQUENCE, 0));
             }
             (*place, controller.features.has_made_queues) = (Some(connection), true);
@@ -191,7 +191,7 @@ impl Target {
             controller,
             host,
             connections,
-            event_slots: Vec::new(),
+
             discovery,
             is_alive: true,
             expires: None,
@@ -203,7 +203,6 @@ impl Target {
         &mut self,
         queue: Queue,
         connection: usize,
-        slot: u8,
         command: &Command,
         port: &mut dyn Port,
     ) -> Outcome<Done> {
@@ -219,10 +218,7 @@ impl Target {
             return Ok(match controller.execute(command, &self.namespace, &session.discovery)? {
                 Answer::Result(result) => Done::Result(result.into()),
                 Answer::Data(bytes) => Done::Data(bytes),
-                Answer::Later => {
-                    session.event_slots.push((command.id.get(), slot));
-                    Done::Later
-                }
+                Answer::Later => Done::AwaitsEvent,
                 Answer::Abort { queue, id: meant } => {
                     let at = session.connections.get(usize::from(queue)).copied().flatten();
                     let picks = |tag: &Tag| matches!(*tag, Tag::Command { connection, id, .. } if Some(connection) == at && id == meant);
@@ -247,7 +243,11 @@ impl Target {
                     Change::Reset => {
                         self.doomed
                             .extend(session.connections[1..].iter_mut().filter_map(Option::take));
-                        self.namespace.orphan(|tag| matches!(*tag, Tag::Command { connection, .. } if self.doomed.contains(&connection)));
+                        self.namespace.orphan(|tag| match *tag {
+                            Tag::Command { connection, .. } => self.doomed.contains(&connection),
+                            Tag::Shutdown { connection: of } => of == connection,
+                        });
+                        return Ok(Done::Reset);
                     }
                     Change::Shutdown if controller.profile.transport == Transport::Discovery => {
                         controller.has_shut_down(true)
@@ -264,15 +264,9 @@ impl Target {
                 Ok(Done::Result(0))
             }
             (fabrics::PROPERTY_GET | fabrics::PROPERTY_SET, ..) => Err(Status::INVALID_FIELD),
-            (fabrics::CONNECT, ..) => Err(Status::OUT_OF_SEQUENCE),
+
             _ => Err(Status::INVALID_OPCODE),
         }
-    }
-
-    pub fn take_event_slot(&mut self, queue: Option<Queue>, id: u16) -> Option<u8> {
-        let slots = &mut self.session(queue)?.event_slots;
-        let position = slots.iter().position(|(waiting, _)| *waiting == id)?;
-        Some(slots.remove(position).1)
     }
 
     #[inline]
