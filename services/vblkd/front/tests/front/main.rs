@@ -1,6 +1,7 @@
 //! Each front end between a mock client and a fake worker.
 
 mod nbd;
+mod nvme_tcp;
 #[cfg(target_os = "linux")]
 mod vdisk;
 #[cfg(target_os = "linux")]

@@ -64,6 +64,8 @@ pub struct Below {
     pub holes: Vec<Range<u64>>,
     /// Keeps the worker from sleeping.
     pub spins: bool,
+    /// The front end's, after the last turn.
+    pub deadline: Option<Instant>,
     turns: u64,
 }
 
@@ -137,7 +139,9 @@ impl Below {
             front.publish(self);
             let tries_to_sleep = !worked && !self.spins;
             let sleeps = tries_to_sleep && front.prepare_to_sleep();
-            self.poller.wait(&mut ready, (!sleeps).then_some(Duration::ZERO)).unwrap();
+            self.deadline = front.deadline();
+            let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
+            self.poller.wait(&mut ready, if sleeps { left } else { Some(Duration::ZERO) }).unwrap();
             if tries_to_sleep {
                 front.awake();
             }
@@ -175,6 +179,7 @@ impl Worker {
                 status: Status::Ok,
                 holes: Vec::new(),
                 spins: false,
+                deadline: None,
                 turns: 0,
             };
             let mut front = make(&mut below).unwrap();

@@ -1,0 +1,7 @@
+mod admin;
+mod connect;
+mod framing;
+mod io;
+mod lifecycle;
+mod peer;
+mod wire;
