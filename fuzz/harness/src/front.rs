@@ -1,10 +1,12 @@
 //! A front end on a socket of its own, driven turn by turn, with nothing behind it.
 
-use std::io;
-use std::os::fd::OwnedFd;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use tempfile::TempDir;
 use vblk_front::{Disk, FrontEnd, Port, Request};
 use vblk_os::{Poller, Slice};
@@ -15,6 +17,15 @@ use crate::input::Input;
 pub const SIZE: u64 = 1 << 32;
 /// Far more than any input here needs.
 const MAX_TURNS: usize = 10_000;
+
+/// Sends a VMM's message, with up to 33 handles.
+pub fn send(socket: &UnixStream, header: &[u8], body: &[u8], handles: &[BorrowedFd]) {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(33))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(handles.is_empty() || control.push(SendAncillaryMessage::ScmRights(handles)));
+    // It fails once the front end has hung up.
+    let _ = sendmsg(socket, &[header, body].map(IoSlice::new), &mut control, SendFlags::NOSIGNAL);
+}
 
 pub struct Below {
     poller: Poller,

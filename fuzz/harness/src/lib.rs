@@ -16,16 +16,21 @@ mod limits;
 mod luks;
 mod mirror;
 mod nbd;
+mod nvme;
+mod nvme_tcp;
 mod pool;
 mod ring;
 mod store;
+mod vfio_user;
 mod vhost_user;
 
 pub use luks::luks;
 pub use mirror::mirror;
 pub use nbd::nbd;
+pub use nvme_tcp::nvme_tcp;
 pub use pool::pool;
 pub use ring::ring;
+pub use vfio_user::vfio_user;
 pub use vhost_user::vhost_user;
 
 /// The most heap that one input may cost, the harness's own included.

@@ -1,17 +1,15 @@
 //! A VMM that sends any message, and a guest that puts anything in its queue. The next VMM must be
 //! served afterwards.
 
-use std::io::{IoSlice, Read};
-use std::mem::MaybeUninit;
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use vblk_front::{Request, VhostUser};
 use vblk_os::{Doorbell, Slice, shm};
 use zerocopy::IntoBytes;
 
-use crate::front::{Rig, SIZE};
+use crate::front::{Rig, SIZE, send};
 use crate::input::{Input, low};
 
 /// Guest memory is two adjacent regions of this size, and the inflight region follows it.
@@ -106,12 +104,7 @@ impl Vmm {
             Handle::Bell => self.bell.as_fd(),
         };
         let handles: Vec<BorrowedFd> = handles.into_iter().map(handle).collect();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(33))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        assert!(handles.is_empty() || control.push(SendAncillaryMessage::ScmRights(&handles)));
-        let parts = [IoSlice::new(header.as_bytes()), IoSlice::new(&body)];
-        // It fails once the front end has hung up.
-        let _ = sendmsg(&self.socket, &parts, &mut control, SendFlags::NOSIGNAL);
+        send(&self.socket, header.as_bytes(), &body, &handles);
     }
 
     fn start(&self, input: &mut Input) {

@@ -31,6 +31,16 @@ fn no_nbd_stream_harms_the_next_client() {
 }
 
 #[test]
+fn no_nvme_tcp_stream_harms_the_next_host() {
+    run(vblk_harness::nvme_tcp, 1000, 1024);
+}
+
+#[test]
+fn no_vfio_user_message_or_command_harms_the_next_client() {
+    run(vblk_harness::vfio_user, 1000, 1024);
+}
+
+#[test]
 fn a_changed_luks_header_gives_an_error_or_a_volume_inside_the_device() {
     run(vblk_harness::luks, 2000, 128);
 }
