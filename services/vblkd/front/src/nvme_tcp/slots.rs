@@ -226,7 +226,7 @@ impl Slots {
             Err(Status::INVALID_FIELD)
         } else if ![Descriptor::IN_CAPSULE, Descriptor::BY_TRANSPORT].contains(&descriptor.kind) {
             Err(Status::INVALID_SGL_TYPE)
-        } else if descriptor.len != len {
+        } else if descriptor.len < len || (descriptor.len > len && !command.may_have_excess()) {
             Err(Status::INVALID_SGL_LENGTH)
         } else {
             Ok(descriptor)
