@@ -51,6 +51,15 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             })
         }
         Command::Format { node, yes } => format(Config::load(path)?, &node, yes),
+        Command::Reload { force, overwrite, json } => {
+            Config::load(path)?;
+            let changes = call(path, "reload", json!({"force": force, "overwrite": overwrite}))?;
+            print(&if json {
+                pretty(&changes)
+            } else {
+                render::changes(&serde_json::from_value(changes)?)
+            })
+        }
         Command::Restart { node } => {
             call(path, "restart", json!({"node": node}))?;
             print(&format!("restarted {node}\n"))

@@ -51,6 +51,17 @@ enum Command {
         #[arg(long)]
         yes: bool,
     },
+    /// Switch the running stack to the changed config; a bad one changes nothing
+    Reload {
+        /// Hang up on the clients of disks and endpoints that are removed or replaced
+        #[arg(long)]
+        force: bool,
+        /// Let a mirror take this leg although it holds other data, which is destroyed
+        #[arg(long, value_name = "LEG")]
+        overwrite: Vec<String>,
+        #[arg(long)]
+        json: bool,
+    },
     /// Replace a node's process, or the router, from the executable that is on disk now
     Restart {
         /// A node, or "router"

@@ -2,23 +2,64 @@
 
 use std::path::Path;
 
+use anyhow::ensure;
 use clap::Subcommand;
+
 use serde_json::json;
-use vblk_config::Config;
+use vblk_config::{Config, format_size};
+use vblk_mirror::Scrubbed;
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
-use crate::commands::{misuse, print};
+use crate::commands::{misuse, pretty, print, with_node};
+use crate::render::{row, table};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Declare one leg the truth; the others are overwritten with it
     Force { name: String, leg: String },
+    /// Compare the legs; fails if they differ and are not repaired
+    Scrub {
+        name: String,
+        /// Write what most legs have, or else what has been read so far, over the rest
+        #[arg(long)]
+        repair: bool,
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     match command {
         Command::Force { name, leg } => force(Config::load(path)?, &name, &leg),
+        Command::Scrub { name, repair, json } => {
+            let params = json!({"mirror": name, "repair": repair});
+            let reply = with_node(path, "mirror", &name, |call| call("mirror.scrub", params))?;
+            let found = serde_json::from_value::<Scrubbed>(reply.clone())?;
+            print(&if json { pretty(&reply) } else { render(&found) })?;
+            let hint = if repair { "not all could be repaired" } else { "--repair mends that" };
+            ensure!(found.repaired == found.damaged, "the legs of {name} differ; {hint}");
+            Ok(())
+        }
+    }
+}
+
+fn render(found: &Scrubbed) -> String {
+    let mut rows = vec![row(["LEG", "OFFSET", "LENGTH", "FAULT"])];
+    for fault in &found.faults {
+        let (leg, what) = (
+            fault.leg.replace(char::is_control, " "),
+            if fault.unreadable { "unreadable" } else { "differs" },
+        );
+        rows.push(row([&leg, &fault.offset.to_string(), &format_size(fault.length), what]));
+    }
+    let [compared, damaged, repaired] =
+        [found.compared, found.damaged, found.repaired].map(format_size);
+    match found.damaged {
+        0 => format!("compared {compared}: the legs are identical\n"),
+        _ => {
+            format!("{}compared {compared}: {damaged} damaged, {repaired} repaired\n", table(&rows))
+        }
     }
 }
 

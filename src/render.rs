@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use vblk_config::{Address, Config, Kind, format_size};
 
-use vblkd::supervisor::Status;
+use vblkd::supervisor::{Changes, Status};
 
 /// Lines up columns.
 pub fn table(rows: &[Vec<String>]) -> String {
@@ -131,4 +131,14 @@ pub fn status(status: &Status) -> String {
     let graph =
         tree(row(["NODE", "KIND", "STATE", "SIZE", "PID", "RESTARTS"]), &nodes.collect::<Vec<_>>());
     format!("{graph}router: pid {}, {} restarts\n", pid(status.router.pid), status.router.restarts)
+}
+
+pub fn changes(Changes { added, removed, changed, notes }: &Changes) -> String {
+    let lists = [("removed", removed), ("added", added), ("changed", changed)];
+    let lists = lists.iter().filter(|(_, names)| !names.is_empty());
+    let summary =
+        lists.map(|(verb, names)| format!("{verb} {}", names.join(", "))).collect::<Vec<_>>();
+    let summary =
+        if summary.is_empty() { "nothing has changed".into() } else { summary.join("; ") };
+    notes.iter().chain([&summary]).map(|line| format!("{line}\n")).collect()
 }

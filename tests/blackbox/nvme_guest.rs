@@ -13,8 +13,24 @@ fn usage(stack: &mut Stack, kind: &str) -> String {
         .expect(kind)
 }
 
-fn vfio_user_device(stack: &mut Stack) -> String {
+pub fn vfio_user_device(stack: &mut Stack) -> String {
     usage(stack, "QEMU as NVMe").replace('\'', "")
+}
+
+/// The shell commands that connect a guest to the stack's target, and what QEMU needs for that.
+pub fn over_tcp(stack: &mut Stack, port: u16) -> (String, &'static str) {
+    // QEMU's own network, in which that address is the host's loopback.
+    let connect = usage(stack, "NVMe/TCP").replace("127.0.0.1", "10.0.2.2");
+    let nqn = connect.rsplit(' ').next().unwrap();
+    let attach = format!(
+        "mkdir -p /etc/nvme
+        cat /proc/sys/kernel/random/uuid >/etc/nvme/hostid
+        echo nqn.2014-08.org.nvmexpress:uuid:$(cat /etc/nvme/hostid) >/etc/nvme/hostnqn
+        ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
+        nvme discover -t tcp -a 10.0.2.2 -s {port} | grep {nqn}
+        {connect} --hdr-digest --data-digest --reconnect-delay 1"
+    );
+    (attach, "-netdev user,id=net,ipv6=off -device virtio-net-pci,netdev=net,romfile=")
 }
 
 fn check_reports(lines: &[String], is_pci: bool) {
@@ -106,16 +122,7 @@ fn linux_uses_ext4_over_nvme_tcp() {
     let (stack, (address, _reserved)) = (stack(FULL_STACK), reserve_port());
     stack.set(&format!("disk.web.nvme_tcp = '{address}'"));
     let mut stack = started(stack);
-    // QEMU's own network, in which that address is the host's loopback.
-    let connect = usage(&mut stack, "NVMe/TCP").replace("127.0.0.1", "10.0.2.2");
-    let nqn = connect.rsplit(' ').next().unwrap();
-    let attach = format!(
-        "ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
-        nvme discover -t tcp -a 10.0.2.2 -s {} | grep {nqn}
-        {connect} --hdr-digest --data-digest --reconnect-delay 1",
-        address.port()
-    );
-    let network = "-netdev user,id=net,ipv6=off -device virtio-net-pci,netdev=net,romfile=";
+    let (attach, network) = over_tcp(&mut stack, address.port());
     linux_uses_ext4(stack, &attach, network, &["secret", "router"]);
 }
 

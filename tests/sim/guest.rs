@@ -199,6 +199,8 @@ impl World {
         let nodes = &self.stack.nodes;
         let Some(mirror) = nodes.iter().position(|it| it.kind == Kind::Mirror) else { return };
         self.rest();
+        self.restore_legs(mirror);
+        self.rest();
         assert!(self.stack.is_healthy(mirror), "the mirror does not heal");
         let (legs, first) = (self.stack.nodes[mirror].on.clone(), (1 << 20) / 512);
         let len = usize::try_from(self.stack.edge(mirror, 0).size / SECTOR).unwrap();

@@ -5,6 +5,7 @@
 
 mod device;
 mod guest;
+mod legs;
 mod model;
 mod snapshots;
 mod stack;

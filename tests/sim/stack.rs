@@ -12,6 +12,7 @@ use vblk_router::{Attachment, Edge, Event, POOL_BYTES, Router};
 use zeroize::Zeroizing;
 
 use crate::device::{Device, Devices};
+use crate::legs::Legs;
 use crate::snapshots::VOLUMES;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +37,7 @@ pub struct Node {
     pub kind: Kind,
     pub on: Vec<usize>,
     pub exports: Vec<String>,
+    pub legs: Legs,
     health: Health,
     settings: Value,
     phase: Phase,
@@ -124,6 +126,7 @@ impl Stack {
             kind,
             on,
             exports,
+            legs: Legs::default(),
             health,
             settings,
             phase,
@@ -277,14 +280,24 @@ impl Stack {
                 Report::Ready(offer) => {
                     (node.phase, node.geometry) = (Phase::Up, offer.exports);
                     self.router.serve(index, offer.boundary);
+                    node.legs.before = None;
                 }
                 Report::Health(health, detail) => {
                     log::info!("node {index} is {health}: {detail}");
                     node.health = health;
                 }
+                Report::Reply { result, .. } if node.kind == Kind::Mirror => {
+                    node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
+                }
                 Report::Reply { result, .. } => self.replies.push(result),
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);
+                    self.router.detach(index, false);
+                }
+                Report::Refused(why) if node.legs.before.is_some() => {
+                    log::info!("node {index} goes back to its old legs: {why}");
+                    (node.on, node.phase, node.runner) =
+                        (node.legs.before.take().unwrap(), Phase::Fencing, None);
                     self.router.detach(index, false);
                 }
                 Report::Refused(why) if may_fail => {
@@ -313,9 +326,11 @@ impl Stack {
             (control::Child { name: format!("node{child}"), geometry }, edge)
         };
         let (children, edges) = node.on.iter().map(child).unzip();
+        let mut settings = node.settings.clone();
+        settings["legs"] = node.changed_legs();
         let start = Start {
             name: format!("node{index}"),
-            settings: node.settings.clone(),
+            settings,
             children,
             exports: node.exports.clone(),
             making: if first { Making::IfBlank } else { Making::Never },

@@ -32,6 +32,8 @@ pub struct Tally {
     pub snapshots: u64,
     pub deletes: u64,
     pub full: u64,
+    pub leg_changes: u64,
+    pub scrubs: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +61,7 @@ pub struct World {
     pub tight: bool,
     /// Devices may run out of space for a while.
     pub crowded: bool,
+    pub changes_legs: bool,
     pub faults: Faults,
     /// A device has had a fault since the last boot.
     wounded: bool,
@@ -110,6 +113,7 @@ impl World {
             kills: [2, 10, 50, 150][rng.usize(..4)],
             waits: [2, 20, 100][rng.usize(..3)],
             aims: rng.bool(),
+            changes_legs: rng.u8(..3) == 0,
             clock: 1,
             tally,
             stack,
@@ -219,6 +223,8 @@ impl World {
             17 => self.stack.freeze(self.rng.usize(..self.stack.nodes.len())),
             18..26 => self.stack.router.abandon_stalled(|_| self.rng.bool()),
             26..66 => self.stack.tick(),
+            66..70 => self.change_legs(),
+            70 => self.scrub(),
             _ => {}
         }
     }

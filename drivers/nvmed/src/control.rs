@@ -117,18 +117,19 @@ impl<'a> Daemon<'a> {
                 found
             }
         };
-        kept.volumes.iter().flatten().try_for_each(|volume| controller.claim(volume.namespace))?;
+        let volumes: Vec<_> = start.exports.iter().map(|name| kept.volume(name)).collect();
+        volumes.iter().flatten().try_for_each(|volume| controller.claim(volume.namespace))?;
 
         let count = queues.len();
         let crews = parts.workers.drain(..).zip(&hardware.wake[1..]);
         for (index, (queue, (worker, (wake, _)))) in queues.into_iter().zip(crews).enumerate() {
             let ports = parts.ports.extract_if(.., |port| port.number % count == index).collect();
-            let volumes = kept.volumes.iter().map(|volume| volume.as_ref().ok().copied()).collect();
+            let volumes = volumes.iter().map(|volume| volume.as_ref().ok().copied()).collect();
             let work = Work { hardware, wake, queue, ports, volumes, regions };
             worker.send(work).ok().context("a worker is gone")?;
         }
         let exports: Vec<_> =
-            kept.volumes.into_iter().map(|it| it.map(|it| geometry(&it, start))).collect();
+            volumes.into_iter().map(|it| it.map(|it| geometry(&it, start))).collect();
         link.send(&Report::Ready(Offer::of_a_driver(exports)), &[])?;
         Ok(Self { link, controller, regions, parts, queues: count, tables: kept.tables })
     }

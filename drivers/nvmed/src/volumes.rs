@@ -21,7 +21,9 @@ pub type Tables = BTreeMap<u32, Result<Vec<Partition>, Flaw>>;
 pub struct Kept {
     pub drive: Drive,
     pub power_cycles: u64,
-    pub volumes: Vec<Result<Volume, String>>,
+    namespaces: BTreeMap<u32, Result<Namespace, String>>,
+    /// What the first process was asked for, in case the tables did not fit.
+    volumes: BTreeMap<String, Result<Volume, String>>,
     pub tables: Tables,
 }
 
@@ -41,7 +43,7 @@ impl Kept {
     }
 
     pub fn store(&mut self, keep: &Slice) -> anyhow::Result<()> {
-        // The tables are only for display, and their size is up to whoever wrote them.
+        // The tables' size is up to whoever wrote them.
         if serde_json::to_vec(self)?.len() > keep.len() - BODY {
             self.tables.clear();
         }
@@ -64,33 +66,40 @@ impl Kept {
                 Ok(namespace) => drop(tables.insert(id, scan(controller, queues, namespace)?)),
                 Err(why) => log::warn!("namespace {id} is left alone: {why}"),
             }
-            namespaces.insert(id, found);
+            namespaces.insert(id, found.map_err(|why| why.to_string()));
         }
-        let volume = |name: &String| {
-            let (id, number) =
-                name.split_once('p').map_or((&**name, None), |(id, it)| (id, Some(it)));
-            let id = id.parse().map_err(|_| format!("{name} names no namespace"))?;
-            let namespace = *namespaces.get(&id).ok_or_else(|| {
-                format!("the drive has no namespace {id}{}", but(namespaces.keys()))
-            })?;
-            let namespace =
-                namespace.map_err(|why| format!("namespace {id} cannot be served: {why}"))?;
-            let Some(number) = number else { return Ok(Volume::whole(namespace)) };
-            let table = tables[&id].as_ref().map_err(|flaw| format!("namespace {id}: {flaw}"))?;
-            match table.iter().find(|it| number.parse() == Ok(it.number)) {
-                Some(partition) if partition.sound => Ok(Volume::part(namespace, partition)),
-                Some(_) => Err(format!(
-                    "partition {number} of namespace {id} overlaps another, the table or the end"
-                )),
-                None => Err(format!(
-                    "namespace {id} has no partition {number}{}",
-                    but(table.iter().map(|it| &it.number))
-                )),
-            }
-        };
-        let volumes = names.iter().map(volume).collect();
         let (drive, power_cycles) = (controller.drive().clone(), controller.power_cycles());
-        Ok(Self { drive, power_cycles, volumes, tables })
+        let mut kept = Self { drive, power_cycles, namespaces, volumes: BTreeMap::new(), tables };
+        kept.volumes = names.iter().map(|name| (name.clone(), kept.volume(name))).collect();
+        Ok(kept)
+    }
+
+    pub fn volume(&self, name: &str) -> Result<Volume, String> {
+        let Self { namespaces, volumes, tables, .. } = self;
+        if let Some(volume) = volumes.get(name) {
+            return volume.clone();
+        }
+        let (id, number) = name.split_once('p').map_or((name, None), |(id, it)| (id, Some(it)));
+        let id = id.parse().map_err(|_| format!("{name} names no namespace"))?;
+        let namespace = namespaces
+            .get(&id)
+            .ok_or_else(|| format!("the drive has no namespace {id}{}", but(namespaces.keys())))?;
+        let namespace =
+            namespace.clone().map_err(|why| format!("namespace {id} cannot be served: {why}"))?;
+        let Some(number) = number else { return Ok(Volume::whole(namespace)) };
+        let table =
+            tables.get(&id).ok_or("its partitions are too many to add one while it runs")?;
+        let table = table.as_ref().map_err(|flaw| format!("namespace {id}: {flaw}"))?;
+        match table.iter().find(|it| number.parse() == Ok(it.number)) {
+            Some(partition) if partition.sound => Ok(Volume::part(namespace, partition)),
+            Some(_) => Err(format!(
+                "partition {number} of namespace {id} overlaps another, the table or the end"
+            )),
+            None => Err(format!(
+                "namespace {id} has no partition {number}{}",
+                but(table.iter().map(|it| &it.number))
+            )),
+        }
     }
 }
 

@@ -197,6 +197,11 @@ impl Context {
         Ok(())
     }
 
+    /// The time of this turn, from some fixed start.
+    pub fn now(&self) -> Duration {
+        self.0.scheduler.now.get()
+    }
+
     pub async fn sleep(&self, time: Duration) {
         self.0.scheduler.sleep(time).await;
     }

@@ -73,6 +73,7 @@ impl Event {
     pub const NO_SUCH_DOORBELL: Self = Self(0x01_00_00);
     pub const BAD_DOORBELL_VALUE: Self = Self(0x01_01_00);
     pub const TEMPERATURE: Self = Self(0x02_01_01);
+    pub const NAMESPACE_CHANGED: Self = Self(0x04_00_02);
 
     /// The page to read. No further event of the same type comes until then.
     pub fn log_page(self) -> u8 {

@@ -13,21 +13,23 @@ use vblk_function::{Context, Geometry, Lock, MAX_LEGS, Op, Signal, Start, Status
 
 use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Layout};
 use crate::intent::Regions;
-use crate::members::{KEPT_IN_SYNC, KEPT_RECORDED, KEPT_TRIED, Member, Members};
+use crate::members::{
+    KEPT_ALIKE, KEPT_IN_SYNC, KEPT_MIRROR, KEPT_RECORDED, KEPT_TRIED, Member, Members,
+};
 use crate::{Mirror, Settings};
 
 /// Puts a forced header ahead of any that an absent leg holds from the same past.
 const FORCE_LEAP: u64 = 1 << 32;
 
 /// A child's header.
-struct Found {
-    mirror: Uuid,
-    generation: u64,
-    header: Header,
+pub(crate) struct Found {
+    pub mirror: Uuid,
+    pub generation: u64,
+    pub header: Header,
     copy: u8,
 }
 
-enum Content {
+pub(crate) enum Content {
     Leg(Box<Found>),
     Blank,
     Foreign(String),
@@ -70,6 +72,17 @@ impl Found {
         self.header.has_in_sync(self.header.leg)
     }
 
+    /// Whether an older header of this mirror has been used without any leg that is in sync here.
+    pub fn has_parted_from(&self, other: &Self) -> bool {
+        let went_on =
+            self.header.limit_of(other.header.leg).is_some_and(|limit| other.generation > limit);
+        went_on
+            && !other
+                .header
+                .slots()
+                .any(|slot| slot.in_sync != 0 && self.header.has_in_sync(slot.leg))
+    }
+
     /// Whether `other` is of this mirror, or has been turned away by a force.
     fn accounts_for(&self, other: &Self) -> bool {
         other.mirror == self.mirror || self.header.slots().any(|slot| slot.leg == other.header.leg)
@@ -77,28 +90,54 @@ impl Found {
 }
 
 impl Content {
-    fn found(&self) -> Option<&Found> {
+    pub fn found(&self) -> Option<&Found> {
         if let Self::Leg(found) = self { Some(found) } else { None }
     }
 }
 
 pub async fn open(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
+    let mirror = assemble(cx, start, settings).await?;
+    mirror.cx.keep().store(KEPT_MIRROR, &mirror.uuid);
+    Ok(mirror)
+}
+
+async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
     let mut contents = Vec::new();
     for (child, _) in (0..).zip(&start.children) {
         let content = examine(&cx, start, child).await;
         contents.push(content.unwrap_or_else(|error| Content::Unusable(format!("{error:#}"))));
     }
+    settings.legs.screen(&cx, start, &mut contents);
     if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
         return make(cx, start, settings, &contents).await;
     }
     let truth = choose(start, settings, &contents)?;
-    let layout =
+    let stored =
         Layout { size: truth.header.size.get(), region_size: truth.header.region_size.get() };
     let (members, copy_all) = enrol(&cx, start, settings, &contents, truth)?;
+    let has_source = truth.header.source_leg() == members.list[members.source].uuid;
+    settings.legs.check(
+        start,
+        &contents,
+        &members,
+        !has_source && cx.keep().load::<u8>(KEPT_ALIKE) == 0,
+    )?;
+    // A leg that is out has to fit when it returns.
+    let room = |child: &Child| {
+        child
+            .geometry
+            .as_ref()
+            .ok()
+            .filter(|it| !it.read_only)
+            .map_or(0, |it| it.size.saturating_sub(DATA_OFFSET))
+    };
+    let layout = stored.grown_to(
+        start.children.iter().map(room).min().filter(|_| members.is_whole()).unwrap_or(0),
+    );
     let mirror = Mirror::new(cx, start, settings, truth.mirror, layout, members);
     let in_sync: Vec<_> = mirror.members.borrow().in_sync().collect();
     for child in in_sync {
-        mirror.read_bitmap(child).await;
+        mirror.read_bitmap(child, stored).await;
     }
     if copy_all && !mirror.geometry.read_only {
         for (child, content) in (0..).zip(&contents) {
@@ -112,6 +151,9 @@ pub async fn open(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
         // Before any header says that these legs need only what the bitmap lists.
         mirror.mark_unsynced(layout.all());
         mirror.write_bitmap().await.context("the bitmap cannot be written")?;
+    }
+    if layout.size > stored.size {
+        mirror.extend_from(stored.size).await?;
     }
     mirror.record().await.context("the headers cannot be written")?;
     Ok(mirror)
@@ -176,14 +218,8 @@ fn choose<'a>(
         legs().filter(|(child, found)| *child != newest && found.mirror == truth.mirror)
     {
         let (one, other) = (name_of(start, newest.min(child)), name_of(start, newest.max(child)));
-        let went_on =
-            truth.header.limit_of(found.header.leg).is_some_and(|limit| found.generation > limit);
-        let share_a_leg = found
-            .header
-            .slots()
-            .any(|slot| slot.in_sync != 0 && truth.header.has_in_sync(slot.leg));
         ensure!(
-            share_a_leg || !went_on,
+            !truth.has_parted_from(found),
             "legs {one} and {other} went on separately; {} keeps that one and overwrites the other",
             force_hint(start, "LEG")
         );
@@ -212,6 +248,7 @@ fn enrol(
             known: 0,
             tried: 0,
             copy: 0,
+            repairs: 0,
         };
         let room =
             given.geometry.as_ref().map_or(0, |geometry| geometry.size.saturating_sub(DATA_OFFSET));
@@ -236,10 +273,15 @@ fn enrol(
                     _ if forced => member.in_sync = member.uuid == truth.header.leg,
                     // An old copy of the leg: the bitmap does not go back that far.
                     Some(slot) if found.generation < slot.known.get() => copy_all = true,
-                    Some(slot) => member.in_sync = slot.in_sync != 0,
+                    Some(slot) => {
+                        member.in_sync =
+                            slot.in_sync != 0 && !settings.legs.reopened.contains(&member.name)
+                    }
                     None => {
-                        member.child =
-                            Err("it was replaced; remove its file to have it filled anew".into());
+                        member.child = Err(format!(
+                            "it was dropped; `vblk reload --overwrite {}` fills it anew",
+                            member.name
+                        ));
                         (member.uuid, member.known) = Default::default();
                     }
                 }
@@ -298,11 +340,7 @@ fn enrol(
         }
     }
 
-    let old_source =
-        truth.header.slots().zip(0u64..).find(|(_, slot)| *slot == truth.header.source.get());
-    let is_source = |member: &Member| {
-        member.in_sync && old_source.is_some_and(|(slot, _)| slot.leg == member.uuid)
-    };
+    let is_source = |member: &Member| member.in_sync && member.uuid == truth.header.source_leg();
     let source = list.iter().position(is_source);
     let unchanged = source.is_some()
         && !copy_all
@@ -359,6 +397,7 @@ async fn make(
         known: 0,
         tried: 0,
         copy: 0,
+        repairs: 0,
     };
     let list = (0..).zip(&start.children).map(member).collect();
     let members =
@@ -417,6 +456,9 @@ impl Mirror {
             metadata: Lock::new(&cx),
             changed: Signal::new(&cx),
             copying: Cell::new(None),
+            copier: Lock::new(&cx),
+            resyncing: Cell::new(None),
+            scrubbing: Cell::new(None),
             trouble: Cell::new(Status::Ok),
             stopping: Cell::new(false),
             cx,

@@ -78,6 +78,11 @@ impl Header {
         Some(slot.known.get().max(tried.get()))
     }
 
+    pub fn source_leg(&self) -> Uuid {
+        let source = self.slots().zip(0u64..).find(|(_, slot)| *slot == self.source.get());
+        source.map(|(slot, _)| slot.leg).unwrap_or_default()
+    }
+
     pub fn has_in_sync(&self, leg: Uuid) -> bool {
         self.slots().any(|slot| slot.leg == leg && slot.in_sync != 0)
     }
@@ -96,6 +101,14 @@ impl Layout {
         let usual = (size / 1024).next_power_of_two().clamp(1 << 20, 64 << 20);
         let least = size.div_ceil(MAX_REGIONS).next_power_of_two();
         Self { size, region_size: region_size.unwrap_or(usual).max(least) }
+    }
+
+    /// The same regions on legs that each have this much room.
+    pub fn grown_to(self, room: u64) -> Self {
+        Self {
+            size: (room - room % BLOCK_BYTES).clamp(self.size, self.region_size * MAX_REGIONS),
+            ..self
+        }
     }
 
     pub fn all(&self) -> Extent {

@@ -57,13 +57,13 @@ impl Regions {
 
 impl Mirror {
     /// Adds a leg's bitmap to ours. A block that is torn or unreadable counts as all set.
-    pub(crate) async fn read_bitmap(&self, child: u8) {
+    pub(crate) async fn read_bitmap(&self, child: u8, stored: Layout) {
         let mut block = Block::new_zeroed();
-        for index in self.layout.bitmap_blocks() {
+        for index in stored.bitmap_blocks() {
             let read = self.cx.read(child, bitmap_offset(index), block.as_mut_bytes()).await;
             let sound = read.is_ok() && block.is(BITMAP_MAGIC, self.uuid, index as u64);
             let mut regions = self.regions.borrow_mut();
-            for (bit, region) in self.layout.regions_in_block(index).enumerate() {
+            for (bit, region) in stored.regions_in_block(index).enumerate() {
                 if !sound || block.words[bit / 64].get() >> (bit % 64) & 1 != 0 {
                     regions.intent.insert(region);
                     regions.unsynced.insert(region);

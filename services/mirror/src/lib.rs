@@ -9,9 +9,12 @@
 #![forbid(unsafe_code)]
 
 mod assemble;
+mod change;
 mod format;
 mod intent;
 mod members;
+mod progress;
+mod repair;
 mod resync;
 
 use std::cell::{Cell, RefCell};
@@ -28,6 +31,10 @@ use vblk_function::{
 use format::{DATA_OFFSET, Layout};
 use intent::Regions;
 use members::Members;
+use progress::Progress;
+
+pub use change::ChangedLegs;
+pub use repair::Scrubbed;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Settings {
@@ -37,6 +44,8 @@ pub struct Settings {
     pub force: Option<String>,
     /// For a new mirror; by default it follows from the size.
     pub region_size: Option<u64>,
+    #[serde(default)]
+    pub legs: ChangedLegs,
 }
 
 pub struct Mirror {
@@ -51,8 +60,11 @@ pub struct Mirror {
     metadata: Lock,
     /// Notified when `regions`, `members` or `copying` change.
     changed: Signal,
-    /// What a resync is copying. Writes to it wait.
+    /// What is being copied or compared, by the holder of `copier`. Writes to it wait.
     copying: Cell<Option<Extent>>,
+    copier: Lock,
+    resyncing: Cell<Option<Progress>>,
+    scrubbing: Cell<Option<Progress>>,
     /// The last error that no leg could make up for, until a write succeeds again.
     trouble: Cell<Status>,
     stopping: Cell<bool>,
@@ -96,6 +108,9 @@ impl Function for Mirror {
     }
 
     async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
+        if method == "scrub" {
+            return Ok(serde_json::to_value(self.scrub(params["repair"] == true).await?)?);
+        }
         anyhow::ensure!(method == "force", "it has no command {method}");
         anyhow::ensure!(!self.geometry.read_only, "it is read-only");
         let leg = params["leg"].as_str().context("no leg is named")?;
@@ -167,46 +182,41 @@ impl Mirror {
         Ok(result.into())
     }
 
-    async fn read_elsewhere(&self, call: &Call, outcome: Outcome) -> Result<Reply, Status> {
-        let mut failed: Vec<_> = outcome.iter().map(|(child, _)| (child, Status::Io)).collect();
-        loop {
-            let untried = |child: &u8| failed.iter().all(|(tried, _)| tried != child);
-            let child = self.members.borrow().in_sync().find(untried).ok_or(outcome.status())?;
-            let status =
-                call.send(Legs::one(child, DATA_OFFSET + call.extent.offset)).await.status();
-            if status == Status::Ok
-                && self.weigh([(child, status)].into_iter().chain(failed.clone())).is_ok()
-            {
-                break;
-            }
-            failed.push((child, Status::Io));
-        }
-        if !self.geometry.read_only {
-            // So that the bad sector is written again when its leg returns.
-            self.set_intent(call.extent).await?;
-        }
-        self.record().await?;
-        Ok(Reply::Done(Status::Ok))
-    }
-
     /// Tells the background task and the supervisor that something has changed.
     fn report(&self) {
         self.changed.notify();
         let members = self.members.borrow();
         let left = self.regions.borrow().unsynced.count_ones(..);
+
+        let percent = |left: u64, of: u64| (u128::from(left) * 100).div_ceil(of.into());
+        let now = self.cx.now();
+        let copying = || {
+            let time = self.resyncing.get().map(|mut it| {
+                it.left = left as u64;
+                it.time_left(now)
+            });
+            format!(
+                "{}% to copy{}",
+                percent(left as u64, self.layout.regions() as u64),
+                time.unwrap_or_default()
+            )
+        };
+        let scrubbing = |it: Progress| {
+            format!("{}% to scrub{}", percent(it.left, self.layout.size), it.time_left(now))
+        };
         let (health, detail) = match (self.trouble.get(), members.absences()) {
             (Status::NoSpace | Status::Full, _) => (Health::Full, "a leg is out of space".into()),
+            (Status::Ok, Some(absences)) if members.is_catching_up() => {
+                (Health::Degraded, format!("{absences}; {}", copying()))
+            }
             (Status::Ok, Some(absences)) => (Health::Degraded, absences),
             (Status::Ok, None) if left == 0 && !members.is_catching_up() => {
-                (Health::Ok, String::new())
+                (Health::Ok, self.scrubbing.get().map(scrubbing).unwrap_or_default())
             }
             (Status::Ok, None) if self.geometry.read_only => {
                 (Health::Degraded, "its legs may differ, and it is read-only".into())
             }
-            (Status::Ok, None) => (
-                Health::Resyncing,
-                format!("{}% to copy", (left * 100).div_ceil(self.layout.regions())),
-            ),
+            (Status::Ok, None) => (Health::Resyncing, copying()),
             (status, _) => (Health::Failed, format!("no leg takes writes: {status}")),
         };
         self.cx.set_health(health, detail);

@@ -26,6 +26,7 @@ pub struct Member {
     pub tried: u64,
     /// The copy of its header that is sure to hold that.
     pub copy: u8,
+    pub repairs: u32,
 }
 
 pub struct Members {
@@ -46,6 +47,10 @@ pub const KEPT_RECORDED: usize = 0;
 pub const KEPT_TRIED: usize = 8;
 /// The legs that were in sync when a header was last tried, without those that it promoted.
 pub const KEPT_IN_SYNC: usize = 16;
+/// The mirror's UUID, once it has opened.
+pub const KEPT_MIRROR: usize = KEPT_IN_SYNC + size_of::<[Uuid; MAX_LEGS]>();
+/// 1 once the legs have been alike, since the stack came up. Until then a crash may have left them different.
+pub const KEPT_ALIKE: usize = KEPT_MIRROR + size_of::<Uuid>();
 
 impl Members {
     pub fn live(&self) -> impl Iterator<Item = u8> {
@@ -76,6 +81,18 @@ impl Members {
 
     pub fn is_catching_up(&self) -> bool {
         self.list.iter().any(|member| member.child.is_ok() && !member.in_sync)
+    }
+
+    pub fn name_of(&self, child: u8) -> String {
+        self.list[usize::from(child)].name.clone()
+    }
+
+    /// Returns how many that leg has needed. One that is out needs more than any.
+    pub fn count_repair(&mut self, child: u8) -> u32 {
+        let member = &mut self.list[usize::from(child)];
+        member.repairs =
+            if member.child.is_ok() { member.repairs.saturating_add(1) } else { u32::MAX };
+        member.repairs
     }
 
     pub fn absences(&self) -> Option<String> {

@@ -7,14 +7,16 @@ use vblk_function::{Extent, Leg, Op, Status};
 
 use crate::Mirror;
 use crate::format::DATA_OFFSET;
+use crate::members::KEPT_ALIKE;
+use crate::progress::Progress;
 
 /// How long a region goes unwritten before its bit is cleared, and the pause after an error.
 const QUIET: Duration = Duration::from_secs(5);
 /// Writes wait for the copy of this much, at most.
-const CHUNK: u64 = 256 << 10;
+pub const CHUNK: u64 = 256 << 10;
 
 impl Mirror {
-    fn can_copy(&self) -> bool {
+    pub(crate) fn can_copy(&self) -> bool {
         let members = self.members.borrow();
         members.is_catching_up()
             || (members.live().count() > 1 && !self.regions.borrow().unsynced.is_clear())
@@ -23,6 +25,7 @@ impl Mirror {
     /// Sleeps for good once all is clean, or nothing can be done about it.
     pub(crate) async fn look_after(&self) {
         loop {
+            self.note_if_alike();
             let can_clear =
                 || self.members.borrow().is_whole() && !self.regions.borrow().intent.is_clear();
             self.changed.until(|| !self.stopping.get() && (self.can_copy() || can_clear())).await;
@@ -41,9 +44,16 @@ impl Mirror {
         }
     }
 
+    fn note_if_alike(&self) {
+        if self.regions.borrow().unsynced.is_clear() {
+            self.cx.keep().store(KEPT_ALIKE, &1u8);
+        }
+    }
+
     async fn resync(&self) -> Result<(), Status> {
         self.announce_writes().await?;
         let unsynced = self.regions.borrow().unsynced.clone();
+        self.resyncing.set(Some(Progress::new(self.cx.now(), unsynced.count_ones(..) as u64)));
         let mut result = Ok(());
         for region in unsynced.ones() {
             let spoiled = self.regions.borrow().spoiled;
@@ -59,6 +69,7 @@ impl Mirror {
             }
         }
         result?;
+        self.note_if_alike();
         self.promote().await
     }
 
@@ -72,24 +83,42 @@ impl Mirror {
             let hole =
                 self.cx.request(Op::IsZero, source, DATA_OFFSET + offset, rest).await.is_ok();
             let window = Extent { offset, len: if hole { rest } else { rest.min(CHUNK) }, ..whole };
-            self.copying.set(Some(window));
-            let copied = self.copy_window(window).await;
-            self.copying.set(None);
-            self.changed.notify();
-            let copied = copied?;
-            if let Some(rate) = self.resync_rate {
-                self.cx
-                    .sleep(Duration::from_nanos(copied.saturating_mul(1_000_000_000) / rate.max(1)))
-                    .await;
-            }
+            let copied =
+                self.without_writes(window, async || self.copy_window(window).await).await?;
+            self.keep_to_rate(copied).await;
             offset = window.end();
         }
         Ok(())
     }
 
+    pub(crate) async fn keep_to_rate(&self, moved: u64) {
+        if let Some(rate) = self.resync_rate {
+            self.cx
+                .sleep(Duration::from_nanos(moved.saturating_mul(1_000_000_000) / rate.max(1)))
+                .await;
+        }
+    }
+
+    /// Does `work` while no write to the window is in flight.
+    pub(crate) async fn without_writes<T>(
+        &self,
+        window: Extent,
+        work: impl AsyncFnOnce() -> Result<T, Status>,
+    ) -> Result<T, Status> {
+        let _held = self.copier.take().await;
+        self.copying.set(Some(window));
+        let result = async {
+            self.cx.revoke_writes(window).await?;
+            work().await
+        }
+        .await;
+        self.copying.set(None);
+        self.changed.notify();
+        result
+    }
+
     /// Returns how many bytes it moved.
     async fn copy_window(&self, window: Extent) -> Result<u64, Status> {
-        self.cx.revoke_writes(window).await?;
         loop {
             self.record().await?;
             let (source, offset) = (self.members.borrow().source(), DATA_OFFSET + window.offset);

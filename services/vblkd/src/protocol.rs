@@ -1,5 +1,5 @@
-//! What the supervisor and a router worker say to each other. Nodes go by their position in
-//! the config, and each belongs to one worker. Only a driver can serve several.
+//! What the supervisor and a router worker say to each other. Nodes go by their slot in
+//! the supervisor's graph, and each belongs to one worker. Only a driver can serve several.
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -65,12 +65,24 @@ pub enum Order {
     Fail {
         node: usize,
     },
-    /// Comes with a listener for each endpoint. Answered by [`Notice::Opened`].
+    /// The file is now this long.
+    Grown {
+        node: usize,
+        size: u64,
+    },
+    /// For a node that has stopped or failed. Answered by [`Event::Removed`].
+    Remove {
+        node: usize,
+    },
+    /// Comes with a listener for each endpoint. Answered by [`Notice::Opened`]. If the disk is
+    /// open, endpoints that it has by the same number go on, and the others are closed.
     OpenDisk {
         node: usize,
         edge: Edge,
         disk: Disk,
-        endpoints: Vec<Endpoint>,
+        endpoints: Vec<(u64, Endpoint)>,
+        /// Where TCP clients may come from.
+        allow: Vec<IpNet>,
     },
     /// Hangs up on its clients and flushes. Answered by [`Notice::Closed`].
     CloseDisk {
@@ -81,7 +93,7 @@ pub enum Order {
     Tick {
         awaited: Vec<usize>,
     },
-    /// Answered by [`Notice::Stranded`]. The worker then serves nobody until `Resume`.
+    /// Answered by [`Notice::Held`]. The worker then serves nobody until `Resume`.
     Hold,
     Resume,
 }
@@ -93,17 +105,20 @@ pub struct Seat {
     pub ring: usize,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Endpoint {
     ForVmm(ForVmm),
     Vdisk,
-    NvmeTcp {
-        allow: Vec<IpNet>,
-    },
-    /// `allow` is set for TCP.
-    Nbd {
-        allow: Option<Vec<IpNet>>,
-    },
+    NvmeTcp,
+    Nbd { is_tcp: bool },
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct Clients {
+    /// Those that would not come back after the router's death, each with its disk if it has one.
+    pub stranded: Vec<(Option<usize>, String)>,
+    /// The disks that have any, each with the number of that endpoint unless it is a scheme.
+    pub attached: Vec<(usize, Option<u64>)>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -113,8 +128,7 @@ pub enum Notice {
     NeedsTick {
         worker: usize,
     },
-    /// The clients that would not come back after our death, each with its disk if it has one.
-    Stranded(Vec<(Option<usize>, String)>),
+    Held(Clients),
     /// A client of a drive's scheme wants to know.
     Question {
         question: usize,

@@ -2,9 +2,6 @@
 # Uses ext4 on the only NVMe disk, over two boots. The test defines `attach` ahead of this.
 export PATH=/host:"$PATH"
 disk=/dev/nvme0n1
-mkdir -p /etc/nvme
-cat /proc/sys/kernel/random/uuid >/etc/nvme/hostid
-echo "nqn.2014-08.org.nvmexpress:uuid:$(cat /etc/nvme/hostid)" >/etc/nvme/hostnqn
 attach
 until [ -b $disk ]; do sleep 0.1; done
 

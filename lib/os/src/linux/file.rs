@@ -58,6 +58,14 @@ pub fn open(pinned: &Pinned, writes: bool, alone: bool) -> io::Result<Locked> {
     Ok(Locked { file, size })
 }
 
+/// Opens a file that is in use, to look at its length or to raise that. It takes no lock.
+pub fn peek(pinned: &Pinned, writes: bool) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .write(writes)
+        .open(format!("/proc/self/fd/{}", pinned.path.as_raw_fd()))
+}
+
 /// A router may die with the news of a failed flush, which a new handle is never told.
 fn check_write_back(witness: &File) -> io::Result<()> {
     // Any range brings the whole file's errors, and this one has nothing to wait for.

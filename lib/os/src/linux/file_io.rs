@@ -15,6 +15,7 @@ use io_uring::register::Restriction;
 use io_uring::{IoUring, opcode, squeue, types};
 use rustix::fs::{self, SeekFrom};
 use rustix::io::Errno;
+use slab::Slab;
 use vblk_ring::Op;
 
 use super::transfer::Transfer;
@@ -45,7 +46,7 @@ struct Job {
 
 pub struct FileIo {
     ring: Option<IoUring>,
-    files: Vec<Open>,
+    files: Slab<Open>,
     jobs: Vec<Job>,
     free: Vec<usize>,
     /// Jobs whose next call is not in the ring yet.
@@ -82,7 +83,7 @@ impl FileIo {
     fn with_ring(ring: Option<IoUring>) -> io::Result<Self> {
         Ok(Self {
             ring,
-            files: Vec::new(),
+            files: Slab::new(),
             jobs: Vec::new(),
             free: Vec::new(),
             waiting: VecDeque::new(),
@@ -99,9 +100,9 @@ impl FileIo {
         self.ring.as_ref().map(|ring| unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) })
     }
 
-    /// Returns the file's number; they count up from 0.
+    /// Returns the file's number.
     pub fn add(&mut self, handle: OwnedFd) -> io::Result<u32> {
-        let number = self.files.len().try_into().map_err(io::Error::other)?;
+        let number = self.files.vacant_key().try_into().map_err(io::Error::other)?;
         // A block device's node is on a tmpfs too.
         let in_memory = fs::fstatfs(&handle)?.f_type == libc::TMPFS_MAGIC
             && fs::FileType::from_raw_mode(fs::fstat(&handle)?.st_mode).is_file();
@@ -110,8 +111,21 @@ impl FileIo {
                 && ring.submitter().register_files_update(number, &[handle.as_raw_fd()]).is_ok()
         });
         let size = fs::seek(&handle, SeekFrom::End(0))?;
-        self.files.push(Open { handle, size, in_ring, data: 0..0 });
+        self.files.insert(Open { handle, size, in_ring, data: 0..0 });
         Ok(number)
+    }
+
+    /// The file must have no request in flight.
+    pub fn close(&mut self, file: u32) {
+        if let Some(ring) = self.ring.as_ref().filter(|_| self.files[file as usize].in_ring) {
+            let _ = ring.submitter().register_files_update(file, &[-1]);
+        }
+        self.files.remove(file as usize);
+    }
+
+    /// From now on the file is whole only if it is this long.
+    pub fn grown(&mut self, file: u32, size: u64) {
+        self.files[file as usize].size = size;
     }
 
     /// Returns the result if there is one at once. Otherwise [`Self::poll`] gives it later.
@@ -203,7 +217,7 @@ impl FileIo {
         }
     }
 
-    /// Whether the file is still as long as when it was added.
+    /// Whether the file is still as long as it was.
     pub fn is_whole(&self, file: u32) -> bool {
         let open = &self.files[file as usize];
         fs::seek(&open.handle, SeekFrom::End(0)).is_ok_and(|size| size >= open.size)

@@ -47,14 +47,20 @@ pub fn pin(path: &Path) -> io::Result<Pinned> {
 /// Fails with `WouldBlock` if another program still holds it. No I/O outlives a router here, so
 /// a reader never has to be alone.
 pub fn open(pinned: &Pinned, writes: bool, _alone: bool) -> io::Result<Locked> {
-    let mut file = File::options().read(true).write(writes).open(&pinned.path)?;
+    let mut file = peek(pinned, writes)?;
+    lock(&file, writes)?;
+    let size = file.seek(SeekFrom::End(0))?;
+    Ok(Locked { file, size })
+}
+
+/// Opens a file that may be in use. It takes no lock.
+pub fn peek(pinned: &Pinned, writes: bool) -> io::Result<File> {
+    let file = File::options().read(true).write(writes).open(&pinned.path)?;
     let found = file.metadata()?;
     if !found.is_file() || found.ino() != pinned.inode {
         return Err(io::Error::other("it is not a regular file, or has been replaced"));
     }
-    lock(&file, writes)?;
-    let size = file.seek(SeekFrom::End(0))?;
-    Ok(Locked { file, size })
+    Ok(file)
 }
 
 /// `flock` does nothing on Redox.

@@ -5,16 +5,17 @@ use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use slab::Slab;
 use vblk_ring::Op;
 
 use crate::{Slice, plain};
 
-/// Each file, with the length that it had at first.
-pub struct FileIo(Vec<(File, u64)>);
+/// Each file, with the length that it is known to have had.
+pub struct FileIo(Slab<(File, u64)>);
 
 impl FileIo {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(Vec::new()))
+        Ok(Self(Slab::new()))
     }
 
     /// Nothing is ever left for [`Self::poll`].
@@ -22,12 +23,20 @@ impl FileIo {
         None
     }
 
-    /// Returns the file's number; they count up from 0.
+    /// Returns the file's number.
     pub fn add(&mut self, handle: OwnedFd) -> io::Result<u32> {
-        let (number, mut file) = (self.0.len().try_into(), File::from(handle));
+        let mut file = File::from(handle);
         let size = file.seek(SeekFrom::End(0))?;
-        self.0.push((file, size));
-        number.map_err(io::Error::other)
+        self.0.insert((file, size)).try_into().map_err(io::Error::other)
+    }
+
+    pub fn close(&mut self, file: u32) {
+        self.0.remove(file as usize);
+    }
+
+    /// From now on the file is whole only if it is this long.
+    pub fn grown(&mut self, file: u32, size: u64) {
+        self.0[file as usize].1 = size;
     }
 
     pub fn submit(
@@ -47,7 +56,7 @@ impl FileIo {
 
     pub fn poll(&mut self, _finished: impl FnMut(u32, io::Result<()>)) {}
 
-    /// Whether the file is still as long as when it was added.
+    /// Whether the file is still as long as it was.
     pub fn is_whole(&self, file: u32) -> bool {
         let (file, size) = &self.0[file as usize];
         (&*file).seek(SeekFrom::End(0)).is_ok_and(|now| now >= *size)

@@ -79,8 +79,8 @@ fn legs<'a>(table: &Table<'a>) -> Result<Vec<(&'a str, Span)>, Fault> {
     const EXAMPLE: &str = "[\"a\", \"b\"]";
     let on = table.required("on", EXAMPLE)?;
     let legs = children(on)?;
-    if !(2..=4).contains(&legs.len()) {
-        let message = format!("a mirror has 2 to 4 legs, not {}", legs.len());
+    if !(1..=4).contains(&legs.len()) {
+        let message = format!("a mirror has 1 to 4 legs, not {}", legs.len());
         return Err(on.fault(message).help(format!("list them, as in on = {EXAMPLE}")));
     }
     for (i, (leg, span)) in legs.iter().enumerate() {

@@ -24,7 +24,7 @@ mod writers;
 
 pub use error::Error;
 pub use graph::{Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Nvme, Remote, Snap};
-pub use load::run_dir_of;
+pub use load::{MAX_NODES, run_dir_of};
 pub use name::check_name;
 pub use pci::parse_pci_address;
 pub use size::{format_size, parse_size};

@@ -10,7 +10,7 @@ use crate::paths::{CONTROL_SOCKET, Home, too_long_for_a_socket};
 use crate::table::{Entry, Table, entries};
 use crate::{claims, kinds, link, source, writers};
 
-const MAX_NODES: usize = 1024;
+pub const MAX_NODES: usize = 1024;
 const SHORTER_RUN_DIR: &str = "set `run_dir` to a short, absolute path above the first table";
 
 impl Config {

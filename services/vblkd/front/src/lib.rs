@@ -27,6 +27,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
+use ipnet::IpNet;
 use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
 
@@ -92,10 +93,12 @@ pub trait Port {
     fn key(&self, id: u32) -> u64;
 }
 
-/// What the front end that has all disks is told.
+/// A front end hears what concerns its disk, or all of it if it has every disk.
 #[derive(Clone, Debug)]
 pub enum News {
     Opened(usize, Disk),
+    /// The disk may have grown, and TCP clients may now come from these addresses.
+    Changed(usize, Disk, Vec<IpNet>),
     /// Nothing more may be acknowledged on this disk.
     Closed(usize),
     Answer(usize, Result<String, String>),
@@ -107,7 +110,7 @@ fn counted(count: usize, what: &str) -> Option<String> {
 }
 
 /// The endpoints that share a VMM's memory.
-#[derive(Clone, Copy, Debug, serde::Deserialize, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
 pub enum ForVmm {
     VhostUser,
     VfioUser,
@@ -170,6 +173,9 @@ pub trait FrontEnd {
     /// Whether a client's requests arrive through the poller, so that a polling worker has to
     /// ask it on every turn.
     fn needs_events(&self) -> bool;
+
+    /// Whether anyone is attached to the disk with this number.
+    fn has_clients(&self, disk: usize) -> bool;
 
     /// Describes the clients that would not come back after the router's death, if there are any.
     fn stranded(&self) -> Option<String>;

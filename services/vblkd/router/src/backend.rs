@@ -29,6 +29,9 @@ pub trait Files {
 
     /// The first part of `range` that is known to be a hole.
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>>;
+
+    /// Lets go of a file that has no request in flight.
+    fn close(&mut self, _file: u32) {}
 }
 
 /// Overwrites succeed on a full file system too, so one success proves nothing.
@@ -70,6 +73,11 @@ impl<F: Files> Router<F> {
         let file = Some(File { number, misaligned, ..File::default() });
         *self.define(node) =
             Node { state: State::Serving, file, lower, pool: Pool::new(), ..Node::default() };
+    }
+
+    /// The number that a node's file has among the [`Files`].
+    pub fn file_of(&self, node: usize) -> Option<u32> {
+        Some(self.nodes.get(node)?.file.as_ref()?.number)
     }
 
     /// Takes the result that [`Files::submit`] left for later.

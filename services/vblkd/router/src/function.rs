@@ -181,6 +181,9 @@ impl<F: Files> Router<F> {
 
     /// Acts on a batch of each process's messages. Returns whether there were any.
     pub fn poll(&mut self) -> bool {
+        if !self.leaving.is_empty() {
+            self.forget_the_drained();
+        }
         let mut worked = false;
         for position in (0..self.attached.len()).rev() {
             let node = self.attached[position];
@@ -305,7 +308,11 @@ impl<F: Files> Router<F> {
     /// Asks every process for a doorbell. Returns false if there is work already.
     pub fn prepare_to_sleep(&mut self) -> bool {
         (0..self.attached.len()).for_each(|position| self.recall_loans(self.attached[position]));
+        if !self.leaving.is_empty() {
+            self.forget_the_drained();
+        }
         self.loans.is_empty()
+            && self.events.is_empty()
             && self.attached.iter().all(|index| {
                 let (channel, owes) = self.nodes[*index].channel();
                 channel.prepare_to_sleep(owes)

@@ -16,6 +16,7 @@ mod lease;
 mod node;
 mod poison;
 mod pool;
+mod removal;
 mod routed;
 mod stall;
 mod watchdog;
@@ -92,6 +93,8 @@ pub enum Event {
     Poison { node: usize, export: u16, what: String },
     /// All I/O that a detached function caused has finished, so a successor may start.
     Fenced { node: usize },
+    /// Nothing refers to this node any more, and its file has been closed.
+    Removed { node: usize },
     /// The host's file system ran out of space under this file, or has space again.
     Full { node: usize, full: bool },
     /// The file may have lost data, and fails every request from now on.
@@ -111,6 +114,8 @@ pub struct Router<F> {
     nodes: Vec<Node>,
     /// The nodes that have a function or a driver attached.
     attached: Vec<usize>,
+    /// Those that have been removed, and still have requests.
+    leaving: Vec<usize>,
     requests: Slab<Request>,
     lists: Lists,
     /// Requests that have ended. Their parents hear of it from `settle`, never from within the
@@ -129,6 +134,7 @@ impl<F: Files> Router<F> {
             lease_capacity: lease::CAPACITY,
             nodes: Vec::new(),
             attached: Vec::new(),
+            leaving: Vec::new(),
             requests: Slab::with_capacity(1024),
             lists: Lists::default(),
             ended: VecDeque::with_capacity(1024),

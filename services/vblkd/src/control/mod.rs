@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::mpsc::{self, Sender, SyncSender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Context as _;
@@ -126,8 +126,10 @@ pub(crate) fn listen(server: Server) -> anyhow::Result<SocketFile> {
 /// Turns calls into questions for the supervisor.
 #[derive(Clone, Debug)]
 pub struct Server {
-    /// The nodes that run, or are about to.
-    pub(crate) config: Arc<Mutex<Arc<Config>>>,
+    /// The one that was loaded last.
+    config: Arc<Mutex<Arc<Config>>>,
+    /// Held by whatever changes the graph, or relies on what that names.
+    changing: Arc<Mutex<()>>,
     events: SyncSender<Event>,
 }
 
@@ -145,11 +147,19 @@ fn parse_line(line: &[u8]) -> Result<Value, Error> {
 
 impl Server {
     pub(crate) fn new(config: Arc<Config>, events: SyncSender<Event>) -> Self {
-        Self { config: Arc::new(Mutex::new(config)), events }
+        Self { config: Arc::new(Mutex::new(config)), changing: Arc::default(), events }
     }
 
-    fn config(&self) -> Arc<Config> {
+    pub(crate) fn config(&self) -> Arc<Config> {
         self.config.lock().expect("nobody panics with it").clone()
+    }
+
+    pub(crate) fn set_config(&self, config: Arc<Config>) {
+        *self.config.lock().expect("nobody panics with it") = config;
+    }
+
+    fn alone(&self) -> MutexGuard<'_, ()> {
+        self.changing.lock().expect("nobody panics with it")
     }
 
     fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
@@ -223,6 +233,22 @@ impl Server {
                 }
                 self.ask(Ask::Restart(name, supervisor::new_executable().map_err(Error::failed)?))
             }
+            ("", "reload") => {
+                let _alone = self.alone();
+                let config = Config::load(&self.config().path).map_err(Error::misuse)?.into();
+                let force = parse::<Option<_>>(params, "force")?.unwrap_or_default();
+                let overwrite = parse::<Option<_>>(params, "overwrite")?.unwrap_or_default();
+                self.ask(Ask::Reload(supervisor::Request { config, force, overwrite }))
+            }
+            ("mirror", "scrub") => {
+                let repair: Option<bool> = parse(params, "repair")?;
+                self.command(
+                    "mirror",
+                    &parse::<String>(params, "mirror")?,
+                    "scrub",
+                    json!({"repair": repair}),
+                )
+            }
             ("snap", method) => self.snap(method, params),
             ("mirror", "force") => {
                 let name: String = parse(params, "mirror")?;
@@ -250,6 +276,22 @@ impl Server {
     ) -> Result<Value, Error> {
         find(&self.config(), name, kind)?;
         self.ask(Ask::Command { name: name.into(), method: method.into(), params })
+    }
+
+    /// The same, while all that is on one of the node's exports is stopped.
+    fn command_alone(
+        &self,
+        kind: &str,
+        name: &str,
+        export: &str,
+        method: &str,
+        params: Value,
+    ) -> Result<Value, Error> {
+        let _alone = self.alone();
+        find(&self.config(), name, kind)?;
+        let [name, export, method] = [name, export, method].map(String::from);
+        self.ask(Ask::Interlude(supervisor::Interlude { name, export, method, params }))
+            .map(|_| Value::Null)
     }
 
     fn ask(&self, ask: Ask) -> Result<Value, Error> {

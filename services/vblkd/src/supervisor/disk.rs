@@ -9,24 +9,39 @@ use anyhow::{Context as _, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::json;
 use uuid::Uuid;
-use vblk_config::{Address, Disk};
+use vblk_config::{Address, Disk, Kind};
 use vblk_front::ForVmm;
 use vblk_function::Geometry;
 use vblk_os::scheme::SUPPORTED;
 use vblk_router::Edge;
 
-use super::{Phase, Supervisor, grant, say};
+use super::{Phase, Supervisor, grant};
 use crate::protocol::{Endpoint, Order};
 use crate::socket_file::SocketFile;
 
 const IN_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
-pub struct Listener {
-    handle: OwnedFd,
+/// A socket that the config asks for.
+struct Wanted {
+    address: Address,
     endpoint: Endpoint,
     /// What a client is given to use it.
-    pub usage: String,
+    usage: String,
+}
+
+pub struct Listener {
+    /// The router's name for it.
+    number: u64,
+    wanted: Wanted,
+    handle: OwnedFd,
     _file: Option<SocketFile>,
+    announced: bool,
+}
+
+impl Wanted {
+    fn is(&self, other: &Self) -> bool {
+        (&self.address, &self.endpoint) == (&other.address, &other.endpoint)
+    }
 }
 
 /// One word for a shell.
@@ -34,8 +49,8 @@ pub fn quoted(word: &str) -> String {
     shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into)
 }
 
-fn listen(address: &Address, endpoint: Endpoint, usage: String) -> anyhow::Result<Listener> {
-    let (handle, file) = match address {
+fn listen(wanted: Wanted, number: u64) -> anyhow::Result<Listener> {
+    let (handle, file) = match &wanted.address {
         Address::Tcp(address) => (
             TcpListener::bind(address)
                 .with_context(|| format!("cannot listen on {address}"))?
@@ -47,19 +62,16 @@ fn listen(address: &Address, endpoint: Endpoint, usage: String) -> anyhow::Resul
             (listener.into(), Some(file))
         }
     };
-    Ok(Listener { handle, endpoint, usage, _file: file })
+    Ok(Listener { number, wanted, handle, _file: file, announced: false })
 }
 
-fn listeners(name: &str, disk: &Disk, uuid: u128) -> anyhow::Result<Vec<Listener>> {
+fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {
     let mut all = Vec::new();
+    let mut add = |address, endpoint, usage| all.push(Wanted { address, endpoint, usage });
     if let Some(path) = &disk.vdisk
         && !SUPPORTED
     {
-        all.push(listen(
-            &Address::Unix(path.clone()),
-            Endpoint::Vdisk,
-            path.display().to_string(),
-        )?);
+        add(Address::Unix(path.clone()), Endpoint::Vdisk, path.display().to_string());
     }
     // With schemes, those for a VMM are not needed, and the same config still works.
     if let Some(path) = &disk.vhost_user
@@ -70,7 +82,7 @@ fn listeners(name: &str, disk: &Disk, uuid: u128) -> anyhow::Result<Vec<Listener
         // The quoting crate would put every `=` and `,` in quotes.
         let chardev = if quoted(&socket) == socket { chardev } else { quoted(&chardev) };
         let usage = format!("-chardev {chardev} -device vhost-user-blk-pci,chardev=vblk-{name}");
-        all.push(listen(&Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VhostUser), usage)?);
+        add(Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VhostUser), usage);
     }
     if let Some(path) = &disk.vfio_user
         && !SUPPORTED
@@ -80,7 +92,7 @@ fn listeners(name: &str, disk: &Disk, uuid: u128) -> anyhow::Result<Vec<Listener
             "-device {}",
             quoted(&json!({"driver": "vfio-user-pci", "socket": socket}).to_string())
         );
-        all.push(listen(&Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VfioUser), usage)?);
+        add(Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VfioUser), usage);
     }
     if let Some(address) = disk.nvme_tcp {
         let host =
@@ -90,26 +102,22 @@ fn listeners(name: &str, disk: &Disk, uuid: u128) -> anyhow::Result<Vec<Listener
             address.port(),
             vblk_front::nqn(uuid)
         );
-        all.push(listen(
-            &Address::Tcp(address),
-            Endpoint::NvmeTcp { allow: disk.allow.clone() },
-            usage,
-        )?);
+        add(Address::Tcp(address), Endpoint::NvmeTcp, usage);
     }
     if let Some(address) = &disk.nbd {
-        let (allow, usage) = match address {
-            Address::Tcp(address) => (Some(disk.allow.clone()), format!("nbd://{address}/{name}")),
+        let (is_tcp, usage) = match address {
+            Address::Tcp(address) => (true, format!("nbd://{address}/{name}")),
             Address::Unix(path) => (
-                None,
+                false,
                 format!(
                     "nbd+unix:///{name}?socket={}",
                     percent_encode(path.as_os_str().as_bytes(), IN_URI)
                 ),
             ),
         };
-        all.push(listen(address, Endpoint::Nbd { allow }, usage)?);
+        add(address.clone(), Endpoint::Nbd { is_tcp }, usage);
     }
-    Ok(all)
+    all
 }
 
 impl Supervisor {
@@ -140,15 +148,62 @@ impl Supervisor {
             .as_u128()
     }
 
+    /// Tries the addresses that are not ours yet.
+    pub(super) fn check_endpoints(&self, name: &str, disk: &Disk) -> anyhow::Result<()> {
+        let ours =
+            || self.nodes.iter().flat_map(|node| &node.listeners).map(|it| &it.wanted.address);
+        let may_be_ours = |new: &Address| {
+            ours().any(|old| match (old, new) {
+                (Address::Tcp(old), Address::Tcp(new)) => old.port() == new.port(),
+                _ => old == new,
+            })
+        };
+        endpoints(name, disk, 0)
+            .into_iter()
+            .filter(|it| !may_be_ours(&it.address))
+            .try_for_each(|it| listen(it, 0).map(drop))
+    }
+
+    pub(super) fn unwanted_endpoints(&self, node: usize, disk: &Disk) -> Vec<u64> {
+        let wanted = endpoints("", disk, 0);
+        let unwanted = self.nodes[node]
+            .listeners
+            .iter()
+            .filter(|old| !wanted.iter().any(|new| new.is(&old.wanted)));
+        unwanted.map(|it| it.number).collect()
+    }
+
+    pub(super) fn close_unwanted_endpoints(&mut self, node: usize) {
+        let Kind::Disk(disk) = self.config.nodes[node].kind.clone() else { return };
+        let (unwanted, state) = (self.unwanted_endpoints(node, &disk), &mut self.nodes[node]);
+        state.listeners.retain(|it| !unwanted.contains(&it.number));
+        if !unwanted.is_empty()
+            && state.phase == Phase::Up
+            && let Err(error) = self.serve_disk(node, &disk)
+        {
+            log::warn!("{}: {error:#}", self.title(node));
+        }
+    }
+
+    /// Opens a disk, or brings one that is open up to date.
     pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
+        self.shape(node, config)?;
+        let name = self.config.nodes[node].name.clone();
+        for wanted in endpoints(&name, config, config.uuid.unwrap_or_else(|| self.uuid_of(&name))) {
+            if !self.nodes[node].listeners.iter().any(|old| old.wanted.is(&wanted)) {
+                self.serials += 1;
+                self.nodes[node].listeners.push(listen(wanted, self.serials)?);
+            }
+        }
+        self.serve_disk(node, config)
+    }
+
+    fn serve_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
         let (Geometry { size, block_size, granularity, read_only, unmaps, .. }, edge) =
             self.shape(node, config)?;
         let name = self.config.nodes[node].name.clone();
         let uuid = config.uuid.unwrap_or_else(|| self.uuid_of(&name));
-        let mut sockets = std::mem::take(&mut self.nodes[node].listeners);
-        if sockets.is_empty() {
-            sockets = listeners(&name, config, uuid)?;
-        }
+        let sockets = std::mem::take(&mut self.nodes[node].listeners);
         let (serial, queues, zero_copy) = (config.serial.clone(), config.queues, config.zero_copy);
         let disk = vblk_front::Disk {
             name,
@@ -162,9 +217,15 @@ impl Supervisor {
             zero_copy,
             unmaps,
         };
-        let (endpoints, handles): (_, Vec<_>) =
-            sockets.iter().map(|it| (it.endpoint.clone(), it.handle.as_fd())).unzip();
-        self.tell_router(node, &Order::OpenDisk { node, edge, disk, endpoints }, &handles);
+        let (endpoints, handles): (_, Vec<_>) = sockets
+            .iter()
+            .map(|it| ((it.number, it.wanted.endpoint.clone()), it.handle.as_fd()))
+            .unzip();
+        self.tell_router(
+            node,
+            &Order::OpenDisk { node, edge, disk, endpoints, allow: config.allow.clone() },
+            &handles,
+        );
         let state = &mut self.nodes[node];
         (state.phase, state.size, state.listeners) = (Phase::Starting, Some(size), sockets);
         Ok(())
@@ -178,21 +239,25 @@ impl Supervisor {
         if state.phase == Phase::Starting {
             state.phase = Phase::Up;
         }
-        if state.exports.replace(Vec::new()).is_none() {
-            if !paths.is_empty() {
-                say(&format!("{title}: {}", paths.join(" and ")));
-            }
-            for Listener { endpoint, usage, .. } in &state.listeners {
+        let mut lines = Vec::new();
+        if state.exports.replace(Vec::new()).is_none() && !paths.is_empty() {
+            lines.push(format!("{title}: {}", paths.join(" and ")));
+        }
+        for Listener { wanted: Wanted { endpoint, usage, .. }, announced, .. } in
+            &mut state.listeners
+        {
+            if !std::mem::replace(announced, true) {
                 let kind = match endpoint {
                     Endpoint::ForVmm(ForVmm::VhostUser) => "QEMU, with shared guest RAM",
                     Endpoint::ForVmm(ForVmm::VfioUser) => "QEMU as NVMe, with shared guest RAM",
-                    Endpoint::NvmeTcp { .. } => "NVMe/TCP",
+                    Endpoint::NvmeTcp => "NVMe/TCP",
                     Endpoint::Vdisk => "a vdisk client",
                     Endpoint::Nbd { .. } => "NBD",
                 };
-                say(&format!("{title} for {kind}: {usage}"));
+                lines.push(format!("{title} for {kind}: {usage}"));
             }
         }
+        lines.into_iter().for_each(|line| self.say(line));
     }
 
     pub(super) fn close_disk(&mut self, node: usize, config: &Disk) -> Phase {

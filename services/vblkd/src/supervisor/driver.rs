@@ -69,11 +69,8 @@ impl Supervisor {
 
     /// Has the node tried again soon, unless it has been waiting for too long.
     fn wait_for_holder(&mut self, node: usize, now: Instant, what: &str) -> anyhow::Result<()> {
-        let since = self.nodes[node]
-            .function
-            .deaths
-            .last
-            .map_or(self.router_due, |it| it.max(self.router_due));
+        let since = self.router_due.max(self.locks_released);
+        let since = self.nodes[node].function.deaths.last.map_or(since, |it| it.max(since));
         ensure!(now < since + LOCK_WAIT, "{what} is in use by another program or node");
         self.nodes[node].not_before = Some(now + LOCK_RETRY);
         Ok(())
@@ -85,11 +82,7 @@ impl Supervisor {
         Remote { path }: &Remote,
         now: Instant,
     ) -> anyhow::Result<()> {
-        let writes = self
-            .config
-            .nodes
-            .iter()
-            .any(|it| it.writes && it.on.iter().any(|edge| edge.node == node));
+        let writes = self.is_written(vblk_config::Edge { node, export: 0 });
         let (disk, size, block_size) = match scheme::open_disk(path, writes) {
             // A predecessor's last call holds it, which is what fences that call.
             Err(error) if error.kind() == ErrorKind::WouldBlock => {

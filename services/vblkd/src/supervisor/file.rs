@@ -1,6 +1,6 @@
 //! Opens a file node for the router, making it first if the config says how large.
 
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use vblk_function::Geometry;
 use vblk_function::control::Making;
 use vblk_os::file::{self, Locked};
 
-use super::{Supervisor, say};
+use super::Supervisor;
 use crate::protocol::Order;
 
 /// A dead router's I/O holds its lock for a moment. Whoever holds it for longer is someone else.
@@ -39,21 +39,18 @@ impl Supervisor {
         if let Some(size) =
             config.size.filter(|_| writes && making != Making::Never && !config.path.exists())
         {
-            let folder = config.path.parent().unwrap_or(Path::new("/"));
-            ensure!(
-                folder.is_dir(),
-                "{path} cannot be made: the folder {} does not exist",
-                folder.display()
-            );
+            check(config)?;
             file::create(&config.path, |file| file.set_len(size))
                 .with_context(|| format!("{path} cannot be made"))?;
-            say(&format!("made {path}, {}, sparse", format_size(size)));
+            self.say(format!("made {path}, {}, sparse", format_size(size)));
             fresh = true;
         }
         // After a router's death, it is the same file that is opened again, not the same name.
         let pinned = &mut self.nodes[node].file;
-        let (again, waits) =
-            (pinned.is_some() && making == Making::Never, now < self.router_due + LOCK_WAIT);
+        let (again, waits) = (
+            pinned.is_some() && making == Making::Never,
+            now < self.router_due.max(self.locks_released) + LOCK_WAIT,
+        );
         let found = pinned.take().map_or_else(|| file::pin(&config.path), Ok);
         let opened =
             found.and_then(|found| file::open(pinned.insert(found), writes, again && waits));
@@ -85,8 +82,9 @@ impl Supervisor {
             config.size.filter(|wanted| *wanted != size && making != Making::Never)
         {
             log::warn!(
-                "{}: {path} keeps its {size} bytes, though the config says {wanted}",
-                self.title(node)
+                "{}: {path} keeps its {size} bytes, though the config says {wanted}{}",
+                self.title(node),
+                if wanted > size { "; `vblk reload` grows it" } else { "" }
             );
         }
         if !config.declared_raw {
@@ -114,6 +112,49 @@ impl Supervisor {
         self.tell_router(node, &Order::AddFile { node, alignment }, &[file.as_fd()]);
         Ok(())
     }
+
+    /// Follows the config's `size` upwards, or a file or device that someone else has grown.
+    pub(super) fn grow_file(&mut self, node: usize, config: &File) -> anyhow::Result<bool> {
+        let (state, path) = (&self.nodes[node], config.path.display());
+        let (Some(pinned), Some([Ok(old)])) = (&state.file, state.exports.as_deref()) else {
+            return Ok(false);
+        };
+        let look = || {
+            let mut found = file::peek(pinned, false)?;
+            let mut size = found.seek(SeekFrom::End(0))?;
+            // One that has been cut short must not be made to look whole.
+            let may_grow = size >= old.size && !old.read_only && found.metadata()?.is_file();
+            if let Some(wanted) = config.size.filter(|wanted| may_grow && *wanted > size) {
+                file::peek(pinned, true)?.set_len(wanted)?;
+                size = wanted;
+            }
+            io::Result::Ok(size - size % u64::from(old.block_size))
+        };
+        let size = look().with_context(|| format!("{path} cannot be grown"))?;
+        let (geometry, has_grown) = (Geometry { size, ..*old }, size > old.size);
+        if has_grown {
+            self.opened(node, vec![Ok(geometry)], size)?;
+            self.tell_router(node, &Order::Grown { node, size }, &[]);
+        } else if let Some(wanted) = config.size.filter(|wanted| *wanted != size) {
+            self.say(format!("{path} keeps its {size} bytes, though the config says {wanted}"));
+        }
+        Ok(has_grown)
+    }
+}
+
+/// Whether the file is there, or could be made.
+pub fn check(config: &File) -> anyhow::Result<()> {
+    let (path, folder) = (config.path.display(), config.path.parent().unwrap_or(Path::new("/")));
+    ensure!(
+        config.size.is_some() || config.path.exists(),
+        "{path} does not exist (a new file needs a `size`)"
+    );
+    ensure!(
+        folder.is_dir(),
+        "{path} cannot be made: the folder {} does not exist",
+        folder.display()
+    );
+    Ok(())
 }
 
 /// A guest can write any first bytes to a raw disk, so they alone prove nothing.

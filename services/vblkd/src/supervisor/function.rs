@@ -63,9 +63,11 @@ impl State {
     }
 }
 
-fn settings(kind: &Kind, force: Option<&str>) -> Value {
+fn settings(kind: &Kind, force: Option<&str>, legs: Value) -> Value {
     match kind {
-        Kind::Mirror(mirror) => json!({"resync_rate": mirror.resync_rate, "force": force}),
+        Kind::Mirror(mirror) => {
+            json!({"resync_rate": mirror.resync_rate, "force": force, "legs": legs})
+        }
         Kind::Snap(snap) => {
             json!({"volumes": snap.volumes, "cluster_size": snap.cluster_size, "fail_when_full": snap.fail_when_full})
         }
@@ -140,7 +142,11 @@ impl Supervisor {
         });
         let start = Start {
             name: this.name.clone(),
-            settings: settings(&this.kind, self.nodes[node].function.force.as_deref()),
+            settings: settings(
+                &this.kind,
+                self.nodes[node].function.force.as_deref(),
+                self.changed_legs(node),
+            ),
             children: children.collect(),
             exports: this.exports.clone(),
             making: self.making(node),
@@ -268,7 +274,7 @@ impl Supervisor {
         let barred = self.nodes[node].function.deaths.barred().collect();
         self.tell_router(node, &Order::Serve { node, boundary: offer.boundary, barred }, &[]);
         for made in offer.made {
-            say(&format!("{} made {}", self.title(node), printable(&made)));
+            self.say(format!("{} made {}", self.title(node), printable(&made)));
         }
         let state = &mut self.nodes[node].function;
         (state.deaths.serving_since, state.force) = (Some(Instant::now()), None);

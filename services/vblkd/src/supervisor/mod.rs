@@ -11,11 +11,15 @@ mod disk;
 mod driver;
 mod file;
 mod function;
+mod plan;
+mod refresh;
+mod reload;
 mod router;
 mod served;
 mod status;
 mod upgrade;
 mod watchdog;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -33,6 +37,8 @@ use vblk_function::{Geometry, Health};
 use vblk_os::{Words, process, scheme, shm};
 use vblk_router::Edge;
 
+pub use reload::Changes;
+pub(crate) use reload::{Interlude, Request};
 pub use status::{NodeStatus, ProcessStatus, Status};
 pub(crate) use upgrade::new_executable;
 pub use upgrade::probe;
@@ -44,6 +50,9 @@ use deaths::Deaths;
 
 /// How long one node may take to stop before the stack is ended without it.
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Enough for three configs: the old one, the new one, and the old one again.
+const SLOTS: usize = 3 * vblk_config::MAX_NODES;
 
 /// `timeout` and service managers send one signal twice; an impatient user takes longer.
 const SECOND_SIGNAL: Duration = Duration::from_secs(1);
@@ -93,6 +102,8 @@ pub(crate) enum Ask {
     },
     /// A node, or the router.
     Restart(String, process::Executable),
+    Reload(Request),
+    Interlude(Interlude),
     /// The sender is dropped once the client has been told.
     Down(Receiver<()>),
 }
@@ -138,10 +149,30 @@ struct Node {
     driver: driver::State,
     served: served::State,
     listeners: Vec<disk::Listener>,
+    given: Option<refresh::Given>,
+    /// What it sat on when it last opened. A mirror needs a leg until it has opened without it.
+    children: Vec<(String, vblk_config::Edge)>,
+    /// For one that has left: how many workers have not said that it is gone.
+    remembered_by: Option<usize>,
+}
+
+impl Node {
+    fn is_active(&self) -> bool {
+        !matches!(self.phase, Phase::Stopped | Phase::Failed(_))
+    }
+
+    fn try_again(&mut self) {
+        (self.phase, self.not_before) = (Phase::Waiting, None);
+        self.function.deaths.pardon();
+    }
 }
 
 struct Supervisor {
+    /// By *slot*, as are `nodes`. After a reload that is no longer a node's position in the config.
     config: Arc<Config>,
+    /// The slots of the config's nodes, children first, and of those that it has lost.
+    order: Vec<usize>,
+    leaving: Vec<usize>,
     server: control::Server,
     job: Job,
     nodes: Vec<Node>,
@@ -156,6 +187,9 @@ struct Supervisor {
     serials: u64,
     commands: BTreeMap<u64, (usize, Answer)>,
     restart: Option<upgrade::Restart>,
+    reload: Option<reload::Reload>,
+    /// When a node last left, whose locks may linger.
+    locks_released: Instant,
     clock: watchdog::Clock,
     /// Every node has been started once, or has failed.
     settled: bool,
@@ -246,10 +280,12 @@ fn lock_run_dir(config: &Config) -> anyhow::Result<File> {
 /// `node`, and every node that sits on it, however indirectly.
 pub fn above(config: &Config, node: usize) -> Vec<usize> {
     let mut found = vec![node];
-    for (index, candidate) in config.nodes.iter().enumerate() {
-        if candidate.on.iter().any(|edge| found.contains(&edge.node)) {
-            found.push(index);
-        }
+    let is_next = |found: &[usize], index: &usize| {
+        !found.contains(index)
+            && config.nodes[*index].on.iter().any(|edge| found.contains(&edge.node))
+    };
+    while let Some(next) = (0..config.nodes.len()).find(|index| is_next(&found, index)) {
+        found.push(next);
     }
     found
 }
@@ -271,18 +307,19 @@ impl Supervisor {
                 needed.extend(config.nodes[index].on.iter().map(|edge| edge.node));
             }
         }
-        for (node, workers) in nodes.iter_mut().zip(router::assign_workers(&config)) {
+        for (node, workers) in nodes.iter_mut().zip(workers::assign(&config, |_| None)) {
             node.workers = workers;
         }
         if let Job::Force { mirror, leg } = &job {
             nodes[*mirror].function.force = Some(leg.clone());
         }
-        let counters = shm::create("vblk-counters", nodes.len() * size_of::<u64>())?;
+        let counters = shm::create("vblk-counters", SLOTS * size_of::<u64>())?;
         let words = shm::map(&counters)?.into_words();
         Ok(Self {
             server: control::Server::new(config.clone(), events.clone()),
             config,
             job,
+            order: (0..nodes.len()).collect(),
             nodes,
             events,
             router: None,
@@ -294,6 +331,9 @@ impl Supervisor {
             serials: 0,
             commands: BTreeMap::new(),
             restart: None,
+            reload: None,
+            locks_released: Instant::now(),
+            leaving: Vec::new(),
             clock: Default::default(),
             settled: false,
             stopping: None,
@@ -307,7 +347,7 @@ impl Supervisor {
         loop {
             let now = Instant::now();
             self.reconcile(now);
-            let active = |node: &Node| !matches!(node.phase, Phase::Stopped | Phase::Failed(_));
+            let active = Node::is_active;
             match self.stopping {
                 Some(_) if !self.nodes.iter().any(active) => return,
                 Some(deadline) if now >= deadline => {
@@ -318,8 +358,8 @@ impl Supervisor {
                 }
                 _ => {}
             }
+            let survey = self.open_survey().map(|survey| survey.until);
             let timers = self.nodes.iter().filter_map(|node| node.not_before).chain(self.stopping);
-            let survey = self.restart.as_ref().and_then(|it| Some(it.survey.as_ref()?.until));
             let timers = timers.chain(self.clock.due).chain(survey);
             let event = match timers.chain([self.router_due]).filter(|due| *due > now).min() {
                 Some(due) => inbox.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
@@ -362,7 +402,11 @@ impl Supervisor {
         if waiting && self.router.is_none() && now >= self.router_due {
             self.start_router();
         }
+        self.pursue_reload(now);
         self.start_nodes(now);
+        while self.pursue_reload(now) {
+            self.start_nodes(now);
+        }
         if !self.settled
             && self.nodes.iter().all(|node| !matches!(node.phase, Phase::Waiting | Phase::Starting))
         {
@@ -378,8 +422,8 @@ impl Supervisor {
 
     fn start_nodes(&mut self, now: Instant) {
         let config = self.config.clone();
-        for (index, node) in config.nodes.iter().enumerate() {
-            let state = &self.nodes[index];
+        for index in [&self.order[..], &self.leaving].concat() {
+            let (node, state) = (&config.nodes[index], &self.nodes[index]);
             let decided = |edge: &vblk_config::Edge| {
                 matches!(self.nodes[edge.node].phase, Phase::Up | Phase::Failed(_))
             };
@@ -388,9 +432,11 @@ impl Supervisor {
                 || self.router.is_none()
                 || !due
                 || !node.on.iter().all(decided)
+                || self.is_held_back(index)
             {
                 continue;
             }
+            self.nodes[index].given = Some(self.wanted(index));
             let result = match &node.kind {
                 Kind::File(file) => self.start_file(index, file, now),
                 Kind::Disk(disk) => self.start_disk(index, disk),
@@ -409,37 +455,42 @@ impl Supervisor {
         self.settled = true;
     }
 
-    /// A node keeps running, and is even restarted, until nothing above it can need it.
     fn stop_nodes(&mut self) {
-        let config = self.config.clone();
-        let mut needed = vec![false; self.nodes.len()];
-        for (index, node) in config.nodes.iter().enumerate().rev() {
-            if !needed[index] {
-                let next = match (&self.nodes[index].phase, &node.kind) {
-                    // It has had clients, so it must come back to be flushed.
-                    (Phase::Waiting, Kind::Disk(_)) if self.nodes[index].exports.is_some() => {
-                        Phase::Waiting
-                    }
-                    (Phase::Starting | Phase::Up, Kind::Disk(disk)) => self.close_disk(index, disk),
-                    (
-                        Phase::Up,
-                        Kind::Nvme(_)
-                        | Kind::Remote(_)
-                        | Kind::Mirror(_)
-                        | Kind::Snap(_)
-                        | Kind::Crypt(_),
-                    ) => self.stop_function(index),
-                    (Phase::Waiting | Phase::Starting | Phase::Up, _) => Phase::Stopped,
-                    (phase, _) => phase.clone(),
-                };
-                if std::mem::replace(&mut self.nodes[index].phase, next.clone()) != next {
-                    self.stopping = Some(Instant::now() + STOP_TIMEOUT);
-                }
-            }
-            if !matches!(self.nodes[index].phase, Phase::Stopped | Phase::Failed(_)) {
-                node.on.iter().for_each(|edge| needed[edge.node] = true);
-            }
+        if self.stop_unneeded(&(0..self.nodes.len()).collect::<Vec<_>>()) {
+            self.stopping = Some(Instant::now() + STOP_TIMEOUT);
         }
+    }
+
+    /// Returns whether any of these has come a step closer to stopping. A node keeps running, and
+    /// is even restarted, until nothing above it can need it.
+    fn stop_unneeded(&mut self, which: &[usize]) -> bool {
+        let (config, mut needed) = (self.config.clone(), vec![false; self.nodes.len()]);
+        for (node, state) in config.nodes.iter().zip(&self.nodes).filter(|(_, it)| it.is_active()) {
+            node.on
+                .iter()
+                .chain(state.children.iter().map(|it| &it.1))
+                .for_each(|edge| needed[edge.node] = true);
+        }
+        let mut moved = false;
+        for &index in which.iter().filter(|index| !needed[**index]) {
+            let next = match (&self.nodes[index].phase, &config.nodes[index].kind) {
+                // It has had clients, so it must come back to be flushed.
+                (Phase::Waiting, Kind::Disk(_)) if self.nodes[index].exports.is_some() => {
+                    Phase::Waiting
+                }
+                (Phase::Starting | Phase::Up, Kind::Disk(disk)) => self.close_disk(index, disk),
+                (Phase::Up, Kind::File(_)) | (Phase::Waiting | Phase::Starting, _) => {
+                    Phase::Stopped
+                }
+                (Phase::Up, _) => self.stop_function(index),
+                (phase, _) => phase.clone(),
+            };
+            moved |= std::mem::replace(&mut self.nodes[index].phase, next.clone()) != next;
+        }
+        if moved {
+            self.stop_unneeded(which);
+        }
+        moved
     }
 
     fn on_settled(&mut self) {
@@ -467,20 +518,26 @@ impl Supervisor {
             Ask::Status => drop(
                 answer.send(serde_json::to_value(self.status()).map_err(|error| error.to_string())),
             ),
-            Ask::Command { name, method, params } => match self.config.find(&name) {
+            Ask::Command { name, method, params } => match self.find(&name) {
                 Some(node) => self.command(node, &method, params, answer),
                 None => drop(answer.send(Err(format!("{name} has been removed")))),
             },
-            Ask::Force { name, leg } => match self.config.find(&name) {
+            Ask::Force { name, leg } => match self.find(&name) {
                 Some(node) => self.force(node, leg, answer),
                 None => drop(answer.send(Err(format!("{name} has been removed")))),
             },
-            Ask::Restart(name, executable) => match self.config.find(&name) {
+            Ask::Restart(name, executable) => match self.find(&name) {
                 None if name != "router" => {
                     drop(answer.send(Err(format!("{name} has been removed"))))
                 }
                 node => self.restart(node, executable, answer),
             },
+            Ask::Reload(request) => self.reload(request, None, answer),
+            Ask::Interlude(interlude) => {
+                let request =
+                    Request { config: self.server.config(), force: false, overwrite: Vec::new() };
+                self.reload(request, Some(interlude), answer);
+            }
             Ask::Down(told) => {
                 self.waiting_for_stop.push((answer, told));
                 self.stop();
@@ -488,7 +545,25 @@ impl Supervisor {
         }
     }
 
+    fn find(&self, name: &str) -> Option<usize> {
+        self.order.iter().copied().find(|node| self.config.nodes[*node].name == name)
+    }
+
+    /// Prints a result, and passes it on to whoever asked for a reload.
+    fn say(&mut self, line: String) {
+        say(&line);
+        self.reload.iter_mut().for_each(|reload| reload.changes.notes.push(line.clone()));
+    }
+
     fn fail(&mut self, node: usize, reason: String) {
+        // One that was serving goes on as it was, and its clients see a pause.
+        let is_starting = matches!(self.nodes[node].phase, Phase::Waiting | Phase::Starting);
+        if is_starting && self.gives_up_reload(node, &reason) && self.nodes[node].exports.is_some()
+        {
+            self.end_function(node, false);
+            self.nodes[node].phase = Phase::Waiting;
+            return;
+        }
         log::error!("{}: {reason}", self.title(node));
         self.nodes[node].phase = Phase::Failed(reason);
         self.nodes[node].listeners.clear();
@@ -501,7 +576,13 @@ impl Supervisor {
     /// A step of stopping has ended.
     fn stopped(&mut self, node: usize, result: Result<(), String>) {
         self.nodes[node].phase = Phase::Stopped;
-        self.errors.extend(result.err().map(|error| format!("{}: {error}", self.title(node))));
+        let Err(error) = result.map_err(|error| format!("{}: {error}", self.title(node))) else {
+            return;
+        };
+        match self.stopping {
+            Some(_) => self.errors.push(error),
+            None => self.say(error),
+        }
     }
 
     /// `crypt "secret"`.
@@ -524,12 +605,12 @@ impl Supervisor {
         let geometry = match &self.nodes[edge.node] {
             Node { phase: Phase::Failed(reason), .. } => Err(reason.clone()),
             Node { exports, .. } => {
-                exports.as_ref().ok_or("it has not started")?[edge.export].clone()
+                exports.iter().flatten().nth(edge.export).ok_or("it has not started")?.clone()
             }
         }?;
         Ok(Geometry {
             read_only: geometry.read_only || !self.config.nodes[parent].writes,
-            fresh: geometry.fresh && self.nodes[parent].exports.is_none(),
+            fresh: geometry.fresh && self.nodes[parent].children.iter().all(|it| it.1 != edge),
             ..geometry
         })
     }
@@ -545,22 +626,27 @@ impl Supervisor {
         })
     }
 
-    /// Notes what a node serves. After a restart that must be what it served before.
+    /// Notes what a node serves. After a restart that must include all that it served before.
     fn opened(
         &mut self,
         node: usize,
-        exports: Vec<Result<Geometry, String>>,
+        mut exports: Vec<Result<Geometry, String>>,
         size: u64,
     ) -> anyhow::Result<()> {
-        for (old, new) in self.nodes[node].exports.iter().flatten().zip(&exports) {
+        for (old, new) in self.nodes[node].exports.iter().flatten().zip(&mut exports) {
             let fits = |old: &Geometry| {
                 new.as_ref()
                     .is_ok_and(|new| new.size >= old.size && new.block_size <= old.block_size)
             };
             ensure!(old.as_ref().map_or(true, fits), "what it serves has shrunk or changed shape");
+            if let (Ok(old), Ok(new)) = (old, new) {
+                (new.fresh, new.block_size) = (old.fresh, old.block_size);
+            }
         }
+        let children =
+            self.config.nodes[node].on.iter().map(|it| (self.config.edge_name(*it), *it));
         let state = &mut self.nodes[node];
-        state.exports.get_or_insert(exports);
+        (state.exports, state.children) = (Some(exports), children.collect());
         (state.phase, state.size) = (Phase::Up, Some(size));
         Ok(())
     }

@@ -1,55 +1,23 @@
 //! Starts the router, hears from its workers, and starts everything over when it dies.
 
-use std::collections::BTreeSet;
-use std::num::NonZero;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use vblk_config::{Config, Kind};
+
 use vblk_function::Health;
-use vblk_os::{Link, scheme, shm};
+use vblk_os::{Link, shm};
 use vblk_router::Event as RouterEvent;
 
 use super::child::{self, Child, Death};
-use super::{Ask, Event, Job, Phase, Supervisor};
+use super::{Ask, Event, Job, Phase, Supervisor, workers};
 use crate::protocol::{Boot, Notice, Order};
-
-const MAX_WORKERS: usize = 16;
 
 pub struct Process {
     pub child: Child,
     serial: u64,
     workers: Vec<Arc<Link>>,
-}
-
-/// The workers of each node. Nodes that are connected share one, and stacks take turns. A driver
-/// connects nothing: it has a ring to the worker of each stack that is on it.
-pub fn assign_workers(config: &Config) -> Vec<Vec<usize>> {
-    let is_driver = |node: usize| matches!(config.nodes[node].kind, Kind::Nvme(_));
-    // One thread serves a scheme, and so every disk in it.
-    let most = if scheme::SUPPORTED { 1 } else { MAX_WORKERS };
-    let mut stack: Vec<_> = (0..config.nodes.len()).collect();
-    for (index, node) in config.nodes.iter().enumerate() {
-        for edge in node.on.iter().filter(|edge| !is_driver(edge.node)) {
-            let (joined, into) = (stack[edge.node], stack[index]);
-            stack.iter_mut().filter(|stack| **stack == joined).for_each(|stack| *stack = into);
-        }
-    }
-    let count = std::thread::available_parallelism().map_or(1, NonZero::get).min(most);
-    let rank =
-        |root| (0..root).filter(|other| stack[*other] == *other && !is_driver(*other)).count();
-    let mut workers = vec![BTreeSet::new(); stack.len()];
-    for (index, node) in config.nodes.iter().enumerate().rev() {
-        if workers[index].is_empty() {
-            workers[index].insert(if is_driver(index) { 0 } else { rank(stack[index]) % count });
-        }
-        for edge in &node.on {
-            workers[edge.node].insert(rank(stack[index]) % count);
-        }
-    }
-    workers.into_iter().map(Vec::from_iter).collect()
 }
 
 impl Supervisor {
@@ -68,7 +36,7 @@ impl Supervisor {
         let child =
             Child::spawn(self.router_program.executable(), "router", "router", "router".into())?;
         let (mut workers, mut theirs) = (vec![child.link.clone()], Vec::new());
-        for _ in 0..self.nodes.iter().flat_map(|node| &node.workers).copied().max().unwrap_or(0) {
+        for _ in 1..*workers::COUNT {
             let (link, end) = Link::pair()?;
             workers.push(Arc::new(link));
             theirs.push(end);
@@ -122,7 +90,7 @@ impl Supervisor {
         match notice {
             None => self.router_died(),
             Some(Notice::NeedsTick { worker }) => drop(self.clock.asking.insert(worker)),
-            Some(Notice::Stranded(clients)) => self.hear_clients(clients),
+            Some(Notice::Held(clients)) => self.hear_clients(clients),
             Some(Notice::Router(RouterEvent::Hung { node })) => self.function_hung(node),
             Some(Notice::Router(RouterEvent::Poison { node, export, what })) => {
                 self.note_poison(node, export, &what)
@@ -143,6 +111,9 @@ impl Supervisor {
             Some(Notice::Closed { node, result }) => self.stopped(node, result),
             Some(Notice::Router(RouterEvent::Fenced { node })) => {
                 self.nodes[node].function.fenced()
+            }
+            Some(Notice::Router(RouterEvent::Removed { node })) => {
+                self.nodes[node].remembered_by.iter_mut().for_each(|count| *count -= 1)
             }
             Some(Notice::Router(RouterEvent::Misbehaved { node, reason })) => {
                 self.function_died(node, Some(&reason))
@@ -188,6 +159,7 @@ impl Supervisor {
             self.end_function(node, false);
             let state = &mut self.nodes[node];
             state.function.fenced();
+            state.remembered_by = state.remembered_by.map(|_| 0);
             state.function.deaths.total += u64::from(had_process);
             if !matches!(state.phase, Phase::Stopped | Phase::Failed(_)) {
                 state.phase = Phase::Waiting;
@@ -201,8 +173,8 @@ impl Supervisor {
         if crashed {
             self.fall_back(None, &how);
         }
-        if let Some(survey) = self.restart.as_mut().and_then(|it| it.survey.as_mut()) {
-            survey.unanswered = 0;
+        if let Some(survey) = self.open_survey() {
+            (survey.unanswered, survey.was_cut_short) = (0, true);
         }
         match self.router_deaths.note(Instant::now(), Duration::ZERO) {
             None => {

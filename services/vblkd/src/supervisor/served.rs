@@ -34,10 +34,7 @@ pub struct State {
 
 impl Supervisor {
     pub(super) fn connect_to_server(&mut self, node: usize, scheme: PathBuf) -> anyhow::Result<()> {
-        let is_written = |export| {
-            let edge = vblk_config::Edge { node, export };
-            self.config.nodes.iter().any(|parent| parent.writes && parent.on.contains(&edge))
-        };
+        let is_written = |export| self.is_written(vblk_config::Edge { node, export });
         let exports = self.config.nodes[node].exports.iter().enumerate();
         let exports: String = exports
             .map(|(index, name)| format!("{}{name} ", if is_written(index) { 'w' } else { 'r' }))

@@ -38,10 +38,10 @@ pub struct NodeStatus {
 
 impl Supervisor {
     pub(super) fn status(&self) -> Status {
-        let mut nodes: Vec<NodeStatus> = Vec::new();
-        for ((config, node), calls) in
-            self.config.nodes.iter().zip(&self.nodes).zip(self.counters.1.as_ref())
-        {
+        let (mut nodes, mut states) = (Vec::new(), vec![Health::Ok; self.nodes.len()]);
+        for &slot in &self.order {
+            let (config, node, calls) =
+                (&self.config.nodes[slot], &self.nodes[slot], &self.counters.1.as_ref()[slot]);
             // A node learns that a child has failed only from its next request.
             let is_barred = |edge: &Edge| {
                 self.nodes[edge.node]
@@ -50,19 +50,17 @@ impl Supervisor {
                     .barred()
                     .any(|it| usize::from(it) == edge.export)
             };
-            let failed = config
-                .on
-                .iter()
-                .filter(|it| nodes[it.node].state == Health::Failed || is_barred(it));
+            let failed =
+                config.on.iter().filter(|it| states[it.node] == Health::Failed || is_barred(it));
             let failed: Vec<_> = failed
-                .map(|edge| match nodes[edge.node].state {
-                    Health::Failed => nodes[edge.node].name.clone(),
+                .map(|edge| match states[edge.node] {
+                    Health::Failed => self.config.nodes[edge.node].name.clone(),
                     _ => self.config.edge_name(*edge),
                 })
                 .collect();
             let barred = node.function.deaths.barred();
             let barred: Vec<_> = barred
-                .map(|it| self.config.edge_name(Edge { node: nodes.len(), export: it.into() }))
+                .map(|it| self.config.edge_name(Edge { node: slot, export: it.into() }))
                 .collect();
             let (state, detail) = match &node.phase {
                 Phase::Failed(reason) => (Health::Failed, reason.clone()),
@@ -87,6 +85,7 @@ impl Supervisor {
                 }
                 _ => node.health.clone(),
             };
+            states[slot] = state;
             nodes.push(NodeStatus {
                 name: config.name.clone(),
                 kind: config.kind.name().into(),

@@ -13,7 +13,7 @@ use vblk_os::process::{self, Executable};
 
 use super::child::Child;
 use super::{Answer, Phase, Supervisor, above};
-use crate::protocol::{self, Order};
+use crate::protocol::{self, Clients, Order};
 
 const PROBATION: Duration = Duration::from_secs(10);
 /// How long a new executable, or a worker of the old router, has to answer.
@@ -30,6 +30,11 @@ pub struct Program {
 impl Program {
     pub fn executable(&self) -> Option<&Executable> {
         self.current.as_deref()
+    }
+
+    /// The same executable, for another node.
+    pub fn copy(&self) -> Self {
+        Self { current: self.current.clone(), fallback: None }
     }
 
     fn replace(&mut self, new: &Arc<Executable>) {
@@ -56,11 +61,18 @@ pub struct Restart {
     lost: Vec<usize>,
 }
 
-/// The old router's workers are being asked for clients that its death would strand.
+/// The router's workers are being asked for their clients.
 pub struct Survey {
     pub until: Instant,
     pub unanswered: usize,
-    clients: Vec<String>,
+    pub was_cut_short: bool,
+    pub clients: Clients,
+}
+
+impl Survey {
+    pub fn is_over(&self, now: Instant) -> bool {
+        self.unanswered == 0 || now >= self.until
+    }
 }
 
 /// The `main` of a process that only says whether we can work with its executable.
@@ -103,11 +115,7 @@ impl Supervisor {
                 self.restart_node(node, &executable);
                 None
             }
-            None => Some(Survey {
-                until: Instant::now() + TO_ANSWER,
-                unanswered: self.tell_workers(&Order::Hold),
-                clients: Vec::new(),
-            }),
+            None => Some(self.survey(true)),
         };
         let lost =
             (0..self.nodes.len()).filter(|it| matches!(self.nodes[*it].phase, Phase::Failed(_)));
@@ -123,8 +131,8 @@ impl Supervisor {
 
     fn refusal_to_restart(&self, node: Option<usize>) -> Option<String> {
         let is_surveying = self.restart.as_ref().is_some_and(|restart| restart.survey.is_some());
-        if self.stopping.is_some() || !self.settled || is_surveying {
-            return Some("the stack is starting, stopping or being restarted; try again".into());
+        if self.stopping.is_some() || !self.settled || is_surveying || self.reload.is_some() {
+            return Some("the stack is starting, stopping or being changed; try again".into());
         }
         let (title, state) = (self.title(node?), &self.nodes[node?]);
         match (&self.config.nodes[node?].kind, &state.phase) {
@@ -147,22 +155,33 @@ impl Supervisor {
         for index in above(&self.config, node) {
             let state = &mut self.nodes[index];
             if index == node || matches!(state.phase, Phase::Failed(_)) {
-                (state.phase, state.not_before) = (Phase::Waiting, None);
-                state.function.deaths.pardon();
+                state.try_again();
             }
         }
     }
 
+    /// Unless it `asks`, the survey is over at once. Otherwise the workers wait for [`Order::Resume`].
+    pub(super) fn survey(&mut self, asks: bool) -> Survey {
+        let unanswered = if asks { self.tell_workers(&Order::Hold) } else { 0 };
+        Survey {
+            until: Instant::now() + TO_ANSWER,
+            unanswered,
+            was_cut_short: false,
+            clients: Clients::default(),
+        }
+    }
+
+    pub(super) fn open_survey(&mut self) -> Option<&mut Survey> {
+        let of_a_restart = self.restart.as_mut().and_then(|it| it.survey.as_mut());
+        of_a_restart.or(self.reload.as_mut().and_then(|it| it.survey()))
+    }
+
     /// Takes a worker's answer to [`Order::Hold`].
-    pub(super) fn hear_clients(&mut self, clients: Vec<(Option<usize>, String)>) {
-        let name = |(disk, clients): (Option<usize>, String)| match disk {
-            Some(disk) => format!("{} has {clients}", self.title(disk)),
-            None => clients,
-        };
-        let clients: Vec<_> = clients.into_iter().map(name).collect();
-        if let Some(survey) = self.restart.as_mut().and_then(|it| it.survey.as_mut()) {
+    pub(super) fn hear_clients(&mut self, clients: Clients) {
+        if let Some(survey) = self.open_survey() {
             survey.unanswered = survey.unanswered.saturating_sub(1);
-            survey.clients.extend(clients);
+            survey.clients.stranded.extend(clients.stranded);
+            survey.clients.attached.extend(clients.attached);
         }
     }
 
@@ -189,9 +208,13 @@ impl Supervisor {
     pub(super) fn pursue_restart(&mut self, now: Instant) {
         let Some(mut restart) = self.restart.take() else { return };
         // A router that does not answer serves nobody either.
-        let is_over = |survey: &mut Survey| survey.unanswered == 0 || now >= survey.until;
-        match restart.survey.take_if(is_over) {
-            Some(Survey { clients, .. }) if !clients.is_empty() => {
+        match restart.survey.take_if(|survey| survey.is_over(now)) {
+            Some(Survey { clients, .. }) if !clients.stranded.is_empty() => {
+                let name = |(disk, clients): (Option<usize>, String)| match disk {
+                    Some(disk) => format!("{} has {clients}", self.title(disk)),
+                    None => clients,
+                };
+                let clients: Vec<_> = clients.stranded.into_iter().map(name).collect();
                 self.tell_workers(&Order::Resume);
                 let error =
                     format!("clients that cannot reconnect are attached: {}", clients.join("; "));

@@ -94,7 +94,7 @@ fn each_kind_has_its_number_of_children() {
     refused("[disk.x]\non = ['a', 'b']", 2, &["one node, not 2"]);
     refused("[snap.x]\non = []", 2, &["one node, not 0"]);
     refused("[file.x]\npath = 'x'\non = 'a'", 3, &["unknown key \"on\""]);
-    refused("[mirror.x]\non = 'a'", 2, &["2 to 4 legs, not 1"]);
+    refused("[mirror.x]\non = []", 2, &["1 to 4 legs, not 0"]);
     refused("[mirror.x]\non = ['a', 'b', 'c', 'd', 'e']", 2, &["not 5"]);
     refused("[mirror.x]\non = [\n'a',\n'a']", 4, &["listed twice"]);
     accepted("[mirror.x]\non = ['a', 'b', 'pool/one', 'pool/two']");

@@ -25,7 +25,7 @@ use vblk_ring::Status;
 use self::connection::Connection;
 use crate::listener::Listener;
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, Port};
+use crate::{Disk, FrontEnd, News, Port};
 
 /// A connection's poller id is one more than its place.
 const LISTENER: u32 = 0;
@@ -127,6 +127,14 @@ impl FrontEnd for Nbd {
         }
     }
 
+    fn hear(&mut self, news: News, _: &mut dyn Port) {
+        // The protocol cannot tell a client of a new size. It learns of that when it reconnects.
+        if let News::Changed(_, disk, allow) = news {
+            self.export.disk = disk;
+            self.allow.iter_mut().for_each(|it| it.clone_from(&allow));
+        }
+    }
+
     fn poll(&mut self, port: &mut dyn Port) -> bool {
         let mut worked = self.listener.is_ready();
         if worked && let Err(error) = self.accept(port) {
@@ -174,6 +182,10 @@ impl FrontEnd for Nbd {
     }
 
     fn needs_events(&self) -> bool {
+        self.export.negotiated > 0
+    }
+
+    fn has_clients(&self, _: usize) -> bool {
         self.export.negotiated > 0
     }
 

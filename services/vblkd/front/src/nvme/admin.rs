@@ -49,6 +49,15 @@ impl Controller {
         })
     }
 
+    pub fn announce_growth(&mut self) {
+        self.events.has_grown = true;
+        if self.features.events & admin::NAMESPACE_NOTICES != 0
+            && self.profile.transport != Transport::Discovery
+        {
+            self.events.raise(log::Event::NAMESPACE_CHANGED);
+        }
+    }
+
     fn log_page<T>(
         &mut self,
         command: &Command,
@@ -73,7 +82,10 @@ impl Controller {
             log::FIRMWARE => {
                 [&[1, 0, 0, 0, 0, 0, 0, 0][..], &padded::<8>(FIRMWARE, b' '), &[0; 496]].concat()
             }
-            log::CHANGED_NAMESPACES => vec![0; PAGE_BYTES],
+            log::CHANGED_NAMESPACES => {
+                let first = if self.events.has_grown { NAMESPACE } else { 0 };
+                [&first.to_le_bytes()[..], &[0; PAGE_BYTES - 4]].concat()
+            }
             log::EFFECTS => self.effects(),
             _ => return Err(Status::INVALID_LOG_PAGE),
         };

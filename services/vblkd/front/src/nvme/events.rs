@@ -20,6 +20,8 @@ pub struct Events {
     unreported: VecDeque<Event>,
     /// The log pages that the host has been sent to, and has not read yet.
     unread: Vec<u8>,
+    /// The namespace has grown since the host last read the log that says so.
+    pub has_grown: bool,
     /// Newest first. They outlast a reset.
     pub errors: VecDeque<ErrorEntry>,
     pub error_count: u64,
@@ -53,6 +55,7 @@ impl Events {
     }
 
     pub fn page_was_read(&mut self, page: u8) {
+        self.has_grown &= page != vblk_nvme::log::CHANGED_NAMESPACES;
         self.unread.retain(|unread| *unread != page);
         self.unreported.retain(|event| event.log_page() != page);
     }

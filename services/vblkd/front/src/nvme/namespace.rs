@@ -116,6 +116,11 @@ impl<T> Namespace<T> {
         self.jobs.len() < MAX_JOBS && self.compares < MAX_COMPARES && self.orphans == 0
     }
 
+    /// Returns whether the disk has grown.
+    pub fn change(&mut self, disk: Disk) -> bool {
+        std::mem::replace(&mut self.disk, disk).size != self.disk.size
+    }
+
     pub fn has_orphans(&self) -> bool {
         self.orphans > 0
     }

@@ -21,7 +21,7 @@ use vblk_ring::Status;
 use self::connection::Connection;
 use self::target::{Tag, Target};
 use crate::listener::Listener;
-use crate::{Disk, FrontEnd, Port, tcp};
+use crate::{Disk, FrontEnd, News, Port, tcp};
 
 /// A connection's poller id is one more than its place.
 const LISTENER: u32 = 0;
@@ -89,6 +89,16 @@ impl FrontEnd for NvmeTcp {
         }
     }
 
+    fn hear(&mut self, news: News, _: &mut dyn Port) {
+        let News::Changed(_, disk, allow) = news else { return };
+        self.allow = allow;
+        if self.target.namespace.change(disk) {
+            for (_, connection) in &mut self.connections {
+                connection.slots.announce_growth(&mut self.target);
+            }
+        }
+    }
+
     fn poll(&mut self, port: &mut dyn Port) -> bool {
         let mut worked = self.listener.is_ready();
         if worked && let Err(error) = self.accept(port) {
@@ -149,6 +159,10 @@ impl FrontEnd for NvmeTcp {
     }
 
     fn needs_events(&self) -> bool {
+        self.target.has_controllers()
+    }
+
+    fn has_clients(&self, _: usize) -> bool {
         self.target.has_controllers()
     }
 

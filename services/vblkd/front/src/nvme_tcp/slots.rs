@@ -167,6 +167,13 @@ impl Slots {
         }
     }
 
+    pub fn announce_growth(&mut self, target: &mut Target) {
+        if let Some(controller) = target.controller(self.queue.filter(|queue| queue.id == 0)) {
+            controller.announce_growth();
+            self.answer_event_requests(target);
+        }
+    }
+
     fn answer_event_requests(&mut self, target: &mut Target) {
         let admin = self.queue.filter(|queue| queue.id == 0);
         while let Some((id, outcome)) =

@@ -13,6 +13,7 @@ pub struct Claim {
     pub number: usize,
     pub disk: Rc<Disk>,
     writer: Option<Rc<()>>,
+    _user: Rc<()>,
 }
 
 impl Claim {
@@ -31,6 +32,7 @@ pub enum Denial {
 struct Entry {
     disk: Rc<Disk>,
     writer: Weak<()>,
+    users: Rc<()>,
 }
 
 #[derive(Default)]
@@ -41,8 +43,15 @@ pub struct Directory {
 }
 
 impl Directory {
+    /// Adds a disk, or changes it. A claim keeps the size that the disk had when it was made.
     pub fn add(&mut self, number: usize, disk: Disk) {
-        self.entries.insert(number, Entry { disk: Rc::new(disk), writer: Weak::new() });
+        let (writer, users) =
+            self.entries.remove(&number).map(|old| (old.writer, old.users)).unwrap_or_default();
+        self.entries.insert(number, Entry { disk: Rc::new(disk), writer, users });
+    }
+
+    pub fn is_claimed(&self, number: usize) -> bool {
+        self.entries.get(&number).is_some_and(|entry| Rc::strong_count(&entry.users) > 1)
     }
 
     pub fn remove(&mut self, number: usize) {
@@ -60,7 +69,7 @@ impl Directory {
     pub fn claim(&mut self, name: &str, writes: bool) -> Result<Claim, Denial> {
         let has =
             |outer: &str, inner: &str| self.of_a_drive && inner.split('p').next() == Some(outer);
-        let taken = self.entries.values().any(|Entry { disk, writer }| {
+        let taken = self.entries.values().any(|Entry { disk, writer, .. }| {
             writer.strong_count() > 0
                 && (disk.name == name || has(&disk.name, name) || has(name, &disk.name))
         });
@@ -72,7 +81,7 @@ impl Directory {
             _ => writes.then(|| Rc::new(())),
         };
         writer.iter().for_each(|writer| entry.writer = Rc::downgrade(writer));
-        Ok(Claim { number, disk: entry.disk.clone(), writer })
+        Ok(Claim { number, disk: entry.disk.clone(), writer, _user: entry.users.clone() })
     }
 
     /// Claims what [`vblk_vdisk::Connection::open`] lists. A drive's disks have those names as

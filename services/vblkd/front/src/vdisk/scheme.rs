@@ -190,7 +190,9 @@ impl FrontEnd for Schemes {
 
     fn hear(&mut self, news: News, port: &mut dyn Port) {
         match news {
-            News::Opened(number, disk) => self.directory.add(number, disk),
+            News::Opened(number, disk) | News::Changed(number, disk, _) => {
+                self.directory.add(number, disk)
+            }
             News::Closed(number) => {
                 self.directory.remove(number);
                 self.rings.close(Some(number), port);
@@ -283,6 +285,10 @@ impl FrontEnd for Schemes {
 
     fn needs_events(&self) -> bool {
         self.handles.len() > self.schemes.len()
+    }
+
+    fn has_clients(&self, disk: usize) -> bool {
+        self.directory.is_claimed(disk)
     }
 
     fn stranded(&self) -> Option<String> {

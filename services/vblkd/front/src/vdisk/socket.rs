@@ -12,7 +12,7 @@ use super::directory::Directory;
 use super::ring::{self, Rings};
 use crate::listener::Listener;
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, Port};
+use crate::{Disk, FrontEnd, News, Port};
 
 const LISTENER: u32 = 0;
 
@@ -38,6 +38,12 @@ impl FrontEnd for VdiskSocket {
         match id {
             LISTENER => self.listener.event(),
             _ => self.rings.event(id, port),
+        }
+    }
+
+    fn hear(&mut self, news: News, _: &mut dyn Port) {
+        if let News::Changed(number, disk, _) = news {
+            self.directory.add(number, disk);
         }
     }
 
@@ -78,6 +84,10 @@ impl FrontEnd for VdiskSocket {
 
     fn needs_events(&self) -> bool {
         false
+    }
+
+    fn has_clients(&self, _: usize) -> bool {
+        self.rings.clients() > 0
     }
 
     fn stranded(&self) -> Option<String> {

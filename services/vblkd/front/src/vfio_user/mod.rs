@@ -25,7 +25,7 @@ use self::function::Tag;
 use crate::listener::Listener;
 use crate::nvme::Namespace;
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, Port};
+use crate::{Disk, FrontEnd, News, Port};
 
 const LISTENER: u32 = 0;
 const SOCKET: u32 = 1;
@@ -70,6 +70,15 @@ impl FrontEnd for VfioUser {
             }
             (_, Some(client)) => client.socket.event(),
             _ => {}
+        }
+    }
+
+    fn hear(&mut self, news: News, _: &mut dyn Port) {
+        if let News::Changed(_, disk, _) = news
+            && self.namespace.change(disk)
+            && let Some(client) = &mut self.client
+        {
+            client.function.controller.announce_growth();
         }
     }
 
@@ -136,6 +145,10 @@ impl FrontEnd for VfioUser {
 
     fn needs_events(&self) -> bool {
         self.client.as_ref().is_some_and(|client| !client.function.queues.is_shadowed())
+    }
+
+    fn has_clients(&self, _: usize) -> bool {
+        self.client.is_some()
     }
 
     fn stranded(&self) -> Option<String> {

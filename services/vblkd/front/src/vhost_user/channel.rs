@@ -12,7 +12,9 @@ use rustix::cmsg_space;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use vblk_os::Interest;
-use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag as Flag};
+use vhost::vhost_user::message::{
+    BackendReq, FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag as Flag,
+};
 use vm_memory::ByteValued;
 use zerocopy::native_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -51,6 +53,13 @@ pub fn parse<T: ByteValued + Default>(bytes: &[u8]) -> Result<T, Error> {
     let mut value = T::default();
     value.as_mut_slice().copy_from_slice(bytes.get(..size_of::<T>()).ok_or(Error::Malformed)?);
     Ok(value)
+}
+
+/// Sends "config change" on a back channel. If there is no room, one of those is unread already.
+pub fn announce_change(socket: &OwnedFd) {
+    let request = u32::from(BackendReq::CONFIG_CHANGE_MSG).into();
+    let header = Header { request, flags: VERSION.into(), size: 0.into() };
+    let _ = rustix::net::send(socket, header.as_bytes(), SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }
 
 pub struct Channel {

@@ -74,6 +74,10 @@ pub struct Client {
     pub protocol: VhostUserProtocolFeatures,
     pub memory: Memory,
     pub inflight: Option<Region>,
+    /// For messages that we begin.
+    pub back_channel: Option<OwnedFd>,
+    /// The size of the disk when the client last asked.
+    pub known_size: Option<u64>,
     /// Grows to the highest queue that the client names.
     pub slots: Vec<Slot>,
     /// The slots whose queues take requests.
@@ -91,6 +95,8 @@ impl Client {
             protocol: VhostUserProtocolFeatures::empty(),
             memory: Memory::new(zero_copy),
             inflight: None,
+            back_channel: None,
+            known_size: None,
             slots: Vec::new(),
             polled: Vec::new(),
             unpublished: Vec::new(),
@@ -100,6 +106,13 @@ impl Client {
     pub fn close(mut self, port: &dyn Port) {
         self.slots.iter_mut().for_each(|slot| slot.drop_kick(port));
         self.channel.close(port);
+    }
+
+    /// Has the client read the configuration again, unless it knows this size.
+    pub fn announce_size(&self, size: u64) {
+        if let Some(socket) = self.back_channel.as_ref().filter(|_| self.known_size != Some(size)) {
+            super::channel::announce_change(socket);
+        }
     }
 
     pub fn is_drained(&self) -> bool {

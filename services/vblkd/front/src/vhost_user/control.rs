@@ -29,6 +29,7 @@ use crate::guest_memory::{self, MAX_REGIONS, UserAddress};
 const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::REPLY_ACK)
     .union(Protocol::CONFIG)
+    .union(Protocol::BACKEND_REQ)
     .union(Protocol::INFLIGHT_SHMFD)
     .union(Protocol::RESET_DEVICE)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
@@ -150,6 +151,7 @@ impl Client {
                     return Err(Error::Malformed);
                 }
                 block::read_config(&device.disk, config.offset as usize, space);
+                self.known_size = Some(device.disk.size);
                 Reply::Body(reply, None)
             }
             Req::GET_INFLIGHT_FD => {
@@ -186,6 +188,7 @@ impl Client {
             }
             // No field is writable. A guest can provoke this, so it must not end the connection.
             Req::SET_CONFIG => return Ok(Reply::Ack { succeeded: false }),
+            Req::SET_BACKEND_REQ_FD => self.back_channel = Some(message.one_handle()?),
             Req::SET_INFLIGHT_FD => {
                 let file = message.one_handle()?;
                 self.inflight =
@@ -256,6 +259,10 @@ impl Client {
             port.poller().add(&kick, port.key(KICK), Interest::Edge)?;
             slot.drop_kick(port);
             slot.kick = Some(kick);
+            // QEMU ignores the news while its device is stopped, and does not ask after a reconnect.
+            if value == 0 {
+                self.announce_size(device.disk.size);
+            }
             return Ok(());
         }
         if let Some(handle) = &handle {

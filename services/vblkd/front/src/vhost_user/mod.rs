@@ -31,7 +31,7 @@ use self::client::Client;
 use self::queue::Pending;
 use crate::listener::Listener;
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, Port};
+use crate::{Disk, FrontEnd, News, Port};
 
 const LISTENER: u32 = 0;
 const SOCKET: u32 = 1;
@@ -108,6 +108,13 @@ impl FrontEnd for VhostUser {
         }
     }
 
+    fn hear(&mut self, news: News, _: &mut dyn Port) {
+        if let News::Changed(_, disk, _) = news {
+            self.device.disk.size = disk.size;
+            self.client.iter().for_each(|client| client.announce_size(disk.size));
+        }
+    }
+
     fn poll(&mut self, port: &mut dyn Port) -> bool {
         let Some(client) = &mut self.client else {
             let accepts = self.may_accept();
@@ -176,6 +183,10 @@ impl FrontEnd for VhostUser {
 
     fn needs_events(&self) -> bool {
         false
+    }
+
+    fn has_clients(&self, _: usize) -> bool {
+        self.client.is_some()
     }
 
     fn stranded(&self) -> Option<String> {

@@ -1,6 +1,8 @@
 //! The router's process. Each worker is one thread that ties a [`Router`] to front ends, files
 //! and doorbells, and shares nothing with the others.
 
+mod disks;
+
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,7 +11,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use vblk_front::{FrontEnd, Nbd, News, NvmeTcp, Port, Request, Schemes, VdiskSocket};
+use vblk_front::{FrontEnd, News, Port, Request};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{
     Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, Words, process, shm,
@@ -19,7 +21,8 @@ use vblk_router::{
     Attachment, Client, Completion, Edge, Files, Loan, POOL_BYTES, Router, Submission,
 };
 
-use crate::protocol::{Boot, Endpoint, Notice, Order, Seat};
+use crate::protocol::{Boot, Notice, Order, Seat};
+use disks::Front;
 
 /// Poller keys. Those of a front end have its number, plus one, in the upper half.
 const LINK: u64 = 0;
@@ -84,6 +87,10 @@ impl Files for HostFiles {
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
         self.0.first_hole(file, range)
     }
+
+    fn close(&mut self, file: u32) {
+        self.0.close(file);
+    }
 }
 
 /// The part of a worker that front ends call into.
@@ -135,11 +142,6 @@ impl Port for DiskPort<'_> {
     }
 }
 
-struct Front {
-    node: Option<usize>,
-    front_end: Box<dyn FrontEnd>,
-}
-
 struct Bells {
     node: usize,
     theirs: Doorbell,
@@ -158,8 +160,11 @@ struct Worker {
     number: usize,
     link: Link,
     core: Core,
-    /// A closed front end's number is not used again, so its late completions find nobody.
+    /// A closed front end's number is not used again while it may have late completions.
     fronts: Vec<Option<Front>>,
+    /// Those numbers, each with its disk.
+    closed: Vec<(u32, usize)>,
+    leaving: Vec<usize>,
     bells: Vec<Bells>,
     counters: Words,
     finished: Vec<(u32, io::Result<()>)>,
@@ -186,25 +191,14 @@ impl Worker {
             link,
             core,
             fronts: Vec::new(),
+            closed: Vec::new(),
+            leaving: Vec::new(),
             bells: Vec::new(),
             counters,
             finished: Vec::new(),
             tick_is_coming: false,
             held: false,
         })
-    }
-
-    fn open_schemes(&mut self, boot: &Boot) -> anyhow::Result<()> {
-        let port =
-            &DiskPort { core: &mut self.core, node: None, id: self.fronts.len().try_into()? };
-        let front_end = Schemes::open(&boot.schemes, boot.of_a_drive, port)
-            .context("its schemes cannot be made")?;
-        self.fronts.push(Some(Front { node: None, front_end }));
-        Ok(())
-    }
-
-    fn announce(&mut self, news: News) {
-        self.each_front(|front, port| front.hear(news.clone(), port));
     }
 
     fn run(&mut self) -> anyhow::Result<()> {
@@ -250,9 +244,7 @@ impl Worker {
 
     /// Follows a turn, so that clients which have just left are not counted.
     fn hold(&mut self) -> anyhow::Result<()> {
-        let fronts = self.fronts.iter().flatten();
-        let stranded = fronts.filter_map(|it| Some((it.node, it.front_end.stranded()?))).collect();
-        self.link.send(&Notice::Stranded(stranded), &[])?;
+        self.link.send(&Notice::Held(self.clients()), &[])?;
         while self.held {
             self.take_order()?;
         }
@@ -261,7 +253,7 @@ impl Worker {
 
     fn each_front(&mut self, mut visit: impl FnMut(&mut dyn FrontEnd, &mut dyn Port)) {
         for (front, id) in self.fronts.iter_mut().zip(0..) {
-            if let Some(Front { node, front_end }) = front {
+            if let Some(Front { node, front_end, .. }) = front {
                 visit(front_end.as_mut(), &mut DiskPort { core: &mut self.core, node: *node, id });
             }
         }
@@ -297,6 +289,9 @@ impl Worker {
             }
         }
         self.each_front(|front, port| front.publish(port));
+        if !self.leaving.is_empty() {
+            self.remove_the_drained();
+        }
         let events = self.core.router.events.drain(..).map(Notice::Router);
         for notice in events.chain(self.core.questions.drain(..)) {
             self.link.send(&notice, &[])?;
@@ -359,7 +354,7 @@ impl Worker {
         let (number, id) =
             (u32::try_from(event.key >> 32)?, u32::try_from(event.key & 0xffff_ffff)?);
         if let Some(number) = number.checked_sub(1)
-            && let Some(Front { node, front_end }) = &mut self.fronts[number as usize]
+            && let Some(Front { node, front_end, .. }) = &mut self.fronts[number as usize]
         {
             front_end.event(
                 id,
@@ -418,65 +413,26 @@ impl Worker {
             }
             Order::Hold => self.held = true,
             Order::Resume => self.held = false,
-            Order::Answer { question, answer } => self.announce(News::Answer(question, answer)),
-            Order::OpenDisk { node, edge, disk, endpoints } => {
-                self.core.edges.resize(self.core.edges.len().max(node + 1), None);
-                self.core.edges[node] = Some(edge);
-                self.announce(News::Opened(node, disk.clone()));
-                let result = endpoints.into_iter().try_for_each(|endpoint| {
-                    let port = &mut DiskPort {
-                        core: &mut self.core,
-                        node: Some(node),
-                        id: self.fronts.len().try_into()?,
-                    };
-                    let front_end: Box<dyn FrontEnd> = match endpoint {
-                        Endpoint::ForVmm(kind) => kind.open(next()?, disk.clone(), port)?,
-                        Endpoint::NvmeTcp { allow } => {
-                            Box::new(NvmeTcp::new(next()?, allow, disk.clone(), port)?)
-                        }
-                        Endpoint::Vdisk => {
-                            Box::new(VdiskSocket::new(next()?, node, disk.clone(), port)?)
-                        }
-                        Endpoint::Nbd { allow } => {
-                            Box::new(Nbd::new(next()?, allow, disk.clone(), port)?)
-                        }
-                    };
-                    self.fronts.push(Some(Front { node: Some(node), front_end }));
-                    anyhow::Ok(())
-                });
-                if result.is_err() {
-                    self.close_fronts(node);
-                }
-                self.link.send(
-                    &Notice::Opened { node, result: result.map_err(|error| error.to_string()) },
-                    &[],
-                )?;
+            Order::Answer { question, answer } => {
+                self.announce(None, &News::Answer(question, answer))
             }
-            Order::CloseDisk { node, edge } => {
-                // Nothing is acknowledged from here on, so the flush covers all that ever was.
+            Order::Grown { node, size } => {
+                router.file_of(node).into_iter().for_each(|file| router.files.0.grown(file, size))
+            }
+            Order::Remove { node } => {
                 self.close_fronts(node);
-                let client = Client { id: CLOSER, token: node as u64 };
-                let flush = Submission {
-                    client,
-                    op: Op::Flush,
-                    offset: 0,
-                    len: 0,
-                    write_through: false,
-                    volatile: false,
-                };
-                self.core.router.submit(&edge, flush, &mut Vec::new());
+                self.leaving.push(node);
             }
+            Order::OpenDisk { node, edge, disk, endpoints, allow } => {
+                let endpoints = endpoints.into_iter().zip(handles).collect();
+                let result = self.open_disk(node, edge, &disk, endpoints, &allow);
+                let result = result
+                    .inspect_err(|_| self.close_fronts(node))
+                    .map_err(|error| error.to_string());
+                self.link.send(&Notice::Opened { node, result }, &[])?;
+            }
+            Order::CloseDisk { node, edge } => self.close_disk(node, &edge),
         }
         Ok(())
-    }
-
-    fn close_fronts(&mut self, node: usize) {
-        self.announce(News::Closed(node));
-        self.core.edges.get_mut(node).map(Option::take);
-        for (front, id) in self.fronts.iter_mut().zip(0..) {
-            if let Some(Front { node, mut front_end }) = front.take_if(|it| it.node == Some(node)) {
-                front_end.close(&mut DiskPort { core: &mut self.core, node, id });
-            }
-        }
     }
 }

@@ -1,0 +1,114 @@
+//! What a reload asks of a mirror's next process: other legs, or more room.
+//!
+//! Clients are waiting for that process. So whatever its new legs hold, it shows them the same data.
+
+use anyhow::{Context as _, bail, ensure};
+use serde::{Deserialize, Serialize};
+use vblk_function::store::Uuid;
+use vblk_function::{Context, Extent, Op, Start};
+
+use crate::Mirror;
+use crate::assemble::Content;
+use crate::format::DATA_OFFSET;
+use crate::members::{KEPT_MIRROR, KEPT_RECORDED, KEPT_TRIED, Members};
+
+/// By name.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct ChangedLegs {
+    /// The mirror refuses to start if it cannot use one of these.
+    pub new: Vec<String>,
+    /// These may have lost what was not flushed.
+    pub reopened: Vec<String>,
+    /// These may be filled anew, whatever they hold, unless they are its legs already.
+    pub overwrite: Vec<String>,
+    pub dropped: bool,
+}
+
+impl ChangedLegs {
+    /// Turns away all that a running mirror cannot know for its own.
+    pub(crate) fn screen(&self, cx: &Context, start: &Start, contents: &mut [Content]) {
+        let mirror: Uuid = cx.keep().load(KEPT_MIRROR);
+        let newest = cx.keep().load::<u64>(KEPT_TRIED).max(cx.keep().load(KEPT_RECORDED));
+        if mirror == Uuid::default() || newest == 0 {
+            return;
+        }
+        let ours = || contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
+        let truth = ours().filter(|it| it.generation <= newest).max_by_key(|it| it.generation);
+        let objection = |content: &Content| match (content.found()?, truth) {
+            (found, _) if found.mirror != mirror => Some("it is a leg of another mirror"),
+            (found, Some(truth)) => match truth.header.limit_of(found.header.leg) {
+                None => Some("it was dropped"),
+                Some(limit) => (found.generation > limit.max(newest)
+                    || truth.has_parted_from(found))
+                .then_some("it went on separately"),
+            },
+            (_, None) => Some("it went on separately"),
+        };
+        let objections: Vec<_> = contents.iter().map(objection).collect();
+        for ((content, objection), child) in
+            contents.iter_mut().zip(objections).zip(&start.children)
+        {
+            if let Some(why) = objection {
+                *content = Content::Foreign(why.into());
+            }
+            if matches!(content, Content::Foreign(_)) && self.overwrite.contains(&child.name) {
+                *content = Content::Blank;
+            }
+        }
+    }
+
+    pub(crate) fn check(
+        &self,
+        start: &Start,
+        contents: &[Content],
+        members: &Members,
+        strands_readers: bool,
+    ) -> anyhow::Result<()> {
+        ensure!(
+            !(self.dropped && strands_readers),
+            "the other legs may differ from the one that is read until it has resynced"
+        );
+        let legs = || start.children.iter().zip(contents).zip(&members.list);
+        let old = legs().filter(|((child, _), _)| !self.new.contains(&child.name));
+        let block_size =
+            old.filter_map(|((child, _), _)| Some(child.geometry.as_ref().ok()?.block_size)).max();
+        let is_asked_for = |name| self.new.contains(name) || self.overwrite.contains(name);
+        for ((child, content), member) in legs().filter(|((child, _), _)| is_asked_for(&child.name))
+        {
+            let name = &child.name;
+            match (&member.child, content, &child.geometry) {
+                (Err(why), Content::Foreign(_), _) => bail!(
+                    "leg {name} cannot be used: {why}; `vblk reload --overwrite {name}` would destroy that"
+                ),
+                (Err(why), ..) => bail!("leg {name} cannot be used: {why}"),
+                (.., Ok(it)) if block_size.is_some_and(|size| it.block_size > size) => bail!(
+                    "leg {name} needs blocks of {} bytes, larger than the mirror's",
+                    it.block_size
+                ),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Mirror {
+    /// Readies the bitmap for the bytes from `old_size` on, before any header says that they exist.
+    pub(crate) async fn extend_from(&self, old_size: u64) -> anyhow::Result<()> {
+        let tail = Extent { export: 0, offset: old_size, len: self.layout.size - old_size };
+        let legs: Vec<_> = self.members.borrow().live().collect();
+        for child in legs {
+            if self
+                .cx
+                .request(Op::IsZero, child, DATA_OFFSET + tail.offset, tail.len)
+                .await
+                .is_err()
+            {
+                self.mark_unsynced(tail);
+            }
+        }
+        self.members.borrow_mut().changes += 1;
+        self.write_bitmap().await.context("the bitmap cannot be written")
+    }
+}

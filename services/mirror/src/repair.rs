@@ -1,0 +1,257 @@
+//! Finding sectors that are unreadable or differ, and writing them again from another leg.
+
+use anyhow::ensure;
+use serde::{Deserialize, Serialize};
+use vblk_function::store::{BLOCK_BYTES, Block};
+use vblk_function::{Call, Extent, Leg, Legs, Op, Outcome, Reply, Status};
+
+use crate::Mirror;
+use crate::format::DATA_OFFSET;
+use crate::progress::Progress;
+use crate::resync::CHUNK;
+
+/// A leg that needs more than this in one process's life is dying, and is put out.
+const MAX_REPAIRS: u32 = 20;
+const MAX_LISTED: usize = 100;
+
+/// What a scrub has found. Sizes are in bytes.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct Scrubbed {
+    pub compared: u64,
+    /// Where some leg differs, or cannot be read.
+    pub damaged: u64,
+    pub repaired: u64,
+    /// The first places.
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Fault {
+    pub leg: String,
+    pub offset: u64,
+    pub length: u64,
+    pub unreadable: bool,
+}
+
+/// One leg's bytes, with whether each block could be read.
+struct Version {
+    child: u8,
+    bytes: Vec<u8>,
+    readable: Vec<bool>,
+}
+
+impl Version {
+    fn block(&self, index: usize) -> Option<&[u8]> {
+        self.bytes.chunks(size_of::<Block>()).nth(index).filter(|_| self.readable[index])
+    }
+}
+
+fn whole_blocks(extent: Extent) -> Extent {
+    let offset = extent.offset - extent.offset % BLOCK_BYTES;
+    Extent { offset, len: extent.end().next_multiple_of(BLOCK_BYTES) - offset, ..extent }
+}
+
+impl Mirror {
+    /// Serves a read that has failed from another leg, and mends the legs that failed it.
+    pub(crate) async fn read_elsewhere(
+        &self,
+        call: &Call,
+        outcome: Outcome,
+    ) -> Result<Reply, Status> {
+        let mut failed: Vec<_> = outcome.iter().map(|(child, _)| child).collect();
+        loop {
+            let untried = |child: &u8| !failed.contains(child);
+            let good = self.members.borrow().in_sync().find(untried).ok_or(outcome.status())?;
+            let read = call.send(Legs::one(good, DATA_OFFSET + call.extent.offset)).await;
+            if read.status() == Status::Ok && self.mend(call.extent, good, &failed).await.is_ok() {
+                self.record().await?;
+                return Ok(Reply::Done(Status::Ok));
+            }
+            failed.push(good);
+        }
+    }
+
+    /// Those of `failed` that this does not cure are put out.
+    async fn mend(&self, extent: Extent, good: u8, failed: &[u8]) -> Result<(), Status> {
+        let mut results = vec![(good, Status::Ok)];
+        if self.geometry.read_only {
+            results.extend(failed.iter().map(|child| (*child, Status::Io)));
+            return self.weigh(results.into_iter());
+        }
+        // Also so that the sector is written again if its leg is put out, and returns.
+        let has_intent = self.set_intent(extent).await.is_ok();
+        let window = whole_blocks(extent);
+        self.without_writes(window, async || {
+            for &child in failed {
+                let may_try =
+                    has_intent && self.members.borrow_mut().count_repair(child) <= MAX_REPAIRS;
+                let is_cured = may_try && self.rewrite(window, good, child).await.is_ok();
+                if is_cured {
+                    let name = self.members.borrow().name_of(child);
+                    log::warn!(
+                        "leg {name} could not read byte {}, and has been repaired there",
+                        extent.offset
+                    );
+                }
+                results.push((child, if is_cured { Status::Ok } else { Status::Io }));
+            }
+            self.weigh(results.into_iter())
+        })
+        .await
+    }
+
+    /// Copies a window that has no writes, and sees that it can be read back.
+    async fn rewrite(&self, window: Extent, from: u8, to: u8) -> Result<(), Status> {
+        self.members.borrow().in_sync().find(|child| *child == from).ok_or(Status::Io)?;
+        let [from, to] = [from, to].map(|child| Leg { child, offset: DATA_OFFSET + window.offset });
+        self.cx.copy(from, to, window.len).await.map_err(|(_, status)| status)?;
+        self.cx.flush(to.child).await?;
+        let mut bytes = vec![0; window.len.min(CHUNK).try_into().or(Err(Status::Io))?];
+        self.cx.read(to.child, to.offset, &mut bytes).await
+    }
+
+    pub(crate) async fn scrub(&self, repair: bool) -> anyhow::Result<Scrubbed> {
+        ensure!(!repair || !self.geometry.read_only, "it is read-only");
+        ensure!(self.members.borrow().in_sync().count() > 1, "only one of its legs is in sync");
+        ensure!(!self.can_copy(), "its legs differ until it has resynced");
+        ensure!(self.scrubbing.get().is_none(), "it is being scrubbed already");
+        let (mut found, mut offset) = (Scrubbed::default(), 0);
+        let mut progress = Progress::new(self.cx.now(), self.layout.size);
+        let result = async {
+            while offset < self.layout.size {
+                progress.left = self.layout.size - offset;
+                self.scrubbing.set(Some(progress));
+                self.report();
+                let region = self.layout.extent_of(self.layout.regions_of(Extent {
+                    offset,
+                    len: 1,
+                    export: 0,
+                }));
+                self.scrub_region(region, repair, &mut found).await?;
+                offset = region.end();
+            }
+            Ok(())
+        };
+        let result: anyhow::Result<()> = result.await;
+        self.scrubbing.set(None);
+        self.report();
+        result.map(|()| found)
+    }
+
+    async fn is_hole_everywhere(&self, extent: Extent) -> bool {
+        let legs: Vec<_> = self.members.borrow().in_sync().collect();
+        for child in legs {
+            if self
+                .cx
+                .request(Op::IsZero, child, DATA_OFFSET + extent.offset, extent.len)
+                .await
+                .is_err()
+            {
+                return false;
+            }
+        }
+        true
+    }
+
+    async fn scrub_region(
+        &self,
+        region: Extent,
+        repair: bool,
+        found: &mut Scrubbed,
+    ) -> anyhow::Result<()> {
+        let mut offset =
+            if self.is_hole_everywhere(region).await { region.end() } else { region.offset };
+        while offset < region.end() {
+            let window = Extent { offset, len: CHUNK.min(region.end() - offset), ..region };
+            offset = window.end();
+            if self.is_hole_everywhere(window).await {
+                continue;
+            }
+            // Most differences are writes under way, so only a second look has to hold them up.
+            let versions = self.read_versions(window).await;
+            ensure!(versions.len() > 1, "only one of its legs is still in sync");
+            if versions
+                .iter()
+                .any(|it| it.readable.contains(&false) || it.bytes != versions[0].bytes)
+            {
+                self.without_writes(window, async || self.judge(window, repair, found).await)
+                    .await?;
+            }
+            self.keep_to_rate(window.len).await;
+        }
+        found.compared += region.len;
+        Ok(())
+    }
+
+    /// The source's comes first.
+    async fn read_versions(&self, window: Extent) -> Vec<Version> {
+        let (legs, mut versions): (Vec<_>, _) =
+            (self.members.borrow().in_sync().collect(), Vec::new());
+        let (len, at) = (usize::try_from(window.len).unwrap_or(0), DATA_OFFSET + window.offset);
+        for child in legs {
+            let (mut bytes, mut readable) = (vec![0; len], Vec::new());
+            let is_whole = self.cx.read(child, at, &mut bytes).await.is_ok();
+            for (block, index) in bytes.chunks_mut(size_of::<Block>()).zip(0..) {
+                readable.push(
+                    is_whole || self.cx.read(child, at + index * BLOCK_BYTES, block).await.is_ok(),
+                );
+            }
+            versions.push(Version { child, bytes, readable });
+        }
+        versions
+    }
+
+    /// What most legs have is right. In a tie that is the source's, which is what has been read so far.
+    async fn judge(
+        &self,
+        window: Extent,
+        repair: bool,
+        found: &mut Scrubbed,
+    ) -> Result<(), Status> {
+        let versions = self.read_versions(window).await;
+        let regions = self.layout.regions_of(window);
+        // A write has failed here, and the resync will see to it.
+        if self.regions.borrow().unsynced.contains_any_in_range(regions) {
+            return Ok(());
+        }
+        for (index, offset) in (window.offset..window.end()).step_by(size_of::<Block>()).enumerate()
+        {
+            let votes = |one: &&Version| {
+                versions.iter().filter(|it| it.block(index) == one.block(index)).count()
+            };
+            let right = versions.iter().rev().filter(|it| it.readable[index]).max_by_key(votes);
+            let is_wrong =
+                |it: &&Version| right.is_none_or(|right| it.block(index) != right.block(index));
+            let (mut any, mut is_repaired) = (false, repair && right.is_some());
+            for wrong in versions.iter().filter(is_wrong) {
+                any = true;
+                found.note(
+                    self.members.borrow().name_of(wrong.child),
+                    offset,
+                    !wrong.readable[index],
+                );
+                if let Some(right) = right.filter(|_| repair) {
+                    let block = Extent { offset, len: BLOCK_BYTES, ..window };
+                    self.set_intent(block).await?;
+                    is_repaired &= self.rewrite(block, right.child, wrong.child).await.is_ok();
+                }
+            }
+            found.damaged += u64::from(any) * BLOCK_BYTES;
+            found.repaired += u64::from(any && is_repaired) * BLOCK_BYTES;
+        }
+        Ok(())
+    }
+}
+
+impl Scrubbed {
+    fn note(&mut self, leg: String, offset: u64, unreadable: bool) {
+        let is_before = |it: &&mut Fault| {
+            (&it.leg, it.offset + it.length, it.unreadable) == (&leg, offset, unreadable)
+        };
+        match self.faults.iter_mut().rfind(is_before) {
+            Some(fault) => fault.length += BLOCK_BYTES,
+            None => self.faults.push(Fault { leg, offset, length: BLOCK_BYTES, unreadable }),
+        }
+        self.faults.truncate(MAX_LISTED);
+    }
+}

@@ -1,0 +1,129 @@
+//! Works out what a new config means for the running graph. Nothing here changes anything.
+//!
+//! A node that is still the same thing is *kept*: it stays in its slot, and its exports keep their
+//! numbers, because requests in flight go by those. Any other *leaves*, and a new one of the same
+//! name is *added* in another slot.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use vblk_config::{Config, Disk, Edge, Kind, Node};
+
+use super::{Phase, Supervisor, workers};
+
+pub struct Plan {
+    /// By slot. It still has the nodes that leave, and the exports that only they use.
+    pub graph: Config,
+    /// The slot of each node of the new config.
+    pub order: Vec<usize>,
+    /// With their workers.
+    pub added: BTreeMap<usize, Vec<usize>>,
+    pub leaving: Vec<usize>,
+}
+
+/// Whether `new` shows the same data in the same way. `shared` counts the children that both have.
+fn continues(old: &Node, new: &Node, shared: usize) -> bool {
+    let fixed = |it: &Disk| (it.block_size, it.serial.clone(), it.uuid, it.queues, it.zero_copy);
+    let same_rights = old.writes == new.writes;
+    (shared > 0 || new.on.is_empty())
+        && match (&old.kind, &new.kind) {
+            (Kind::File(a), Kind::File(b)) => {
+                (&a.path, a.direct) == (&b.path, b.direct) && same_rights
+            }
+            (Kind::Mirror(_), Kind::Mirror(_)) | (Kind::Snap(_), Kind::Snap(_)) => true,
+            (Kind::Crypt(a), Kind::Crypt(b)) => {
+                (!a.plain && !b.plain)
+                    || (a.plain, &a.key_file, a.sector_size)
+                        == (b.plain, &b.key_file, b.sector_size)
+            }
+            (Kind::Disk(a), Kind::Disk(b)) => fixed(a) == fixed(b) && same_rights,
+            (a, b) => a == b,
+        }
+}
+
+/// The number of the export with this name, which is added if need be.
+fn number_of(exports: &mut Vec<String>, name: &str) -> usize {
+    let at = |name| exports.iter().position(|it| it == name);
+    let number = at(name).or_else(|| at("")).unwrap_or(exports.len());
+    exports.resize(exports.len().max(number + 1), String::new());
+    exports[number] = name.into();
+    number
+}
+
+impl Supervisor {
+    /// The nodes in `replaced` are not kept, whatever the config says.
+    pub(super) fn plan(&self, new: &Config, mut replaced: BTreeSet<usize>) -> Plan {
+        replaced.extend(self.order.iter().filter(|node| self.is_a_lost_leg(**node)));
+        let (kept, workers) = loop {
+            let kept = self.find_kept(new, &replaced);
+            let had = |node: usize| kept[node].map(|slot| &*self.nodes[slot].workers);
+            let workers = workers::assign(new, had);
+            // A node's leases belong to one worker, so it can only start over on another.
+            let must_move = |node: &usize| had(*node).is_some_and(|had| had != workers[*node]);
+            let moved: Vec<_> =
+                (0..kept.len()).filter(must_move).filter_map(|it| kept[it]).collect();
+            if moved.is_empty() {
+                break (kept, workers);
+            }
+            replaced.extend(moved);
+        };
+
+        let in_use = || self.order.iter().chain(&self.leaving).copied();
+        let taken: BTreeSet<_> = in_use().collect();
+        let mut free = (0..).filter(|slot| !taken.contains(slot));
+        let order: Vec<_> = kept.iter().filter_map(|it| it.or_else(|| free.next())).collect();
+        let (mut graph, mut added) = (Config::clone(&self.config), BTreeMap::new());
+        for (((node, kept), &slot), workers) in new.nodes.iter().zip(kept).zip(&order).zip(workers)
+        {
+            let mut renumber = |edge: &Edge| {
+                let (node, name) = (order[edge.node], &new.nodes[edge.node].exports[edge.export]);
+                Edge { node, export: number_of(&mut graph.nodes[node].exports, name) }
+            };
+            let on = node.on.iter().map(&mut renumber).collect();
+            let exports = kept.map_or(&node.exports, |slot| &graph.nodes[slot].exports).clone();
+            let node = Node { on, exports, ..node.clone() };
+            match graph.nodes.get_mut(slot) {
+                Some(old) => *old = node,
+                None => graph.nodes.push(node),
+            }
+            added.extend(kept.is_none().then_some((slot, workers)));
+        }
+        let leaving = in_use().filter(|slot| !order.contains(slot)).collect();
+        Plan { graph, order, added, leaving }
+    }
+
+    /// For each node of `new`, the slot of the one that it continues.
+    fn find_kept(&self, new: &Config, replaced: &BTreeSet<usize>) -> Vec<Option<usize>> {
+        // A leg that a failed reload was to drop is still there when that is undone.
+        let spared = self.leaving.iter().filter(|slot| self.nodes[**slot].phase == Phase::Up);
+        let candidates: Vec<_> =
+            spared.chain(&self.order).filter(|it| !replaced.contains(it)).collect();
+        let mut kept = Vec::new();
+        for node in &new.nodes {
+            let is_shared = |old: &&Edge| {
+                let name = &self.config.nodes[old.node].exports[old.export];
+                node.on.iter().any(|it| {
+                    kept[it.node] == Some(old.node)
+                        && new.nodes[it.node].exports[it.export] == *name
+                })
+            };
+            let fits = |old: &Node| {
+                old.name == node.name
+                    && continues(old, node, old.on.iter().filter(is_shared).count())
+            };
+            let found = candidates.iter().find(|slot| fits(&self.config.nodes[***slot]));
+            kept.push(found.map(|slot| **slot));
+        }
+        kept
+    }
+
+    /// Only a mirror can make up for what a failed file has lost, so no other gets a new handle to it.
+    fn is_a_lost_leg(&self, slot: usize) -> bool {
+        let nodes = &self.config.nodes;
+        let mut users =
+            self.order.iter().filter(|it| nodes[**it].on.iter().any(|edge| edge.node == slot));
+        matches!((&nodes[slot].kind, &self.nodes[slot].phase), (Kind::File(_), Phase::Failed(_)))
+            && users.all(|user| {
+                matches!(nodes[*user].kind, Kind::Mirror(_)) && nodes[*user].on.len() > 1
+            })
+    }
+}

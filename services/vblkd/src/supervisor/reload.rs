@@ -1,0 +1,379 @@
+//! `vblk reload`: takes the running graph to a new config, or back if that does not work.
+//!
+//! Nodes that leave are stopped from the top down. Then, from the bottom up, new nodes start and
+//! kept ones are refreshed, which is how growth reaches a disk. A mirror's old leg goes last.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use anyhow::ensure;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use vblk_config::{Config, Kind};
+
+use super::plan::Plan;
+use super::upgrade::Survey;
+use super::{Answer, Node, Phase, Supervisor, above};
+use crate::protocol::Order;
+
+pub struct Request {
+    pub config: Arc<Config>,
+    /// Hang up on the clients of whatever leaves.
+    pub force: bool,
+    /// The legs whose mirror may destroy what they hold.
+    pub overwrite: Vec<String>,
+}
+
+/// A command for which all that is on one of its node's exports is stopped, and started again.
+pub struct Interlude {
+    pub name: String,
+    pub export: String,
+    pub method: String,
+    pub params: Value,
+}
+
+/// The result of a reload. A node that was replaced is both removed and added.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct Changes {
+    pub added: Vec<String>,
+    pub removed: Vec<String>,
+    pub changed: Vec<String>,
+    /// What `up` would have printed.
+    pub notes: Vec<String>,
+}
+
+enum Stage {
+    Surveying(Survey, Box<Plan>),
+    Retiring,
+    Asking(mpsc::Receiver<Result<Value, String>>),
+    Applying,
+}
+
+pub struct Reload {
+    request: Request,
+    interlude: Option<Interlude>,
+    stage: Stage,
+    /// The config to go back to if one of the `vital` nodes fails.
+    undo: Option<Arc<Config>>,
+    vital: BTreeSet<usize>,
+    /// The kept nodes that have not been looked at.
+    stale: BTreeSet<usize>,
+    pub changes: Changes,
+    errors: Vec<String>,
+    answer: Answer,
+}
+
+impl Reload {
+    pub fn survey(&mut self) -> Option<&mut Survey> {
+        if let Stage::Surveying(survey, _) = &mut self.stage { Some(survey) } else { None }
+    }
+
+    pub fn may_overwrite(&self) -> &[String] {
+        &self.request.overwrite
+    }
+}
+
+impl Supervisor {
+    pub(super) fn reload(
+        &mut self,
+        request: Request,
+        interlude: Option<Interlude>,
+        answer: Answer,
+    ) {
+        let mut replaced = BTreeSet::new();
+        if let Some(Interlude { name, export, .. }) = &interlude {
+            let used = format!("{name}/{export}");
+            let is_user = |node: &&usize| {
+                self.config.nodes[**node].on.iter().any(|it| self.config.edge_name(*it) == used)
+            };
+            replaced
+                .extend(self.order.iter().filter(is_user).flat_map(|it| above(&self.config, *it)));
+        }
+        let plan = self.plan(&request.config, replaced);
+        if let Err(error) = self.check_plan(&request, &plan) {
+            return drop(answer.send(Err(format!("{error:#}; nothing was changed"))));
+        }
+        let may_hang_up = !request.force && !self.doomed_endpoints(&plan).is_empty();
+        let stage = Stage::Surveying(self.survey(may_hang_up), plan.into());
+        let undo = interlude.is_none().then(|| self.server.config());
+        let (vital, stale, changes, errors) = Default::default();
+        self.reload =
+            Some(Reload { request, interlude, stage, undo, vital, stale, changes, errors, answer });
+    }
+
+    /// Finds what mistakes it can while nothing has been touched.
+    fn check_plan(&self, request: &Request, plan: &Plan) -> anyhow::Result<()> {
+        let is_idle = self.restart.is_none() && self.reload.is_none() && self.router.is_some();
+        ensure!(
+            is_idle && self.settled && self.stopping.is_none(),
+            "the stack is starting, stopping or being changed"
+        );
+        ensure!(
+            request.config.run_dir == self.config.run_dir,
+            "`run_dir` cannot change while the stack is up"
+        );
+        for &slot in &plan.order {
+            let node = &plan.graph.nodes[slot];
+            let before = self.find(&node.name).map(|old| &self.config.nodes[old].kind);
+            let checked = match &node.kind {
+                kind if before == Some(kind) => Ok(()),
+                Kind::File(file) => super::file::check(file),
+                Kind::Disk(disk) => self.check_endpoints(&node.name, disk),
+                _ => Ok(()),
+            };
+            checked.map_err(|error| {
+                error.context(format!("{} \"{}\"", node.kind.name(), node.name))
+            })?;
+        }
+        let mirrors = request.config.nodes.iter().filter(|it| matches!(it.kind, Kind::Mirror(_)));
+        let legs: Vec<_> =
+            mirrors.flat_map(|it| &it.on).map(|it| request.config.edge_name(*it)).collect();
+        for name in &request.overwrite {
+            ensure!(legs.contains(name), "no mirror has a leg {name}");
+        }
+        Ok(())
+    }
+
+    /// The disks that leave, and the endpoints that kept ones lose.
+    fn doomed_endpoints(&self, plan: &Plan) -> Vec<(usize, Option<u64>)> {
+        let mut doomed = Vec::new();
+        for &slot in &self.order {
+            match &plan.graph.nodes[slot].kind {
+                Kind::Disk(_) if plan.leaving.contains(&slot) => doomed.push((slot, None)),
+                Kind::Disk(disk) => doomed.extend(
+                    self.unwanted_endpoints(slot, disk).into_iter().map(|it| (slot, Some(it))),
+                ),
+                _ => {}
+            }
+        }
+        doomed
+    }
+
+    fn objection(&self, survey: &Survey, plan: &Plan, reload: &Reload) -> Option<String> {
+        if survey.unanswered > 0 || survey.was_cut_short {
+            return Some("the router did not say who is attached; try again".into());
+        }
+        let is_doomed = |(disk, endpoint): &&(usize, Option<u64>)| {
+            survey
+                .clients
+                .attached
+                .iter()
+                .any(|(used, by)| used == disk && (endpoint.is_none() || by == endpoint))
+        };
+        let doomed = self.doomed_endpoints(plan);
+        let disks: BTreeSet<_> =
+            doomed.iter().filter(is_doomed).map(|it| self.title(it.0)).collect();
+        let disks = disks.into_iter().reduce(|all, next| format!("{all} and {next}"))?;
+        Some(match reload.interlude {
+            Some(_) => format!("a client is attached to {disks}; nothing was changed"),
+            None => format!(
+                "this would cut off a client of {disks}; nothing was changed (--force hangs up on it)"
+            ),
+        })
+    }
+
+    fn adopt(&mut self, plan: Plan, reload: &mut Reload) {
+        let Plan { graph, order, added, leaving } = plan;
+        (reload.vital, reload.stale, reload.stage) =
+            (BTreeSet::new(), BTreeSet::new(), Stage::Retiring);
+        self.nodes.resize_with(graph.nodes.len(), Node::default);
+        for &slot in &order {
+            let (new, old) = (&graph.nodes[slot], self.find(&graph.nodes[slot].name));
+            // What only gets another chance may fail again.
+            let is_as_before = old.is_some_and(|old| {
+                let names = |config: &Config, node: usize| {
+                    config.nodes[node].on.iter().map(|it| config.edge_name(*it)).collect::<Vec<_>>()
+                };
+                self.config.nodes[old].kind == new.kind
+                    && self.config.nodes[old].writes == new.writes
+                    && names(&self.config, old) == names(&graph, slot)
+            });
+            let is_overwritten =
+                new.on.iter().any(|it| reload.request.overwrite.contains(&graph.edge_name(*it)));
+            let is_on_vital = new.on.iter().any(|it| reload.vital.contains(&it.node));
+            let has_opened = old.is_some_and(|old| self.nodes[old].exports.is_some());
+            if !is_as_before
+                || is_overwritten
+                || (has_opened && (is_on_vital || reload.interlude.is_some()))
+            {
+                reload.vital.insert(slot);
+            }
+        }
+        for &slot in &order {
+            let node = &mut self.nodes[slot];
+            match added.get(&slot) {
+                Some(workers) => {
+                    *node = Node {
+                        workers: workers.clone(),
+                        program: self.router_program.copy(),
+                        ..Node::default()
+                    };
+                    self.counters.1.as_ref()[slot].store(0, Ordering::Relaxed);
+                    reload.changes.added.push(graph.nodes[slot].name.clone());
+                }
+                None if node.is_active() => drop(reload.stale.insert(slot)),
+                None if node.exports.is_none() => node.try_again(),
+                None => {}
+            }
+            node.exports.iter_mut().flatten().flatten().for_each(|used| used.fresh = false);
+        }
+        reload.changes.removed.extend(leaving.iter().map(|slot| graph.nodes[*slot].name.clone()));
+        (self.config, self.order, self.leaving) = (Arc::new(graph), order, leaving);
+        self.server.set_config(reload.request.config.clone());
+        self.locks_released = Instant::now();
+        // Another disk may want their addresses.
+        for slot in self.order.clone() {
+            self.close_unwanted_endpoints(slot);
+        }
+    }
+
+    /// Whether a node that has never opened must wait for its turn.
+    pub(super) fn is_held_back(&self, slot: usize) -> bool {
+        let waits = |reload: &Reload| {
+            !matches!(reload.stage, Stage::Applying | Stage::Surveying(..))
+                || self.config.nodes[slot].on.iter().any(|edge| reload.stale.contains(&edge.node))
+        };
+        self.nodes[slot].exports.is_none() && self.reload.as_ref().is_some_and(waits)
+    }
+
+    /// Takes a node's failure to follow the new config. Returns whether that is undone for it.
+    pub(super) fn gives_up_reload(&mut self, slot: usize, reason: &str) -> bool {
+        let error = format!("{}: {reason}", self.title(slot));
+        let Some(reload) = &mut self.reload else { return false };
+        let is_vital = reload.vital.contains(&slot);
+        if is_vital { &mut reload.errors } else { &mut reload.changes.notes }.push(error);
+        is_vital && reload.undo.is_some()
+    }
+
+    /// Moves the reload on by one step. Returns whether it did.
+    pub(super) fn pursue_reload(&mut self, now: Instant) -> bool {
+        let Some(mut reload) = self.reload.take() else { return false };
+        match &reload.stage {
+            _ if self.stopping.is_some() => {
+                self.tell_workers(&Order::Resume);
+                let _ = reload.answer.send(Err("the stack is stopping".into()));
+                return false;
+            }
+            Stage::Surveying(survey, _) if !survey.is_over(now) => {}
+            Stage::Surveying(..) => return self.begin(reload),
+            _ if !reload.errors.is_empty() && reload.undo.is_some() => {
+                let config = reload.undo.take().expect("it is there");
+                log::error!("the new config does not work; going back to the one before");
+                reload.errors.push("the stack has gone back to the config before".into());
+                (reload.request.config, reload.request.overwrite) = (config, Vec::new());
+                self.adopt(self.plan(&reload.request.config, BTreeSet::new()), &mut reload);
+                self.reload = Some(reload);
+                return true;
+            }
+            _ => {
+                self.reload = Some(reload);
+                return self.retire() | self.advance();
+            }
+        }
+        self.reload = Some(reload);
+        false
+    }
+
+    fn begin(&mut self, mut reload: Reload) -> bool {
+        let Stage::Surveying(survey, plan) = std::mem::replace(&mut reload.stage, Stage::Retiring)
+        else {
+            return false;
+        };
+        if let Some(objection) = self.objection(&survey, &plan, &reload) {
+            let _ = reload.answer.send(Err(objection));
+        } else {
+            self.adopt(*plan, &mut reload);
+            self.reload = Some(reload);
+            self.retire();
+        }
+        // Only now, so that no client has come since.
+        self.tell_workers(&Order::Resume);
+        true
+    }
+
+    /// Stops the leaving nodes that nothing needs, and has the router forget those that have stopped.
+    fn retire(&mut self) -> bool {
+        let mut moved = self.stop_unneeded(&self.leaving.clone());
+        for slot in self.leaving.clone() {
+            if !self.nodes[slot].is_active() && self.nodes[slot].remembered_by.is_none() {
+                self.end_function(slot, false);
+                self.nodes[slot].remembered_by =
+                    Some(self.router.as_ref().map_or(0, |_| self.nodes[slot].workers.len()));
+                self.tell_router(slot, &Order::Remove { node: slot }, &[]);
+            }
+            if self.nodes[slot].remembered_by == Some(0) {
+                self.nodes[slot] = Node { phase: Phase::Stopped, ..Node::default() };
+                self.leaving.retain(|other| *other != slot);
+                Arc::make_mut(&mut self.config).nodes[slot].on.clear();
+                (self.locks_released, moved) = (Instant::now(), true);
+            }
+        }
+        moved
+    }
+
+    fn advance(&mut self) -> bool {
+        let is_starting =
+            |slot: &usize| matches!(self.nodes[*slot].phase, Phase::Waiting | Phase::Starting);
+        let is_going = |slot: &usize| {
+            self.nodes[*slot].phase == Phase::Stopping || !self.nodes[*slot].is_active()
+        };
+        let is_closing = |slot: &usize| {
+            matches!(self.config.nodes[*slot].kind, Kind::Disk(_))
+                && self.nodes[*slot].exports.is_some()
+                && is_starting(slot)
+        };
+        let is_retiring = self.leaving.iter().any(is_going)
+            || self.leaving.iter().chain(&self.order).any(is_closing);
+        let is_settled = self.leaving.is_empty() && !self.order.iter().any(is_starting);
+        let Some(reload) = &mut self.reload else { return false };
+        match &reload.stage {
+            Stage::Retiring if is_retiring => return false,
+            Stage::Retiring | Stage::Surveying(..) => match reload.interlude.take() {
+                None => reload.stage = Stage::Applying,
+                Some(Interlude { name, method, params, .. }) => {
+                    let (answer, answered) = mpsc::channel();
+                    reload.stage = Stage::Asking(answered);
+                    self.answer(super::Ask::Command { name, method, params }, answer);
+                }
+            },
+            Stage::Asking(answered) => {
+                let Ok(result) = answered.try_recv() else { return false };
+                reload.errors.extend(result.err());
+                reload.stage = Stage::Applying;
+            }
+            Stage::Applying if reload.stale.is_empty() && is_settled => self.finish(),
+            Stage::Applying => {
+                let is_due = |slot: &usize| {
+                    let mut below = self.config.nodes[*slot].on.iter().map(|edge| edge.node);
+                    reload.stale.contains(slot)
+                        && !is_starting(slot)
+                        && below.all(|it| !reload.stale.contains(&it) && !is_starting(&it))
+                };
+                let Some(slot) = self.order.iter().copied().find(is_due) else { return false };
+                reload.stale.remove(&slot);
+                match self.refresh(slot) {
+                    Ok(changed) => {
+                        let name = changed.then(|| self.config.nodes[slot].name.clone());
+                        self.reload
+                            .iter_mut()
+                            .for_each(|it| it.changes.changed.extend(name.clone()));
+                    }
+                    Err(error) => drop(self.gives_up_reload(slot, &format!("{error:#}"))),
+                }
+            }
+        }
+        true
+    }
+
+    fn finish(&mut self) {
+        let Some(Reload { changes, errors, answer, .. }) = self.reload.take() else { return };
+        self.forget_unused_exports();
+        let result = match errors.is_empty() {
+            true => serde_json::to_value(changes).map_err(|error| error.to_string()),
+            false => Err(errors.join("\n")),
+        };
+        let _ = answer.send(result);
+    }
+}

@@ -1,0 +1,148 @@
+//! Adding, dropping, replacing and scrubbing a mirror's legs, under load.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use vblk_testkit::{KIB, MIB, Stack, assert_same, assert_says, noise, wait_for};
+
+use crate::reload::{load, reload};
+use crate::{MIRROR, assert_filled, assert_legs_identical, fill, small, started, used};
+
+fn detail(stack: &Stack) -> String {
+    stack.node("safe")["detail"].as_str().unwrap().into()
+}
+
+fn file(name: &str, size: &str) -> String {
+    format!("file.{name} = {{ path = '{name}.img', size = '{size}' }}\n")
+}
+
+#[test]
+fn a_disk_migrates_to_larger_storage_by_way_of_four_legs() {
+    let mut stack = started(small(&[MIRROR]));
+    let load = load(&stack);
+    let new = file("c", "48M") + &file("d", "48M");
+    reload(
+        &stack,
+        &format!("{new}mirror.safe = {{ on = ['a', 'b', 'c', 'd'], resync_rate = '1M' }}"),
+    );
+    wait_for("an estimate", || detail(&stack).contains("% to copy, about ").then_some(()));
+
+    // Neither new leg has all of the data yet.
+    stack.set("mirror.safe.on = ['c', 'd']");
+    assert_says(&stack.run("reload").fails(1), &["gone back"]);
+    stack.unset("mirror.safe.resync_rate");
+    reload(&stack, "mirror.safe.on = ['a', 'b', 'c', 'd']");
+    stack.wait_for_state("safe", "ok");
+
+    ["file.a", "file.b"].into_iter().for_each(|old| stack.unset(old));
+    assert_eq!(reload(&stack, "mirror.safe.on = ['c', 'd']")["removed"], json!(["a", "b"]));
+    let old = stack.open("a.img");
+    wait_for("the old leg's lock", || old.try_lock().ok());
+    assert_eq!(stack.nbd("web.nbd").size(), 47 * MIB);
+    load.advance(500);
+    let (_, model) = load.finish();
+    stack.restart();
+    stack.wait_for_state("safe", "ok");
+    for leg in ["c.img", "d.img"] {
+        model.verify(&stack.read_at(leg, MIB, model.span()));
+    }
+}
+
+#[test]
+fn a_leg_is_replaced_in_one_step_and_a_dropped_one_is_taken_back_only_when_asked() {
+    let mut stack = started(small(&[MIRROR, &file("c", "32M")]));
+    let load = load(&stack);
+    reload(&stack, "mirror.safe.on = ['c', 'b']");
+    stack.wait_for_state("safe", "ok");
+    reload(&stack, "mirror.safe.on = ['c']");
+    load.advance(500);
+
+    stack.set("mirror.safe.on = ['a', 'b', 'c']");
+    assert_says(
+        &stack.run("reload --overwrite a").fails(1),
+        &["leg b", "dropped", "--overwrite b"],
+    );
+    stack.run("reload --overwrite a --overwrite b --overwrite c").ok();
+    stack.wait_for_state("safe", "ok");
+    let (_, model) = load.finish();
+    stack.down();
+    model.verify(&stack.read_at("a.img", MIB, model.span()));
+    assert_legs_identical(&stack);
+}
+
+#[test]
+fn a_running_mirror_never_takes_its_data_from_a_leg_that_was_forced_elsewhere() {
+    let mut stack = used(small(&[MIRROR]));
+    let mut elsewhere = small(&[MIRROR, "mirror.safe.on = ['b']"]);
+    stack.rename("b.img", elsewhere.path("b.img").to_str().unwrap());
+    stack.unset("file.b.size");
+    stack.run("mirror force safe a").ok();
+    elsewhere.run("mirror force safe b").ok();
+    // So that its header is the newer one.
+    for _ in 0..3 {
+        elsewhere.up();
+        fill(&elsewhere, 2);
+        elsewhere.down();
+    }
+    stack.up();
+    fs::copy(elsewhere.path("b.img"), stack.path("b.img")).unwrap();
+    reload(&stack, "");
+    assert_says(&detail(&stack), &["leg b is out", "went on separately"]);
+    assert_filled(&stack, 1);
+    stack.run("reload --overwrite b").ok();
+    stack.wait_for_state("safe", "ok");
+    stack.down();
+    assert_same(&stack.read_at("b.img", MIB, MIB), &noise(1, 2 * MIB)[..MIB], "the leg");
+}
+
+#[test]
+fn a_leg_that_returns_gets_only_the_dirty_regions() {
+    let mut stack = started(small(&[MIRROR]));
+    stack.nbd("web.nbd").write(16 * MIB, &noise(1, 4 * MIB)).unwrap();
+    stack.restart();
+    let load = load(&stack);
+    stack.open("b.img").set_len(31 * MIB as u64).unwrap();
+    stack.wait_for_state("b", "failed");
+    load.advance(500);
+    stack.open("b.img").set_len(32 * MIB as u64).unwrap();
+    // A copy of everything would wipe this out.
+    stack.write_at("b.img", 18 * MIB, b"canary");
+    reload(&stack, "");
+    stack.wait_for_state("safe", "ok");
+    let (_, model) = load.finish();
+    model.verify(&stack.read_at("b.img", MIB, model.span()));
+    assert_eq!(stack.read_at("b.img", 18 * MIB, 6), b"canary");
+}
+
+#[test]
+fn scrub_finds_what_differs_under_load_and_the_majority_repairs_it() {
+    let mut stack =
+        started(small(&[MIRROR, &file("c", "32M"), "mirror.safe.on = ['a', 'b', 'c']"]));
+    let data = noise(1, 4 * MIB);
+    stack.nbd("web.nbd").write(16 * MIB, &data).unwrap();
+    let load = load(&stack);
+    assert_eq!(stack.run("mirror scrub safe").ok(), "compared 31 MiB: the legs are identical\n");
+
+    stack.write_at("a.img", 17 * MIB + 4095, b"xx");
+    stack.write_at("c.img", 30 * MIB, b"in a hole");
+    let outcome = stack.run("mirror scrub safe --json");
+    let found: Value = outcome.stdout.parse().unwrap();
+    assert_says(&outcome.fails(1), &["--repair"]);
+    let fault = |leg, offset, length| json!({"leg": leg, "offset": offset, "length": length, "unreadable": false});
+    assert_eq!(
+        found["faults"],
+        json!([fault("a", 16 * MIB, 8 * KIB), fault("c", 29 * MIB, 4 * KIB)])
+    );
+    assert_says(
+        &stack.run("mirror scrub safe --repair").ok(),
+        &["12 KiB damaged, 12 KiB repaired"],
+    );
+    assert_same(&stack.nbd("web.nbd").read(16 * MIB, 4 * MIB).unwrap(), &data, "the disk");
+    load.finish();
+
+    stack.down();
+    assert_legs_identical(&stack);
+    stack.run("mirror scrub safe").ok();
+    stack.write_at("b.img", MIB, b"rot");
+    stack.run("mirror scrub safe").fails(1);
+}
