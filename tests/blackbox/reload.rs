@@ -237,8 +237,11 @@ fn reloads_survive_the_death_of_any_process() {
         std::thread::sleep(std::time::Duration::from_millis(round as u64));
         stack.kill_if_running(victim);
         // It may have been refused, as the router was starting.
- if reload.wait().code != Some(0) { stack.wait_for_state("web", "ok"); stack.run("reload --force").ok(); }
- assert_eq!(stack.path("new.nbd").exists(), round.is_multiple_of(2));
+        if reload.wait().code != Some(0) {
+            stack.wait_for_state("web", "ok");
+            stack.run("reload --force").ok();
+        }
+        assert_eq!(stack.path("new.nbd").exists(), round.is_multiple_of(2));
     };
     (0..12).for_each(|round| change(&stack, round, FUNCTIONS[round % 3]));
     let (_, model) = load.finish();
@@ -263,7 +266,8 @@ fn a_guest_is_told_of_its_new_size_by_each_transport_and_after_a_reconnect() {
     let mut guest = Machine {
         script: &format!("attach() {{ {attach}; }}\n{}", include_str!("guest/grow.sh")),
         disks: &[&stack.path("web.vhost")],
-        modules: &["nvme", "nvme-tcp", "virtio_net"],
+        // ext4 brings the checksum that digests need.
+        modules: &["ext4", "nvme", "nvme-tcp", "virtio_net"],
         programs: &["nvme"],
         qemu_args: &format!("{network} {}", crate::nvme_guest::vfio_user_device(&mut stack)),
         ..Machine::default()

@@ -201,6 +201,10 @@ impl World {
         self.rest();
         self.restore_legs(mirror);
         self.rest();
+        if self.rng.u8(..4) == 0 {
+            self.scrub();
+            self.rest();
+        }
         assert!(self.stack.is_healthy(mirror), "the mirror does not heal");
         let (legs, first) = (self.stack.nodes[mirror].on.clone(), (1 << 20) / 512);
         let len = usize::try_from(self.stack.edge(mirror, 0).size / SECTOR).unwrap();

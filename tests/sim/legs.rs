@@ -70,7 +70,10 @@ impl World {
         let Some(mirror) = self.running_mirror() else { return };
         let params = json!({"repair": self.rng.bool()});
         self.stack.order(mirror, Order::Command { id: 0, method: "scrub".into(), params });
-        for found in std::mem::take(&mut self.stack.nodes[mirror].legs.scrubs) {
+    }
+
+    pub fn judge_scrubs(&mut self) {
+        for found in self.stack.nodes.iter_mut().flat_map(|node| node.legs.scrubs.drain(..)) {
             let differs = found.faults.iter().any(|fault| !fault.unreadable);
             assert!(!differs || self.faults != Faults::None, "{found:?}");
             self.tally.scrubs += 1;

@@ -224,7 +224,7 @@ impl World {
             18..26 => self.stack.router.abandon_stalled(|_| self.rng.bool()),
             26..66 => self.stack.tick(),
             66..70 => self.change_legs(),
-            70 => self.scrub(),
+            70..74 => self.scrub(),
             _ => {}
         }
     }
@@ -356,6 +356,7 @@ impl World {
             }
         }
         self.excused |= self.stack.has_poison();
+        self.judge_scrubs();
         while let Some(completion) = self.stack.router.completions.pop() {
             self.complete(completion);
         }

@@ -25,6 +25,10 @@ impl Mirror {
     /// Sleeps for good once all is clean, or nothing can be done about it.
     pub(crate) async fn look_after(&self) {
         loop {
+            if self.members.borrow().list.len() == 1 {
+                self.regions.borrow_mut().unsynced.clear();
+                self.report();
+            }
             self.note_if_alike();
             let can_clear =
                 || self.members.borrow().is_whole() && !self.regions.borrow().intent.is_clear();

@@ -33,6 +33,9 @@ use metadata::{Metadata, Snag};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Settings {
+    /// `volumes` counts, although this is not the node's first start.
+    #[serde(default)]
+    pub is_reloaded: bool,
     /// The volumes to make or grow, with their sizes.
     pub volumes: BTreeMap<String, u64>,
     pub cluster_size: Option<u32>,

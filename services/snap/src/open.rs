@@ -78,7 +78,7 @@ pub async fn open(
     snap.replay().await.context("its log cannot be replayed")?;
     let existed: Vec<_> =
         start.exports.iter().map(|name| snap.metadata.borrow().find_volume(name)).collect();
-    if !snap.read_only && start.making != Making::Never {
+    if !snap.read_only && (start.making != Making::Never || settings.is_reloaded) {
         made.extend(snap.provide(settings).await?);
     }
 

@@ -63,13 +63,13 @@ impl State {
     }
 }
 
-fn settings(kind: &Kind, force: Option<&str>, legs: Value) -> Value {
+fn settings(kind: &Kind, force: Option<&str>, legs: Value, is_reloaded: bool) -> Value {
     match kind {
         Kind::Mirror(mirror) => {
             json!({"resync_rate": mirror.resync_rate, "force": force, "legs": legs})
         }
         Kind::Snap(snap) => {
-            json!({"volumes": snap.volumes, "cluster_size": snap.cluster_size, "fail_when_full": snap.fail_when_full})
+            json!({"volumes": snap.volumes, "cluster_size": snap.cluster_size, "fail_when_full": snap.fail_when_full, "is_reloaded": is_reloaded})
         }
         Kind::Crypt(crypt) => json!({
             "key_file": crypt.key_file.to_string_lossy(),
@@ -146,6 +146,7 @@ impl Supervisor {
                 &this.kind,
                 self.nodes[node].function.force.as_deref(),
                 self.changed_legs(node),
+                self.reload.is_some(),
             ),
             children: children.collect(),
             exports: this.exports.clone(),
