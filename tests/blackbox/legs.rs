@@ -3,10 +3,10 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use vblk_testkit::{KIB, MIB, Stack, assert_same, assert_says, noise, wait_for};
+use vblk_testkit::{Drive, KIB, Lab, MIB, Stack, assert_same, assert_says, noise, wait_for};
 
 use crate::reload::{load, reload};
-use crate::{MIRROR, assert_filled, assert_legs_identical, fill, small, started, used};
+use crate::{MIRROR, VBLK, assert_filled, assert_legs_identical, fill, small, started, used};
 
 fn detail(stack: &Stack) -> String {
     stack.node("safe")["detail"].as_str().unwrap().into()
@@ -145,4 +145,44 @@ fn scrub_finds_what_differs_under_load_and_the_majority_repairs_it() {
     stack.run("mirror scrub safe").ok();
     stack.write_at("b.img", MIB, b"rot");
     stack.run("mirror scrub safe").fails(1);
+}
+
+#[test]
+#[ignore = "needs QEMU and a guest kernel"]
+fn a_drive_becomes_a_leg_and_a_sector_that_it_cannot_read_is_repaired() {
+    let drives = &[Drive { options: "", namespaces: &[(1, 32, ""), (2, 4, "")] }];
+    Lab { drives, ..Lab::default() }.test(VBLK, || {
+        let mut stack = small(&[MIRROR, "mirror.safe.on = ['b']"]);
+        stack.run(&format!("nvme bind {}", Lab::PCI[0])).ok();
+        stack.set(&format!(
+            "nvme.n.pci = '{}'\ndisk.other = {{ on = 'n/2', nbd = 'other.nbd' }}",
+            Lab::PCI[0]
+        ));
+        stack.unset("file.a");
+        stack.up();
+        let (data, load) = (noise(1, MIB), load(&stack));
+        stack.nbd("web.nbd").write(16 * MIB, &data).unwrap();
+        stack.set("mirror.safe.on = ['n/1', 'b']");
+        assert_says(&stack.run("reload").fails(1), &["--overwrite n/1"]);
+        stack.run("reload --overwrite n/1").ok();
+        stack.wait_for_state("safe", "ok");
+        // The leg that is read is the oldest.
+        reload(&stack, "mirror.safe.on = ['n/1']");
+        stack.set("mirror.safe.on = ['n/1', 'b']");
+        stack.run("reload --overwrite b").ok();
+        stack.wait_for_state("safe", "ok");
+        load.finish();
+
+        // It is changed on the good leg, to show what ends up on the other.
+        stack.write_at("b.img", 17 * MIB, b"from b");
+        Lab::fail_one_read("a1");
+        for _ in 0..2 {
+            assert_eq!(stack.nbd("web.nbd").read(16 * MIB, 512).unwrap()[..6], *b"from b");
+        }
+        assert_eq!(stack.node("safe")["state"], "ok");
+        stack.run("mirror scrub safe").ok();
+        wait_for("the log", || {
+            stack.supervisor().stderr().find("n/1 could not read byte 16777216")
+        });
+    });
 }

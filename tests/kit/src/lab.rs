@@ -97,6 +97,8 @@ impl Lab<'_> {
                         "discard": "unmap", "cache": {"no-flush": true}}),
                     json!({"driver": "blkdebug", "node-name": format!("{node}-bad"),
                         "image": format!("{node}-good"), "inject-error": errors}),
+                    json!({"driver": "blkdebug", "node-name": format!("{node}-once"), "image": format!("{node}-good"),
+                        "inject-error": [{"event": "read_aio", "iotype": "read", "errno": 5, "once": true}]}),
                     top(&node, "good"),
                 ] {
                     args += &format!(" -blockdev {blockdev}");
@@ -117,6 +119,11 @@ impl Lab<'_> {
     pub fn set_media_errors(namespace: &str, on: bool) {
         let options = top(namespace, if on { "bad" } else { "good" });
         Self::qmp("blockdev-reopen", json!({"options": [options]}));
+    }
+
+    /// Inside: makes the next read of a namespace fail in that way.
+    pub fn fail_one_read(namespace: &str) {
+        Self::qmp("blockdev-reopen", json!({"options": [top(namespace, "once")]}));
     }
 
     /// Inside: waits for the kernel's driver to show a namespace, and gives its device's path.
