@@ -125,7 +125,7 @@ fn format(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
         let what = match &node.kind {
             Kind::File(file) => file.path.display().to_string(),
             Kind::Nvme(nvme) => format!("whatever the config uses of {}", nvme.pci),
-            Kind::Remote(remote) => remote.path.display().to_string(),
+            Kind::Remote(remote) => remote.url.clone(),
             Kind::Snap(_) => {
                 format!("every volume and snapshot, and whatever else is on {}", on.join(", "))
             }

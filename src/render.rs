@@ -69,7 +69,7 @@ pub fn config(config: &Config) -> String {
                 .chain(file.size.map(format_size))
                 .collect(),
             Kind::Nvme(nvme) => vec![nvme.pci.clone()],
-            Kind::Remote(remote) => vec![remote.path.display().to_string()],
+            Kind::Remote(remote) => vec![remote.url.clone()],
             Kind::Mirror(_) => vec![],
             Kind::Snap(snap) => snap
                 .volumes

@@ -20,6 +20,7 @@ mod nvme;
 mod nvme_guest;
 mod orders;
 mod reload;
+mod remote;
 mod requests;
 mod restart;
 mod snap;

@@ -118,7 +118,7 @@ impl Stack {
                 on.extend(
                     (0..legs).map(|_| self.build(&layers[1..], size + (1 << 20), false, rng)),
                 );
-                json!({"region_size": 32_768 << rng.u32(..4)})
+                json!({"region_size": 32_768 << rng.u32(..4), "far": [rng.u8(..4) == 0]})
             }
         };
         let (health, phase, keep) = (Health::Ok, Phase::Waiting, memory(KEEP_BYTES));

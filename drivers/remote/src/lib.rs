@@ -1,95 +1,157 @@
-//! The driver for a disk that something else serves. So far that is another `disk.*` scheme on
-//! Redox, which takes one plain read or write at a time.
+//! The driver for a disk that something else serves: a server on the network, or another
+//! `disk.*` scheme on Redox.
 //!
-//! Such a call waits, and never returns if the scheme's daemon dies. That is why it is made here
-//! and not in the router.
+//! [`engine`] keeps requests going over one connection after another, which a protocol's
+//! [`server::Dialer`] opens. [`keep`] has what outlives both a connection and this process.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
-use std::os::fd::{AsFd, OwnedFd};
+mod engine;
+mod keep;
+mod nbd;
+mod nvme_tcp;
+mod recover;
+mod scheme;
+mod server;
+mod socket;
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use serde::{Deserialize, Serialize};
+use vblk_function::Offer;
 use vblk_function::control::{DriverOrder, Order, Report};
-use vblk_function::{Offer, Status};
 use vblk_os::sandbox::{self, Policy};
-use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, Slice, plain, process, shm};
-use vblk_ring::{Channel, Op, Side, ToDriver, ToRouter};
+use vblk_os::{Doorbell, Interest, Link, Pace, Pacer, process, shm};
+use vblk_ring::{Channel, Side, ToDriver, ToRouter};
+
+use engine::Engine;
+pub use keep::KEEP_BYTES;
+use keep::Keep;
+use server::{Command, Dialer, SERVER, Site};
+use socket::Sockets;
 
 const LINK: u64 = 0;
 const BELL: u64 = 1;
+/// The most commands that are taken in a turn.
+const BATCH: usize = 64;
+
+/// The first message on the link. It comes with our doorbell, the router's, the ring and its pool.
+#[derive(Deserialize, Serialize)]
+pub enum Start {
+    /// The disk follows those.
+    Scheme(Offer),
+    /// The keep follows those, and then the sockets that a predecessor may have written to.
+    Network(Protocol, Settings),
+}
+
+#[derive(Deserialize, Serialize)]
+pub enum Protocol {
+    Nbd { export: String },
+    NvmeTcp(NvmeTcp),
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct NvmeTcp {
+    pub subsystem: String,
+    pub namespace: u32,
+    pub host: String,
+    pub host_id: [u8; 16],
+    pub digests: bool,
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Settings {
+    pub timeout: Duration,
+    /// A mirror can do without this disk, so requests fail after the timeout. Otherwise they wait.
+    pub gives_up: bool,
+    pub writes: bool,
+    pub fresh: bool,
+}
 
 /// The `main` of its process.
-///
-/// The first message on the link is the [`Offer`] to make, with these handles in order: our
-/// doorbell, the router's, the ring, its pool and the disk.
 pub fn run(role: &str) -> anyhow::Result<()> {
     let link = process::attach(role)?;
+    let (start, mut handles) = link.receive::<Start>()?;
+    let more = handles.split_off(handles.len().min(5));
+    let handles: [OwnedFd; 5] = handles.try_into().ok().context("a handle is missing")?;
     sandbox::isolate().context("the sandbox could not be set up")?;
-    let (offer, handles) = link.receive::<Offer>()?;
-    let handles: Option<[OwnedFd; 5]> = handles.try_into().ok();
-    let [bell, router, ring, pool, disk] = handles.context("a handle is missing")?;
-    let (router, pool, mut poller) = (Doorbell::from(router), shm::map(pool)?, Poller::new()?);
-    let mut channel = Channel::new(shm::map(ring)?.into_words(), Side::Function)?;
-    poller.add(&link, LINK, Interest::Level)?;
-    poller.add(&bell, BELL, Interest::Bell)?;
+    let (protocol, settings) = match start {
+        Start::Scheme(offer) => return scheme::run(&link, offer, handles),
+        Start::Network(protocol, settings) => (protocol, settings),
+    };
+    let site = Rc::new(Site::new(link, settings)?);
+    let sockets = Sockets::new(site.clone(), more)?;
     sandbox::filter(Policy::Driver).context("the sandbox could not be set up")?;
-    link.send(&Report::Ready(offer), &[])?;
+    match protocol {
+        Protocol::Nbd { export } => serve(&site, nbd::Dial { sockets, export }, handles),
+        Protocol::NvmeTcp(target) => serve(&site, nvme_tcp::Dial { sockets, target }, handles),
+    }
+}
 
-    let (mut pacer, mut ready, mut answer) = (Pacer::default(), Vec::new(), None);
+fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow::Result<()> {
+    let [bell, router, ring, pool, keep] = handles;
+    let (router, pool) = (Doorbell::from(router), shm::map(pool)?);
+    let mut channel = Channel::new(shm::map(ring)?.into_words(), Side::Function)?;
+    site.poller.borrow().add(&site.link, LINK, Interest::Level)?;
+    site.poller.borrow().add(&bell, BELL, Interest::Bell)?;
+    let mut engine = Engine::new(site.clone(), dialer, Keep::new(&shm::map(keep)?))?;
+    let (mut pacer, mut ready, mut answers) = (Pacer::default(), Vec::new(), VecDeque::new());
     loop {
-        pacer.begin();
-        let command = if answer.is_none() { channel.pop()? } else { None };
-        if let Some(command) = command {
-            answer = match serve(ToDriver::decode(command)?, &disk, &pool) {
-                Ok(answer) => Some(answer.encode()),
-                Err(error) => return Ok(link.send(&Report::Refused(format!("{error:#}")), &[])?),
-            };
+        site.begin(pacer.begin());
+        let mut worked = false;
+        for _ in 0..BATCH {
+            let Some(entry) = channel.pop()? else { break };
+            let (tag, command) = Command::from_ring(ToDriver::decode(entry)?, &pool)?;
+            engine.take(tag, command);
+            worked = true;
         }
-        answer.take_if(|entry| channel.push(entry));
+        worked |= engine.turn(&mut answers)?;
+        while answers
+            .front()
+            .is_some_and(|&(tag, status)| channel.push(&ToRouter::Answer { tag, status }.encode()))
+        {
+            answers.pop_front();
+        }
+        channel.echo();
         if channel.publish() {
             router.ring();
         }
-        let sleeps = match pacer.end(command.is_some()) {
+        let sleeps = match pacer.end(worked) {
             Pace::Poll => continue,
             Pace::Look => false,
-            Pace::Sleep => channel.prepare_to_wait(answer.is_none(), answer.is_some()),
+            Pace::Sleep => channel.prepare_to_sleep(!answers.is_empty()),
         };
-        poller.wait(&mut ready, (!sleeps).then_some(Duration::ZERO))?;
+        let timeout = if sleeps { site.time_to_sleep() } else { Some(Duration::ZERO) };
+        site.poller.borrow_mut().wait(&mut ready, timeout)?;
         channel.awake();
+        if ready.iter().any(|event| event.key == SERVER) {
+            site.note_event();
+        }
         if ready.iter().any(|event| event.key == LINK) {
-            match link.receive()?.0 {
-                DriverOrder::Order(Order::Stop) => {
-                    return Ok(link.send(&Report::Stopped(Ok(())), &[])?);
+            match site.link.receive()? {
+                (DriverOrder::Dialed(result), sockets) => {
+                    site.dialed.set(Some(result.map(|()| sockets)))
                 }
-                // The scheme copies anyway, so it is given nothing but our own pool.
-                DriverOrder::Region { ring, region, range: Some(_) } => {
-                    link.send(&Report::Mapped { ring, region, mapped: false }, &[])?;
-                }
+                (order, _) if obey(&site.link, &order)? => return Ok(()),
                 _ => {}
             }
         }
     }
 }
 
-/// An error is the end of the node.
-fn serve(message: ToDriver, disk: &OwnedFd, pool: &Slice) -> anyhow::Result<ToRouter> {
-    let ToDriver::Command { tag, op, extent, last } = message else {
-        anyhow::bail!("the router sent scattered data");
-    };
-    let data = pool
-        .get(last.offset.try_into()?, last.len.try_into()?)
-        .context("a buffer is outside the pool")?;
-    let status =
-        match plain::transfer(disk.as_fd(), op, extent.offset..extent.end(), [data].into_iter()) {
-            Ok(()) => Status::Ok,
-            Err(error) if op == Op::Flush => {
-                return Err(error).context("a flush failed, so writes may be lost");
-            }
-            Err(error) => {
-                log::warn!("{op:?} at byte {} failed: {error}", extent.offset);
-                Status::Io
-            }
-        };
-    Ok(ToRouter::Answer { tag, status })
+/// Returns whether the process is to end.
+fn obey(link: &Link, order: &DriverOrder) -> anyhow::Result<bool> {
+    match *order {
+        DriverOrder::Order(Order::Stop) => link.send(&Report::Stopped(Ok(())), &[])?,
+        // The data is copied anyway, so nothing but our own pool is mapped.
+        DriverOrder::Region { ring, region, range: Some(_) } => {
+            link.send(&Report::Mapped { ring, region, mapped: false }, &[])?
+        }
+        _ => {}
+    }
+    Ok(matches!(order, DriverOrder::Order(Order::Stop)))
 }

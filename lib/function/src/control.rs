@@ -133,6 +133,8 @@ pub enum DriverOrder {
     /// Comes with memory, whose offset and length are to become a region of one of its rings;
     /// that is answered by [`Report::Mapped`]. Without a range, the region is to be forgotten.
     Region { ring: usize, region: u32, range: Option<(u64, u64)> },
+    /// Answers [`Report::Dial`], and comes with the sockets.
+    Dialed(Result<(), String>),
     #[serde(untagged)]
     Order(Order),
 }
@@ -145,7 +147,20 @@ pub enum Report {
     Refused(String),
     NeedsKey,
     Health(Health, String),
-    Reply { id: u64, result: Result<Value, String> },
+    Reply {
+        id: u64,
+        result: Result<Value, String>,
+    },
     Stopped(Result<(), String>),
-    Mapped { ring: usize, region: u32, mapped: bool },
+    Mapped {
+        ring: usize,
+        region: u32,
+        mapped: bool,
+    },
+    /// A remote driver wants new sockets to its server.
+    Dial,
+    /// It is about to write to those, and is done with all earlier ones.
+    Fenced,
+    /// It has never reached its server, and keeps trying.
+    Away(String),
 }

@@ -67,6 +67,7 @@ impl Status {
     pub const INCOMPATIBLE_FORMAT: Self = Self(0x180);
     pub const CONTROLLER_BUSY: Self = Self(0x181);
     pub const INVALID_CONNECT_PARAMETER: Self = Self(0x182);
+    pub const INVALID_HOST: Self = Self(0x184);
     pub const WRITE_FAULT: Self = Self(0x280);
     pub const UNRECOVERED_READ: Self = Self(0x281);
     pub const COMPARE_FAILURE: Self = Self(0x285);

@@ -17,6 +17,8 @@ pub const READY_TO_TRANSFER: u8 = 0x09;
 pub const HEADER_DIGEST: u8 = 1;
 pub const DATA_DIGEST: u8 = 2;
 pub const LAST_DATA: u8 = 4;
+/// No response follows this data.
+pub const SUCCEEDED: u8 = 8;
 /// A digest is a CRC-32C.
 pub const DIGEST_BYTES: usize = 4;
 

@@ -451,6 +451,7 @@ impl Mirror {
             layout,
             geometry,
             resync_rate: settings.resync_rate,
+            far: settings.far.clone(),
             members: RefCell::new(members),
             regions: RefCell::new(Regions::new(&layout)),
             metadata: Lock::new(&cx),

@@ -46,6 +46,9 @@ pub struct Settings {
     pub region_size: Option<u64>,
     #[serde(default)]
     pub legs: ChangedLegs,
+    /// For each child, whether it is on the network.
+    #[serde(default)]
+    pub far: Vec<bool>,
 }
 
 pub struct Mirror {
@@ -54,6 +57,7 @@ pub struct Mirror {
     layout: Layout,
     geometry: Geometry,
     resync_rate: Option<u64>,
+    far: Vec<bool>,
     members: RefCell<Members>,
     regions: RefCell<Regions>,
     /// Held while headers or the bitmap are written.

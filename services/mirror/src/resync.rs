@@ -30,6 +30,7 @@ impl Mirror {
                 self.report();
             }
             self.note_if_alike();
+            self.read_from_nearby().await;
             let can_clear =
                 || self.members.borrow().is_whole() && !self.regions.borrow().intent.is_clear();
             self.changed.until(|| !self.stopping.get() && (self.can_copy() || can_clear())).await;
@@ -38,6 +39,7 @@ impl Mirror {
             {
                 log::warn!("the resync is held up: {status}");
             }
+            self.read_from_nearby().await;
             // Leased writes pass unseen, so take the leases away and see who comes back.
             self.regions.borrow_mut().touched.clear();
             let revoked = self.cx.revoke_writes(self.layout.all()).await;
@@ -45,6 +47,29 @@ impl Mirror {
             if let Err(status) = revoked.and(self.clear_idle_regions(false).await) {
                 log::warn!("the bitmap could not be cleared: {status}");
             }
+        }
+    }
+
+    /// Makes a local leg the source, once that cannot change what is read.
+    async fn read_from_nearby(&self) {
+        let is_near = |child: &u8| self.far.get(usize::from(*child)) != Some(&true);
+        let (source, near) = {
+            let members = self.members.borrow();
+            (members.source(), members.in_sync().find(is_near))
+        };
+        let Some(near) =
+            near.filter(|near| *near != source && self.regions.borrow().unsynced.is_clear())
+        else {
+            return;
+        };
+        {
+            let mut members = self.members.borrow_mut();
+            members.source = near.into();
+            members.changes += 1;
+        }
+        drop(self.cx.revoke(self.layout.all()));
+        if let Err(status) = self.record().await {
+            log::warn!("the headers could not be written: {status}");
         }
     }
 

@@ -36,6 +36,9 @@ pub struct Settings {
     /// `volumes` counts, although this is not the node's first start.
     #[serde(default)]
     pub is_reloaded: bool,
+    /// Its child is on the network, where it can lose power while this machine does not.
+    #[serde(default)]
+    pub is_far: bool,
     /// The volumes to make or grow, with their sizes.
     pub volumes: BTreeMap<String, u64>,
     pub cluster_size: Option<u32>,
@@ -46,6 +49,7 @@ pub struct Settings {
 
 pub struct Snap {
     cx: Context,
+    is_far: bool,
     name: String,
     uuid: Uuid,
     layout: Layout,

@@ -168,6 +168,9 @@ impl Snap {
             status = status.and(zeros.await.into());
         }
         status.result()?;
+        if self.is_far {
+            self.cx.flush(0).await?;
+        }
 
         let change =
             self.change(&[Record::new(Record::MAP, number(volume), index, cluster)]).await?;

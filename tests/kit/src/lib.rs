@@ -5,6 +5,7 @@
 //! a deadline, and only processes that the harness started are ever signalled.
 
 pub mod bench;
+mod cable;
 mod data;
 mod guest;
 mod initramfs;
@@ -22,6 +23,7 @@ mod vhost;
 pub mod virtio;
 mod wait;
 
+pub use cable::{Cable, Tamper};
 pub use data::{KIB, MIB, assert_same, assert_says, contains, noise};
 pub use guest::{Guest, Machine};
 pub use initramfs::copy_modules;

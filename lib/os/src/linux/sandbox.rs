@@ -44,7 +44,7 @@ const ALL: &[c_long] = &[
 ];
 
 /// What a driver may call besides. Its only `ioctl`s map and unmap its own memory for DMA.
-const DRIVER: &[c_long] = &[SYS_fstat, SYS_epoll_ctl, SYS_clock_nanosleep];
+const DRIVER: &[c_long] = &[SYS_fstat, SYS_epoll_ctl, SYS_clock_nanosleep, SYS_shutdown];
 
 /// What the router may call besides.
 #[rustfmt::skip]

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Fault, quote};
-use crate::graph::{Address, Config, Kind, Nvme};
+use crate::graph::{Address, Config, Kind, Nvme, Remote, Target};
 use crate::kinds::Draft;
 use crate::net;
 use crate::table::{Entry, Table};
@@ -26,6 +26,7 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
         addresses: Vec::new(),
         drives: HashMap::new(),
         uuids: HashMap::new(),
+        targets: HashMap::new(),
     };
     for Draft { table, kind, .. } in drafts {
         let by =
@@ -41,7 +42,14 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
                     return Err(by("pci").clash(first, pci).help(help));
                 }
             }
-            Kind::Remote(remote) => claims.path(&remote.path, by("url"))?,
+            Kind::Remote(Remote { target: Target::Scheme(path), .. }) => {
+                claims.path(path, by("url"))?
+            }
+            Kind::Remote(Remote { target, url, .. }) => {
+                if let Some(first) = claims.targets.insert(target, by("url")) {
+                    return Err(by("url").clash(first, url).help("keep one of the two nodes"));
+                }
+            }
             Kind::Crypt(crypt) => claims.path(&crypt.key_file, by("key_file"))?,
             Kind::Disk(disk) => {
                 for (path, key) in [
@@ -93,6 +101,7 @@ struct Claims<'a> {
     addresses: Vec<(SocketAddr, Claim<'a>)>,
     drives: HashMap<&'a str, Claim<'a>>,
     uuids: HashMap<u128, Claim<'a>>,
+    targets: HashMap<&'a Target, Claim<'a>>,
 }
 
 impl<'a> Claims<'a> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -64,8 +65,53 @@ pub struct Nvme {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Remote {
-    /// `/scheme/disk.*/…`
-    pub path: PathBuf,
+    /// As the config has it.
+    pub url: String,
+    pub target: Target,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// A disk in another `disk.*` scheme.
+    Scheme(PathBuf),
+    Nbd {
+        place: Place,
+        export: String,
+    },
+    NvmeTcp {
+        place: Place,
+        subsystem: String,
+        namespace: u32,
+        host: Option<String>,
+        digests: bool,
+    },
+    /// `namespace` is empty for the usual one.
+    Rbd {
+        pool: String,
+        namespace: String,
+        image: String,
+        id: Option<String>,
+        conf: Option<PathBuf>,
+        keyring: Option<PathBuf>,
+    },
+}
+
+/// Where a server listens. A host's name is resolved at each attempt to connect.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    Unix(PathBuf),
+    Tcp(String, u16),
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Unix(path) => path.display().fmt(f),
+            Self::Tcp(host, port) if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp(host, port) => write!(f, "{host}:{port}"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

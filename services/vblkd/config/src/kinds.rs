@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use crate::error::{Fault, Span, quote, suggest};
 use crate::graph::{Address, Crypt, Disk, File, Kind, Mirror, Nvme, Remote, Snap};
 use crate::name::check_name;
-use crate::net;
+
 use crate::paths::Home;
 use crate::pci::parse_pci_address;
 use crate::table::{Entry, Table, entries};
+use crate::{net, url};
 
 const KINDS: [&str; 7] = ["file", "nvme", "remote", "mirror", "snap", "crypt", "disk"];
 const FUTURE_KINDS: [&str; 4] = ["slice", "stripe", "cache", "function"];
@@ -51,7 +53,7 @@ pub(crate) fn draft<'a>(table: Table<'a>, home: &Home) -> Result<Draft<'a>, Faul
     let (kind, on) = match table.kind {
         "file" => (Kind::File(file(&table, home)?), Vec::new()),
         "nvme" => (Kind::Nvme(nvme(&table)?), Vec::new()),
-        "remote" => (Kind::Remote(remote(&table)?), Vec::new()),
+        "remote" => (Kind::Remote(remote(&table, home)?), Vec::new()),
         "mirror" => (Kind::Mirror(mirror(&table)?), legs(&table)?),
         "snap" => (Kind::Snap(snap(&table)?), child(&table)?),
         "crypt" => (Kind::Crypt(crypt(&table, home)?), child(&table)?),
@@ -117,23 +119,20 @@ fn nvme(table: &Table) -> Result<Nvme, Fault> {
     })
 }
 
-fn remote(table: &Table) -> Result<Remote, Fault> {
-    const EXAMPLE: &str = "\"/scheme/disk.pci-0000-00-1f.2_ahci/0\"";
-    table.only(&["url"])?;
-    let entry = table.required("url", EXAMPLE)?;
-    let help = format!("name another driver's disk on Redox, as in {EXAMPLE}");
-    match entry.string()? {
-        url if url.contains(':') => {
-            Err(Fault::unsupported(&entry.span, "a disk on the network").help(help))
-        }
-        url => match url.strip_prefix("/scheme/disk.").and_then(|rest| rest.split_once('/')) {
-            Some(("vblk", _)) => Err(entry
-                .fault("that is a disk of this stack")
-                .help("put what is below it in `on`")),
-            Some((_, disk)) if !disk.is_empty() => Ok(Remote { path: url.into() }),
-            _ => Err(entry.must_be("the path of a disk in a disk scheme").help(help)),
-        },
-    }
+fn remote(table: &Table, home: &Home) -> Result<Remote, Fault> {
+    table.only(&["url", "timeout", "read_only"])?;
+    let entry = table.required("url", url::EXAMPLE)?;
+    let seconds = |entry: &Entry| {
+        let text =
+            entry.value.as_str().and_then(|it| it.trim().trim_end_matches('s').trim().parse().ok());
+        entry
+            .integer()
+            .or(text)
+            .filter(|it| (1..=3600).contains(it))
+            .ok_or_else(|| entry.must_be("1 to 3600 seconds, as in 5 or \"5s\""))
+    };
+    let timeout = Duration::from_secs(table.optional("timeout", seconds)?.unwrap_or(5));
+    Ok(Remote { url: entry.string()?.trim().into(), target: url::target(entry, home)?, timeout })
 }
 
 fn mirror(table: &Table) -> Result<Mirror, Fault> {

@@ -20,10 +20,13 @@ mod pci;
 mod size;
 mod source;
 mod table;
+mod url;
 mod writers;
 
 pub use error::Error;
-pub use graph::{Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Nvme, Remote, Snap};
+pub use graph::{
+    Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Nvme, Place, Remote, Snap, Target,
+};
 pub use load::{MAX_NODES, run_dir_of};
 pub use name::check_name;
 pub use pci::parse_pci_address;

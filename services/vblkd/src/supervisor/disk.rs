@@ -138,7 +138,7 @@ impl Supervisor {
     }
 
     /// A host takes two namespaces with one UUID for two paths to one disk, so the name is not enough.
-    fn uuid_of(&self, name: &str) -> u128 {
+    pub(super) fn uuid_of(&self, name: &str) -> u128 {
         const VBLK: Uuid = Uuid::from_u128(0x5d0c_8f0e_6b1a_4c57_9a43_7662_6c6b_0001);
         let ids = ["/etc/machine-id", "/etc/hostname"]
             .map(|path| std::fs::read(path).unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Starts drivers. `start_driver` and `start_remote` say what each starts with, and `lend` is the
+//! Starts drivers. `start_driver` says what nvmed starts with, and `lend` is the
 //! only way for one to get more.
 
 use std::collections::BTreeMap;
@@ -7,12 +7,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use anyhow::{Context as _, ensure};
-use vblk_config::{Kind, Nvme, Remote};
-use vblk_function::control::{DriverOrder, Making};
-use vblk_function::{Geometry, Offer, Start};
+use vblk_config::Nvme;
+use vblk_function::Start;
+use vblk_function::control::DriverOrder;
 use vblk_nvmed::{Settings, memory_bytes};
 use vblk_os::pci::{Device, host};
-use vblk_os::{Doorbell, scheme, shm};
+use vblk_os::{Doorbell, shm};
 use vblk_ring::CHANNEL_BYTES;
 use vblk_router::POOL_BYTES;
 
@@ -52,13 +52,17 @@ impl State {
 impl Supervisor {
     /// Makes a ring, and gives the router its side. Returns the driver's: its doorbell, the
     /// router's, the ring and its pool.
-    fn new_ring(&mut self, node: usize, seat: Seat) -> anyhow::Result<[OwnedFd; 4]> {
+    pub(super) fn new_ring(
+        &mut self,
+        node: usize,
+        seat: Seat,
+        echoes: bool,
+    ) -> anyhow::Result<[OwnedFd; 4]> {
         let [[heard, rung], [routers_heard, routers_rung]] = Doorbell::between()?;
         let (ring, pool) =
             (shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-bounce", POOL_BYTES)?);
         let routers = [&routers_heard, &routers_rung, &ring, &pool].map(AsFd::as_fd);
-        // The remote driver waits inside each call, for as long as its disk takes.
-        let echoes = matches!(self.config.nodes[node].kind, Kind::Nvme(_));
+
         self.tell_worker(
             self.nodes[node].workers[seat.ring],
             &Order::AttachDriver { node, seat, echoes },
@@ -68,36 +72,16 @@ impl Supervisor {
     }
 
     /// Has the node tried again soon, unless it has been waiting for too long.
-    fn wait_for_holder(&mut self, node: usize, now: Instant, what: &str) -> anyhow::Result<()> {
+    pub(super) fn wait_for_holder(
+        &mut self,
+        node: usize,
+        now: Instant,
+        what: &str,
+    ) -> anyhow::Result<()> {
         let since = self.router_due.max(self.locks_released);
         let since = self.nodes[node].function.deaths.last.map_or(since, |it| it.max(since));
         ensure!(now < since + LOCK_WAIT, "{what} is in use by another program or node");
         self.nodes[node].not_before = Some(now + LOCK_RETRY);
-        Ok(())
-    }
-
-    pub(super) fn start_remote(
-        &mut self,
-        node: usize,
-        Remote { path }: &Remote,
-        now: Instant,
-    ) -> anyhow::Result<()> {
-        let writes = self.is_written(vblk_config::Edge { node, export: 0 });
-        let (disk, size, block_size) = match scheme::open_disk(path, writes) {
-            // A predecessor's last call holds it, which is what fences that call.
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                return self.wait_for_holder(node, now, &path.to_string_lossy());
-            }
-            other => other.with_context(|| format!("{} cannot be opened", path.display()))?,
-        };
-        let (fresh, granularity) = (self.making(node) == Making::Always, 4096);
-        let geometry =
-            Geometry { size, block_size, granularity, read_only: !writes, unmaps: false, fresh };
-        let (serial, link) = self.spawn(node, "remote")?;
-        let ring = self.new_ring(node, Seat { serial, ring: 0 })?;
-        let handles: Vec<_> = ring.iter().map(AsFd::as_fd).chain([disk.as_fd()]).collect();
-        // If it is dead already, its listener says so.
-        let _ = link.send(&Offer::of_a_driver(vec![Ok(geometry)]), &handles);
         Ok(())
     }
 
@@ -125,7 +109,7 @@ impl Supervisor {
         let mut memory = vec![self.nodes[node].function.keep(KEEP_BYTES)?, queues];
         let (serial, link) = self.spawn(node, "nvmed")?;
         for ring in 0..rings {
-            memory.extend(self.new_ring(node, Seat { serial, ring })?);
+            memory.extend(self.new_ring(node, Seat { serial, ring }, true)?);
         }
         self.nodes[node].driver.own = memory;
         let (state, this) = (&self.nodes[node], &self.config.nodes[node]);

@@ -63,13 +63,19 @@ impl State {
     }
 }
 
-fn settings(kind: &Kind, force: Option<&str>, legs: Value, is_reloaded: bool) -> Value {
+fn settings(
+    kind: &Kind,
+    force: Option<&str>,
+    legs: Value,
+    is_reloaded: bool,
+    far: &[bool],
+) -> Value {
     match kind {
         Kind::Mirror(mirror) => {
-            json!({"resync_rate": mirror.resync_rate, "force": force, "legs": legs})
+            json!({"resync_rate": mirror.resync_rate, "force": force, "legs": legs, "far": far})
         }
         Kind::Snap(snap) => {
-            json!({"volumes": snap.volumes, "cluster_size": snap.cluster_size, "fail_when_full": snap.fail_when_full, "is_reloaded": is_reloaded})
+            json!({"volumes": snap.volumes, "cluster_size": snap.cluster_size, "fail_when_full": snap.fail_when_full, "is_reloaded": is_reloaded, "is_far": far == [true]})
         }
         Kind::Crypt(crypt) => json!({
             "key_file": crypt.key_file.to_string_lossy(),
@@ -147,6 +153,7 @@ impl Supervisor {
                 self.nodes[node].function.force.as_deref(),
                 self.changed_legs(node),
                 self.reload.is_some(),
+                &self.far_children(node),
             ),
             children: children.collect(),
             exports: this.exports.clone(),
@@ -220,8 +227,19 @@ impl Supervisor {
             return;
         }
         let drives = matches!(self.config.nodes[node].kind, Kind::Nvme(_) | Kind::Remote(_));
+        let is_remote = matches!(self.config.nodes[node].kind, Kind::Remote(_));
+        let is_unreached = is_remote && self.nodes[node].exports.is_none();
         let result = match (report, &self.nodes[node].phase) {
             (Some(Report::Ready(offer)), Phase::Starting) => self.function_ready(node, offer),
+            (Some(Report::Away(reason)), _) if is_unreached => {
+                return self.remote_is_away(node, printable(&reason));
+            }
+            (Some(Report::Ready(offer)), Phase::Failed(_)) if is_unreached => {
+                log::info!("{}: its server has answered", self.title(node));
+                self.function_ready(node, offer).map(|()| self.remote_has_returned(node))
+            }
+            (Some(Report::Dial), _) => self.dial(node, serial),
+            (Some(Report::Fenced), _) => return self.forget_old_sockets(node),
             (Some(Report::NeedsKey), Phase::Starting) => self.provide_key(node),
             (Some(Report::Mapped { ring, region, mapped }), _) if drives => {
                 return self.lent(node, ring, region, mapped);
@@ -238,6 +256,9 @@ impl Supervisor {
                 return self.stopped(node, Ok(()));
             }
             (Some(Report::Health(health, detail)), _) => {
+                if is_remote && health == Health::Ok {
+                    self.remote_has_returned(node);
+                }
                 return self.set_health(node, (health, printable(&detail)));
             }
             (Some(Report::Reply { id, result }), _) => {

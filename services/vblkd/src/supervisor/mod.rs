@@ -14,6 +14,7 @@ mod function;
 mod plan;
 mod refresh;
 mod reload;
+mod remote;
 mod router;
 mod served;
 mod status;
@@ -115,6 +116,7 @@ pub(crate) enum Event {
     Router { serial: u64, notice: Option<(Notice, Vec<OwnedFd>)> },
     Served { node: usize, serial: u64, result: Option<std::io::Result<vblk_vdisk::Connection>> },
     ForRouter { serial: u64, order: Order },
+    Dialed { node: usize, serial: u64, result: Result<Vec<OwnedFd>, String> },
     Ask(Ask, Answer),
     Signal,
 }
@@ -148,6 +150,7 @@ struct Node {
     /// After `function`, so that it outlives the process that drives it.
     driver: driver::State,
     served: served::State,
+    remote: remote::State,
     listeners: Vec<disk::Listener>,
     given: Option<refresh::Given>,
     /// What it sat on when it last opened. A mirror needs a leg until it has opened without it.
@@ -374,6 +377,7 @@ impl Supervisor {
                     self.hear_server(node, serial, result)
                 }
                 Some(Event::ForRouter { serial, order }) => self.forward(serial, &order),
+                Some(Event::Dialed { node, serial, result }) => self.dialed(node, serial, result),
                 Some(Event::Ask(ask, answer)) => self.answer(ask, answer),
                 Some(Event::Signal)
                     if first_signal.get_or_insert_with(Instant::now).elapsed() > SECOND_SIGNAL =>
@@ -398,6 +402,7 @@ impl Supervisor {
         if self.stopping.is_some() {
             self.stop_nodes();
         }
+        self.heal_mirrors();
         let waiting = self.nodes.iter().any(|node| node.phase == Phase::Waiting);
         if waiting && self.router.is_none() && now >= self.router_due {
             self.start_router();

@@ -8,6 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vblk_config::{Config, Disk, Edge, Kind, Node};
 
+use vblk_function::Health;
+
 use super::{Phase, Supervisor, workers};
 
 pub struct Plan {
@@ -36,6 +38,7 @@ fn continues(old: &Node, new: &Node, shared: usize) -> bool {
                         == (b.plain, &b.key_file, b.sector_size)
             }
             (Kind::Disk(a), Kind::Disk(b)) => fixed(a) == fixed(b) && same_rights,
+            (Kind::Remote(a), Kind::Remote(b)) => a.target == b.target && same_rights,
             (a, b) => a == b,
         }
 }
@@ -116,14 +119,16 @@ impl Supervisor {
         kept
     }
 
-    /// Only a mirror can make up for what a failed file has lost, so no other gets a new handle to it.
+    /// Only a mirror can make up for what a file has lost, or for a server that has another disk now.
     fn is_a_lost_leg(&self, slot: usize) -> bool {
         let nodes = &self.config.nodes;
         let mut users =
             self.order.iter().filter(|it| nodes[**it].on.iter().any(|edge| edge.node == slot));
-        matches!((&nodes[slot].kind, &self.nodes[slot].phase), (Kind::File(_), Phase::Failed(_)))
-            && users.all(|user| {
-                matches!(nodes[*user].kind, Kind::Mirror(_)) && nodes[*user].on.len() > 1
-            })
+        let state = &self.nodes[slot];
+        matches!(
+            (&nodes[slot].kind, &state.phase, state.health.0),
+            (Kind::File(_), Phase::Failed(_), _) | (Kind::Remote(_), Phase::Up, Health::Failed)
+        ) && users
+            .all(|user| matches!(nodes[*user].kind, Kind::Mirror(_)) && nodes[*user].on.len() > 1)
     }
 }

@@ -17,6 +17,8 @@ pub struct Given {
     children: Vec<(Edge, Option<Geometry>)>,
     /// With whether a driver has to open it for writing.
     exports: Vec<(String, bool)>,
+    far_children: Vec<bool>,
+    is_dispensable: bool,
 }
 
 impl Given {
@@ -27,6 +29,8 @@ impl Given {
                 _ => name.is_empty(),
             };
         (&self.kind, &self.children) == (&wanted.kind, &wanted.children)
+            && (&self.far_children, self.is_dispensable)
+                == (&wanted.far_children, wanted.is_dispensable)
             && wanted.exports.iter().enumerate().all(is_covered)
     }
 }
@@ -46,6 +50,8 @@ impl Supervisor {
         };
         Given {
             kind: this.kind.clone(),
+            far_children: self.far_children(node),
+            is_dispensable: self.is_dispensable(node),
             children: this.on.iter().map(child).collect(),
             exports: this.exports.iter().enumerate().map(export).collect(),
         }

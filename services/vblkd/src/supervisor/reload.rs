@@ -214,7 +214,7 @@ impl Supervisor {
                     reload.changes.added.push(graph.nodes[slot].name.clone());
                 }
                 None if node.is_active() => drop(reload.stale.insert(slot)),
-                None if node.exports.is_none() => node.try_again(),
+                None if node.exports.is_none() && node.function.pid().is_none() => node.try_again(),
                 None => {}
             }
             node.exports.iter_mut().flatten().flatten().for_each(|used| used.fresh = false);

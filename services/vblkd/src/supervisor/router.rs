@@ -161,7 +161,8 @@ impl Supervisor {
             state.function.fenced();
             state.remembered_by = state.remembered_by.map(|_| 0);
             state.function.deaths.total += u64::from(had_process);
-            if !matches!(state.phase, Phase::Stopped | Phase::Failed(_)) {
+            // One that has failed and has a process is waiting for its server.
+            if state.is_active() || (had_process && state.phase != Phase::Stopped) {
                 state.phase = Phase::Waiting;
             }
         }

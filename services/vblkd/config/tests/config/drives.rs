@@ -1,5 +1,7 @@
 //! `[nvme.NAME]`, and what sits on it.
 
+use vblk_config::{Place, Target};
+
 use vblk_config::{Kind, Nvme};
 
 use crate::{accepted, kind, refused};
@@ -42,9 +44,70 @@ fn namespace_and_its_partition_cannot_both_be_written() {
 fn remote_is_another_drivers_disk_scheme() {
     let remote = |url: &str| format!("remote.x.url = '{url}'\n");
     let path = "/scheme/disk.live/0";
-    assert_eq!(kind(&remote(path)), Kind::Remote(vblk_config::Remote { path: path.into() }));
-    refused(&remote("nbd://host/x"), 1, &["not supported by this release"]);
+    assert_eq!(target(path), Target::Scheme(path.into()));
     refused(&remote("/scheme/disk.vblk/web"), 1, &["this stack"]);
     refused(&remote("/scheme/disk.live/"), 1, &["a disk scheme"]);
     refused(&(remote(path) + "remote.y.url = '/scheme/disk.live//0'"), 2, &["already"]);
+}
+
+fn target(url: &str) -> Target {
+    let Kind::Remote(remote) = kind(&format!("remote.x.url = '{url}'")) else { panic!() };
+    remote.target
+}
+
+#[test]
+fn urls_of_servers_have_the_usual_defaults_and_escapes() {
+    let tcp = |host: &str, port| Place::Tcp(host.into(), port);
+    assert_eq!(
+        target("NBD://Store"),
+        Target::Nbd { place: tcp("store", 10809), export: "".into() }
+    );
+    assert_eq!(
+        target("nbd://[::1]:9//a%20b/é"),
+        Target::Nbd { place: tcp("::1", 9), export: "/a b/é".into() }
+    );
+    assert_eq!(
+        target("nbd+unix:///x?socket=/a b%26"),
+        Target::Nbd { place: Place::Unix("/a b&".into()), export: "x".into() }
+    );
+    assert!(
+        matches!(target("nbd+unix://?socket=s"), Target::Nbd { place: Place::Unix(path), .. } if path.is_absolute())
+    );
+    let (subsystem, host) = ("nqn.2014-08.org.x:uuid:1/2".into(), Some("me".into()));
+    assert_eq!(
+        target("nvme+tcp://[fd00::1]/nqn.2014-08.org.x:uuid:1/2/7?digests=off&hostnqn=me"),
+        Target::NvmeTcp {
+            place: tcp("fd00::1", 4420),
+            subsystem,
+            namespace: 7,
+            host,
+            digests: false
+        }
+    );
+    assert!(
+        matches!(target("rbd://p/n/i?id=me"), Target::Rbd { pool, namespace, image, id: Some(id), .. } if [&pool, &namespace, &image, &id] == ["p", "n", "i", "me"])
+    );
+}
+
+#[test]
+fn a_url_that_cannot_work_is_refused_with_the_reason() {
+    for (url, why) in [
+        ("host:10809", "neither a URL"),
+        ("nbd:///x", "no host"),
+        ("nbd://h:0", "1 to 65535"),
+        ("nbd://::1/x", "brackets"),
+        ("nbds://h/x", "TLS"),
+        ("nbd+unix:///x", "socket=PATH"),
+        ("nbd://h/x?sockt=1", "unknown option"),
+        ("nbd://h/%ff", "export"),
+        ("nvme+tcp://h/nqn", "NSID"),
+        ("nvme+tcp://h/nqn/0", "NSID"),
+        ("nvme+tcp://h//1", "NQN"),
+        ("rbd://pool", "POOL/IMAGE"),
+        ("iscsi://h/x", "does not know"),
+    ] {
+        refused(&format!("remote.x.url = '{url}'"), 1, &[why]);
+    }
+    refused("remote.x.url = 'nbd://h'\nremote.y.url = 'nbd://H:10809/'", 2, &["already"]);
+    refused("remote.x = { url = 'nbd://h', timeout = 0 }", 1, &["1 to 3600 seconds"]);
 }

@@ -1,0 +1,325 @@
+//! Keeps the router's requests going over one connection after another: cuts them to the
+//! server's limits, notices silence, and reconnects.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use anyhow::{anyhow, bail, ensure};
+use slab::Slab;
+use vblk_function::control::Report;
+use vblk_function::{Geometry, Health, Offer};
+use vblk_os::Slice;
+use vblk_ring::{Op, Status};
+
+use crate::keep::{Disk, Keep};
+use crate::recover;
+use crate::server::{Command, Dialer, MAX_DATA, Server, Shape, Site, silence};
+
+/// The pause between attempts doubles from the first to the last.
+const RETRY: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
+/// A connection that has lasted this long wipes the slate clean.
+const STEADY: Duration = Duration::from_secs(60);
+/// One command may take this many timeouts while others end. So may all, if giving up is no option.
+const SLOW: u32 = 6;
+const WATCH_EVERY: Duration = Duration::from_millis(250);
+
+/// The router's tag for a request, and its end.
+pub type Answers = VecDeque<(u32, Status)>;
+
+struct Job {
+    tag: u32,
+    whole: Command,
+    /// What has not been sent on this connection.
+    rest: Command,
+    in_flight: usize,
+    status: Status,
+}
+
+/// A command in flight, and since when. A flush has no job.
+struct Sent(Option<usize>, Duration);
+
+struct Connection<S> {
+    server: S,
+    shape: Shape,
+    since: Duration,
+    /// By id.
+    sent: Slab<Sent>,
+    /// How much of the log the flush in flight covers. There is one at a time: if another could
+    /// succeed beside one that fails, the log would be dropped.
+    flush: Option<usize>,
+}
+
+type Opening<S> = Pin<Box<dyn Future<Output = anyhow::Result<(S, Shape)>>>>;
+
+enum State<S> {
+    Opening(Opening<S>),
+    Open(Connection<S>),
+}
+
+pub struct Engine<D: Dialer> {
+    site: Rc<Site>,
+    dialer: Rc<D>,
+    keep: Keep,
+    zeros: Slice,
+    state: State<D::Server>,
+    jobs: Slab<Job>,
+    waiting: VecDeque<usize>,
+    /// The tags of the flushes that the one in flight answers, and of those that came later.
+    flushes: [Vec<u32>; 2],
+    done: Vec<(u16, Status)>,
+    /// When a request last ended, or came while there was none.
+    progress: Duration,
+    next_watch: Duration,
+    retry: Duration,
+    /// How many connections have been lost since one was steady.
+    lapses: u32,
+    /// Why there is no connection.
+    trouble: String,
+    reported: (Health, String),
+}
+
+impl<D: Dialer> Engine<D> {
+    pub fn new(site: Rc<Site>, dialer: D, keep: Keep) -> anyhow::Result<Self> {
+        let (dialer, zeros) = (Rc::new(dialer), Slice::anonymous(MAX_DATA as usize)?);
+        keep.set_given_up(keep.has_given_up() && site.settings.gives_up);
+        let (jobs, waiting, flushes, done, progress, next_watch, retry, lapses, reported) =
+            Default::default();
+        let state = State::Opening(Box::pin(std::future::pending()));
+        let trouble = "its process has been started again".into();
+        let mut engine = Self {
+            site,
+            dialer,
+            keep,
+            zeros,
+            state,
+            jobs,
+            waiting,
+            flushes,
+            done,
+            progress,
+            next_watch,
+            retry,
+            lapses,
+            trouble,
+            reported,
+        };
+        engine.dial(Duration::ZERO);
+        if let Some(disk) = engine.keep.disk() {
+            engine.offer(disk)?;
+            if engine.keep.has_given_up() {
+                engine.report()?;
+            }
+        }
+        Ok(engine)
+    }
+
+    fn offer(&self, Disk { size, block_size, read_only, unmaps, .. }: Disk) -> anyhow::Result<()> {
+        let (read_only, unmaps, fresh) = (read_only != 0, unmaps != 0, self.site.settings.fresh);
+        let geometry = Geometry { size, block_size, granularity: 4096, read_only, unmaps, fresh };
+        Ok(self.site.link.send(&Report::Ready(Offer::of_a_driver(vec![Ok(geometry)])), &[])?)
+    }
+
+    fn report(&mut self) -> anyhow::Result<()> {
+        let health = match (&self.state, self.keep.has_given_up()) {
+            (State::Open(_), _) => Default::default(),
+            (_, false) => (Health::Degraded, format!("reconnecting: {}", self.trouble)),
+            (_, true) => (Health::Failed, format!("reconnecting: {}", self.trouble)),
+        };
+        if std::mem::replace(&mut self.reported, health.clone()) != health {
+            let report = match self.keep.disk() {
+                Some(_) => Report::Health(health.0, health.1),
+                None => Report::Away(self.trouble.clone()),
+            };
+            self.site.link.send(&report, &[])?;
+        }
+        Ok(())
+    }
+
+    fn dial(&mut self, after: Duration) {
+        let (site, dialer, keep, zeros) =
+            (self.site.clone(), self.dialer.clone(), self.keep.clone(), self.zeros.clone());
+        self.state = State::Opening(Box::pin(async move {
+            site.sleep(after).await;
+            recover::connect(&site, &*dialer, &keep, &zeros).await
+        }));
+    }
+
+    fn is_idle(&self) -> bool {
+        self.jobs.is_empty() && self.flushes.iter().all(Vec::is_empty)
+    }
+
+    pub fn take(&mut self, tag: u32, whole: Command) {
+        if self.is_idle() {
+            self.progress = self.site.now();
+        }
+        match whole.op {
+            Op::Flush => self.flushes[1].push(tag),
+            _ => self.waiting.push_back(self.jobs.insert(Job {
+                tag,
+                rest: whole.clone(),
+                whole,
+                in_flight: 0,
+                status: Status::Ok,
+            })),
+        }
+    }
+
+    /// Returns whether it got any further.
+    pub fn turn(&mut self, answers: &mut Answers) -> anyhow::Result<bool> {
+        let had_opened = self.keep.disk().is_some();
+        let State::Opening(opening) = &mut self.state else {
+            return self.serve(answers).or_else(|error| self.lose(&error).map(|()| true));
+        };
+        let polled = opening.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        if let Some(disk) = self.keep.disk().filter(|_| !had_opened) {
+            self.offer(disk)?;
+        }
+        match polled {
+            Poll::Pending => return self.give_up_in_time(answers),
+            Poll::Ready(Ok((server, shape))) => {
+                let (since, sent) = (self.site.now(), Slab::with_capacity(shape.depth.into()));
+                self.state = State::Open(Connection { server, shape, since, sent, flush: None });
+                self.retry = Duration::ZERO;
+                // Requests do not get a new timeout from a server that only ever shakes hands.
+                if self.keep.has_given_up() || !self.site.settings.gives_up {
+                    self.progress = since;
+                }
+                self.keep.set_given_up(false);
+            }
+            Poll::Ready(Err(error)) => {
+                self.retry = (self.retry * 2).clamp(RETRY[0], RETRY[1]);
+                self.trouble = format!("{error:#}");
+                self.dial(self.retry);
+            }
+        }
+        self.report().map(|()| true)
+    }
+
+    fn give_up_in_time(&mut self, answers: &mut Answers) -> anyhow::Result<bool> {
+        let crate::Settings { gives_up, timeout, .. } = self.site.settings;
+        if self.is_idle()
+            || !gives_up
+            || !(self.keep.has_given_up() || self.site.has_come(self.progress + timeout))
+        {
+            return Ok(false);
+        }
+        self.keep.set_given_up(true);
+        self.report()?;
+        self.waiting.clear();
+        let flushes = self.flushes.iter_mut().flat_map(|tags| tags.drain(..));
+        answers.extend(
+            self.jobs.drain().map(|job| job.tag).chain(flushes).map(|tag| (tag, Status::Io)),
+        );
+        Ok(true)
+    }
+
+    /// Ends the connection. All that has not been answered starts over on the next.
+    fn lose(&mut self, error: &anyhow::Error) -> anyhow::Result<()> {
+        let was_steady =
+            matches!(&self.state, State::Open(it) if self.site.now() > it.since + STEADY);
+        self.lapses = if was_steady { 0 } else { self.lapses.saturating_add(1) };
+        // Each return of a server that keeps going silent costs a mirror's clients a timeout.
+        let pause = RETRY[0] * ((1 << self.lapses.saturating_sub(1).min(12)) - 1);
+        self.dial(if self.site.settings.gives_up { pause } else { pause.min(RETRY[1]) });
+        self.waiting.clear();
+        for (number, job) in &mut self.jobs {
+            (job.rest, job.in_flight, job.status) = (job.whole.clone(), 0, Status::Ok);
+            self.waiting.push_back(number);
+        }
+        let [sent, later] = &mut self.flushes;
+        later.append(sent);
+        self.done.clear();
+        self.trouble = format!("{error:#}");
+        self.report()
+    }
+
+    fn serve(&mut self, answers: &mut Answers) -> anyhow::Result<bool> {
+        let (State::Open(connection), now) = (&mut self.state, self.site.now()) else {
+            return Ok(false);
+        };
+        let Connection { server, shape, sent, flush, .. } = connection;
+        let id_of = |key: usize| u16::try_from(key).expect("below the depth");
+        let has_room = |sent: &Slab<Sent>| sent.len() < shape.depth.into();
+        if flush.is_none() && self.keep.logged() == 0 {
+            answers.extend(self.flushes[1].drain(..).map(|tag| (tag, Status::Ok)));
+        } else if flush.is_none()
+            && has_room(sent)
+            && (!self.flushes[1].is_empty() || self.keep.wants_flush())
+        {
+            self.flushes.swap(0, 1);
+            *flush = Some(self.keep.logged());
+            let command = Command { op: Op::Flush, offset: 0, len: 0, data: None };
+            server.submit(id_of(sent.insert(Sent(None, now))), command);
+        }
+        while let Some(&number) = self.waiting.front().filter(|_| has_room(sent)) {
+            let job = &mut self.jobs[number];
+            if job.whole.op.writes() && self.keep.is_full() {
+                break;
+            }
+            let command = shape.cut(&mut job.rest, &self.zeros);
+            if job.rest.len == 0 || command.is_none() {
+                self.waiting.pop_front();
+            }
+            match command {
+                None => answers.push_back((self.jobs.remove(number).tag, Status::Ok)),
+                Some(command) => {
+                    job.in_flight += 1;
+                    self.keep.note(&command);
+                    server.submit(id_of(sent.insert(Sent(Some(number), now))), command);
+                }
+            }
+        }
+
+        let worked = server.poll(&mut self.done)? | !self.done.is_empty();
+        for (id, status) in self.done.drain(..) {
+            let Sent(number, _) =
+                sent.try_remove(id.into()).ok_or_else(|| anyhow!("it answered twice"))?;
+            self.progress = now;
+            let Some(number) = number else {
+                let failed = status != Status::Ok;
+                answers.extend(
+                    self.flushes[0]
+                        .drain(..)
+                        .map(|tag| (tag, if failed { Status::Io } else { status })),
+                );
+                // A later flush is honest only once the log has been written again.
+                ensure!(!failed, "a flush failed: {status}");
+                self.keep.flushed(flush.take().unwrap_or(0));
+                continue;
+            };
+            let job = &mut self.jobs[number];
+            (job.in_flight, job.status) = (job.in_flight - 1, job.status.and(status));
+            if job.in_flight == 0 && job.rest.len == 0 {
+                let Job { tag, whole, status, .. } = self.jobs.remove(number);
+                if status == Status::Ok
+                    && shape.has_cache
+                    && whole.op.writes()
+                    && whole.op != Op::Discard
+                {
+                    self.keep.append(&whole);
+                }
+                answers.push_back((tag, status));
+            }
+        }
+
+        if !sent.is_empty() && self.site.has_come(self.next_watch) {
+            self.next_watch = now + WATCH_EVERY;
+            self.site.has_come(self.next_watch);
+            let crate::Settings { gives_up, timeout, .. } = self.site.settings;
+            // A server that is only slow must not be cut off for ever.
+            let slow = timeout * SLOW * if gives_up { 1 } else { 1 << self.lapses.min(4) };
+            let is_awaited =
+                !self.jobs.is_empty() || self.flushes.iter().any(|tags| !tags.is_empty());
+            if gives_up && is_awaited && now >= self.progress + timeout {
+                bail!(silence(timeout));
+            } else if sent.iter().any(|(_, Sent(_, since))| now >= *since + slow) {
+                self.progress = self.progress.saturating_sub(timeout);
+                bail!(silence(slow));
+            }
+        }
+        Ok(worked)
+    }
+}

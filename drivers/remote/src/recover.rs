@@ -1,0 +1,109 @@
+//! Readies a new connection: sees that it is to the same disk, and writes again what the last one
+//! may have lost.
+
+use std::ops::Range;
+
+use anyhow::{Context as _, ensure};
+use vblk_os::Slice;
+use vblk_ring::Op;
+
+use crate::keep::Keep;
+use crate::server::{Command, Dialer, MAX_DATA, Server, Shape, Site};
+
+struct Replay<'a, S> {
+    site: &'a Site,
+    server: S,
+    /// By id.
+    in_flight: Vec<Option<Range<u64>>>,
+}
+
+impl<S: Server> Replay<'_, S> {
+    /// Waits until no command in flight is one that `blocks`.
+    async fn wait(&mut self, blocks: impl Fn(&[Option<Range<u64>>]) -> bool) -> anyhow::Result<()> {
+        let mut done = Vec::new();
+        while blocks(&self.in_flight) {
+            let look = || {
+                while done.is_empty() && self.server.poll(&mut done)? {}
+                Ok((!done.is_empty()).then_some(()))
+            };
+            self.site.until(self.site.settings.timeout, look).await?;
+            for (id, status) in done.drain(..) {
+                status.result()?;
+                self.in_flight[usize::from(id)] = None;
+            }
+        }
+        Ok(())
+    }
+
+    /// Commands that overlap keep their order.
+    async fn send(&mut self, command: Command) -> anyhow::Result<()> {
+        let range = command.offset..command.offset + command.len;
+        let overlaps = |other: &Range<u64>| other.start < range.end && range.start < other.end;
+        self.wait(|all| !all.contains(&None) || all.iter().flatten().any(overlaps)).await?;
+        let (id, free) = (0..)
+            .zip(&mut self.in_flight)
+            .find(|(_, it)| it.is_none())
+            .context("it has no room")?;
+        *free = Some(range);
+        self.server.submit(id, command);
+        Ok(())
+    }
+
+    async fn drain(&mut self) -> anyhow::Result<()> {
+        self.wait(|all| all.iter().any(Option::is_some)).await
+    }
+}
+
+pub async fn connect<D: Dialer>(
+    site: &Site,
+    dialer: &D,
+    keep: &Keep,
+    zeros: &Slice,
+) -> anyhow::Result<(D::Server, Shape)> {
+    let (server, mut shape) = dialer.open().await?;
+    let block_size = shape.block_size;
+    ensure!(
+        block_size.is_power_of_two() && (512..=4096).contains(&block_size),
+        "its blocks have {block_size} bytes, not 512 to 4,096"
+    );
+    ensure!(
+        shape.max_data >= block_size.into() && shape.depth > 0,
+        "it takes no whole block at once"
+    );
+    ensure!(
+        (block_size.into()..1 << 62).contains(&shape.size),
+        "it claims to have {} bytes",
+        shape.size
+    );
+    shape.size -= shape.size % u64::from(block_size);
+    keep.check_shape(&shape)?;
+
+    let (depth, size) = (usize::from(shape.depth.min(32)), MAX_DATA as usize);
+    let buffers = Slice::anonymous(depth * size)?;
+    let mut replay = Replay { site, server, in_flight: vec![None; depth] };
+    let data = Some(buffers.slice(0, block_size as usize));
+    replay.send(Command { op: Op::Read, offset: 0, len: block_size.into(), data }).await?;
+    replay.drain().await.context("its first block cannot be read")?;
+    keep.check_sector(&shape, site.settings.writes, &buffers.load(0))?;
+
+    let write_again = async {
+        let mut at = 0;
+        while at < keep.logged() {
+            for number in 0..depth {
+                let Some(mut rest) = keep.read(&mut at, &buffers.slice(number * size, size)) else {
+                    break;
+                };
+                while let Some(command) = shape.cut(&mut rest, zeros) {
+                    replay.send(command).await?;
+                }
+            }
+            replay.drain().await?;
+        }
+        anyhow::Ok(())
+    };
+    write_again.await.context("what it had not flushed cannot be written again")?;
+    if !shape.has_cache {
+        keep.flushed(keep.logged());
+    }
+    Ok((replay.server, shape))
+}

@@ -1,0 +1,231 @@
+//! A disk that something else serves. Its driver cannot connect to anything: it asks us for
+//! sockets, and so reaches only its own server. When that returns, the mirrors above are healed.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, bail, ensure};
+use rustix::net::sockopt;
+use vblk_config::{Edge, Kind, Place, Remote, Target};
+use vblk_function::control::{DriverOrder, Making};
+use vblk_function::{Geometry, Health, Offer};
+use vblk_os::scheme;
+use vblk_remote::{KEEP_BYTES, NvmeTcp, Protocol, Settings, Start};
+
+use super::{Event, Phase, Supervisor, above};
+use crate::protocol::Seat;
+
+#[derive(Default)]
+pub struct State {
+    /// The sockets that writes may have been sent on. A successor has to see them closed.
+    used: Vec<OwnedFd>,
+    /// Those that the driver was given last, until it says that it uses them.
+    trying: Vec<OwnedFd>,
+    /// The process that waits for sockets.
+    dialing: Option<u64>,
+    /// For a mirror: a server below has come back since it last started.
+    pub may_heal: bool,
+}
+
+fn connect(place: &Place, timeout: Duration) -> io::Result<OwnedFd> {
+    let socket: OwnedFd = match place {
+        Place::Unix(path) => UnixStream::connect(path)?.into(),
+        Place::Tcp(host, port) => {
+            let mut result = Err(ErrorKind::NotFound.into());
+            for address in (&**host, *port).to_socket_addrs()? {
+                result =
+                    result.or_else(|_: io::Error| TcpStream::connect_timeout(&address, timeout));
+            }
+            let stream = result?;
+            stream.set_nodelay(true)?;
+            stream.into()
+        }
+    };
+    vblk_os::socket::set_nonblocking(&socket)?;
+    Ok(socket)
+}
+
+impl Supervisor {
+    /// Whether a mirror above can do without this node.
+    pub(super) fn is_dispensable(&self, node: usize) -> bool {
+        let nodes = &self.config.nodes;
+        matches!(nodes[node].kind, Kind::Remote(_))
+            && above(&self.config, node).into_iter().any(|it| nodes[it].on.len() > 1)
+    }
+
+    /// For each of a node's children, whether any of it is on the network.
+    pub(super) fn far_children(&self, node: usize) -> Vec<bool> {
+        let nodes = &self.config.nodes;
+        let is_on_the_network = |node: &usize| matches!(&nodes[*node].kind, Kind::Remote(it) if !matches!(it.target, Target::Scheme(_)));
+        let is_far = |edge: &Edge| {
+            let (mut seen, mut next) = (BTreeSet::new(), vec![edge.node]);
+            while let Some(node) = next.pop() {
+                if seen.insert(node) {
+                    next.extend(nodes[node].on.iter().map(|it| it.node));
+                }
+            }
+            seen.iter().any(is_on_the_network)
+        };
+        nodes[node].on.iter().map(is_far).collect()
+    }
+
+    pub(super) fn start_remote(
+        &mut self,
+        node: usize,
+        remote: &Remote,
+        now: Instant,
+    ) -> anyhow::Result<()> {
+        let (writes, fresh) = (self.config.nodes[node].writes, self.making(node) == Making::Always);
+        let settings = Settings {
+            timeout: remote.timeout,
+            gives_up: self.is_dispensable(node),
+            writes,
+            fresh,
+        };
+        let protocol = match &remote.target {
+            Target::Nbd { export, .. } => Protocol::Nbd { export: export.clone() },
+            Target::NvmeTcp { subsystem, namespace, host, digests, .. } => {
+                let id = self.uuid_of(&self.config.nodes[node].name);
+                let (subsystem, host) =
+                    (subsystem.clone(), host.clone().unwrap_or_else(|| vblk_front::nqn(id)));
+                Protocol::NvmeTcp(NvmeTcp {
+                    subsystem,
+                    namespace: *namespace,
+                    host,
+                    host_id: id.to_be_bytes(),
+                    digests: *digests,
+                })
+            }
+            Target::Rbd { .. } => bail!("this release cannot use Ceph"),
+            Target::Scheme(path) => {
+                let writes = self.is_written(Edge { node, export: 0 });
+                let (disk, size, block_size) = match scheme::open_disk(path, writes) {
+                    // A predecessor's last call holds it, which is what fences that call.
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                        return self.wait_for_holder(node, now, &remote.url);
+                    }
+                    other => other.with_context(|| format!("{} cannot be opened", remote.url))?,
+                };
+                let geometry = Geometry {
+                    size,
+                    block_size,
+                    granularity: 4096,
+                    read_only: !writes,
+                    unmaps: false,
+                    fresh,
+                };
+                return self.spawn_remote(
+                    node,
+                    &Start::Scheme(Offer::of_a_driver(vec![Ok(geometry)])),
+                    &disk,
+                );
+            }
+        };
+        let keep = self.nodes[node].function.keep(KEEP_BYTES)?;
+        self.spawn_remote(node, &Start::Network(protocol, settings), &keep)
+    }
+
+    fn spawn_remote(&mut self, node: usize, start: &Start, last: &impl AsFd) -> anyhow::Result<()> {
+        let (serial, link) = self.spawn(node, "remote")?;
+        // On a scheme it waits inside each call, for as long as that disk takes.
+        let ring =
+            self.new_ring(node, Seat { serial, ring: 0 }, matches!(start, Start::Network(..)))?;
+        // A predecessor may have begun to use these, and died before we heard of it.
+        let state = &mut self.nodes[node].remote;
+        state.used.append(&mut state.trying);
+        state.used.drain(..state.used.len().saturating_sub(16));
+        let handles = ring
+            .iter()
+            .map(AsFd::as_fd)
+            .chain([last.as_fd()])
+            .chain(state.used.iter().map(AsFd::as_fd));
+        // If it is dead already, its listener says so.
+        let _ = link.send(start, &handles.collect::<Vec<_>>());
+        Ok(())
+    }
+
+    pub(super) fn dial(&mut self, node: usize, serial: u64) -> anyhow::Result<()> {
+        let Kind::Remote(Remote { target, timeout, .. }) = self.config.nodes[node].kind.clone()
+        else {
+            bail!("it has no server")
+        };
+        let (place, count) = match target {
+            Target::Nbd { place, .. } => (place, 1),
+            Target::NvmeTcp { place, .. } => (place, 2),
+            _ => bail!("it needs no socket"),
+        };
+        let (state, events) = (&mut self.nodes[node].remote, self.events.clone());
+        ensure!(state.dialing.replace(serial) != Some(serial), "it spoke out of turn");
+        state.trying.clear();
+        std::thread::Builder::new().spawn(move || {
+            let sockets: io::Result<_> = (0..count).map(|_| connect(&place, timeout)).collect();
+            let result = sockets.map_err(|error| format!("cannot connect to {place}: {error}"));
+            events.send(Event::Dialed { node, serial, result }).ok()
+        })?;
+        Ok(())
+    }
+
+    pub(super) fn dialed(
+        &mut self,
+        node: usize,
+        serial: u64,
+        result: Result<Vec<OwnedFd>, String>,
+    ) {
+        let state = &mut self.nodes[node];
+        let Some(link) = state.function.link(serial) else { return };
+        let order = DriverOrder::Dialed(result.as_ref().map(drop).map_err(Clone::clone));
+        (state.remote.dialing, state.remote.trying) = (None, result.unwrap_or_default());
+        if link
+            .send(&order, &state.remote.trying.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+            .is_err()
+        {
+            self.function_died(node, Some("it takes no orders"));
+        }
+    }
+
+    pub(super) fn forget_old_sockets(&mut self, node: usize) {
+        let state = &mut self.nodes[node].remote;
+        for old in std::mem::replace(&mut state.used, std::mem::take(&mut state.trying)) {
+            // What has not been sent must never be.
+            let _ = sockopt::set_socket_linger(old, Some(Duration::ZERO));
+        }
+    }
+
+    /// It has never reached its server. It counts as failed, while its process keeps trying.
+    pub(super) fn remote_is_away(&mut self, node: usize, reason: String) {
+        if self.nodes[node].phase == Phase::Starting {
+            log::error!("{}: {reason}", self.title(node));
+            self.gives_up_reload(node, &reason);
+        }
+        self.nodes[node].phase = Phase::Failed(reason);
+    }
+
+    pub(super) fn remote_has_returned(&mut self, node: usize) {
+        for index in above(&self.config, node).into_iter().filter(|it| self.order.contains(it)) {
+            let state = &mut self.nodes[index];
+            state.remote.may_heal = matches!(self.config.nodes[index].kind, Kind::Mirror(_));
+            if state.exports.is_none() && matches!(state.phase, Phase::Failed(_)) {
+                state.try_again();
+            }
+        }
+    }
+
+    /// A new process finds out what each leg has missed.
+    pub(super) fn heal_mirrors(&mut self) {
+        for node in 0..self.nodes.len() {
+            let state = &mut self.nodes[node];
+            let is_due = state.remote.may_heal
+                && state.phase == Phase::Up
+                && state.health.0 == Health::Degraded;
+            if is_due && self.stopping.is_none() && self.reload.is_none() {
+                state.remote.may_heal = false;
+                self.end_function(node, false);
+                self.nodes[node].phase = Phase::Waiting;
+            }
+        }
+    }
+}
