@@ -260,6 +260,26 @@ fn an_old_write_never_lands_on_a_newer_one() {
 }
 
 #[test]
+#[ignore = "needs nbdkit"]
+fn a_pool_on_a_server_logs_no_cluster_before_that_is_flushed() {
+    let server = Server::new(Kind::Nbdkit("--filter=log file far.img logfile=log"));
+    let stack = small(&[
+        &server.node(),
+        "snap.pool = { on = 'far', volumes.web = '16M' }\ndisk.web.on = 'pool/web'",
+    ]);
+    stack.run("format pool --yes").ok();
+    let stack = started(stack);
+    let mut client = stack.nbd("web.nbd");
+    client.write(0, &noise(1, 64 * KIB)).unwrap();
+    let before = server.home.read("log").len();
+    client.write(MIB, &noise(2, 64 * KIB)).unwrap();
+    let log = String::from_utf8(server.home.read("log").split_off(before)).unwrap();
+    let steps: Vec<_> =
+        log.split_whitespace().filter(|word| ["Write", "...Flush"].contains(word)).collect();
+    assert_eq!(steps, ["Write", "...Flush", "Write"]);
+}
+
+#[test]
 fn a_leg_that_is_away_at_the_start_joins_when_it_answers() {
     let mut server = Server::new(Kind::VblkNbd);
     let mut stack = server.mirrored();

@@ -14,6 +14,8 @@ mod recover;
 mod scheme;
 mod server;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
