@@ -12,6 +12,7 @@ mod delete;
 mod errors;
 mod fixtures;
 mod guest;
+mod howto;
 mod isolation;
 mod keys;
 mod legs;

@@ -34,6 +34,6 @@ pub use process::{Outcome, Process};
 pub use procfs::{Activity, Proc, allows_namespaces};
 pub use rustix::process::Signal;
 pub use stack::Stack;
-pub use tool::{Tool, tool};
+pub use tool::{Tool, locate, tool};
 pub use vhost::{Op, Vhost};
 pub use wait::{DEADLINE, wait_for, wait_until};

@@ -77,7 +77,7 @@ fn nvme_tcp_takes_only_an_address_and_needs_allow_like_nbd() {
     refused(&text("x.nbd", "nvme_tcp = '0.0.0.0:4420'"), 4, &["needs `allow`"]);
     refused(&text("x.nbd", "nvme_tcp = 'x.sock'"), 4, &["HOST:PORT"]);
     refused(&text("localhost:9", "nvme_tcp = '127.0.0.1:9'"), 3, &["already the `nvme_tcp`"]);
-    refused(&text("x.nbd", "vfio_user = './x.nbd'"), 4, &["already the"]);
+    refused(&text("x.nbd", "vfio_user = './x.nbd'"), 3, &["already the"]);
 }
 
 #[test]
