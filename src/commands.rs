@@ -7,9 +7,9 @@ use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
 use vblkd::control;
-use vblkd::supervisor::{self, Job};
+use vblkd::supervisor::{self, Job, Passphrase};
 
-use crate::{Arguments, Command, mirror, nvme, render, snap, vm};
+use crate::{Arguments, Command, crypt, mirror, nvme, render, snap, vm};
 
 pub fn misuse(message: String) -> anyhow::Error {
     control::Error::misuse(message).into()
@@ -65,6 +65,7 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             print(&format!("restarted {node}\n"))
         }
         Command::Snap(command) => snap::run(command, path),
+        Command::Crypt(command) => crypt::run(command, path),
         Command::Mirror(command) => mirror::run(command, path),
     }
 }
@@ -88,6 +89,17 @@ pub fn with_node<T: Send>(
     name: &str,
     talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
 ) -> anyhow::Result<T> {
+    with_unlocked_node(path, kind, name, None, talk)
+}
+
+/// The same. If the node has to be started, `key` takes the place of its `key_file`.
+pub fn with_unlocked_node<T: Send>(
+    path: &Path,
+    kind: &str,
+    name: &str,
+    key: Option<&Passphrase>,
+    talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
     let socket = vblk_config::run_dir_of(path)?.join("control.sock");
     if control::call(&socket, "status", json!({}))?.is_some() {
         return talk(&|method, params| call(path, method, params));
@@ -95,7 +107,8 @@ pub fn with_node<T: Send>(
     let config = Config::load(path)?;
     let node = control::find(&config, name, kind)?;
     let talk = |server: &control::Server| talk(&|method, params| Ok(server.call(method, &params)?));
-    supervisor::open_for(talk, |server| supervisor::run(config, Job::Ask { node, server }))
+    let key = key.cloned();
+    supervisor::open_for(talk, |server| supervisor::run(config, Job::Ask { node, key, server }))
 }
 
 pub fn pretty(value: &Value) -> String {

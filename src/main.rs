@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod crypt;
 mod mirror;
 mod nvme;
 mod render;
@@ -73,6 +74,9 @@ enum Command {
     /// Look after a mirror
     #[command(subcommand)]
     Mirror(mirror::Command),
+    /// Add, change and remove passphrases
+    #[command(subcommand)]
+    Crypt(crypt::Command),
     /// Find NVMe drives, take them from the kernel, and ask them
     #[command(subcommand)]
     Nvme(nvme::Command),

@@ -77,8 +77,15 @@ pub fn config(config: &Config) -> String {
                 .map(|(name, size)| format!("{name} {}", format_size(*size)))
                 .collect(),
             Kind::Crypt(crypt) => vec![
-                if crypt.plain { "plain" } else { "luks2" }.into(),
-                crypt.key_file.display().to_string(),
+                if crypt.plain {
+                    "plain"
+                } else if crypt.luks1 {
+                    "luks1"
+                } else {
+                    "luks2"
+                }
+                .into(),
+                crypt.key_file.as_ref().map_or("asks".into(), |it| it.display().to_string()),
             ],
             Kind::Disk(disk) => {
                 let nbd = disk.nbd.iter().map(|address| match address {

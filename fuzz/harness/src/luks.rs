@@ -1,5 +1,6 @@
-//! A LUKS2 header that crypt has made is changed, given a right checksum again, and unlocked.
-//! The result must be an error, or the same key for data that lies inside the device.
+//! A LUKS header that crypt has made is changed, given a right checksum again, and unlocked.
+//! The result must be an error, or the same key for data that lies inside the device. Replacing
+//! the passphrase must then be refused, or work without a write to the data.
 
 use std::pin::pin;
 use std::sync::LazyLock;
@@ -7,65 +8,128 @@ use std::task::{Context, Poll, Waker};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use vblk_crypt::luks::{self, Argon2Cost, DATA_OFFSET, Hash, Options, Pbkdf, Volume};
+use vblk_crypt::luks::{self, Argon2Cost, Hash, NewKey, Options, Pbkdf, Version, Volume};
 
-use crate::input::Input;
+use crate::input::{Input, low};
 
 const PASSPHRASE: &[u8] = b"correct horse";
 const COPY: usize = 16_384;
 const JSON: usize = 4096;
-const SIZE: u64 = DATA_OFFSET + 8192;
+const DATA_OFFSET: u64 = Version::Luks2.data_offset();
+const PBKDF2: Pbkdf = Pbkdf::Pbkdf2 { hash: Hash::Sha1, iterations: 1 };
+const SLOW_ITERATIONS: std::ops::RangeInclusive<u64> = 4097..=200_000_000;
 
 /// Each volume, with the start of its device.
-static VOLUMES: LazyLock<[(Volume, Vec<u8>); 2]> = LazyLock::new(|| {
+static VOLUMES: LazyLock<[(Version, Volume, Vec<u8>); 3]> = LazyLock::new(|| {
     let argon2 = Pbkdf::Argon2id(Argon2Cost { memory_kib: 32, passes: 1, lanes: 2 });
-    [argon2, Pbkdf::Pbkdf2 { hash: Hash::Sha1, iterations: 1 }].map(|pbkdf| {
-        let (options, mut rng) = (Options { sector_size: 512, pbkdf }, fastrand::Rng::with_seed(1));
-        let (volume, image) = luks::format(&options, PASSPHRASE, |it| rng.fill(it)).unwrap();
-        (volume, [image.primary, image.secondary, image.key_slot].concat())
-    })
+    [(Version::Luks2, argon2), (Version::Luks2, PBKDF2), (Version::Luks1, PBKDF2)].map(
+        |(version, pbkdf)| {
+            let options = Options { version, sector_size: 512, pbkdf };
+            let mut rng = fastrand::Rng::with_seed(1);
+            let (volume, image) = luks::format(&options, PASSPHRASE, |it| rng.fill(it)).unwrap();
+            (version, volume, image)
+        },
+    )
 });
 
 /// Returns whether the changed header gave a volume.
 pub fn luks(bytes: &[u8]) -> bool {
     let volumes = &*VOLUMES;
     crate::in_bounded_memory(bytes, |input| {
-        let (original, mut device) = input.pick(volumes);
-        let header_end = device.len() as u64;
-        let (first, second) = device[..2 * COPY].split_at_mut(COPY);
-        match input.below(4) {
-            // Without its twin, the changed copy is the only one to go by.
-            0 | 1 => (change(first, input), second.fill(0)),
-            2 => (first.fill(0), change(second, input)),
-            _ => (change(first, input), change(second, input)),
+        let (version, original, image) = input.pick(volumes);
+        let mut device = Device { size: 0, writes: vec![(0, image)] };
+        let image = &mut device.writes[0].1;
+        let header_end = image.len() as u64;
+        let may_hash = match version {
+            Version::Luks1 => change_luks1(image, input),
+            Version::Luks2 => change_luks2(image, input),
         };
-        let may_hash = [first, second].into_iter().all(|copy| {
-            text(copy).is_empty()
-                || serde_json::from_slice(text(copy)).is_ok_and(|it| is_quick(&it))
-        });
-        let size = input.mostly(&[SIZE, SIZE, SIZE, DATA_OFFSET + 512, DATA_OFFSET]);
-        let read = async |offset: u64, into: &mut [u8]| {
-            assert!((offset | into.len() as u64).is_multiple_of(4096), "a misaligned read");
-            assert!(offset + into.len() as u64 <= size, "a read outside the device");
-            let stored = device.get(offset.try_into().unwrap()..).unwrap_or_default();
-            let len = stored.len().min(into.len());
-            into[..len].copy_from_slice(&stored[..len]);
-            into[len..].fill(0);
-            Ok(())
-        };
-        let Ok(Some(header)) = finish(luks::find(read, size)) else { return false };
-        let unlocked = match input.one_in(4) {
-            _ if !may_hash => return false,
-            true => header.unlock_with_volume_key(&original.key),
-            false => finish(header.unlock(read, PASSPHRASE)).inspect(|volume| {
-                assert!(volume.data_offset >= header_end - 4096, "the data overlaps its key slot");
-            }),
-        };
-        let Ok(volume) = unlocked else { return false };
+        device.size = input.mostly(&[8192, 8192, 8192, 512, 0].map(|it| original.data_offset + it));
+        let Some(header) = device.find().filter(|_| may_hash) else { return false };
+        let Ok(volume) = device.unlock(&header, PASSPHRASE) else { return false };
         let least = volume.data_size.unwrap_or(volume.sector_size.into());
-        assert!(volume.key == original.key && volume.data_offset >= 2 * COPY as u64);
-        assert!(volume.data_offset + least <= size, "the data ends outside the device");
+        assert!(volume.key == original.key);
+        assert!(volume.data_offset >= header_end - 4096, "the data overlaps its key slot");
+        assert!(volume.data_offset + least <= device.size, "the data ends outside the device");
+        if input.one_in(2) {
+            replace_passphrase(device, &header, &volume);
+        }
         true
+    })
+}
+
+fn replace_passphrase(mut device: Device, header: &luks::Header, volume: &Volume) {
+    let slot_key = PBKDF2.derive(b"new", &[1; 32], volume.key.len()).unwrap();
+    let new = NewKey { pbkdf: PBKDF2, salt: &[1; 32], slot_key: &slot_key };
+    let old = [header.slots().unwrap()[0].0];
+    let Ok(steps) = header.change(&volume.key, Some(new), &old, |it| it.fill(7)) else { return };
+    for step in steps {
+        assert!(step.offset + step.bytes.len() as u64 <= volume.data_offset, "data is overwritten");
+        device.writes.push((step.offset, step.bytes));
+    }
+    assert_eq!(device.unlock(&device.find().unwrap(), b"new").as_ref(), Ok(volume));
+}
+
+/// Zeros, under these writes.
+struct Device {
+    size: u64,
+    writes: Vec<(u64, Vec<u8>)>,
+}
+
+impl Device {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), String> {
+        let end = offset + into.len() as u64;
+        assert!((offset | end).is_multiple_of(4096), "a misaligned read");
+        assert!(end <= self.size, "a read outside the device");
+        into.fill(0);
+        for (at, bytes) in &self.writes {
+            let (from, to) = (offset.max(*at), end.min(at + bytes.len() as u64));
+            if from < to {
+                let within = |base| [from, to].map(|it| usize::try_from(it - base).unwrap());
+                let ([a, b], [c, d]) = (within(offset), within(*at));
+                into[a..b].copy_from_slice(&bytes[c..d]);
+            }
+        }
+        Ok(())
+    }
+
+    fn find(&self) -> Option<luks::Header> {
+        finish(luks::find(async |at, into: &mut [u8]| self.read(at, into), self.size)).ok()?
+    }
+
+    fn unlock(&self, header: &luks::Header, passphrase: &[u8]) -> Result<Volume, luks::Error> {
+        finish(header.unlock(async |at, into: &mut [u8]| self.read(at, into), passphrase))
+    }
+}
+
+/// Each of these two returns whether the header is quick to try.
+fn change_luks1(image: &mut [u8], input: &mut Input) -> bool {
+    let words = image[..592].as_chunks_mut::<4>().0;
+    for _ in 0..input.pick(&[1, 1, 0, 2, 3, 6]) {
+        // Any word; the data's offset, the key's size or the digest's cost; or a slot's number.
+        let (any, slot) = (input.below(words.len()), 52 + 12 * input.below(8));
+        let word = input.pick(&[any, any, 26, 27, 41, slot, slot + 1, slot + 10, slot + 11]);
+        let value = match input.below(4) {
+            0 => input.pick(&[0x00ac_71f3, 0xdead, 32, 4000]),
+            1 => u32::from_be_bytes(words[word]).wrapping_add_signed(input.pick(&[1, -1, 8, -8])),
+            _ => low(input.number()),
+        };
+        words[word] = value.to_be_bytes();
+    }
+    let mut costs = (53..words.len()).step_by(12).chain([41]);
+    costs.all(|word| !SLOW_ITERATIONS.contains(&u32::from_be_bytes(words[word]).into()))
+}
+
+fn change_luks2(image: &mut [u8], input: &mut Input) -> bool {
+    let (first, second) = image[..2 * COPY].split_at_mut(COPY);
+    match input.below(4) {
+        // Without its twin, the changed copy is the only one to go by.
+        0 | 1 => (change(first, input), second.fill(0)),
+        2 => (first.fill(0), change(second, input)),
+        _ => (change(first, input), change(second, input)),
+    };
+    [first, second].into_iter().all(|copy| {
+        text(copy).is_empty() || serde_json::from_slice(text(copy)).is_ok_and(|it| is_quick(&it))
     })
 }
 
@@ -82,8 +146,7 @@ fn text(copy: &[u8]) -> &[u8] {
 
 /// Whether each cost is either small or past its limit. One in between is rightly slow.
 fn is_quick(json: &Value) -> bool {
-    let slow =
-        [("iterations", 4097..=200_000_000), ("memory", 257..=4 << 20), ("time", 9..=16 << 20)];
+    let slow = [("iterations", SLOW_ITERATIONS), ("memory", 257..=4 << 20), ("time", 9..=16 << 20)];
     let is_slow = |(key, range): &(&str, std::ops::RangeInclusive<u64>)| {
         json[key].as_u64().is_some_and(|cost| range.contains(&cost))
     };

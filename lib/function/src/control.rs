@@ -108,13 +108,18 @@ impl fmt::Display for Health {
     }
 }
 
-/// The error with which a function asks for its key file to be generated.
-#[derive(Clone, Copy, Debug)]
-pub struct NeedsKey;
+/// The error with which a function asks to be started again with a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub enum NeedsKey {
+    /// It is about to make its store, so any will do.
+    ToMake,
+    /// It was given none, or a wrong one.
+    ToOpen,
+}
 
 impl fmt::Display for NeedsKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("its key file is missing")
+        f.write_str("it needs a key")
     }
 }
 
@@ -145,7 +150,7 @@ pub enum DriverOrder {
 pub enum Report {
     Ready(Offer),
     Refused(String),
-    NeedsKey,
+    NeedsKey(NeedsKey),
     Health(Health, String),
     Reply {
         id: u64,

@@ -14,7 +14,7 @@ use crate::control::Report;
 use crate::{Environment, Function, Runner, Start};
 
 /// The most that cryptsetup takes from a key file.
-const MAX_SECRET: usize = 8 << 20;
+pub const MAX_SECRET: usize = 8 << 20;
 const LINK: u64 = 0;
 const BELL: u64 = 1;
 
@@ -22,7 +22,7 @@ const BELL: u64 = 1;
 ///
 /// The first message on the link is the [`Start`], with these handles in order: our doorbell,
 /// the router's, the ring, the own pool, the keep; the upper and the lower pool, if it changes
-/// data; and its key file, if it has one.
+/// data; and its key file, or a pipe with its passphrase, if it has one.
 pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let link = process::attach(role)?;
     sandbox::isolate().context("the sandbox could not be set up")?;
@@ -58,7 +58,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
         }
         for report in runner.take_reports() {
             link.send(&report, &[])?;
-            if matches!(report, Report::Refused(_) | Report::NeedsKey | Report::Stopped(_)) {
+            if matches!(report, Report::Refused(_) | Report::NeedsKey(_) | Report::Stopped(_)) {
                 return Ok(());
             }
         }
@@ -81,12 +81,12 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
 }
 
 fn read_secret(handle: OwnedFd) -> io::Result<Zeroizing<Vec<u8>>> {
-    let mut file = File::from(handle);
-    let len = usize::try_from(file.metadata()?.len()).ok().filter(|len| *len <= MAX_SECRET);
     // Sized once, so that no copy is left behind by a vector that grows.
-    let mut secret =
-        Zeroizing::new(vec![0; len.ok_or_else(|| io::Error::other("it is larger than 8 MiB"))?]);
-    file.read_exact(&mut secret)?;
+    let mut secret = Zeroizing::new(Vec::with_capacity(MAX_SECRET + 64));
+    File::from(handle).take(MAX_SECRET as u64 + 1).read_to_end(&mut secret)?;
+    if secret.len() > MAX_SECRET {
+        return Err(io::Error::other("it is larger than 8 MiB"));
+    }
     Ok(secret)
 }
 

@@ -162,8 +162,10 @@ async fn open<F: Function>(cx: Context, mut start: Start, opened: Rc<OnceCell<Rc
             cx.report(Report::Ready(offer));
             opened.get_or_init(|| Rc::new(function)).background().await;
         }
-        Err(error) if error.is::<NeedsKey>() => cx.report(Report::NeedsKey),
-        Err(error) => cx.report(Report::Refused(format!("{error:#}"))),
+        Err(error) => cx.report(match error.downcast::<NeedsKey>() {
+            Ok(need) => Report::NeedsKey(need),
+            Err(error) => Report::Refused(format!("{error:#}")),
+        }),
     }
 }
 

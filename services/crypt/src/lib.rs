@@ -1,34 +1,43 @@
-//! The encryption function: LUKS2 and plain AES-XTS, bit for bit as dm-crypt stores them.
+//! The encryption function: LUKS and plain AES-XTS, bit for bit as dm-crypt stores them.
 //!
 //! It is called once for each write, to encrypt it, and once for each read, after the router
 //! has fetched the ciphertext by lease.
 
+pub mod keys;
 pub mod luks;
 mod open;
 pub mod xts;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use vblk_function::control::Making;
 use vblk_function::{
     Call, Context, Extent, Function, Geometry, Legs, Offer, Op, Reply, Start, Status,
 };
 
+use keys::Keys;
 use xts::{TWEAK_UNIT, Xts};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Settings {
-    /// For messages only: the content comes as the secret.
-    pub key_file: String,
+    /// For messages only: the content comes as the secret. Without it, somebody is asked.
+    pub key_file: Option<String>,
     pub plain: bool,
+    /// Whether a new header is LUKS1. Both versions open.
+    #[serde(default)]
+    pub luks1: bool,
     pub sector_size: Option<u32>,
     /// How a new header hashes its passphrase.
     pub pbkdf: Option<String>,
+    /// In place of the usual cost. The config has no key for it.
+    pub iterations: Option<u32>,
     pub allow_discards: bool,
 }
 
 pub struct Crypt {
     cx: Context,
     xts: Xts,
+    keys: Keys,
     sector_size: usize,
     first_tweak: u64,
     data_offset: u64,
@@ -59,6 +68,7 @@ impl Function for Crypt {
         let size = size - size % u64::from(sector_size);
         anyhow::ensure!(size > 0, "{name} has no room for data");
         let crypt = Self {
+            keys: Keys::new(&cx, child),
             cx,
             xts: Xts::new(&volume.key)?,
             sector_size: sector_size as usize,
@@ -72,8 +82,9 @@ impl Function for Crypt {
         let geometry =
             Geometry { size, block_size: sector_size, granularity, unmaps: false, ..child };
         // A plain volume has no header to say that it is new.
-        let fresh = made || (settings.plain && (child.fresh || start.making == Making::Always));
-        let made = made.then(|| "a LUKS2 header".into()).into_iter().collect();
+        let fresh =
+            made.is_some() || (settings.plain && (child.fresh || start.making == Making::Always));
+        let made = made.iter().map(|version| format!("a {} header", version.name())).collect();
         Ok((
             crypt,
             Offer { exports: vec![Ok(Geometry { fresh, ..geometry })], boundary: 0, size, made },
@@ -100,5 +111,9 @@ impl Function for Crypt {
                 Reply::Route(below)
             }
         }
+    }
+
+    async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
+        self.keys.command(method, params).await
     }
 }

@@ -8,7 +8,10 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
 
 use crate::Settings;
-use crate::luks::{self, Volume};
+use crate::luks::{self, Hash, Pbkdf, Version, Volume};
+
+/// How far into a device the header of an earlier format may reach.
+const OLD_HEADER: u64 = Version::Luks2.data_offset();
 
 /// An unlocked volume, left in the keep so that a restart does not wait for the passphrase hash.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -32,7 +35,7 @@ impl Drop for Kept {
 /// Set after the rest, so that a kill in between leaves nothing half kept.
 const IS_KEPT: usize = size_of::<Kept>();
 
-fn recall(cx: &Context) -> Option<Volume> {
+pub fn recall(cx: &Context) -> Option<Volume> {
     if cx.keep().load::<u8>(IS_KEPT) == 0 {
         return None;
     }
@@ -58,19 +61,23 @@ fn remember(cx: &Context, volume: &Volume) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns the volume, and whether its header has just been made.
+/// Returns the volume, and the version of its header if that has just been made.
 pub async fn volume(
     cx: &Context,
     start: &Start,
     settings: &Settings,
-) -> anyhow::Result<(Volume, bool)> {
+) -> anyhow::Result<(Volume, Option<Version>)> {
     let secret = cx.take_secret();
-    if let Some(volume) = recall(cx) {
-        return Ok((volume, false));
-    }
     let (name, child) = start.only_child()?;
-    let key_file = &settings.key_file;
-    let missing = || anyhow!("its key file {key_file} is missing; put it back from a backup");
+    if let Some(volume) = recall(cx) {
+        check_settings(settings, &volume, name)?;
+        return Ok((volume, None));
+    }
+    let key_file = settings.key_file.as_deref().unwrap_or("the passphrase");
+    let missing = || match settings.key_file {
+        Some(_) => anyhow!("its key file {key_file} is missing; put it back from a backup"),
+        None => NeedsKey::ToOpen.into(),
+    };
     let sector_size = settings.sector_size.unwrap_or(child.block_size);
     ensure!(
         sector_size >= child.block_size,
@@ -96,14 +103,15 @@ pub async fn volume(
                 "{key_file} has {len} bytes, but a plain key has 32 or 64"
             );
             if start.making == Making::Always {
-                cx.request(Op::Unmap, 0, 0, child.size.min(luks::DATA_OFFSET)).await?;
+                cx.request(Op::Unmap, 0, 0, child.size.min(OLD_HEADER)).await?;
                 cx.flush(0).await?;
             }
-            (Volume { key, data_offset: 0, data_size: None, sector_size, first_tweak: 0 }, false)
+            (Volume { key, data_offset: 0, data_size: None, sector_size, first_tweak: 0 }, None)
         }
         Ok(Some(header)) => {
             let passphrase = secret.ok_or_else(missing)?;
             let volume = header.unlock(read, &passphrase).await.map_err(|error| match error {
+                luks::Error::WrongKey if settings.key_file.is_none() => NeedsKey::ToOpen.into(),
                 luks::Error::WrongKey => {
                     let newline = " (the file ends in a newline: was that meant?)";
                     let hint = if passphrase.ends_with(b"\n") { newline } else { "" };
@@ -111,30 +119,51 @@ pub async fn volume(
                 }
                 error => anyhow!("{name}: {error}"),
             })?;
-            if let Some(wanted) = settings.sector_size.filter(|size| *size != volume.sector_size) {
-                bail!("sector_size = {wanted}, but {name} was made with {}", volume.sector_size);
-            }
-            (volume, false)
+            check_settings(settings, &volume, name)?;
+            (volume, None)
         }
         Ok(None) => {
+            let options = options(settings, sector_size)?;
+            let (version, room) = (options.version.name(), options.version.data_offset());
             ensure!(
-                child.size > luks::DATA_OFFSET,
-                "{name} is too small: a LUKS2 header takes 16 MiB"
+                child.size > room,
+                "{name} is too small: a {version} header takes {} MiB",
+                room >> 20
             );
             let blank = store::check_blank(cx, start, 0, child).await;
             blank.with_context(|| format!("{name} has no LUKS header"))?;
-            let passphrase = secret.ok_or(NeedsKey)?;
+            let passphrase = secret.ok_or(NeedsKey::ToMake)?;
             ensure!(!passphrase.is_empty(), "its key file {key_file} is empty");
-            let pbkdf = settings.pbkdf.as_deref().map(str::parse).transpose()?.unwrap_or_default();
-            let options = luks::Options { sector_size, pbkdf };
             let (volume, image) = luks::format(&options, &passphrase, |bytes| cx.random(bytes))?;
             let written = write_image(cx, child, anew, &image).await;
             written.with_context(|| format!("writing a LUKS header to {name} failed"))?;
-            (volume, true)
+            (volume, Some(options.version))
         }
     };
     remember(cx, &volume)?;
     Ok((volume, made))
+}
+
+/// A successor may have been given other settings than the volume was opened with.
+fn check_settings(settings: &Settings, volume: &Volume, name: &str) -> anyhow::Result<()> {
+    ensure!(
+        settings.plain == volume.is_plain(),
+        "its `format` cannot change between plain and LUKS while {name} is open"
+    );
+    if let Some(wanted) = settings.sector_size.filter(|size| *size != volume.sector_size) {
+        bail!("sector_size = {wanted}, but {name} was made with {}", volume.sector_size);
+    }
+    Ok(())
+}
+
+fn options(settings: &Settings, sector_size: u32) -> anyhow::Result<luks::Options> {
+    let (version, usual) = match settings.luks1 {
+        true => (Version::Luks1, Pbkdf::pbkdf2(Hash::Sha256)),
+        false => (Version::Luks2, Pbkdf::default()),
+    };
+    let pbkdf = settings.pbkdf.as_deref().map_or(Ok(usual), str::parse)?;
+    let pbkdf = settings.iterations.map_or(Ok(pbkdf), |count| pbkdf.with_iterations(count))?;
+    Ok(luks::Options { version, sector_size, pbkdf })
 }
 
 async fn is_half_made(cx: &Context) -> bool {
@@ -146,19 +175,17 @@ async fn write_image(
     cx: &Context,
     child: Geometry,
     anew: bool,
-    image: &luks::Image,
+    image: &[u8],
 ) -> anyhow::Result<()> {
     store::write_marker(cx, 0, child).await?;
     if anew {
         // An older header's key slots and second copy may be anywhere in here.
-        cx.request(Op::Unmap, 0, store::BLOCK_BYTES, luks::DATA_OFFSET - store::BLOCK_BYTES)
-            .await?;
+        let end = child.size.min(OLD_HEADER);
+        cx.request(Op::Unmap, 0, store::BLOCK_BYTES, end - store::BLOCK_BYTES).await?;
     }
-    let secondary = image.primary.len() as u64;
-    let key_slot = secondary + image.secondary.len() as u64;
-    for (offset, part) in
-        [(key_slot, &image.key_slot), (secondary, &image.secondary), (0, &image.primary)]
-    {
+    // The marker goes last, and by itself: all else is there when the magic is.
+    let (first, rest) = image.split_at(child.block_size as usize);
+    for (offset, part) in [(first.len() as u64, rest), (0, first)] {
         cx.write(0, offset, part).await?;
         cx.flush(0).await?;
     }

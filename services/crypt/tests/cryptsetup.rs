@@ -182,16 +182,45 @@ fn the_second_copy_is_found_at_every_offset() {
 
 #[test]
 #[ignore = "needs cryptsetup"]
-fn luks1_is_refused_until_it_is_converted() {
-    let bench = Bench::luks_format("--type luks1");
-    assert_eq!(find(&bench.disk()).unwrap_err(), Error::Luks1);
+fn any_slot_opens_and_changes_with_each_hash_and_key_size() {
+    let hashes = ["sha1", "sha224", "sha256", "sha384", "sha512", "ripemd160", "whirlpool"];
+    for (version, slots) in [("luks1", 8), ("luks2", 32)] {
+        for (hash, slot) in hashes.into_iter().zip((0..slots).rev()) {
+            let bits = 256 << (slot % 2);
+            let options = format!("--type {version} --hash {hash} -s {bits} --key-slot {slot}");
+            let bench = Bench::luks_format(&options);
+            bench.cryptsetup("luksDump disk --dump-volume-key --volume-key-file volume-key");
+            let mut disk = bench.disk();
+            let key = open(&disk, PASSPHRASE).unwrap().key;
+            assert_eq!(*key, fs::read(bench.0.path().join("volume-key")).unwrap(), "{options}");
+
+            change(&mut disk, &key, Some(b"new"), &[slot]).unwrap();
+            bench.write("disk", &disk);
+            bench.write("key", b"new");
+            bench.cryptsetup("open --test-passphrase disk");
+            assert!(bench.disk() == disk, "cryptsetup has mended {options}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs cryptsetup"]
+fn cryptsetup_adds_keys_to_our_luks1_header_and_converts_it() {
+    let (volume, disk) = luks1(DATA_SIZE);
+    let bench = Bench::new(&disk);
+    bench.cryptsetup("repair disk");
+    assert!(bench.disk() == disk);
+    bench.cryptsetup(&format!("luksAddKey disk other-key --new-key-slot 7 {PBKDF2}"));
+    assert_eq!(open(&bench.disk(), b"other").as_ref(), Ok(&volume));
     bench.cryptsetup("convert disk --type luks2");
-    assert_eq!(open(&bench.disk(), PASSPHRASE).unwrap().data_offset, 2 << 20);
+    assert_eq!(open(&bench.disk(), PASSPHRASE), Ok(volume));
 }
 
 #[test]
 #[ignore = "needs cryptsetup"]
 fn another_cipher_is_refused_by_name() {
-    let bench = Bench::luks_format("--cipher aes-cbc-essiv:sha256 --key-size 256");
-    assert_refused(&bench.disk(), "cipher \"aes-cbc-essiv:sha256\"");
+    for version in ["luks1", "luks2"] {
+        let options = format!("--type {version} --cipher aes-cbc-essiv:sha256 --key-size 256");
+        assert_refused(&Bench::luks_format(&options).disk(), "cipher \"aes-cbc-essiv:sha256\"");
+    }
 }

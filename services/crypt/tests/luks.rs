@@ -1,4 +1,4 @@
-//! LUKS2 headers that are whole, damaged and hostile. Offsets here are written out by hand, so
+//! LUKS headers that are whole, damaged and hostile. Offsets here are written out by hand, so
 //! that they check the crate's layout instead of sharing it.
 
 mod common;
@@ -6,7 +6,7 @@ mod common;
 use common::*;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use vblk_crypt::luks::{self, Argon2Cost, Error, Options, Pbkdf, Volume};
+use vblk_crypt::luks::{self, Argon2Cost, Error, Options, Pbkdf, Version, Volume};
 
 const COPY: usize = 16384;
 
@@ -58,15 +58,6 @@ fn a_new_header_opens_with_its_passphrase_and_no_other() {
 }
 
 #[test]
-fn only_its_own_volume_key_opens_a_header() {
-    let (volume, device) = small_device();
-    let header = find(&device).unwrap().unwrap();
-    let wrong = header.unlock_with_volume_key(&[7; 64]);
-    assert_eq!(wrong, Err(Error::WrongVolumeKey));
-    assert_eq!(header.unlock_with_volume_key(&volume.key), Ok(volume));
-}
-
-#[test]
 fn pbkdfs_are_known_by_name() {
     assert_eq!("argon2id".parse(), Ok(Pbkdf::default()));
     assert_eq!("argon2i".parse(), Ok(Pbkdf::Argon2i(Argon2Cost::default())));
@@ -79,7 +70,8 @@ fn pbkdfs_are_known_by_name() {
 fn format_refuses_a_sector_size_that_dm_crypt_lacks() {
     for sector_size in [0, 256, 520, 8192] {
         let pbkdf = CHEAP_PBKDFS[0];
-        let made = luks::format(&Options { sector_size, pbkdf }, b"", |bytes| bytes.fill(1));
+        let options = Options { version: Version::Luks2, sector_size, pbkdf };
+        let made = luks::format(&options, b"", |bytes| bytes.fill(1));
         assert!(matches!(made, Err(Error::Unsupported(_))));
     }
 }
@@ -167,7 +159,7 @@ fn what_is_unsupported_unsafe_or_too_costly_is_refused_by_name() {
         ("/keyslots/0/area/size", json!("4096"), "too small"),
         ("/keyslots/0/af/stripes", json!(u32::MAX), "stripes"),
         ("/keyslots/0/af/stripes", json!(4001), "4001 stripes"),
-        ("/keyslots/0/af/hash", json!("whirlpool"), "whirlpool"),
+        ("/keyslots/0/af/hash", json!("md5"), "md5"),
         ("/keyslots/0/kdf", pbkdf2, "iterations"),
         ("/keyslots/0/kdf/memory", json!(4194305), "Argon2 memory"),
         ("/keyslots/0/kdf/time", json!(u32::MAX), "Argon2 passes"),
@@ -215,7 +207,7 @@ fn a_header_is_refused_past_32_key_slots() {
         open(&device, PASSPHRASE).map_err(|error| error.to_string())
     };
     assert_eq!(open_with(32), Ok(volume));
-    assert_eq!(open_with(33), Err("invalid LUKS2 header: it has 33 key slots".into()));
+    assert_eq!(open_with(33), Err("invalid LUKS header: it has 33 key slots".into()));
 }
 
 #[test]
@@ -226,4 +218,112 @@ fn a_copy_over_4_mib_is_refused_unread() {
         device[8..16].copy_from_slice(&size.to_be_bytes());
         assert_refused(&device, words);
     }
+}
+
+#[test]
+fn a_luks1_header_that_is_unsupported_or_unsafe_is_refused_by_name() {
+    let cases: [(usize, &[u8], &str); 11] = [
+        (4, b"\xde\xad", "re-encryption is unfinished"),
+        (8, b"twofish", "cipher \"twofish-xts-plain64\""),
+        (40, b"xts-plain\0", "cipher \"aes-xts-plain\""),
+        (72, b"md5\0", "hash \"md5\""),
+        (104, &[0; 4], "detached header"),
+        (104, &[255; 4], "does not fit"),
+        (108, &[0, 0, 0, 48], "not 48"),
+        (208, &[0, 0, 0xde, 0xad], "no key slot in use"),
+        (212, &[255; 4], "iterations"),
+        (248, &[255; 4], "overlaps"),
+        (252, &[255; 4], "stripes"),
+    ];
+    let (volume, intact) = luks1(4096);
+    assert_eq!(open(&intact, PASSPHRASE), Ok(volume));
+    for (offset, bytes, words) in cases {
+        let mut device = intact.clone();
+        device[offset..][..bytes.len()].copy_from_slice(bytes);
+        assert_refused(&device, words);
+    }
+}
+
+#[test]
+fn every_slot_can_be_filled_and_all_but_the_last_emptied() {
+    for ((volume, mut device), slots) in [(luks1(4096), 8), (small_device(), 32)] {
+        let key = &volume.key;
+        (1..slots).for_each(|slot| change(&mut device, key, Some(&[slot]), &[]).unwrap());
+        assert!(matches!(change(&mut device, key, Some(b"more"), &[]), Err(Error::NoRoom(_))));
+        // Only LUKS2 has an area to spare, so that the old slot is not overwritten in place.
+        assert_eq!(change(&mut device, key, Some(b"other"), &[3]).is_ok(), slots == 32);
+        let last = slots - 1;
+        (0..last).for_each(|slot| change(&mut device, key, None, &[slot]).unwrap());
+        assert_eq!(change(&mut device, key, None, &[last]), Err(Error::LastKey));
+        assert_eq!(change(&mut device, key, None, &[0]), Err(Error::NoSuchSlot(0)));
+        assert_eq!(open(&device, PASSPHRASE), Err(Error::WrongKey));
+        assert_eq!(open(&device, &[last]), Ok(volume));
+    }
+}
+
+#[test]
+fn an_old_header_does_not_bring_a_removed_passphrase_back() {
+    for ((volume, mut device), len) in [(luks1(4096), 4096), (small_device(), 2 * COPY)] {
+        let old = device[..len].to_vec();
+        change(&mut device, &volume.key, Some(b"new"), &[0]).unwrap();
+        assert_eq!(open(&device, b"new"), Ok(volume));
+        device[..len].copy_from_slice(&old);
+        assert_eq!(open(&device, PASSPHRASE), Err(Error::WrongKey));
+    }
+}
+
+#[test]
+fn a_change_keeps_what_it_does_not_know_and_mends_a_damaged_copy() {
+    let (volume, mut device) = small_device();
+    edit(&mut device[COPY..], |json| {
+        json["tokens"]["3"] = json!({"type": "x", "keyslots": ["0"], "more": [u64::MAX, "é"]});
+        json["config"]["flags"] = json!(["allow-discards"]);
+        json["keyslots"]["0"]["priority"] = json!(2);
+        json["future"] = json!({"a": null});
+    });
+    device[..4096].fill(0);
+    let mut before = json_of(&device[COPY..]);
+    change(&mut device, &volume.key, Some(b"new"), &[0]).unwrap();
+    let after = json_of(&device);
+    for part in ["kdf", "area"] {
+        before["keyslots"]["0"][part] = after["keyslots"]["0"][part].clone();
+    }
+    assert_eq!([&after, &json_of(&device[COPY..])], [&before; 2]);
+    device[COPY..2 * COPY].fill(0);
+    assert_eq!(open(&device, b"new"), Ok(volume));
+}
+
+#[test]
+fn a_change_that_could_harm_another_slot_or_does_not_fit_is_refused() {
+    let refused = |(volume, mut device): (Volume, Vec<u8>), words: &str| {
+        let error = change(&mut device, &volume.key, Some(b"new"), &[]).unwrap_err().to_string();
+        assert!(error.contains(words), "{words:?} is not in: {error}");
+    };
+    let twin = json_of(&small_device().1)["keyslots"]["0"].clone();
+    for (pointer, value, words) in [
+        ("/keyslots/1", twin, "overlap"),
+        ("/config/keyslots_size", json!("262144"), "key slot area cannot take"),
+        ("/config/filler", json!("x".repeat(11_400)), "JSON area cannot take"),
+    ] {
+        let (volume, mut device) = small_device();
+        set(&mut device, pointer, value);
+        refused((volume, device), words);
+    }
+    for (sector, words) in [(9u32, "overlap"), (4000, "overlap"), (5000, "outside")] {
+        let (volume, mut device) = luks1(4096);
+        device[296..300].copy_from_slice(&sector.to_be_bytes());
+        refused((volume, device), words);
+    }
+}
+
+/// The fixture is an image from `qemu-img convert -O luks`, less the seven slots that are unused.
+#[test]
+fn a_luks1_volume_that_qemu_made_opens_and_decrypts() {
+    let fixture = include_bytes!("qemu-luks1.bin");
+    let (header, sector) = fixture.split_at(fixture.len() - 512);
+    let mut device = header.to_vec();
+    device.resize(2 << 20, 0);
+    let (volume, mut plain) = (open(&device, PASSPHRASE).unwrap(), [0; 512]);
+    vblk_crypt::xts::Xts::new(&volume.key).unwrap().decrypt(0, 512, sector, &mut plain);
+    assert_eq!((volume.data_offset, plain), (2056 * 512, [b'q'; 512]));
 }

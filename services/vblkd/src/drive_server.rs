@@ -42,7 +42,9 @@ pub fn run() -> anyhow::Result<()> {
     let (pci, scheme) = host::assigned()?;
     let identity = supervisor::open_for(
         |server| Ok(server.command("nvme", &pci, "identify", serde_json::Value::Null)?),
-        |server| supervisor::run_bare(config(&pci, Vec::new()), Job::Ask { node: 0, server }),
+        |server| {
+            supervisor::run_bare(config(&pci, Vec::new()), Job::Ask { node: 0, key: None, server })
+        },
     )?;
     let parts = parts(&serde_json::from_value(identity)?);
     supervisor::run_bare(config(&pci, parts), Job::ServeDrive { scheme })

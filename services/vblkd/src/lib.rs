@@ -8,4 +8,5 @@ pub mod drive_server;
 mod protocol;
 mod socket_file;
 pub mod supervisor;
+pub mod terminal;
 pub mod worker;

@@ -6,10 +6,10 @@
 use zerocopy::big_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{BLOCK, Hash};
+use super::{BLOCK, Error, Hash};
 
 /// LUKS1 has the same magic, and its version in the same place.
-const PRIMARY_MAGIC: [u8; 6] = *b"LUKS\xba\xbe";
+pub const PRIMARY_MAGIC: [u8; 6] = *b"LUKS\xba\xbe";
 const SECONDARY_MAGIC: [u8; 6] = *b"SKUL\xba\xbe";
 
 /// The sizes that a copy may have, which also bound the JSON.
@@ -37,6 +37,17 @@ pub struct BinaryHeader {
 const _: () = assert!(size_of::<BinaryHeader>() == BLOCK);
 
 impl BinaryHeader {
+    /// For copies of `size` bytes.
+    pub fn new(size: usize, uuid: &str) -> Self {
+        Self {
+            version: 2.into(),
+            size: (size as u64).into(),
+            checksum_hash: text(Hash::Sha256.name()),
+            uuid: text(uuid),
+            ..Self::new_zeroed()
+        }
+    }
+
     /// Whether this has the magic of a copy that lies at `offset`.
     pub fn has_magic(&self, offset: u64) -> bool {
         self.magic == magic_at(offset)
@@ -58,8 +69,7 @@ impl BinaryHeader {
 
     /// Checks the checksum, and returns the text in `json_area`.
     pub fn verify<'a>(&self, json_area: &'a [u8]) -> Result<&'a [u8], String> {
-        let name = String::from_utf8_lossy(until_nul(&self.checksum_hash));
-        let hash = Hash::from_name(&name).map_err(|error| error.to_string())?;
+        let hash = self.hash().map_err(|error| error.to_string())?;
         let length = hash.output_size();
         if self.compute_checksum(hash, json_area)[..length] != self.checksum[..length] {
             return Err("wrong checksum".into());
@@ -71,42 +81,37 @@ impl BinaryHeader {
         until_nul(&self.uuid).escape_ascii().to_string()
     }
 
+    fn hash(&self) -> Result<Hash, Error> {
+        Hash::from_name(&String::from_utf8_lossy(until_nul(&self.checksum_hash)))
+    }
+
     fn compute_checksum(&self, hash: Hash, json_area: &[u8]) -> [u8; 64] {
         let mut blank = self.clone();
         blank.checksum = [0; 64];
         hash.digest(&[blank.as_bytes(), json_area])
     }
-}
 
-/// What both copies of a header have in common.
-pub struct Contents<'a> {
-    pub size: usize,
-    pub seqid: u64,
-    pub uuid: &'a str,
-    pub json: &'a [u8],
-}
-
-impl Contents<'_> {
-    /// The copy that lies at `offset`.
-    pub fn encode(&self, offset: u64, mut random: impl FnMut(&mut [u8])) -> Vec<u8> {
-        assert!(BLOCK + self.json.len() < self.size, "the JSON does not fit");
-        let hash = Hash::Sha256;
-        let mut copy = vec![0; self.size];
+    /// The whole copy that lies at `offset`. This block must be new, or plausible.
+    pub fn encode(
+        &self,
+        offset: u64,
+        seqid: u64,
+        json: &[u8],
+        mut random: impl FnMut(&mut [u8]),
+    ) -> Result<Vec<u8>, Error> {
+        let mut copy = vec![0; self.size.get().try_into().expect("one of the sizes")];
         let (block, json_area) = copy.split_at_mut(BLOCK);
-        json_area[..self.json.len()].copy_from_slice(self.json);
+        if json.len() >= json_area.len() {
+            return Err(Error::NoRoom("JSON area"));
+        }
+        json_area[..json.len()].copy_from_slice(json);
 
-        let mut header = BinaryHeader::new_zeroed();
-        header.magic = magic_at(offset);
-        header.version = 2.into();
-        header.size = (self.size as u64).into();
-        header.seqid = self.seqid.into();
-        header.offset = offset.into();
-        header.checksum_hash[..hash.name().len()].copy_from_slice(hash.name().as_bytes());
-        header.uuid[..self.uuid.len()].copy_from_slice(self.uuid.as_bytes());
+        let (magic, offset, seqid) = (magic_at(offset), offset.into(), seqid.into());
+        let mut header = Self { magic, offset, seqid, ..self.clone() };
         random(&mut header.salt);
-        header.checksum = header.compute_checksum(hash, json_area);
+        header.checksum = header.compute_checksum(self.hash()?, json_area);
         block.copy_from_slice(header.as_bytes());
-        copy
+        Ok(copy)
     }
 }
 
@@ -117,6 +122,13 @@ fn magic_at(offset: u64) -> [u8; 6] {
     }
 }
 
-fn until_nul(bytes: &[u8]) -> &[u8] {
+/// A field that holds `short`.
+pub fn text<const N: usize>(short: &str) -> [u8; N] {
+    let mut field = [0; N];
+    field[..short.len()].copy_from_slice(short.as_bytes());
+    field
+}
+
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
     bytes.split(|&byte| byte == 0).next().unwrap_or_default()
 }

@@ -11,19 +11,22 @@ pub enum Error {
     /// The passphrase may belong to this slot, so it is not known to be wrong.
     #[error("key slot {slot} cannot be tried, and the passphrase opens no other: {cause}")]
     UnusableSlot { slot: u8, cause: Box<Error> },
-    #[error("the LUKS2 header has no key slot in use")]
+    #[error("the LUKS header has no key slot in use")]
     NoKeySlot,
-    #[error("the volume key does not belong to this LUKS2 header")]
-    WrongVolumeKey,
-    #[error("LUKS1 is not supported (`cryptsetup convert --type luks2` converts it)")]
-    Luks1,
+    #[error("key slot {0} is not in use")]
+    NoSuchSlot(u8),
+    #[error("that is its last passphrase, without which the data would be lost")]
+    LastKey,
+    /// A change needs room too: a slot that is overwritten in place is lost to a power cut.
+    #[error("the header's {0} cannot take another passphrase; remove one first")]
+    NoRoom(&'static str),
     #[error("a re-encryption is unfinished (`cryptsetup reencrypt --resume-only` finishes it)")]
     Reencrypting,
     #[error("{0} is not supported")]
     Unsupported(String),
     #[error("neither copy of the LUKS2 header is valid (first: {primary}; second: {secondary})")]
     Damaged { primary: String, secondary: String },
-    #[error("invalid LUKS2 header: {0}")]
+    #[error("invalid LUKS header: {0}")]
     Invalid(String),
     #[error("cannot read {length} bytes of the LUKS header at offset {offset}: {cause}")]
     Read { offset: u64, length: usize, cause: String },

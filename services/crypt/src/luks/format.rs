@@ -1,4 +1,4 @@
-//! Makes a new LUKS2 header with one key slot.
+//! Makes a new header with one key slot.
 //!
 //! Sizes and offsets are cryptsetup's defaults, which leaves it room to add keys and re-encrypt.
 
@@ -6,109 +6,114 @@ use std::collections::BTreeMap;
 
 use zeroize::Zeroizing;
 
-use super::binary::{Contents, SIZES};
-use super::header::check_sector_size;
-use super::key_slot::{KeySlot, STRIPES};
-use super::metadata::{
-    Area, Base64, Config, DYNAMIC, Decimal, Digest, Kdf, Metadata, Segment, Slot, Splitter,
-};
-use super::{BLOCK, CIPHER, Error, Hash, Pbkdf, Volume};
-
-/// Where the data of a new volume starts.
-pub const DATA_OFFSET: u64 = 16 << 20;
+use super::binary::{BinaryHeader, SIZES};
+use super::key_slot::{KeyDigest, KeySlot, SALT_SIZE, STRIPES};
+use super::luks2::check_sector_size;
+use super::metadata::{Base64, Config, DYNAMIC, Decimal, Digest, Metadata, Segment, Slot};
+use super::{BLOCK, CIPHER, Error, Hash, Pbkdf, Volume, luks1};
 
 const COPY_SIZE: usize = SIZES[0];
-const SLOTS_OFFSET: u64 = 2 * COPY_SIZE as u64;
 /// AES-256, twice.
 const KEY_SIZE: usize = 64;
-const SALT_SIZE: usize = 32;
-const HASH: Hash = Hash::Sha256;
 /// cryptsetup's minimum. The digest hashes a random key, which needs no slowing down.
 const DIGEST_ITERATIONS: u32 = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    Luks1,
+    Luks2,
+}
+
+impl Version {
+    pub fn name(self) -> &'static str {
+        match self {
+            Version::Luks1 => "LUKS1",
+            Version::Luks2 => "LUKS2",
+        }
+    }
+
+    /// Where the data of a new volume starts.
+    pub const fn data_offset(self) -> u64 {
+        match self {
+            Version::Luks1 => 2 << 20,
+            Version::Luks2 => 16 << 20,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Options {
+    pub version: Version,
     pub sector_size: u32,
     pub pbkdf: Pbkdf,
 }
 
-/// What to write, end to end from offset 0. Each part is a multiple of 4096 bytes.
-///
-/// A device has a header as soon as either copy is there, so make `key_slot` durable first.
-/// Whatever an older format left between these parts and [`DATA_OFFSET`] is the caller's to erase.
-pub struct Image {
-    pub primary: Vec<u8>,
-    pub secondary: Vec<u8>,
-    pub key_slot: Vec<u8>,
-}
-
 /// Makes a volume key and seals it in slot 0. `random` must be fit for making keys.
+///
+/// Also returns what to write at offset 0, a multiple of 4096 bytes. Whatever an older format
+/// left beyond that is the caller's to erase.
 pub fn format(
     options: &Options,
     passphrase: &[u8],
     mut random: impl FnMut(&mut [u8]),
-) -> Result<(Volume, Image), Error> {
+) -> Result<(Volume, Vec<u8>), Error> {
+    let Options { version, sector_size, pbkdf } = *options;
+    let (offset, hash, digest_size) = match (version, pbkdf) {
+        (Version::Luks2, _) => (2 * COPY_SIZE, Hash::Sha256, Hash::Sha256.output_size()),
+        _ if sector_size != luks1::SECTOR => {
+            return Err(Error::Unsupported(format!("LUKS1 with sectors of {sector_size} bytes")));
+        }
+        (_, Pbkdf::Pbkdf2 { hash, .. }) => (BLOCK, hash, luks1::DIGEST_SIZE),
+        _ => return Err(Error::Unsupported("LUKS1 with Argon2".into())),
+    };
     let volume = Volume {
-        sector_size: check_sector_size(options.sector_size)?,
+        sector_size: check_sector_size(sector_size)?,
         key: Zeroizing::new(random_bytes(&mut random, KEY_SIZE)),
-        data_offset: DATA_OFFSET,
+        data_offset: version.data_offset(),
         data_size: None,
         first_tweak: 0,
     };
     let slot = KeySlot {
-        pbkdf: options.pbkdf,
+        offset: offset as u64,
+        pbkdf,
         salt: random_bytes(&mut random, SALT_SIZE),
         slot_key_size: KEY_SIZE,
         volume_key_size: KEY_SIZE,
         stripes: STRIPES,
-        stripe_hash: HASH,
+        stripe_hash: hash,
     };
-    let mut key_slot = slot.seal(&volume.key, passphrase, &mut random)?;
-    key_slot.resize(key_slot.len().next_multiple_of(BLOCK), 0);
+    let (salt, mut digest) = (random_bytes(&mut random, SALT_SIZE), vec![0; digest_size]);
+    hash.pbkdf2(&volume.key, &salt, DIGEST_ITERATIONS, &mut digest);
+    let digest = KeyDigest { hash, iterations: DIGEST_ITERATIONS, salt, digest };
 
-    let metadata = Metadata {
-        keyslots: [(0, slot_entry(slot, key_slot.len()))].into(),
-        tokens: BTreeMap::new(),
-        segments: [(0, segment_entry(&volume))].into(),
-        digests: [(0, digest_entry(&volume.key, &mut random))].into(),
-        config: Config {
-            json_size: Decimal((COPY_SIZE - BLOCK) as u64),
-            keyslots_size: Decimal(DATA_OFFSET - SLOTS_OFFSET),
-            requirements: None,
-        },
+    let uuid = random_uuid(&mut random);
+    let mut image = match version {
+        Version::Luks1 => luks1::Header::new(&volume, &digest, &slot, &uuid)?.block(),
+        Version::Luks2 => {
+            let json = serde_json::to_vec(&metadata(&volume, digest, &slot));
+            let json = json.expect("these types always serialise");
+            let binary = BinaryHeader::new(COPY_SIZE, &uuid);
+            let mut copy = |offset| binary.encode(offset, 1, &json, &mut random);
+            [copy(0)?, copy(COPY_SIZE as u64)?].concat()
+        }
     };
-    let contents = Contents {
-        size: COPY_SIZE,
-        seqid: 1,
-        uuid: &random_uuid(&mut random),
-        json: &serde_json::to_vec(&metadata).expect("these types always serialise"),
-    };
-    let image = Image {
-        primary: contents.encode(0, &mut random),
-        secondary: contents.encode(COPY_SIZE as u64, &mut random),
-        key_slot,
-    };
+    let slot_key = pbkdf.derive(passphrase, &slot.salt, KEY_SIZE)?;
+    image.extend(slot.seal(&volume.key, &slot_key, &mut random)?);
+    image.resize(image.len().next_multiple_of(BLOCK), 0);
     Ok((volume, image))
 }
 
-fn slot_entry(slot: KeySlot, area_size: usize) -> Slot {
-    Slot {
-        kind: "luks2".into(),
-        key_size: slot.volume_key_size,
-        area: Area {
-            kind: "raw".into(),
-            offset: Decimal(SLOTS_OFFSET),
-            size: Decimal(area_size as u64),
-            encryption: CIPHER.into(),
-            key_size: slot.slot_key_size,
+fn metadata(volume: &Volume, digest: KeyDigest, slot: &KeySlot) -> Metadata {
+    Metadata {
+        keyslots: [(0, Slot::new(slot))].into(),
+        tokens: BTreeMap::new(),
+        segments: [(0, segment_entry(volume))].into(),
+        digests: [(0, digest_entry(digest))].into(),
+        config: Config {
+            json_size: Decimal((COPY_SIZE - BLOCK) as u64),
+            keyslots_size: Decimal(volume.data_offset - slot.offset),
+            requirements: None,
         },
-        af: Some(Splitter {
-            kind: "luks1".into(),
-            stripes: slot.stripes,
-            hash: slot.stripe_hash.name().into(),
-        }),
-        kdf: Some(Kdf::new(slot.pbkdf, slot.salt)),
-        priority: None,
     }
 }
 
@@ -124,16 +129,13 @@ fn segment_entry(volume: &Volume) -> Segment {
     }
 }
 
-fn digest_entry(key: &[u8], random: impl FnMut(&mut [u8])) -> Digest {
-    let salt = random_bytes(random, SALT_SIZE);
-    let mut digest = vec![0; HASH.output_size()];
-    HASH.pbkdf2(key, &salt, DIGEST_ITERATIONS, &mut digest);
+fn digest_entry(KeyDigest { hash, iterations, salt, digest }: KeyDigest) -> Digest {
     Digest {
         kind: "pbkdf2".into(),
         keyslots: vec![Decimal(0)],
         segments: vec![Decimal(0)],
-        hash: HASH.name().into(),
-        iterations: DIGEST_ITERATIONS,
+        hash: hash.name().into(),
+        iterations,
         salt: Base64(salt),
         digest: Base64(digest),
     }

@@ -1,21 +1,25 @@
-//! Seals a volume key under a passphrase, opens it again, and tells whether a key is the right one.
+//! Seals a volume key under a slot key, opens it again, and tells whether a key is the right one.
 //!
-//! Nothing here knows where a header keeps these things. Any passphrase opens a slot to some key:
-//! only a [`KeyDigest`] says that it is the volume's.
+//! Nothing here knows where a header keeps these things. A slot key is a hashed passphrase. Any
+//! one opens a slot to some key: only a [`KeyDigest`] says that it is the volume's.
 
 use zeroize::Zeroizing;
 
-use super::{Error, Hash, Pbkdf, stripes};
-use crate::xts::KeyError;
-use crate::xts::reference::{self, Direction};
+use super::{BLOCK, Error, Hash, Pbkdf, stripes};
+use crate::xts::{KeyError, Xts};
 
 /// The number that cryptsetup always uses, and so also the most that is accepted.
 pub const STRIPES: usize = 4000;
+
+/// Of a new salt, and of every one in LUKS1.
+pub const SALT_SIZE: usize = 32;
 
 /// Key material has small sectors, numbered from zero, whatever the data has.
 const SECTOR_SIZE: usize = 512;
 
 pub struct KeySlot {
+    /// Where the sealed key lies on the device.
+    pub offset: u64,
     pub pbkdf: Pbkdf,
     pub salt: Vec<u8>,
     /// The size of the key that the passphrase yields, which encrypts the stripes.
@@ -37,12 +41,17 @@ impl KeySlot {
             let refused = format!("a key in {} stripes", self.stripes);
             return Err(Error::Unsupported(refused));
         }
-        Ok(())
+        self.pbkdf.check()
     }
 
     /// The bytes that the sealed key takes on disk.
     pub fn material_size(&self) -> usize {
         self.stripes_size().next_multiple_of(SECTOR_SIZE)
+    }
+
+    /// The room that a new slot is given.
+    pub fn area_size(&self) -> u64 {
+        self.material_size().next_multiple_of(BLOCK) as u64
     }
 
     fn stripes_size(&self) -> usize {
@@ -52,33 +61,38 @@ impl KeySlot {
     pub fn seal(
         &self,
         key: &[u8],
-        passphrase: &[u8],
+        slot_key: &[u8],
         mut random: impl FnMut(&mut [u8]),
     ) -> Result<Vec<u8>, Error> {
         let mut material = Zeroizing::new(vec![0; self.material_size()]);
         random(&mut material);
         stripes::split(self.stripe_hash, key, &mut material[..self.stripes_size()]);
-        self.crypt(Direction::Encrypt, passphrase, &mut material)?;
-        Ok(material.to_vec())
+        let mut sealed = vec![0; material.len()];
+        self.cipher(slot_key)?.encrypt(0, SECTOR_SIZE, &material, &mut sealed);
+        Ok(sealed)
     }
 
     /// `material` has [`KeySlot::material_size`] bytes.
-    pub fn open(&self, material: &[u8], passphrase: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
-        let mut material = Zeroizing::new(material.to_vec());
-        self.crypt(Direction::Decrypt, passphrase, &mut material)?;
-        let split = &material[..self.stripes_size()];
+    pub fn open(&self, material: &[u8], slot_key: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
+        let mut opened = Zeroizing::new(vec![0; material.len()]);
+        self.cipher(slot_key)?.decrypt(0, SECTOR_SIZE, material, &mut opened);
+        let split = &opened[..self.stripes_size()];
         Ok(stripes::merge(self.stripe_hash, self.volume_key_size, split))
     }
 
-    fn crypt(&self, direction: Direction, passphrase: &[u8], data: &mut [u8]) -> Result<(), Error> {
-        let key = self.pbkdf.derive(passphrase, &self.salt, self.slot_key_size)?;
-        Ok(reference::apply(direction, &key, 0, SECTOR_SIZE, data)?)
+    fn cipher(&self, slot_key: &[u8]) -> Result<Xts, Error> {
+        if slot_key.len() != self.slot_key_size {
+            let refused = format!("a key of {} bytes for this slot", slot_key.len());
+            return Err(Error::Unsupported(refused));
+        }
+        Ok(Xts::new(slot_key)?)
     }
 }
 
 /// A salted hash of the volume key.
 pub struct KeyDigest {
-    pub pbkdf: Pbkdf,
+    pub hash: Hash,
+    pub iterations: u32,
     pub salt: Vec<u8>,
     pub digest: Vec<u8>,
 }
@@ -90,6 +104,7 @@ impl KeyDigest {
         if !(20..=64).contains(&length) {
             return Err(Error::invalid(format!("the key digest has {length} bytes")));
         }
-        Ok(*self.pbkdf.derive(key, &self.salt, length)? == self.digest)
+        let pbkdf = Pbkdf::Pbkdf2 { hash: self.hash, iterations: self.iterations };
+        Ok(*pbkdf.derive(key, &self.salt, length)? == self.digest)
     }
 }

@@ -9,8 +9,10 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use zeroize::Zeroize;
 
-use super::{Argon2Cost, Error, Hash, Pbkdf};
+use super::key_slot::KeySlot;
+use super::{Argon2Cost, CIPHER, Error, Hash, Pbkdf};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Metadata {
@@ -32,6 +34,29 @@ pub struct Slot {
     /// 0: only when asked for by number. 1, or absent: normal. 2: tried first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<u8>,
+}
+
+impl Slot {
+    pub fn new(slot: &KeySlot) -> Slot {
+        Slot {
+            kind: "luks2".into(),
+            key_size: slot.volume_key_size,
+            area: Area {
+                kind: "raw".into(),
+                offset: Decimal(slot.offset),
+                size: Decimal(slot.area_size()),
+                encryption: CIPHER.into(),
+                key_size: slot.slot_key_size,
+            },
+            af: Some(Splitter {
+                kind: "luks1".into(),
+                stripes: slot.stripes,
+                hash: slot.stripe_hash.name().into(),
+            }),
+            kdf: Some(Kdf::new(slot.pbkdf, slot.salt.clone())),
+            priority: None,
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -189,6 +214,13 @@ impl<'de> Deserialize<'de> for Decimal {
 
 #[derive(Debug, Default)]
 pub struct Base64(pub Vec<u8>);
+
+/// It may be a slot key.
+impl Drop for Base64 {
+    fn drop(&mut self) {
+        self.0.zeroize();
+    }
+}
 
 impl Serialize for Base64 {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -1,11 +1,11 @@
-//! LUKS headers: find one, unlock it, make one. Reads and randomness are passed in.
+//! LUKS headers: find one, unlock it, change it, make one. Reads and randomness are passed in.
 //!
 //! A header is untrusted. Whatever it holds, the result is an error or a volume that lies inside
 //! the device and clear of the header, in bounded time and memory. Every read is aligned to
 //! 4096 bytes and lies inside the device.
 //!
-//! `binary`, `metadata`, `header` and `format` know LUKS2's layout. `key_slot`, `pbkdf`, `stripes`
-//! and `hash` know only the cryptography, which LUKS1 shares.
+//! `luks1` knows LUKS1's layout; `binary`, `metadata`, `luks2` and `rewrite` know LUKS2's.
+//! `key_slot`, `pbkdf`, `stripes` and `hash` know only the cryptography, which both share.
 
 mod binary;
 mod error;
@@ -14,20 +14,26 @@ mod format;
 mod hash;
 mod header;
 mod key_slot;
+mod luks1;
+mod luks2;
 mod metadata;
 mod pbkdf;
+mod rewrite;
 mod stripes;
 
 use zeroize::Zeroizing;
 
 pub use error::Error;
 pub use find::find;
-pub use format::{DATA_OFFSET, Image, Options, format};
+pub use format::{Options, Version, format};
 pub use hash::Hash;
-pub use header::Header;
+pub use header::{Header, NewKey, Step};
+pub use key_slot::{KeySlot, SALT_SIZE};
+pub use luks2::MAX_SLOTS;
+pub(crate) use metadata::{Base64, Kdf};
 pub use pbkdf::{Argon2Cost, Pbkdf};
 
-/// The alignment of every read, and of every part of an [`Image`].
+/// The alignment of every read.
 const BLOCK: usize = 4096;
 
 /// The only cipher that is supported, for data and for key slots.
@@ -45,6 +51,13 @@ pub struct Volume {
     pub sector_size: u32,
     /// The tweak of the sector at `data_offset`, in 512-byte units.
     pub first_tweak: u64,
+}
+
+impl Volume {
+    /// Whether it has no header.
+    pub fn is_plain(&self) -> bool {
+        self.data_offset == 0
+    }
 }
 
 /// Leaves the key out.

@@ -53,27 +53,52 @@ impl FromStr for Pbkdf {
         match name {
             "argon2id" => Ok(Pbkdf::Argon2id(Argon2Cost::default())),
             "argon2i" => Ok(Pbkdf::Argon2i(Argon2Cost::default())),
-            "pbkdf2" => Ok(Pbkdf::Pbkdf2 { hash: Hash::Sha256, iterations: 2_000_000 }),
+            "pbkdf2" => Ok(Pbkdf::pbkdf2(Hash::Sha256)),
             _ => Err(Error::unsupported("PBKDF", name)),
         }
     }
 }
 
 impl Pbkdf {
-    pub(super) fn derive(
+    /// At the cost that a new slot gets.
+    pub fn pbkdf2(hash: Hash) -> Pbkdf {
+        Pbkdf::Pbkdf2 { hash, iterations: 2_000_000 }
+    }
+
+    /// With this many rounds of PBKDF2, or passes of Argon2. The least are cryptsetup's.
+    pub fn with_iterations(mut self, wanted: u32) -> Result<Pbkdf, Error> {
+        let (count, least) = match &mut self {
+            Pbkdf::Argon2id(cost) | Pbkdf::Argon2i(cost) => (&mut cost.passes, 4),
+            Pbkdf::Pbkdf2 { iterations, .. } => (iterations, 1000),
+        };
+        if wanted < least {
+            return Err(Error::Unsupported(format!("a cost of under {least} iterations")));
+        }
+        *count = wanted;
+        Ok(self)
+    }
+
+    pub(super) fn check(self) -> Result<(), Error> {
+        match self {
+            Pbkdf::Argon2id(cost) | Pbkdf::Argon2i(cost) => cost.params().map(drop),
+            Pbkdf::Pbkdf2 { iterations, .. } => {
+                check_cost("PBKDF2 iterations", iterations, MAX_ITERATIONS)
+            }
+        }
+    }
+
+    pub fn derive(
         self,
         secret: &[u8],
         salt: &[u8],
         length: usize,
     ) -> Result<Zeroizing<Vec<u8>>, Error> {
+        self.check()?;
         let mut key = Zeroizing::new(vec![0; length]);
         match self {
             Pbkdf::Argon2id(cost) => argon2(Algorithm::Argon2id, cost, secret, salt, &mut key)?,
             Pbkdf::Argon2i(cost) => argon2(Algorithm::Argon2i, cost, secret, salt, &mut key)?,
-            Pbkdf::Pbkdf2 { hash, iterations } => {
-                check_cost("PBKDF2 iterations", iterations, MAX_ITERATIONS)?;
-                hash.pbkdf2(secret, salt, iterations, &mut key);
-            }
+            Pbkdf::Pbkdf2 { hash, iterations } => hash.pbkdf2(secret, salt, iterations, &mut key),
         }
         Ok(key)
     }
@@ -88,6 +113,20 @@ fn check_cost(what: &str, cost: impl Into<u64>, limit: impl Into<u64>) -> Result
     Err(Error::Unsupported(refused))
 }
 
+impl Argon2Cost {
+    fn params(self) -> Result<Params, Error> {
+        let work = u64::from(self.memory_kib) * u64::from(self.passes);
+        check_cost("KiB of Argon2 memory", self.memory_kib, MAX_MEMORY_KIB)?;
+        check_cost("KiB over all Argon2 passes", work, MAX_WORK_KIB)?;
+        check_cost("Argon2 lanes", self.lanes, MAX_LANES)?;
+        Params::new(self.memory_kib, self.passes, self.lanes, None).map_err(refused)
+    }
+}
+
+fn refused(cause: argon2::Error) -> Error {
+    Error::Unsupported(format!("this Argon2 setting ({cause})"))
+}
+
 fn argon2(
     algorithm: Algorithm,
     cost: Argon2Cost,
@@ -95,13 +134,7 @@ fn argon2(
     salt: &[u8],
     key: &mut [u8],
 ) -> Result<(), Error> {
-    let kib = cost.memory_kib;
-    let work = u64::from(kib) * u64::from(cost.passes);
-    check_cost("KiB of Argon2 memory", kib, MAX_MEMORY_KIB)?;
-    check_cost("KiB over all Argon2 passes", work, MAX_WORK_KIB)?;
-    check_cost("Argon2 lanes", cost.lanes, MAX_LANES)?;
-    let refused = |cause| Error::Unsupported(format!("this Argon2 setting ({cause})"));
-    let params = Params::new(kib, cost.passes, cost.lanes, None).map_err(refused)?;
+    let (kib, params) = (cost.memory_kib, cost.params()?);
 
     // The key can be computed from the last blocks, so they are as secret as it is.
     let mut memory = Zeroizing::new(Vec::new());

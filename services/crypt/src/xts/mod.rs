@@ -5,7 +5,8 @@
 //! half-done there would show it plaintext or tweaks.
 
 mod portable;
-pub(crate) mod reference;
+#[cfg(test)]
+mod reference;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]

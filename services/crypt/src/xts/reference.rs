@@ -1,35 +1,26 @@
 //! XTS by the `xts-mode` crate: slow, in place, and written by someone else.
 //!
-//! It is the judge of the fast engines, so it must share no code with them. It also handles key
-//! slots, where speed does not matter.
+//! It is the judge of the fast engines, so it must share no code with them.
 
 use aes::cipher::{BlockCipherDecrypt, BlockCipherEncrypt, KeyInit, consts::U16};
 use xts_mode::{Xts128, get_tweak_default};
 
 use super::{KeyError, TWEAK_UNIT};
 
-#[derive(Clone, Copy)]
-pub enum Direction {
-    Encrypt,
-    Decrypt,
-}
-
-/// Transforms `data`, a whole number of sectors, in place.
-pub fn apply(
-    direction: Direction,
+/// Encrypts `data`, a whole number of sectors, in place.
+pub fn encrypt(
     key: &[u8],
     first_tweak: u64,
     sector_size: usize,
     data: &mut [u8],
 ) -> Result<(), KeyError> {
     match key.len() {
-        32 => apply_with::<aes::Aes128>(direction, key, first_tweak, sector_size, data),
-        _ => apply_with::<aes::Aes256>(direction, key, first_tweak, sector_size, data),
+        32 => encrypt_with::<aes::Aes128>(key, first_tweak, sector_size, data),
+        _ => encrypt_with::<aes::Aes256>(key, first_tweak, sector_size, data),
     }
 }
 
-fn apply_with<C: KeyInit + BlockCipherEncrypt<BlockSize = U16> + BlockCipherDecrypt>(
-    direction: Direction,
+fn encrypt_with<C: KeyInit + BlockCipherEncrypt<BlockSize = U16> + BlockCipherDecrypt>(
     key: &[u8],
     first_tweak: u64,
     sector_size: usize,
@@ -41,10 +32,7 @@ fn apply_with<C: KeyInit + BlockCipherEncrypt<BlockSize = U16> + BlockCipherDecr
     for (index, sector) in data.chunks_exact_mut(sector_size).enumerate() {
         let number = first_tweak.wrapping_add((index * sector_size / TWEAK_UNIT) as u64);
         let iv = get_tweak_default(number.into());
-        match direction {
-            Direction::Encrypt => xts.encrypt_sector(sector, iv),
-            Direction::Decrypt => xts.decrypt_sector(sector, iv),
-        }
+        xts.encrypt_sector(sector, iv);
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Holds every engine that this processor runs to the reference and to IEEE 1619.
 
-use super::reference::{self, Direction};
+use super::reference;
 use super::*;
 
 fn engines(key: &[u8]) -> Vec<Xts> {
@@ -52,7 +52,7 @@ fn every_engine_agrees_with_the_reference_at_any_length_alignment_and_tweak() {
         rng.fill(&mut input);
         let plain = &input[rng.usize(..64)..][..length];
         let mut expected = plain.to_vec();
-        reference::apply(Direction::Encrypt, &key, tweak, sector_size, &mut expected).unwrap();
+        reference::encrypt(&key, tweak, sector_size, &mut expected).unwrap();
 
         for xts in engines(&key) {
             let mut output = vec![0; length + 64];

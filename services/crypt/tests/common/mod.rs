@@ -1,15 +1,17 @@
 //! A device in memory that insists on aligned reads inside its bounds, and helpers around it.
 
+#![allow(dead_code, reason = "each test program uses a part of it")]
+
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
-use vblk_crypt::luks::{self, Argon2Cost, Error, Hash, Options, Pbkdf, Volume};
+use vblk_crypt::luks::{self, Argon2Cost, Error, Hash, NewKey, Options, Pbkdf, Version, Volume};
 
 pub const PASSPHRASE: &[u8] = b"correct horse\n";
 
 const CHEAP_ARGON2: Argon2Cost = Argon2Cost { memory_kib: 64, passes: 4, lanes: 2 };
 
-const fn cheap_pbkdf2(hash: Hash) -> Pbkdf {
+pub const fn cheap_pbkdf2(hash: Hash) -> Pbkdf {
     let iterations = 1000;
     Pbkdf::Pbkdf2 { hash, iterations }
 }
@@ -49,15 +51,34 @@ pub fn open(device: &[u8], passphrase: &[u8]) -> Result<Volume, Error> {
 
 /// A new device with `data_size` bytes after the header.
 pub fn formatted(seed: u64, sector_size: u32, pbkdf: Pbkdf, data_size: usize) -> (Volume, Vec<u8>) {
+    made(seed, Options { version: Version::Luks2, sector_size, pbkdf }, data_size)
+}
+
+pub fn luks1(data_size: usize) -> (Volume, Vec<u8>) {
+    let pbkdf = cheap_pbkdf2(Hash::Sha256);
+    made(1, Options { version: Version::Luks1, sector_size: 512, pbkdf }, data_size)
+}
+
+fn made(seed: u64, options: Options, data_size: usize) -> (Volume, Vec<u8>) {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let options = Options { sector_size, pbkdf };
-    let (volume, image) = luks::format(&options, PASSPHRASE, |bytes| rng.fill(bytes)).unwrap();
-    let parts = [image.primary, image.secondary, image.key_slot];
-    assert!(parts.iter().all(|part| part.len().is_multiple_of(4096)));
-    let header = parts.concat();
-    let mut device = vec![0; usize::try_from(luks::DATA_OFFSET).unwrap() + data_size];
+    let (volume, header) = luks::format(&options, PASSPHRASE, |bytes| rng.fill(bytes)).unwrap();
+    assert!(header.len().is_multiple_of(4096));
+    let mut device = vec![0; usize::try_from(volume.data_offset).unwrap() + data_size];
     device[..header.len()].copy_from_slice(&header);
     (volume, device)
+}
+
+/// Adds the passphrase `new`, and removes the slots `old`.
+pub fn change(device: &mut [u8], key: &[u8], new: Option<&[u8]>, old: &[u8]) -> Result<(), Error> {
+    let header = find(device)?.expect("the device has a header");
+    let (pbkdf, salt) = (cheap_pbkdf2(header.luks1_hash()?.unwrap_or(Hash::Sha256)), &[5; 32]);
+    let slot_key = new.map(|new| pbkdf.derive(new, salt, key.len()).unwrap());
+    let new = slot_key.as_ref().map(|slot_key| NewKey { pbkdf, salt, slot_key });
+    for step in header.change(key, new, old, fastrand::fill)? {
+        let offset = usize::try_from(step.offset).unwrap();
+        device[offset..][..step.bytes.len()].copy_from_slice(&step.bytes);
+    }
+    Ok(())
 }
 
 #[track_caller]

@@ -50,7 +50,12 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
                     return Err(by("url").clash(first, url).help("keep one of the two nodes"));
                 }
             }
-            Kind::Crypt(crypt) => claims.path(&crypt.key_file, by("key_file"))?,
+
+            Kind::Crypt(crypt) => {
+                if let Some(path) = &crypt.key_file {
+                    claims.path(path, by("key_file"))?;
+                }
+            }
             Kind::Disk(disk) => {
                 for (path, key) in [
                     (&disk.vhost_user, "vhost_user"),

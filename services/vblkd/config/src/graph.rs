@@ -129,9 +129,12 @@ pub struct Snap {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Crypt {
-    pub key_file: PathBuf,
+    /// Without one, the passphrase is asked for. A plain node has one.
+    pub key_file: Option<PathBuf>,
     /// `format = "plain"`: no header, and the key file is the key.
     pub plain: bool,
+    /// `format = "luks1"`: what a new header is. Both versions open.
+    pub luks1: bool,
     pub sector_size: Option<u32>,
     /// `argon2id`, `argon2i` or `pbkdf2`.
     pub pbkdf: Option<String>,

@@ -162,11 +162,19 @@ fn volumes(entry: &Entry) -> Result<BTreeMap<String, u64>, Fault> {
 
 fn crypt(table: &Table, home: &Home) -> Result<Crypt, Fault> {
     table.only(&["on", "key_file", "format", "sector_size", "pbkdf", "allow_discards"])?;
-    let format = table.optional("format", |entry| match entry.string()? {
-        "luks1" => Err(Fault::unsupported(&entry.span, "the format `luks1`").help("use \"luks2\"")),
-        _ => entry.one_of(&["luks2", "plain"]),
-    })?;
-    let plain = format == Some("plain");
+    let format = table.optional("format", |entry| entry.one_of(&["luks2", "luks1", "plain"]))?;
+    let (plain, luks1) = (format == Some("plain"), format == Some("luks1"));
+    if plain {
+        table.required("key_file", &format!("\"{}.key\"", table.name))?;
+    }
+    let not_in_luks1 = |entry: &Entry, only: &str| {
+        let fault = entry.fault(format!("LUKS1 has only {} = {only}", entry.key));
+        fault.help("remove it, or use format = \"luks2\"")
+    };
+    let sector_size = |entry: &Entry| match entry.power_of_two(512..=4096)? {
+        size if luks1 && size != 512 => Err(not_in_luks1(entry, "512")),
+        size => Ok(size),
+    };
     let pbkdf = |entry: &Entry| {
         if plain {
             return Err(Fault::new(
@@ -175,12 +183,16 @@ fn crypt(table: &Table, home: &Home) -> Result<Crypt, Fault> {
             )
             .help("remove it: the key file is the key itself, and is not hashed"));
         }
-        entry.one_of(&["argon2id", "argon2i", "pbkdf2"]).map(str::to_owned)
+        match entry.one_of(&["argon2id", "argon2i", "pbkdf2"])? {
+            name if luks1 && name != "pbkdf2" => Err(not_in_luks1(entry, "\"pbkdf2\"")),
+            name => Ok(name.to_owned()),
+        }
     };
     Ok(Crypt {
-        key_file: home.path(table.required("key_file", &format!("\"{}.key\"", table.name))?)?,
+        key_file: table.optional("key_file", |entry| home.path(entry))?,
         plain,
-        sector_size: table.optional("sector_size", |entry| entry.power_of_two(512..=4096))?,
+        luks1,
+        sector_size: table.optional("sector_size", sector_size)?,
         pbkdf: table.optional("pbkdf", pbkdf)?,
         allow_discards: table.flag("allow_discards")?,
     })

@@ -2,6 +2,7 @@
 //!
 //! Each connection has a thread, so a client that stalls holds up nobody else.
 
+mod crypt;
 mod snap;
 
 use std::fs::Permissions;
@@ -249,6 +250,7 @@ impl Server {
                     json!({"repair": repair}),
                 )
             }
+            ("crypt", method) => self.crypt(method, params),
             ("snap", method) => self.snap(method, params),
             ("mirror", "force") => {
                 let name: String = parse(params, "mirror")?;

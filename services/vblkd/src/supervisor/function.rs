@@ -3,10 +3,8 @@
 //! `start_function` is the one place that says what a function can reach. A driver is granted
 //! other things, in `driver.rs`, and from then on has the same life.
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,15 +13,14 @@ use serde_json::{Value, json};
 use vblk_config::Kind;
 use vblk_function::control::{self, KEEP_BYTES, Report};
 use vblk_function::{Geometry, Health, OWN_BYTES, Offer, Start};
-use vblk_os::{Doorbell, Link, file, process, shm};
+use vblk_os::{Doorbell, Link, shm};
 use vblk_ring::CHANNEL_BYTES;
 use vblk_router::POOL_BYTES;
-use zeroize::Zeroizing;
 
 use super::child::{self, Child, Death, printable};
 use super::deaths::Deaths;
 use super::watchdog::TO_NOTICE;
-use super::{Answer, Event, Phase, Supervisor, above, grant, say};
+use super::{Answer, Event, Phase, Supervisor, above, grant};
 use crate::protocol::Order;
 
 #[derive(Default)]
@@ -34,7 +31,6 @@ pub struct State {
     /// Never mapped here.
     keep: Option<OwnedFd>,
     pub deaths: Deaths,
-    made_key: bool,
     /// The leg to force at its next start, and who wants to know.
     pub force: Option<String>,
     forcer: Option<Answer>,
@@ -63,59 +59,6 @@ impl State {
     }
 }
 
-fn settings(
-    kind: &Kind,
-    force: Option<&str>,
-    legs: Value,
-    is_reloaded: bool,
-    far: &[bool],
-) -> Value {
-    match kind {
-        Kind::Mirror(mirror) => {
-            json!({"resync_rate": mirror.resync_rate, "force": force, "legs": legs, "far": far})
-        }
-        Kind::Snap(snap) => {
-            json!({"volumes": snap.volumes, "cluster_size": snap.cluster_size, "fail_when_full": snap.fail_when_full, "is_reloaded": is_reloaded, "is_far": far == [true]})
-        }
-        Kind::Crypt(crypt) => json!({
-            "key_file": crypt.key_file.to_string_lossy(),
-            "plain": crypt.plain,
-            "sector_size": crypt.sector_size,
-            "pbkdf": crypt.pbkdf,
-            "allow_discards": crypt.allow_discards,
-        }),
-        Kind::Remote(_) | Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
-    }
-}
-
-/// The function reads it; we only open it.
-fn open_key(path: &Path) -> anyhow::Result<Option<File>> {
-    let opened =
-        path.metadata().and_then(|found| found.is_file().then(|| File::open(path)).transpose());
-    match opened {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Ok(None) => anyhow::bail!("its key file {} is not a regular file", path.display()),
-        other => other.with_context(|| format!("its key file {} cannot be opened", path.display())),
-    }
-}
-
-fn generate_key(path: &Path) -> anyhow::Result<()> {
-    // Printable, so that it can be copied to a password manager or to paper.
-    let mut key = Zeroizing::new([0; 64]);
-    process::random(key.as_mut_slice())?;
-    key.iter_mut().for_each(|byte| *byte = b"0123456789abcdef"[usize::from(*byte % 16)]);
-    match file::create(path, |file| file.write_all(key.as_slice())) {
-        // Another node has the same key file, and was quicker.
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
-        other => {
-            other.with_context(|| format!("its key file {} cannot be made", path.display()))?
-        }
-    }
-    say(&format!("made {}, a random passphrase", path.display()));
-    log::warn!("back up {}: without it the data is lost", path.display());
-    Ok(())
-}
-
 /// A function is no more trusted about its shape than about anything else.
 fn check_offer(offer: &Offer, exports: usize) -> anyhow::Result<()> {
     let sound = |it: &Geometry| {
@@ -136,6 +79,37 @@ fn check_offer(offer: &Offer, exports: usize) -> anyhow::Result<()> {
 }
 
 impl Supervisor {
+    fn settings(&self, node: usize, key_file: Option<String>) -> Value {
+        match &self.config.nodes[node].kind {
+            Kind::Mirror(mirror) => {
+                json!({
+                    "resync_rate": mirror.resync_rate,
+                    "force": self.nodes[node].function.force,
+                    "legs": self.changed_legs(node),
+                    "far": self.far_children(node),
+                })
+            }
+            Kind::Snap(snap) => {
+                json!({
+                    "volumes": snap.volumes,
+                    "cluster_size": snap.cluster_size,
+                    "fail_when_full": snap.fail_when_full,
+                    "is_reloaded": self.reload.is_some(),
+                    "is_far": self.far_children(node) == [true],
+                })
+            }
+            Kind::Crypt(crypt) => json!({
+                "key_file": key_file,
+                "plain": crypt.plain,
+                "luks1": crypt.luks1,
+                "sector_size": crypt.sector_size,
+                "pbkdf": crypt.pbkdf,
+                "allow_discards": crypt.allow_discards,
+            }),
+            Kind::Remote(_) | Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
+        }
+    }
+
     pub(super) fn start_function(&mut self, node: usize) -> anyhow::Result<()> {
         let config = self.config.clone();
         let this = &config.nodes[node];
@@ -146,25 +120,15 @@ impl Supervisor {
             name: config.edge_name(*edge),
             geometry: self.geometry(node, *edge),
         });
+        let (key_file, key) = self.key(node)?;
         let start = Start {
             name: this.name.clone(),
-            settings: settings(
-                &this.kind,
-                self.nodes[node].function.force.as_deref(),
-                self.changed_legs(node),
-                self.reload.is_some(),
-                &self.far_children(node),
-            ),
+            settings: self.settings(node, key_file),
             children: children.collect(),
             exports: this.exports.clone(),
             making: self.making(node),
             boot: self.boot,
             transforms: matches!(this.kind, Kind::Crypt(_)),
-        };
-        // Once it has been open, the volume key is in the keep.
-        let key = match &this.kind {
-            Kind::Crypt(crypt) if self.nodes[node].exports.is_none() => open_key(&crypt.key_file)?,
-            _ => None,
         };
 
         // All new for each process, so that nothing of a dead one's is left in them.
@@ -240,7 +204,8 @@ impl Supervisor {
             }
             (Some(Report::Dial), _) => self.dial(node, serial),
             (Some(Report::Fenced), _) => return self.forget_old_sockets(node),
-            (Some(Report::NeedsKey), Phase::Starting) => self.provide_key(node),
+
+            (Some(Report::NeedsKey(need)), Phase::Starting) => self.provide_key(node, need),
             (Some(Report::Mapped { ring, region, mapped }), _) if drives => {
                 return self.lent(node, ring, region, mapped);
             }
@@ -303,18 +268,6 @@ impl Supervisor {
         if let Some(answer) = state.forcer.take() {
             let _ = answer.send(Ok(Value::Null));
         }
-        Ok(())
-    }
-
-    fn provide_key(&mut self, node: usize) -> anyhow::Result<()> {
-        let Kind::Crypt(crypt) = &self.config.nodes[node].kind else {
-            anyhow::bail!("it has no key file")
-        };
-        let again = std::mem::replace(&mut self.nodes[node].function.made_key, true);
-        ensure!(!again, "its key file {} cannot be found or made", crypt.key_file.display());
-        generate_key(&crypt.key_file)?;
-        self.end_function(node, false);
-        self.nodes[node].phase = Phase::Waiting;
         Ok(())
     }
 

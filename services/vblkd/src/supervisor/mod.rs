@@ -11,6 +11,7 @@ mod disk;
 mod driver;
 mod file;
 mod function;
+mod key;
 mod plan;
 mod refresh;
 mod reload;
@@ -38,6 +39,7 @@ use vblk_function::{Geometry, Health};
 use vblk_os::{Words, process, scheme, shm};
 use vblk_router::Edge;
 
+pub use key::Passphrase;
 pub use reload::Changes;
 pub(crate) use reload::{Interlude, Request};
 pub use status::{NodeStatus, ProcessStatus, Status};
@@ -74,7 +76,7 @@ pub enum Job {
     /// Declare a mirror's leg to be right, and stop.
     Force { mirror: usize, leg: String },
     /// Open one node, send `server` the means to call it, and wait to be stopped.
-    Ask { node: usize, server: Sender<control::Server> },
+    Ask { node: usize, key: Option<Passphrase>, server: Sender<control::Server> },
 }
 
 impl Job {
@@ -117,6 +119,7 @@ pub(crate) enum Event {
     Served { node: usize, serial: u64, result: Option<std::io::Result<vblk_vdisk::Connection>> },
     ForRouter { serial: u64, order: Order },
     Dialed { node: usize, serial: u64, result: Result<Vec<OwnedFd>, String> },
+    Typed { serial: u64, typed: key::Typed },
     Ask(Ask, Answer),
     Signal,
 }
@@ -151,6 +154,7 @@ struct Node {
     driver: driver::State,
     served: served::State,
     remote: remote::State,
+    key: key::State,
     listeners: Vec<disk::Listener>,
     given: Option<refresh::Given>,
     /// What it sat on when it last opened. A mirror needs a leg until it has opened without it.
@@ -378,6 +382,7 @@ impl Supervisor {
                 }
                 Some(Event::ForRouter { serial, order }) => self.forward(serial, &order),
                 Some(Event::Dialed { node, serial, result }) => self.dialed(node, serial, result),
+                Some(Event::Typed { serial, typed }) => self.hear_terminal(serial, typed),
                 Some(Event::Ask(ask, answer)) => self.answer(ask, answer),
                 Some(Event::Signal)
                     if first_signal.get_or_insert_with(Instant::now).elapsed() > SECOND_SIGNAL =>
@@ -407,6 +412,7 @@ impl Supervisor {
         if waiting && self.router.is_none() && now >= self.router_due {
             self.start_router();
         }
+        self.ask_for_keys();
         self.pursue_reload(now);
         self.start_nodes(now);
         while self.pursue_reload(now) {

@@ -31,7 +31,7 @@ fn table_without_a_name_is_refused() {
 #[test]
 fn missing_key_is_named() {
     refused("\n[file.x]", 2, &["[file.x] has no `path`", "path = \"x.img\""]);
-    refused("[crypt.x]\non = 'a'", 1, &["no `key_file`"]);
+    refused("[crypt.x]\non = 'a'\nformat = 'plain'", 1, &["no `key_file`"]);
     refused("[disk.x]", 1, &["no `on`"]);
 }
 
@@ -51,7 +51,6 @@ fn what_this_release_lacks_is_refused_as_such() {
     for key in ["iops", "bandwidth", "weight", "classifier"] {
         refused(&format!("{DISK}{key} = 1"), 3, words);
     }
-    refused(&format!("{CRYPT}format = 'luks1'"), 4, words);
 }
 
 #[test]
@@ -105,6 +104,9 @@ fn luks_settings_are_checked() {
         (crypt.plain, crypt.pbkdf.as_deref(), crypt.allow_discards),
         (false, Some("argon2i"), true)
     );
+    for key in ["pbkdf = 'argon2id'", "sector_size = 4096"] {
+        refused(&format!("{CRYPT}format = 'luks1'\n{key}"), 5, &["LUKS1 has only"]);
+    }
     refused(&format!("{CRYPT}pbkdf = 'pbkdf'"), 4, &["did you mean `pbkdf2`?"]);
     refused(&format!("{CRYPT}sector_size = 8192"), 4, &["512 B to 4 KiB"]);
 }

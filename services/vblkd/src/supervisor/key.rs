@@ -1,0 +1,188 @@
+//! Where a crypt node's passphrase comes from: its key file, the terminal, or the command that
+//! has started the node.
+//!
+//! Only a node that has never been open needs one; its successors have the keep. It says so and
+//! exits, and stays `Starting` without a process until there is something to start it with.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context as _, bail, ensure};
+use vblk_config::Kind;
+use vblk_function::control::NeedsKey;
+use vblk_os::{file, process};
+use zeroize::Zeroizing;
+
+use super::{Event, Job, Phase, Supervisor, say};
+use crate::terminal::{self, Hidden, Interrupted};
+
+const TRIES: u8 = 3;
+
+/// A passphrase that stands in for the config's `key_file`.
+#[derive(Clone)]
+pub struct Passphrase {
+    /// What messages call it.
+    pub name: String,
+    pub bytes: Arc<Zeroizing<Vec<u8>>>,
+}
+
+impl std::fmt::Debug for Passphrase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+pub type Typed = anyhow::Result<Zeroizing<Vec<u8>>>;
+
+/// All of it is forgotten once the node is open, or has failed.
+#[derive(Default)]
+pub struct State {
+    /// It waits for the terminal.
+    wants: Option<NeedsKey>,
+    /// It has the terminal, for the question with this serial number.
+    question: Option<(u64, Hidden)>,
+    /// Kept for another start, in case the process dies while it hashes.
+    typed: Option<Arc<Zeroizing<Vec<u8>>>>,
+    tries: u8,
+}
+
+/// The function reads it; we only open it.
+fn open_key(path: &Path) -> anyhow::Result<Option<File>> {
+    let opened =
+        path.metadata().and_then(|found| found.is_file().then(|| File::open(path)).transpose());
+    match opened {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Ok(None) => bail!("its key file {} is not a regular file", path.display()),
+        other => other.with_context(|| format!("its key file {} cannot be opened", path.display())),
+    }
+}
+
+fn generate_key(path: &Path) -> anyhow::Result<()> {
+    // Printable, so that it can be copied to a password manager or to paper.
+    let mut key = Zeroizing::new([0; 64]);
+    process::random(key.as_mut_slice())?;
+    key.iter_mut().for_each(|byte| *byte = b"0123456789abcdef"[usize::from(*byte % 16)]);
+    match file::create(path, |file| file.write_all(key.as_slice())) {
+        // Another node has the same key file, and was quicker.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
+        other => {
+            other.with_context(|| format!("its key file {} cannot be made", path.display()))?
+        }
+    }
+    say(&format!("made {}, a random passphrase", path.display()));
+    log::warn!("back up {}: without it the data is lost", path.display());
+    Ok(())
+}
+
+fn pipe_of(bytes: Arc<Zeroizing<Vec<u8>>>) -> io::Result<OwnedFd> {
+    let (reader, mut writer) = io::pipe()?;
+    // It may be longer than a pipe holds.
+    std::thread::Builder::new().spawn(move || writer.write_all(&bytes))?;
+    Ok(reader.into())
+}
+
+impl Supervisor {
+    /// What messages call a node's passphrase, unless it is typed, and a handle to read it from.
+    pub(super) fn key(&self, node: usize) -> anyhow::Result<(Option<String>, Option<OwnedFd>)> {
+        let Kind::Crypt(crypt) = &self.config.nodes[node].kind else { return Ok((None, None)) };
+        // Once it has been open, the volume key is in the keep.
+        if self.nodes[node].exports.is_some() {
+            // The name must still be a string, or an earlier release could not take over.
+            return Ok((Some("the passphrase".into()), None));
+        }
+        Ok(match (&self.job, &crypt.key_file) {
+            (Job::Ask { node: asked, key: Some(key), .. }, _) if *asked == node => {
+                (Some(key.name.clone()), Some(pipe_of(key.bytes.clone())?))
+            }
+            (_, Some(path)) => (Some(path.display().to_string()), open_key(path)?.map(Into::into)),
+            (_, None) => (None, self.nodes[node].key.typed.clone().map(pipe_of).transpose()?),
+        })
+    }
+
+    pub(super) fn provide_key(&mut self, node: usize, need: NeedsKey) -> anyhow::Result<()> {
+        let config = self.config.clone();
+        let Kind::Crypt(crypt) = &config.nodes[node].kind else { bail!("it has no key file") };
+        ensure!(self.nodes[node].exports.is_none(), "it has lost its volume key");
+        self.end_function(node, false);
+        let state = &mut self.nodes[node];
+        match &crypt.key_file {
+            Some(path) => {
+                let first = std::mem::replace(&mut state.key.tries, 1) == 0;
+                ensure!(
+                    first && need == NeedsKey::ToMake,
+                    "its key file {} cannot be found or made",
+                    path.display()
+                );
+                generate_key(path)?;
+                state.phase = Phase::Waiting;
+            }
+            None => {
+                ensure!(
+                    state.key.tries < TRIES,
+                    "none of the {TRIES} passphrases that were typed opens a key slot"
+                );
+                (state.key.wants, state.key.typed) = (Some(need), None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the terminal to one node at a time.
+    pub(super) fn ask_for_keys(&mut self) {
+        for node in &mut self.nodes {
+            if !matches!(node.phase, Phase::Waiting | Phase::Starting) {
+                node.key = State::default();
+            }
+        }
+        while self.stopping.is_none()
+            && self.nodes.iter().all(|node| node.key.question.is_none())
+            && let Some(node) = self.nodes.iter().position(|node| node.key.wants.is_some())
+        {
+            if let Err(error) = self.ask_for_key(node) {
+                self.nodes[node].key = State::default();
+                self.fail(node, format!("it has no `key_file`, and {error:#}"));
+            }
+        }
+    }
+
+    fn ask_for_key(&mut self, node: usize) -> anyhow::Result<()> {
+        let (hidden, prompt) = terminal::open()?;
+        self.serials += 1;
+        let (serial, title, events) = (self.serials, self.title(node), self.events.clone());
+        let State { wants, tries, .. } = self.nodes[node].key;
+        std::thread::Builder::new().spawn(move || {
+            let again = if tries > 0 { "That opens no key slot.\n" } else { "" };
+            let typed = match wants {
+                Some(NeedsKey::ToMake) => prompt.ask_new(&format!("New passphrase for {title}")),
+                _ => prompt.ask(&format!("{again}Passphrase for {title}")),
+            };
+            let _ = events.send(Event::Typed { serial, typed });
+        })?;
+        self.nodes[node].key.question = Some((serial, hidden));
+        Ok(())
+    }
+
+    pub(super) fn hear_terminal(&mut self, serial: u64, typed: Typed) {
+        let asked = |it: &super::Node| it.key.question.as_ref().is_some_and(|it| it.0 == serial);
+        let Some(node) = self.nodes.iter().position(asked) else { return };
+        let tries = std::mem::take(&mut self.nodes[node].key).tries + 1;
+        match typed {
+            Ok(typed) => {
+                // A new router may have had it started once more, with nothing.
+                self.end_function(node, false);
+                let state = &mut self.nodes[node];
+                state.key = State { typed: Some(Arc::new(typed)), tries, ..State::default() };
+                state.phase = Phase::Waiting;
+            }
+            // Disks that are being served go on: the user has only declined this question.
+            Err(error) if error.is::<Interrupted>() && !self.settled => {
+                self.errors.push(error.to_string());
+                self.stop();
+            }
+            Err(error) => self.fail(node, format!("{error:#}")),
+        }
+    }
+}
