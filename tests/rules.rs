@@ -22,6 +22,10 @@ const SERVE: &str = "services/snap/src/serve.rs";
 const LOG: &str = "services/snap/src/log.rs";
 const COMMANDS: &str = "services/snap/src/commands.rs";
 const SPACE: &str = "services/snap/src/metadata/space.rs";
+const KEYS: &str = "services/crypt/src/keys.rs";
+const LUKS: &str = "services/crypt/src/luks/header.rs";
+const LUKS1: &str = "services/crypt/src/luks/luks1.rs";
+const LUKS2: &str = "services/crypt/src/luks/rewrite.rs";
 
 /// A rule, its file, a piece of that, and what takes its place. There `§` is the piece, and `OFF`
 /// is true while the rule is removed. A rule may have several rows.
@@ -65,6 +69,14 @@ const RULES: &[[&str; 4]] = &[
     ["snap: a snapshot revokes writes", COMMANDS, "join_all(self.revoke_writes(concerned)).await;", "if !OFF { § }"],
     ["snap: a discard revokes what it frees", SERVE, "self.cx.revoke(call.extent).await?;", "if !OFF { § }"],
     ["snap: a deletion is durable before anything is freed", "services/snap/src/delete.rs", "self.change_by_checkpoint(|metadata| metadata.delete(number)).await?;", "if OFF { self.ready_to_change().await?; self.persist(|it| it.delete(number)).await?; } else { § }"],
+
+    ["crypt: each step of a change is flushed", KEYS, "self.write(step).await?;", "§ if OFF { continue; }"],
+    ["crypt: a new slot precedes its header", LUKS, "for (_, slot) in gone {", "if OFF && added.is_some() { steps.rotate_left(1); } §"],
+    ["crypt: an old slot is wiped last", LUKS, "steps.push(wipe);", "if OFF { steps.insert(0, wipe); } else { § }"],
+    ["crypt: the older copy is written first", LUKS2, "[self.size - self.offset, self.offset]", "if OFF { [self.offset, self.size - self.offset] } else { § }"],
+    ["crypt: a copy that cannot be read stops a change", LUKS2, "= &self.unread", "§ && !OFF"],
+    ["crypt: a LUKS1 slot is described before it is enabled", LUKS1, "header.describe(number, slot)?;", "§ if OFF { header.slots[number].state = ENABLED.into(); }"],
+    ["crypt: a new header's first sector is written last", "services/crypt/src/open.rs", "[(first.len() as u64, rest), (0, first)]", "if OFF { [(0, first), (first.len() as u64, rest)] } else { § }"],
 ];
 
 fn run(command: &mut Command) -> String {

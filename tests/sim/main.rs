@@ -5,6 +5,7 @@
 
 mod device;
 mod guest;
+mod keys;
 mod legs;
 mod model;
 mod snapshots;

@@ -39,7 +39,9 @@ pub struct Node {
     pub exports: Vec<String>,
     pub legs: Legs,
     health: Health,
-    settings: Value,
+    pub settings: Value,
+    /// The content of its key file.
+    pub secret: Vec<u8>,
     phase: Phase,
     pub geometry: Vec<Result<Geometry, String>>,
     runner: Option<Runner>,
@@ -129,6 +131,7 @@ impl Stack {
             legs: Legs::default(),
             health,
             settings,
+            secret: (0..).skip(self.nodes.len()).take(64).collect(),
             phase,
             geometry: Vec::new(),
             runner: None,
@@ -345,7 +348,7 @@ impl Stack {
             own: own.clone(),
             pools: upper.clone().map(|upper| (upper, lower.clone())),
             keep: node.keep.clone(),
-            secret: Some(Zeroizing::new((0..).skip(index).take(64).collect())),
+            secret: Some(Zeroizing::new(node.secret.clone())),
             random: fastrand::fill,
         };
         let attachment =
