@@ -1,10 +1,10 @@
-//! vblk and cryptsetup read each other's LUKS2 images, data included.
+//! vblk, cryptsetup and QEMU read each other's LUKS images, data included.
 //!
 //! cryptsetup's offline re-encryption works on plain files, so no device-mapper is needed.
 
 use std::fs::File;
 
-use vblk_testkit::{MIB, Stack, assert_same, noise};
+use vblk_testkit::{Load, MIB, Stack, assert_same, noise};
 
 use crate::{stack, up};
 
@@ -20,7 +20,7 @@ fn config(crypt_keys: &str) -> String {
     format!(
         r#"
         file.image = {{ path = "disk.img", size = {size} }}
-        disk.main = {{ on = "secret", nbd = "disk.nbd" }}
+        disk.main = {{ on = "secret", nbd = "disk.nbd", vhost_user = "disk.vhost" }}
 
         [crypt.secret]
         on = "image"
@@ -110,4 +110,84 @@ fn vblk_reads_what_cryptsetup_wrote_in_512_byte_sectors() {
 #[ignore = "needs cryptsetup"]
 fn vblk_reads_what_cryptsetup_wrote_in_4096_byte_sectors() {
     vblk_opens(4096, "--pbkdf argon2id --pbkdf-force-iterations 4 --pbkdf-memory 8192");
+}
+
+const SECRET: &str = "--object secret,id=key,file=disk.key";
+
+/// Runs a load on the stack, through a restart of crypt, and has QEMU decrypt the outcome.
+fn qemu_reads_what_a_load_wrote(mut stack: Stack) {
+    let load = Load::start(stack.vhost("disk.vhost"), 1, 8, 4 * MIB);
+    load.advance(200);
+    stack.kill("secret");
+    load.advance(200);
+    let (_, model) = load.finish();
+    stack.down();
+    // The router's io_uring, and with it its lock, can outlive the stack for a moment.
+    let source = "--image-opts driver=luks,key-secret=key,file.filename=disk.img,file.locking=off";
+    stack.tool(&format!("qemu-img convert {SECRET} {source} -O raw out.img")).ok();
+    model.verify(&stack.read("out.img")[..model.span()]);
+}
+
+#[test]
+#[ignore = "needs qemu-img"]
+fn qemu_reads_the_luks1_volume_that_vblk_made() {
+    let mut stack = up(&config("format = 'luks1'"));
+    assert!(stack.supervisor().stdout().contains("made a LUKS1 header"));
+    assert_eq!(stack.nbd("disk.nbd").size(), HEADER + DATA - 2 * MIB);
+    qemu_reads_what_a_load_wrote(stack);
+}
+
+#[test]
+#[ignore = "needs qemu-img"]
+fn vblk_serves_the_volumes_that_qemu_made() {
+    for options in [
+        "cipher-alg=aes-256",
+        "cipher-alg=aes-128,hash-alg=sha1",
+        "hash-alg=sha512,ivgen-alg=plain64,ivgen-hash-alg=sha256",
+        "hash-alg=ripemd160",
+    ] {
+        let (mut stack, data) = (stack(&config("")), noise(4, 4 * MIB));
+        stack.write("disk.key", "from QEMU");
+        stack.write("in.img", &data);
+        let options = format!("-O luks -o key-secret=key,iter-time=10,{options}");
+        stack.tool(&format!("qemu-img convert {SECRET} {options} in.img disk.img")).ok();
+        stack.up();
+        assert_same(&stack.nbd("disk.nbd").read_all().unwrap(), &data, &options);
+        stack.write("new.key", "from vblk");
+        let new = format!("--new-key-file {}", stack.path("new.key").display());
+        stack.run(&format!("crypt change-key secret --pbkdf-force-iterations 1000 {new}")).ok();
+        stack.rename("new.key", "disk.key");
+        qemu_reads_what_a_load_wrote(stack);
+    }
+}
+
+#[test]
+#[ignore = "needs cryptsetup"]
+fn each_kind_of_volume_serves_a_load_and_keeps_it() {
+    let pbkdf2 = "--pbkdf pbkdf2 --pbkdf-force-iterations 1000";
+    let argon2 = "--pbkdf-force-iterations 4 --pbkdf-memory 64";
+    for (options, is_damaged) in [
+        (format!("--type luks1 -s 256 -h sha1 -S 6 {pbkdf2}"), false),
+        (format!("--type luks1 -s 512 -h whirlpool -S 7 --align-payload 4099 {pbkdf2}"), false),
+        (format!("-s 256 -h sha512 -S 31 --sector-size 4096 {pbkdf2}"), true),
+        (format!("-s 512 -h ripemd160 -S 9 --sector-size 512 --pbkdf argon2i {argon2}"), false),
+        (format!("-s 256 -h sha384 --sector-size 512 --pbkdf argon2id {argon2}"), true),
+    ] {
+        let mut stack = stack(&config(""));
+        stack.write("disk.key", "from cryptsetup");
+        File::create(stack.path("disk.img")).unwrap().set_len((HEADER + DATA) as u64).unwrap();
+        stack
+            .tool("cryptsetup luksFormat -q --disable-locks disk.img disk.key")
+            .args(&options)
+            .ok();
+        if is_damaged {
+            stack.write_at("disk.img", 0, &noise(5, 8192));
+        }
+        stack.up();
+        let load = Load::start(stack.vhost("disk.vhost"), 2, 8, 4 * MIB);
+        load.advance(300);
+        let (_, model) = load.finish();
+        stack.restart();
+        model.verify(&stack.nbd("disk.nbd").read(0, model.span()).unwrap());
+    }
 }

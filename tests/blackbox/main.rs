@@ -20,6 +20,7 @@ mod mirror;
 mod nvme;
 mod nvme_guest;
 mod orders;
+mod passphrases;
 mod reload;
 mod remote;
 mod requests;
