@@ -113,6 +113,25 @@ impl Supervisor {
         Ok(())
     }
 
+    /// Ends the router, and waits a moment for its io_uring, which holds the files' locks for longer.
+    pub(super) fn let_go_of_files(&mut self) {
+        self.router = None;
+        let deadline = Instant::now() + Duration::from_secs(1);
+        let written = self
+            .nodes
+            .iter()
+            .zip(&self.config.nodes)
+            .filter(|(state, node)| node.writes && state.exports.is_some());
+        for pinned in written.filter_map(|(state, _)| state.file.as_ref()) {
+            let is_held = || {
+                file::open(pinned, true, false).is_err_and(|it| it.kind() == ErrorKind::WouldBlock)
+            };
+            while is_held() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+    }
+
     /// Follows the config's `size` upwards, or a file or device that someone else has grown.
     pub(super) fn grow_file(&mut self, node: usize, config: &File) -> anyhow::Result<bool> {
         let (state, path) = (&self.nodes[node], config.path.display());
