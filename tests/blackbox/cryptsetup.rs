@@ -122,8 +122,7 @@ fn qemu_reads_what_a_load_wrote(mut stack: Stack) {
     load.advance(200);
     let (_, model) = load.finish();
     stack.down();
-    // The router's io_uring, and with it its lock, can outlive the stack for a moment.
-    let source = "--image-opts driver=luks,key-secret=key,file.filename=disk.img,file.locking=off";
+    let source = "--image-opts driver=luks,key-secret=key,file.filename=disk.img";
     stack.tool(&format!("qemu-img convert {SECRET} {source} -O raw out.img")).ok();
     model.verify(&stack.read("out.img")[..model.span()]);
 }

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
@@ -10,9 +11,10 @@ use vblk_config::{File, format_size};
 use vblk_function::Geometry;
 use vblk_function::control::Making;
 use vblk_os::file::{self, Locked};
+use vblk_router::Event::Removed;
 
-use super::Supervisor;
-use crate::protocol::Order;
+use super::{Event, Supervisor};
+use crate::protocol::{Notice, Order};
 
 /// A dead router's I/O holds its lock for a moment. Whoever holds it for longer is someone else.
 pub const LOCK_WAIT: Duration = Duration::from_secs(5);
@@ -113,21 +115,20 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Ends the router, and waits a moment for its io_uring, which holds the files' locks for longer.
-    pub(super) fn let_go_of_files(&mut self) {
-        self.router = None;
-        let deadline = Instant::now() + Duration::from_secs(1);
-        let written = self
-            .nodes
-            .iter()
-            .zip(&self.config.nodes)
-            .filter(|(state, node)| node.writes && state.exports.is_some());
-        for pinned in written.filter_map(|(state, _)| state.file.as_ref()) {
-            let is_held = || {
-                file::open(pinned, true, false).is_err_and(|it| it.kind() == ErrorKind::WouldBlock)
-            };
-            while is_held() && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(1));
+    /// Has the router close its files. If they went with it, its io_uring would hold their locks
+    /// until the kernel gets round to that.
+    pub(super) fn let_go_of_files(&mut self, inbox: &Receiver<Event>) {
+        let mut open: Vec<_> =
+            (0..self.nodes.len()).filter(|it| self.nodes[*it].file.is_some()).collect();
+        open.iter().for_each(|&node| self.tell_router(node, &Order::Remove { node }, &[]));
+        let deadline = Instant::now() + LOCK_WAIT;
+        while self.router.is_some() && !open.is_empty() {
+            match inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(Event::Router {
+                    notice: Some((Notice::Router(Removed { node }), _)), ..
+                }) => open.retain(|other| *other != node),
+                Ok(Event::Router { notice: None, .. } | Event::Signal) | Err(_) => return,
+                Ok(_) => {}
             }
         }
     }

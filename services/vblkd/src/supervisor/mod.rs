@@ -229,7 +229,9 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     std::thread::spawn(move || signals.forever().try_for_each(|_| to_us.send(Event::Signal).ok()));
 
     supervisor.run(&inbox);
-    supervisor.let_go_of_files();
+    if !supervisor.nodes.iter().any(Node::is_active) {
+        supervisor.let_go_of_files(&inbox);
+    }
     let (errors, waiting) =
         (std::mem::take(&mut supervisor.errors), std::mem::take(&mut supervisor.waiting_for_stop));
     // Whoever is told that the stack is down may start it again at once.
