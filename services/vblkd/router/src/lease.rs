@@ -41,6 +41,8 @@ impl Leases {
         self.count -= table.len();
         match legs {
             Some(legs) => table.insert(range, legs.shifted(extent.offset.wrapping_neg())),
+            // Far quicker than one by one, and a snapshot waits for it.
+            None if range == (0..u64::MAX) => table.clear(),
             None => table.remove(range),
         }
         self.count += table.len();
