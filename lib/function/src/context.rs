@@ -11,7 +11,7 @@ use vblk_os::{Slice, Words};
 use vblk_ring::{Channel, Extent, Fault, Leg, Legs, MAX_OWN, Op, Own, Side, Status, ToRouter};
 use zeroize::Zeroizing;
 
-use crate::control::{Health, Report};
+use crate::control::{Health, Report, Space};
 use crate::task::{Scheduler, Signal, Ticket};
 
 const BUFFER_BYTES: u32 = 128 << 10;
@@ -212,6 +212,11 @@ impl Context {
         if self.0.health.replace(new.clone()) != new {
             self.report(Report::Health(new.0, new.1));
         }
+    }
+
+    /// Sets the figures that `vblk status --json` shows.
+    pub fn report_space(&self, space: Space) {
+        self.report(Report::Space(space));
     }
 
     /// Goes back to healthy, if this is what was wrong.

@@ -117,6 +117,15 @@ pub enum NeedsKey {
     ToOpen,
 }
 
+/// How much of a thin store is taken, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Space {
+    pub used: u64,
+    pub capacity: u64,
+}
+
+
+
 impl fmt::Display for NeedsKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("it needs a key")
@@ -152,6 +161,7 @@ pub enum Report {
     Refused(String),
     NeedsKey(NeedsKey),
     Health(Health, String),
+    Space(Space),
     Reply {
         id: u64,
         result: Result<Value, String>,

@@ -220,7 +220,8 @@ impl Supervisor {
                 });
                 return self.stopped(node, Ok(()));
             }
-            (Some(Report::Health(health, detail)), _) => {
+            (Some(Report::Space(space)), _) => return self.nodes[node].space = Some(space),
+(Some(Report::Health(health, detail)), _) => {
                 if is_remote && health == Health::Ok {
                     self.remote_has_returned(node);
                 }

@@ -144,6 +144,7 @@ struct Node {
     exports: Option<Vec<Result<Geometry, String>>>,
     size: Option<u64>,
     health: (Health, String),
+    space: Option<vblk_function::control::Space>,
     /// One, unless it is a driver, whose rings go by their position here.
     workers: Vec<usize>,
     health_log: LogLimit,

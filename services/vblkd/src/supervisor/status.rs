@@ -31,6 +31,9 @@ pub struct NodeStatus {
     /// What it sits on, as the config names it.
     pub on: Vec<String>,
     pub size: Option<u64>,
+    /// Only for a pool.
+    #[serde(flatten)]
+    pub space: Option<vblk_function::control::Space>,
     #[serde(flatten)]
     pub process: ProcessStatus,
     pub calls: u64,
@@ -93,6 +96,7 @@ impl Supervisor {
                 detail,
                 on: config.on.iter().map(|edge| self.config.edge_name(*edge)).collect(),
                 size: node.size,
+                space: node.space,
                 process: ProcessStatus {
                     pid: node.function.pid(),
                     restarts: node.function.deaths.total,
