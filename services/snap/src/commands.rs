@@ -1,11 +1,11 @@
-//! `snap create` and `snap list`.
+//! `snap create`, `snap clone` and `snap rollback`.
 
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
 use vblk_function::join_all;
 
 use crate::Snap;
-use crate::format::{MAX_VOLUMES, Name, RECORDS_PER_BLOCK, Record, Volume};
+use crate::format::{MAX_VOLUMES, Name, RECORDS_PER_BLOCK, Record};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Create {
@@ -15,28 +15,11 @@ pub struct Create {
     pub time: u64,
 }
 
-/// Sizes are in bytes.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Listing {
-    pub pool: String,
-    pub cluster_size: u64,
-    pub capacity: u64,
-    pub used: u64,
-    /// How many deleted volumes and snapshots still hold space.
-    #[serde(default)]
-    pub deleting: usize,
-    pub volumes: Vec<Listed>,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Listed {
-    /// As `on` would name it.
-    pub name: String,
-    pub size: u64,
-    /// What it maps, shared or not.
-    pub mapped: u64,
-    /// Set for a snapshot.
-    pub created: Option<u64>,
+pub struct NewClone {
+    /// As `VOLUME@NAME`.
+    pub snapshot: String,
+    pub volume: String,
 }
 
 impl Snap {
@@ -58,13 +41,20 @@ impl Snap {
             let taken = metadata.find_volume(snapshot).is_some()
                 || snapshots[..position].contains(snapshot);
             ensure!(!taken, "{snapshot} exists already");
-            let number = metadata.vacancies().nth(position).with_context(|| {
-                format!("it has {MAX_VOLUMES} volumes and snapshots, which is the limit")
-            })?;
+            let number = self.vacancy(position)?;
             records.push(Record {
                 name: Name::new(name)?,
                 ..Record::new(Record::SNAPSHOT, origin.try_into()?, number as u64, time)
             });
+        }
+        // The next write copies the root, and every other waits for that: read what it needs now.
+        for record in &records {
+            let _ = self
+                .persist(|metadata| match metadata.volumes[record.volume.get() as usize].tree() {
+                    tree if tree.root.is_null() => Ok(Vec::new()),
+                    tree => metadata.clusters_below(tree.root, tree.depth - 1),
+                })
+                .await;
         }
         // If that takes a checkpoint, let it be outside the pause.
         self.ready_to_change().await?;
@@ -82,39 +72,34 @@ impl Snap {
         Ok(self.commit().await?)
     }
 
-    pub(crate) fn list(&self) -> Listing {
-        let metadata = self.metadata.borrow();
-        let bytes = |clusters: u64| clusters.saturating_mul(self.layout.cluster_size);
-        let listed = |(number, volume): (usize, &Volume)| {
-            let (origin, mut name) = (volume.origin.get() as usize, volume.name.text());
-            let snapshot = volume.kind == Volume::SNAPSHOT;
-            if snapshot {
-                name = format!("{}@{name}", metadata.volumes[origin].name.text());
-            }
-            let listed = Listed {
-                name: format!("{}/{name}", self.name),
-                size: volume.size.get(),
-                mapped: bytes(volume.mapped.get()),
-                created: snapshot.then_some(volume.created.get()),
-            };
-            (
-                if snapshot { (origin, true, volume.serial.get()) } else { (number, false, 0) },
-                listed,
-            )
-        };
-        let has_name = |(_, it): &(usize, &Volume)| {
-            matches!(it.kind.get(), Volume::WRITABLE | Volume::SNAPSHOT)
-        };
-        let mut volumes: Vec<_> =
-            metadata.volumes.iter().enumerate().filter(has_name).map(listed).collect();
-        volumes.sort_by_key(|(family, _)| *family);
-        Listing {
-            pool: self.name.clone(),
-            cluster_size: self.layout.cluster_size,
-            capacity: bytes(metadata.capacity()),
-            used: bytes(metadata.used_clusters()),
-            deleting: metadata.deleted().count(),
-            volumes: volumes.into_iter().map(|(_, listed)| listed).collect(),
-        }
+    /// A vacant place in the directory, after `skipped` others.
+    fn vacancy(&self, skipped: usize) -> anyhow::Result<usize> {
+        let number = self.metadata.borrow().vacancies().nth(skipped);
+        number.with_context(|| {
+            format!("it has {MAX_VOLUMES} volumes and snapshots, which is the limit")
+        })
+    }
+
+    /// Finds the snapshot for a clone or a rollback, either of which takes a vacant place.
+    fn find_source(&self, name: &str) -> anyhow::Result<usize> {
+        ensure!(!self.read_only, "it is read-only");
+        ensure!(name.contains('@'), "{name} is not VOLUME@NAME");
+        self.vacancy(0)?;
+        self.find(name)
+    }
+
+    pub(crate) async fn clone_snapshot(&self, order: NewClone) -> anyhow::Result<()> {
+        let (snapshot, name) = (self.find_source(&order.snapshot)?, Name::new(&order.volume)?);
+        ensure!(self.find(&order.volume).is_err(), "{} exists already", order.volume);
+        Ok(self.change_by_checkpoint(|metadata| metadata.clone_snapshot(snapshot, name)).await?)
+    }
+
+    pub(crate) async fn roll_back(&self, name: &str) -> anyhow::Result<()> {
+        let snapshot = self.find_source(name)?;
+        let volume = self.metadata.borrow().volumes[snapshot].origin.get() as usize;
+        let _busy = self.seize(volume).await?;
+        self.change_by_checkpoint(|metadata| metadata.roll_back(snapshot)).await?;
+        self.begin_to_reclaim();
+        Ok(())
     }
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, ensure};
-use vblk_function::Health;
+use anyhow::ensure;
 
 use crate::format::{Record, Volume};
+use crate::metadata::Metadata;
 use crate::{Error, Snap};
 
 /// How many steps share a log block. Calls get their turn while it is written.
@@ -13,14 +13,12 @@ const STEPS: usize = 8;
 const RETRY: Duration = Duration::from_secs(5);
 
 impl Snap {
-    /// `name` is `VOLUME` or `VOLUME@NAME`. It is gone for good when this returns.
+    /// `name` is `VOLUME` or `VOLUME@NAME`. It is gone for good when this returns, and its exports
+    /// fail from then on.
     pub(crate) async fn delete(&self, name: &str) -> anyhow::Result<()> {
         ensure!(!self.read_only, "it is read-only");
         self.check_writable()?;
-        let what = if name.contains('@') { "snapshot" } else { "volume" };
-        let number = self.metadata.borrow().find_volume(name);
-        let number = number.with_context(|| format!("it has no {what} {name}"))?;
-        ensure!(!self.exports.contains(&Some(number)), "{name} is in use");
+        let number = self.find(name)?;
         let is_of_it =
             |it: &&Volume| it.kind == Volume::SNAPSHOT && it.origin.get() as usize == number;
         let snapshot =
@@ -28,10 +26,20 @@ impl Snap {
         if let Some(snapshot) = snapshot {
             anyhow::bail!("{name} has snapshots, such as {name}@{snapshot}; delete those first");
         }
-        self.change_by_checkpoint(|metadata| metadata.delete(number)).await?;
+        let _busy = self.seize(number).await?;
+        let delete = |metadata: &mut Metadata| {
+            metadata.delete(number)?;
+            self.exports.iter().filter(|it| it.get() == Some(number)).for_each(|it| it.set(None));
+            Ok(())
+        };
+        self.change_by_checkpoint(delete).await?;
+        self.begin_to_reclaim();
+        Ok(())
+    }
+
+    pub(crate) fn begin_to_reclaim(&self) {
         self.reclaimable.set(true);
         self.changed.notify();
-        Ok(())
     }
 
     pub(crate) async fn look_after_deleted(&self) {
@@ -57,6 +65,10 @@ impl Snap {
             let record = Record::new(Record::RECLAIM, number.try_into().expect("a volume"), 0, 0);
             let is_done = || self.metadata.borrow().is_reclaimed(number);
             while !is_done() {
+                self.keep_pace_with_punching().await;
+                if self.stopping.get() {
+                    return Ok(());
+                }
                 let mut change = 0;
                 for _ in (0..STEPS).take_while(|_| !is_done()) {
                     change = self.change(&[record]).await?;
@@ -68,10 +80,5 @@ impl Snap {
             self.change_by_checkpoint(|metadata| metadata.retire(number)).await?;
             self.announce_room();
         }
-    }
-
-    pub(crate) fn announce_room(&self) {
-        self.cx.recover_from(Health::Full);
-        self.cx.announce_room();
     }
 }

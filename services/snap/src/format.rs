@@ -15,6 +15,9 @@ pub const SPACE_MAGIC: [u8; 8] = *b"vblkspac";
 
 /// A header's feature: something has been deleted, so volumes and records may be of those kinds.
 pub const HAS_DELETED: u16 = 1;
+/// Another: writable volumes may share clusters, so a count of one is not enough to write in place.
+pub const HAS_CLONES: u16 = 2;
+pub const FEATURES: u16 = HAS_DELETED | HAS_CLONES;
 
 /// Entries in a node, and clusters in a group.
 pub const FANOUT: u64 = WORDS as u64;
@@ -228,6 +231,12 @@ impl Layout {
     /// How many clusters at the start of each group belong to the space map.
     pub fn head(&self) -> u64 {
         (u64::from(2 * SPACE_LEVELS) * BLOCK_BYTES).div_ceil(self.cluster_size)
+    }
+
+    /// Where nodes go while there is room: in the last 64th of the pool. Their counts then share
+    /// a few blocks, which is all that copying a node above the leaves has to read and change.
+    pub fn first_for_nodes(&self) -> u64 {
+        (self.clusters - self.clusters / 64).saturating_sub(1) / FANOUT * FANOUT
     }
 
     pub fn is_usable(&self, cluster: u64) -> bool {

@@ -6,29 +6,42 @@
 
 #![forbid(unsafe_code)]
 
+mod check;
 mod commands;
 mod delete;
+mod diff;
+mod fetch;
 mod format;
+mod health;
+mod list;
 mod log;
 mod metadata;
 mod open;
+mod punch;
 mod serve;
+mod survey;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::pin::{Pin, pin};
 
+use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use vblk_function::store::{BLOCK_BYTES, Block, Uuid};
+use serde_json::{Value, from_value, to_value};
+use vblk_function::control::Space;
+use vblk_function::store::Uuid;
 use vblk_function::{
     Call, Context, Extent, Function, Health, Lock, Offer, Op, Reply, Signal, Start, Status, Ticket,
+    join_all,
 };
-use zerocopy::{FromZeros, IntoBytes};
 
-pub use commands::{Create, Listed, Listing};
+pub use check::Checked;
+pub use commands::{Create, NewClone};
+pub use diff::{Diff, Difference, Page};
+pub use list::{Listed, Listing};
 
-use format::Layout;
+use format::{Layout, Pointer};
 use metadata::{Metadata, Snag};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -45,6 +58,9 @@ pub struct Settings {
     pub fail_when_full: bool,
     /// For a new pool; by default it follows from the size.
     pub log_blocks: Option<u64>,
+    /// The supervisor knows that report. One of an earlier release would take it for garbage.
+    #[serde(default)]
+    pub reports_space: bool,
 }
 
 pub struct Snap {
@@ -55,16 +71,22 @@ pub struct Snap {
     layout: Layout,
     read_only: bool,
     fail_when_full: bool,
-    /// The volume behind each export.
-    exports: Vec<Option<usize>>,
+    reports_space: bool,
+    /// The volume behind each export, until that is deleted.
+    exports: Vec<Cell<Option<usize>>>,
     metadata: RefCell<Metadata>,
     log: RefCell<log::Log>,
     /// Clusters of a volume whose mapping is changing. Calls for them wait, and no lease is
     /// granted on them, until the change is in the log.
     busy: RefCell<Vec<(usize, Range<u64>)>>,
+    /// The blocks that have been missed and are being read.
+    fetching: RefCell<Vec<Pointer>>,
     /// Odd while a snapshot is being taken, when writes wait.
     snapshots: Cell<u64>,
+    /// Odd while free clusters are held to be punched.
+    punches: Cell<u64>,
     one_command: Lock,
+    one_survey: Lock,
     one_commit: Lock,
     one_writer: Lock,
     /// Notified when any of the above changes, or space is freed.
@@ -73,6 +95,10 @@ pub struct Snap {
     reclaimable: Cell<bool>,
     /// Metadata could not be written. From then on only reads are served.
     broken: Cell<bool>,
+    stopping: Cell<bool>,
+    /// Its state, and the reason for that.
+    trouble: RefCell<(Health, String)>,
+    reported: Cell<Option<Space>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,9 +135,7 @@ impl Function for Snap {
     }
 
     async fn serve(&self, call: &Call) -> Reply {
-        let Some(&Some(volume)) = self.exports.get(usize::from(call.extent.export)) else {
-            return Reply::Done(Status::Invalid);
-        };
+        let Ok(volume) = self.volume_of(call) else { return Reply::Done(Status::Io) };
         let whole_clusters = call.extent.len.is_multiple_of(self.layout.cluster_size);
         let reply = match (call.op, call.outcome) {
             (_, Some(outcome)) => Ok(Reply::Done(outcome.status())),
@@ -131,58 +155,91 @@ impl Function for Snap {
     }
 
     async fn background(&self) {
-        self.look_after_deleted().await;
-    }
-
-    async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
-        let _held = self.one_command.take().await;
-        match method {
-            "create" => self.create(serde_json::from_value(params)?).await.map(|()| Value::Null),
-            "delete" => {
-                self.delete(&serde_json::from_value::<String>(params)?).await.map(|()| Value::Null)
-            }
-            "list" => Ok(serde_json::to_value(self.list())?),
-            _ => anyhow::bail!("it has no command {method}"),
+        if !self.read_only {
+            let chores: [Pin<&mut dyn Future<Output = ()>>; 4] = [
+                pin!(self.look_after_deleted()),
+                pin!(self.settle_releases()),
+                pin!(self.punch_freed()),
+                pin!(self.keep_reporting()),
+            ];
+            join_all(chores).await;
         }
     }
 
+    async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
+        // These may take long, and work on a view, so the others need not wait for them.
+        match method {
+            "list" => return Ok(to_value(self.list().await)?),
+            "check" => return Ok(to_value(self.check().await?)?),
+            _ => {}
+        }
+        let _held = self.one_command.take().await;
+        match method {
+            "diff" => return Ok(to_value(self.diff(from_value(params)?).await?)?),
+            "create" => self.create(from_value(params)?).await?,
+            "clone" => self.clone_snapshot(from_value(params)?).await?,
+            "rollback" => self.roll_back(&from_value::<String>(params)?).await?,
+            "delete" => self.delete(&from_value::<String>(params)?).await?,
+            _ => anyhow::bail!("it has no command {method}"),
+        }
+        Ok(Value::Null)
+    }
+
     async fn stop(&self) -> anyhow::Result<()> {
-        if !self.read_only && self.log.borrow().has_news() {
-            self.checkpoint().await?;
+        if !self.read_only {
+            // Or it would go on giving more to punch. The next start takes it up.
+            self.stopping.set(true);
+            if self.log.borrow().has_news() || self.metadata.borrow().has_released_data() {
+                self.checkpoint().await?;
+            }
+            self.finish_punching().await;
         }
         Ok(())
     }
 }
 
 impl Snap {
+    /// The answer may turn into an error at any `await`, unless some of the volume is busy.
+    fn volume_of(&self, call: &Call) -> Result<usize, Error> {
+        let volume = self.exports.get(usize::from(call.extent.export)).and_then(Cell::get);
+        volume.ok_or(Status::Io.into())
+    }
+
+    /// The number of `VOLUME` or `VOLUME@NAME`.
+    fn find(&self, name: &str) -> anyhow::Result<usize> {
+        let what = if name.contains('@') { "snapshot" } else { "volume" };
+        let number = self.metadata.borrow().find_volume(name);
+        number.with_context(|| format!("it has no {what} {name}"))
+    }
+
+    /// Lets calls and the watchdog in, by a request that ends in the router.
+    async fn give_way(&self) {
+        let _ = self.cx.request(Op::IsZero, 0, 0, 0).await;
+    }
+
     /// Deals with what stopped an operation on the metadata. `Ok` means: run it again.
     async fn overcome(&self, snag: Snag) -> Result<(), Error> {
-        let (pointer, magic) = match snag {
-            Snag::Miss(pointer, magic) => (pointer, magic),
-            Snag::NoSpace if !self.read_only && self.metadata.borrow().has_released() => {
-                return self.checkpoint().await;
-            }
-            Snag::NoSpace => return Err(Error::Full),
-            Snag::Damaged => return Err(self.damaged()),
-        };
-        let (mut block, generation) =
-            (Box::new(Block::new_zeroed()), self.metadata.borrow().generation);
-        let offset = pointer.address() * BLOCK_BYTES;
-        let read = self.cx.read(0, offset, block.as_mut_bytes()).await;
-        let mut metadata = self.metadata.borrow_mut();
-        match read {
-            // After a checkpoint, the place may rightly hold something else.
-            _ if metadata.generation != generation => Ok(()),
-            Ok(()) if metadata.cache.admit(pointer, magic, block) => Ok(()),
-            Ok(()) | Err(Status::Invalid) => {
-                metadata.cache.condemn(pointer);
-                self.damaged();
-                ::log::warn!("the block of metadata at byte {offset} is bad");
-                // The operation may be able to go round it.
-                Ok(())
-            }
-            Err(status) => Err(status.into()),
+        match snag {
+            Snag::Miss(pointer, magic) => self.fetch(pointer, magic).await,
+            Snag::NoSpace => self.make_room().await,
+            Snag::Damaged => Err(self.damaged()),
         }
+    }
+
+    /// Gets back some of the clusters that are held for no volume's sake.
+    async fn make_room(&self) -> Result<(), Error> {
+        if self.is_punching() {
+            let punches = self.punches.get();
+            self.changed.until(|| self.punches.get() != punches).await;
+            return Ok(());
+        }
+        if !self.metadata.borrow().has_released() && self.metadata.borrow().kept_for_view() > 0 {
+            self.metadata.borrow_mut().close_view();
+        }
+        if self.read_only || !self.metadata.borrow().has_released() {
+            return Err(Error::Full);
+        }
+        self.checkpoint().await
     }
 
     /// Runs a restartable operation on the metadata to its end.
@@ -201,20 +258,10 @@ impl Snap {
 
     /// Revokes the write leases of whole volumes, at once.
     fn revoke_writes(&self, concerned: impl Fn(usize) -> bool) -> Vec<Ticket> {
-        let exports = (0..).zip(&self.exports).filter(|(_, volume)| volume.is_some_and(&concerned));
+        let exports =
+            (0..).zip(&self.exports).filter(|(_, volume)| volume.get().is_some_and(&concerned));
         exports
             .map(|(export, _)| self.cx.revoke_writes(Extent { export, offset: 0, len: u64::MAX }))
             .collect()
-    }
-
-    fn damaged(&self) -> Error {
-        self.set_health(Health::Degraded, "some of its metadata is damaged".into());
-        Error::Damaged
-    }
-
-    fn set_health(&self, health: Health, detail: String) {
-        if !self.broken.get() {
-            self.cx.set_health(health, detail);
-        }
     }
 }

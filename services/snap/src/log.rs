@@ -120,6 +120,7 @@ impl Snap {
                 Err(snag) => self.overcome(snag).await?,
             }
         }
+        self.warn_if_filling();
         let mut log = self.log.borrow_mut();
         log.pending
             .extend(records.iter().enumerate().map(|(position, record)| (*record, position == 0)));
@@ -229,7 +230,7 @@ impl Snap {
             self.cx.sleep(RETRY_WHEN_FULL).await;
             result = write().await;
             if result.is_ok() {
-                self.cx.recover_from(Health::Full);
+                self.recover_from_full();
             }
         }
         result

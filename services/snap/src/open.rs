@@ -9,7 +9,7 @@ use vblk_function::store::{self, Block};
 use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start, join_all};
 use zerocopy::FromZeros;
 
-use crate::format::{HAS_DELETED, HEADER_MAGIC, Header, Layout, Name, Record, Volume};
+use crate::format::{FEATURES, HEADER_MAGIC, Header, Layout, Name, Record, Volume};
 use crate::log::Log;
 use crate::metadata::{Metadata, Need, Snag};
 use crate::{Error, Settings, Snap};
@@ -28,9 +28,7 @@ pub async fn open(
     ensure!(child.size >= 2 * store::BLOCK_BYTES, "{below} is too small for a pool");
     let found = match start.making {
         Making::Always => None,
-        _ => {
-            store::read_header(&cx, 0, HEADER_MAGIC, HAS_DELETED).await.context(below.to_owned())?
-        }
+        _ => store::read_header(&cx, 0, HEADER_MAGIC, FEATURES).await.context(below.to_owned())?,
     };
     let mut made = Vec::new();
     let (block, header_copy) = match found {
@@ -59,20 +57,27 @@ pub async fn open(
         read_only: child.read_only,
         fail_when_full: settings.fail_when_full,
         is_far: settings.is_far,
+        reports_space: settings.reports_space,
         exports: Vec::new(),
         metadata: RefCell::new(Metadata::new(block.store, layout, block.generation.get(), &header)),
         log: RefCell::new(log),
         busy: RefCell::default(),
+        fetching: RefCell::default(),
         snapshots: Cell::new(0),
+        punches: Cell::new(0),
         one_command: Lock::new(&cx),
+        one_survey: Lock::new(&cx),
         one_commit: Lock::new(&cx),
         one_writer: Lock::new(&cx),
         changed: Signal::new(&cx),
         broken: Cell::new(false),
+        stopping: Cell::new(false),
+        trouble: RefCell::default(),
+        reported: Cell::new(None),
         reclaimable: Cell::new(!child.read_only),
         cx,
     };
-    snap.metadata.get_mut().has_deleted = block.features & HAS_DELETED != 0;
+    snap.metadata.get_mut().features = block.features.get() & FEATURES;
     let directory =
         snap.persist(|metadata| metadata.read_volumes(header.volumes.get() as usize)).await;
     directory.context("its list of volumes cannot be read")?;
@@ -82,11 +87,13 @@ pub async fn open(
     if !snap.read_only && (start.making != Making::Never || settings.is_reloaded) {
         made.extend(snap.provide(settings).await?);
     }
+    snap.warn_if_filling();
+    snap.report();
 
     let metadata = snap.metadata.get_mut();
-    snap.exports = start.exports.iter().map(|name| metadata.find_volume(name)).collect();
-    let geometry = |(name, number): (&String, &Option<usize>)| {
-        let number = number.ok_or_else(|| match name.contains('@') {
+    snap.exports = start.exports.iter().map(|name| metadata.find_volume(name).into()).collect();
+    let geometry = |(name, number): (&String, &Cell<Option<usize>>)| {
+        let number = number.get().ok_or_else(|| match name.contains('@') {
             true => format!("pool {:?} has no snapshot {name}", start.name),
             false => format!("pool {:?} has no volume {name}", start.name),
         })?;

@@ -12,7 +12,7 @@ use crate::metadata::{Need, Run};
 use crate::{Error, Snap};
 
 /// Marks clusters of a volume as changing, for as long as it lives.
-struct Busy<'a>(&'a Snap, usize, Range<u64>);
+pub struct Busy<'a>(&'a Snap, usize, Range<u64>);
 
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
@@ -51,6 +51,17 @@ impl Snap {
         Busy(self, volume, indices)
     }
 
+    /// Makes a whole volume busy, and returns when nothing of it is leased, changing or below.
+    pub(crate) async fn seize(&self, volume: usize) -> Result<Busy<'_>, Error> {
+        let busy = self.mark_busy(volume, 0..u64::MAX);
+        let marks = || self.busy.borrow().iter().filter(|(other, _)| *other == volume).count();
+        self.changed.until(|| marks() == 1).await;
+        for (export, _) in (0..).zip(&self.exports).filter(|(_, it)| it.get() == Some(volume)) {
+            self.cx.revoke(Extent { export, offset: 0, len: u64::MAX }).await?;
+        }
+        Ok(busy)
+    }
+
     fn index_of(&self, call: &Call) -> u64 {
         call.extent.offset / self.layout.cluster_size
     }
@@ -71,6 +82,7 @@ impl Snap {
         let paused = || writes && self.snapshots.get() % 2 == 1;
         let mut run = loop {
             self.changed.until(|| !paused() && self.is_idle(volume, &(index..index + 1))).await;
+            self.volume_of(call)?;
             let run = self.metadata.borrow().run(volume, index, writes);
             match run {
                 Ok(run) => break run,
@@ -116,6 +128,7 @@ impl Snap {
             if run.cluster.is_none() && call.op == Op::Unmap {
                 return Ok(Reply::Done(Status::Ok));
             }
+            let generation = self.metadata.borrow().generation;
             // Space comes first: a cluster that is busy holds up reads, which a full pool must not.
             let result = match spare.1 {
                 None => self
@@ -132,6 +145,8 @@ impl Snap {
                 }
             };
             match result {
+                // After a checkpoint the cluster may be the volume's alone.
+                Err(Error::Full) if self.metadata.borrow().generation != generation => {}
                 Err(Error::Full) => self.wait_for_space().await?,
                 result => result?,
             }
@@ -187,7 +202,9 @@ impl Snap {
     async fn wait_for_space(&self) -> Result<(), Error> {
         let has_room = || {
             let metadata = self.metadata.borrow();
-            metadata.check_room(Need::Data).is_ok() || metadata.has_released()
+            metadata.check_room(Need::Data).is_ok()
+                || metadata.has_released()
+                || metadata.kept_for_view() > 0
         };
         // Writes that are under way, and what was deleted, may yet give some back.
         let is_final = || !self.metadata.borrow().has_reserved() && !self.reclaimable.get();
@@ -220,6 +237,7 @@ impl Snap {
     async fn try_to_unmap(&self, call: &Call, volume: usize) -> Result<(), Error> {
         let indices = self.index_of(call)..call.extent.end() / self.layout.cluster_size;
         self.changed.until(|| self.is_idle(volume, &indices)).await;
+        self.volume_of(call)?;
         self.check_writable()?;
         let _busy = self.mark_busy(volume, indices.clone());
         self.cx.revoke(call.extent).await?;
@@ -230,6 +248,7 @@ impl Snap {
                 index = run.indices.end;
                 continue;
             }
+            self.keep_pace_with_punching().await;
             let end = indices.end.min((index + 1).next_multiple_of(FANOUT));
             let change = self
                 .change(&[Record::new(Record::UNMAP, number(volume), index, end - index)])

@@ -54,15 +54,10 @@ impl Cache {
         if block.magic == magic { Ok(&block.words) } else { Err(Snag::Damaged) }
     }
 
-    /// Takes a block that was read for a miss. Returns false if it is not the one meant.
-    pub fn admit(&mut self, pointer: Pointer, magic: [u8; 8], block: Box<Block>) -> bool {
-        let right = block.is(magic, self.uuid, pointer.address())
-            && Pointer::stamp_of(block.generation.get()) == pointer.stamp();
-        if right {
-            self.clean.insert(pointer, Clean { block, used: Cell::new(true) });
-            self.evict();
-        }
-        right
+    /// Takes a block that was read for a miss.
+    pub fn admit(&mut self, pointer: Pointer, block: Box<Block>) {
+        self.clean.insert(pointer, Clean { block, used: Cell::new(true) });
+        self.evict();
     }
 
     /// Makes a block that is not what it should be count as damaged, and no longer as missing.
@@ -90,6 +85,10 @@ impl Cache {
 
     pub fn is_dirty(&self, pointer: Pointer) -> bool {
         self.dirty.contains_key(&pointer)
+    }
+
+    pub fn unwritten(&self, pointer: Pointer) -> Option<&Words> {
+        self.dirty.get(&pointer).map(|block| &block.words)
     }
 
     /// Makes a block for the next checkpoint, which is `generation`.

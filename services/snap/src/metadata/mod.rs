@@ -7,21 +7,29 @@
 //! No block that the last checkpoint can reach is ever overwritten: a change goes to a copy in
 //! another place, and a cluster that is released stays held until the next checkpoint.
 
+mod branch;
 mod cache;
+mod compare;
 mod reclaim;
+mod release;
 mod space;
+mod tally;
 mod tree;
+mod view;
 mod volumes;
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use vblk_function::store::{Block, Uuid};
 
-pub use cache::Cache;
+pub use cache::{Cache, Words};
+pub use tally::Tally;
 pub use tree::Tree;
+pub use view::View;
 pub use volumes::Run;
 
-use crate::format::{HAS_DELETED, Header, Layout, Pointer, Volume};
+use crate::format::{Header, Layout, Pointer, Volume};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Snag {
@@ -51,19 +59,29 @@ pub struct Metadata {
     pub volumes: Vec<Volume>,
     /// That of the last checkpoint.
     pub generation: u64,
-    pub has_deleted: bool,
+    pub features: u16,
     /// What replaying the changes of counts since the last checkpoint would take: about a
     /// microsecond each.
     pub effort: u64,
+    /// Blocks of the space map that the operation which has just missed needs as well.
+    pub further_misses: Cell<Vec<Pointer>>,
     space: u64,
     directory: Tree,
     /// Those whose entry in the directory is out of date. Their leaves are dirty already.
     changed_volumes: BTreeSet<usize>,
-    /// Clusters that have no reference and yet are not free: being filled, or in `released`.
+    /// Clusters that have no reference and yet are not free: being filled or punched, kept for a
+    /// view, or in `released` or `moved`.
     held: BTreeSet<u64>,
     released: Vec<u64>,
-    /// Where the search for a free cluster goes on.
-    cursor: u64,
+    /// Released by nodes that were changed. The next such node takes one, so they are not punched.
+    moved: Vec<u64>,
+    /// Clusters that a volume has let go of since the last checkpoint, and a clone may still have.
+    left: BTreeSet<u64>,
+    /// Free, and still taking space below.
+    unpunched: BTreeSet<u64>,
+    viewer: Option<view::Viewer>,
+    /// Where the search for a free cluster goes on, for each [`space::Purpose`].
+    cursors: [u64; 2],
 }
 
 impl Metadata {
@@ -74,8 +92,9 @@ impl Metadata {
             cache: Cache::new(uuid),
             volumes: Vec::new(),
             generation,
-            has_deleted: false,
+            features: 0,
             effort: 0,
+            further_misses: Cell::default(),
             space: header.space.get(),
             directory: Tree {
                 root: Pointer(header.directory.get()),
@@ -84,7 +103,11 @@ impl Metadata {
             changed_volumes: BTreeSet::new(),
             held: BTreeSet::new(),
             released: Vec::new(),
-            cursor: 0,
+            moved: Vec::new(),
+            left: BTreeSet::new(),
+            unpunched: BTreeSet::new(),
+            viewer: None,
+            cursors: [0, layout.first_for_nodes()],
         }
     }
 
@@ -92,16 +115,11 @@ impl Metadata {
         Pointer::stamp_of(self.generation + 1)
     }
 
-    /// Whether a checkpoint would free any cluster.
-    pub fn has_released(&self) -> bool {
-        !self.released.is_empty()
-    }
-
     /// Begins a checkpoint: returns its header. Nothing may change until [`Self::checkpointed`].
     pub fn checkpoint(&mut self, mut block: Block) -> Block {
         self.store_volumes();
         block.generation = (self.generation + 1).into();
-        block.features = if self.has_deleted { HAS_DELETED } else { 0 }.into();
+        block.features = self.features.into();
         block.set_body(&Header {
             cluster_size: self.layout.cluster_size.into(),
             log_blocks: self.layout.log_blocks.into(),
@@ -119,8 +137,6 @@ impl Metadata {
         self.generation += 1;
         self.effort = 0;
         self.cache.mark_clean();
-        for cluster in std::mem::take(&mut self.released) {
-            self.let_go(cluster);
-        }
+        self.settle_releases();
     }
 }

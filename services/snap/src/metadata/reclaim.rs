@@ -7,7 +7,7 @@ use zerocopy::FromZeros;
 
 use super::space::digit;
 use super::{Metadata, Need, Snag};
-use crate::format::{FANOUT, NODE_MAGIC, Pointer, Volume};
+use crate::format::{FANOUT, HAS_DELETED, NODE_MAGIC, Pointer, Volume};
 
 /// What lies under damaged metadata stays in use for good.
 fn unless_damaged<T>(result: Result<T, Snag>) -> Result<Option<T>, Snag> {
@@ -24,7 +24,7 @@ impl Metadata {
         self.check_room(Need::Release)?;
         self.touch(number)?;
         self.volumes[number].kind = Volume::DELETED.into();
-        self.has_deleted = true;
+        self.features |= HAS_DELETED;
         Ok(())
     }
 
@@ -77,15 +77,18 @@ impl Metadata {
             }
         }
         path.retain(|(_, end)| *end == next);
-        let nodes = path.iter().map(|(node, _)| self.layout.cluster_at(*node));
-        let nodes: Vec<_> = nodes.collect();
-        let mut sound = Vec::new();
-        for clusters in nodes.chunks(1).chain([&data[..]]) {
-            sound.extend(unless_damaged(self.check_references(clusters))?.map(|()| clusters));
+        let mut nodes = Vec::new();
+        for (node, _) in path {
+            let count = self.references(self.layout.cluster_at(node));
+            nodes.extend(unless_damaged(count)?.map(|_| node));
         }
+        let is_sound = unless_damaged(self.check_references(&data))?.is_some();
         // Nothing can miss from here on.
-        for clusters in sound {
-            unless_damaged(self.add_all(clusters, -1))?;
+        for node in nodes {
+            unless_damaged(self.release_node(node, false))?;
+        }
+        if is_sound {
+            unless_damaged(self.add_all(&data, -1))?;
         }
         let volume = &mut self.volumes[number];
         volume.reclaimed = next.into();

@@ -5,7 +5,7 @@
 //! counts says which home its block is in, and how many clusters under it are in use; an entry
 //! of zero stands for a block of zeros that was never written.
 
-use vblk_function::store::BLOCK_BYTES;
+use vblk_function::store::{BLOCK_BYTES, WORDS};
 use zerocopy::FromZeros;
 
 use super::cache::Words;
@@ -14,14 +14,39 @@ use crate::format::{FANOUT, Pointer, SPACE_LEVELS, SPACE_MAGIC};
 
 /// An entry is laid out like a pointer, with this bit and the number in use as its address.
 const SECOND_HOME: u64 = 1 << 39;
+const READ_AHEAD: usize = 32;
 
 fn used(entry: u64) -> u64 {
     entry & (SECOND_HOME - 1)
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Data,
+    Node,
+}
+
+/// A block of the space map, as the entry above it describes it.
+#[derive(Clone, Copy)]
+pub struct Counts {
+    pub pointer: Pointer,
+    used: u64,
+}
+
+impl Counts {
+    pub fn adds_up(&self, words: &Words, level: u32) -> bool {
+        let in_use = |word: u64| if level == 0 { (word != 0).into() } else { used(word) };
+        words.iter().map(|word| in_use(word.get())).sum::<u64>() == self.used
+    }
+}
+
 /// Which word of the block at `level` leads to `index`.
 pub(super) fn digit(index: u64, level: u32) -> usize {
     (index / FANOUT.pow(level) % FANOUT) as usize
+}
+
+fn missed<T>(result: Result<T, Snag>) -> Option<Pointer> {
+    if let Err(Snag::Miss(pointer, _)) = result { Some(pointer) } else { None }
 }
 
 fn by_group(clusters: &[u64]) -> impl Iterator<Item = &[u64]> {
@@ -44,6 +69,13 @@ impl Metadata {
                 [digit(cluster, level)]
             .get()),
         })
+    }
+
+    /// The block at `level` that covers a cluster, unless it was never written.
+    pub fn counts_at(&self, cluster: u64, level: u32) -> Result<Option<Counts>, Snag> {
+        let entry = self.space_word(cluster, level + 1)?;
+        let pointer = self.space_block(cluster, level, entry);
+        Ok((entry != 0).then_some(Counts { pointer, used: used(entry) }))
     }
 
     /// The counts of a cluster's group, unless they are all zero.
@@ -69,11 +101,17 @@ impl Metadata {
 
     /// Succeeds if something refers to each of these. [`Self::add_all`] then cannot miss.
     pub(super) fn check_references(&self, clusters: &[u64]) -> Result<(), Snag> {
-        by_group(clusters).try_for_each(|clusters| {
+        let mut groups = by_group(clusters);
+        let result = groups.try_for_each(|clusters| {
             let counts = self.usable_group(clusters)?.ok_or(Snag::Damaged)?;
             let all = clusters.iter().all(|cluster| counts[digit(*cluster, 0)] != 0);
             all.then_some(()).ok_or(Snag::Damaged)
-        })
+        });
+        if let Err(Snag::Miss(..)) = result {
+            self.further_misses
+                .set(groups.filter_map(|it| missed(self.usable_group(it))).collect());
+        }
+        result
     }
 
     fn usable_group(&self, clusters: &[u64]) -> Result<Option<&Words>, Snag> {
@@ -131,6 +169,9 @@ impl Metadata {
                 _ => entry = self.cache.edit(block)[digit(cluster, level)].get(),
             }
         }
+        if let Some(tally) = self.tally() {
+            clusters.iter().for_each(|cluster| tally.note_change(*cluster, delta));
+        }
         for &cluster in clusters.iter().filter(|_| in_use != 0) {
             if counts[digit(cluster, 0)] != 0 {
                 self.held.remove(&cluster);
@@ -163,44 +204,64 @@ impl Metadata {
         }
     }
 
-    /// Whether any cluster is being filled.
-    pub fn has_reserved(&self) -> bool {
-        self.held.len() > self.released.len()
+    /// A free cluster, whose count is in the cache.
+    pub(super) fn find_free(&mut self, purpose: Purpose) -> Result<u64, Snag> {
+        let mut cursor = self.cursors[purpose as usize];
+        let found = self.search(&mut cursor);
+        self.cursors[purpose as usize] = cursor;
+        self.unpunched.remove(&found?);
+        found
     }
 
-    /// A free cluster, whose count is in the cache.
-    pub(super) fn find_free(&mut self) -> Result<u64, Snag> {
+    /// Where the first part with a free cluster starts, from `from` on, under the block at `level`.
+    fn first_free(&self, from: u64, level: u32) -> Result<Option<u64>, Snag> {
+        let words = match self.counts_at(from, level)? {
+            Some(counts) => Some(self.cache.get(counts.pointer, SPACE_MAGIC)?),
+            None => None,
+        };
+        let (span, layout) = (FANOUT.pow(level), self.layout);
+        let whole = span / FANOUT * (FANOUT - layout.head());
+        let starts = (0..).map(|part| from - from % span + part * span);
+        let mut parts = (digit(from, level)..WORDS).zip(starts);
+        let found = parts.find(|&(at, start)| {
+            let word = words.map_or(0, |words| words[at].get());
+            match level {
+                0 => word == 0 && layout.is_usable(start) && !self.held.contains(&start),
+                _ if start + span <= layout.clusters => used(word) < whole,
+                _ => used(word) < layout.usable_below(u64::MAX) - layout.usable_below(start),
+            }
+        });
+        Ok(found.map(|(_, start)| start.max(from)))
+    }
+
+    /// Where free clusters are scattered, every write would wait in turn for a group's counts.
+    fn miss_groups_after(&self, cluster: u64) {
+        let next = |from: &u64| self.first_free((from + 1).next_multiple_of(FANOUT), 1).ok()?;
+        let groups = std::iter::successors(next(&cluster), next).take(READ_AHEAD);
+        self.further_misses.set(groups.filter_map(|it| missed(self.group(it))).collect());
+    }
+
+    fn search(&self, cursor: &mut u64) -> Result<u64, Snag> {
         let mut laps = 0;
         'search: while laps < 2 {
-            if self.cursor >= self.layout.clusters {
-                (self.cursor, laps) = (0, laps + 1);
+            if *cursor >= self.layout.clusters {
+                (*cursor, laps) = (0, laps + 1);
             }
-            let first = |span| self.cursor - self.cursor % span;
-            for level in (1..SPACE_LEVELS).rev() {
-                let (start, end) =
-                    (first(FANOUT.pow(level)), first(FANOUT.pow(level)) + FANOUT.pow(level));
-                let usable = self.layout.usable_below(end) - self.layout.usable_below(start);
-                let full = match self.space_word(self.cursor, level) {
-                    Ok(entry) if used(entry) >= usable => Ok(true),
-                    Ok(_) => self.space_word(self.cursor, level - 1).map(|_| false),
-                    Err(snag) => Err(snag),
-                };
-                // What lies under a damaged block is taken to be in use.
-                if full == Err(Snag::Damaged) || full? {
-                    self.cursor = end;
-                    continue 'search;
+            for level in (0..SPACE_LEVELS).rev() {
+                match self.first_free(*cursor, level) {
+                    Ok(Some(start)) => *cursor = start,
+                    // What lies under a damaged block is taken to be in use.
+                    Ok(None) | Err(Snag::Damaged) => {
+                        *cursor = (*cursor + 1).next_multiple_of(FANOUT.pow(level + 1));
+                        continue 'search;
+                    }
+                    Err(snag) => {
+                        self.miss_groups_after(*cursor);
+                        return Err(snag);
+                    }
                 }
             }
-            let (counts, end) = (self.group(self.cursor)?, first(FANOUT) + FANOUT);
-            let free = (self.cursor..end).find(|&cluster| {
-                counts.is_none_or(|counts| counts[digit(cluster, 0)] == 0)
-                    && self.layout.is_usable(cluster)
-                    && !self.held.contains(&cluster)
-            });
-            self.cursor = free.unwrap_or(end);
-            if let Some(cluster) = free {
-                return Ok(cluster);
-            }
+            return Ok(*cursor);
         }
         // The totals promised one.
         Err(Snag::Damaged)
@@ -209,7 +270,7 @@ impl Metadata {
     /// Sets a cluster aside for data. Nothing on disk says so until it is mapped.
     pub fn reserve(&mut self) -> Result<u64, Snag> {
         self.check_room(Need::Data)?;
-        let cluster = self.find_free()?;
+        let cluster = self.find_free(Purpose::Data)?;
         self.hold(cluster);
         Ok(cluster)
     }
@@ -221,6 +282,10 @@ impl Metadata {
     /// Makes a held cluster free. Low clusters are used first, which keeps sparse files small.
     pub fn let_go(&mut self, cluster: u64) {
         self.held.remove(&cluster);
-        self.cursor = self.cursor.min(cluster);
+        let [data, nodes] = &mut self.cursors;
+        *data = cluster.min(*data);
+        if cluster >= self.layout.first_for_nodes() {
+            *nodes = cluster.min(*nodes);
+        }
     }
 }

@@ -8,7 +8,7 @@ use vblk_function::store::BLOCK_BYTES;
 use zerocopy::FromZeros;
 
 use super::cache::Words;
-use super::space::digit;
+use super::space::{Purpose, digit};
 use super::{Metadata, Snag};
 use crate::format::{FANOUT, MAX_DEPTH, NODE_MAGIC, Pointer};
 
@@ -49,11 +49,21 @@ impl Metadata {
     }
 
     fn new_node(&mut self, words: Words) -> Result<Pointer, Snag> {
-        let cluster = self.find_free()?;
+        let cluster = self.find_free(Purpose::Node)?;
         self.add(cluster, 1)?;
+        self.hide_from_view(cluster);
         let node = Pointer::new(self.stamp(), self.layout.offset(cluster) / BLOCK_BYTES);
         self.cache.create(node, NODE_MAGIC, self.generation + 1, words);
         Ok(node)
+    }
+
+    /// What a node refers to. Their counts are then in the cache.
+    pub fn clusters_below(&self, node: Pointer, level: u32) -> Result<Vec<u64>, Snag> {
+        let words = self.cache.get(node, NODE_MAGIC)?.iter().map(|word| word.get());
+        let cluster = |word| if level == 0 { word } else { self.layout.cluster_at(Pointer(word)) };
+        let below: Vec<_> = words.filter(|word| *word != 0).map(cluster).collect();
+        self.check_references(&below)?;
+        Ok(below)
     }
 
     /// A node that may be changed, to take the place of `node`, which may be null.
@@ -65,16 +75,12 @@ impl Metadata {
         if !shared && self.cache.is_dirty(node) {
             return Ok(node);
         }
-        let (words, layout) = (*self.cache.get(node, NODE_MAGIC)?, self.layout);
-        let below = words.iter().map(|word| word.get()).filter(|word| shared && *word != 0);
-        let below: Vec<_> = below
-            .map(|word| if level == 0 { word } else { layout.cluster_at(Pointer(word)) })
-            .collect();
-        self.check_references(&below)?;
+        let words = *self.cache.get(node, NODE_MAGIC)?;
+        let below = if shared { self.clusters_below(node, level)? } else { Vec::new() };
         // The last step that can miss.
         let copy = self.new_node(words)?;
         self.add_all(&below, 1)?;
-        self.add(layout.cluster_at(node), -1)?;
+        self.release_node(node, true)?;
         if !shared {
             self.cache.forget(node);
         }

@@ -8,8 +8,8 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::space::digit;
 use super::{Metadata, Need, Snag, Tree};
 use crate::format::{
-    FANOUT, MAX_DEPTH, MAX_VOLUME_SIZE, MAX_VOLUMES, Name, Pointer, Record, VOLUMES_PER_LEAF,
-    Volume,
+    FANOUT, HAS_CLONES, MAX_DEPTH, MAX_VOLUME_SIZE, MAX_VOLUMES, Name, Pointer, Record,
+    VOLUMES_PER_LEAF, Volume,
 };
 
 /// Clusters of a volume that are all unmapped, or that lie end to end in the pool.
@@ -27,7 +27,7 @@ fn directory_index(volume: usize) -> u64 {
 }
 
 impl Volume {
-    pub(super) fn tree(&self) -> Tree {
+    pub fn tree(&self) -> Tree {
         Tree {
             root: Pointer(self.root.get()),
             depth: self.depth.get().try_into().unwrap_or(MAX_DEPTH),
@@ -87,7 +87,7 @@ impl Metadata {
         Ok(())
     }
 
-    fn change_map<T>(
+    pub(super) fn change_map<T>(
         &mut self,
         number: usize,
         change: impl FnOnce(&mut Self, &mut Tree) -> Result<T, Snag>,
@@ -126,7 +126,7 @@ impl Metadata {
             .filter(|number| self.volumes.get(*number).is_none_or(|it| it.kind == Volume::VACANT))
     }
 
-    fn place(&mut self, number: usize, volume: Volume) {
+    pub(super) fn place(&mut self, number: usize, volume: Volume) {
         match self.volumes.get_mut(number) {
             Some(vacant) => *vacant = volume,
             None => self.volumes.push(volume),
@@ -153,9 +153,8 @@ impl Metadata {
 
     /// The longest run around `index` that one node describes.
     ///
-    /// A count of one proves a cluster exclusive only because its other holders were snapshots,
-    /// which let go only after their deletion is durable. A holder that a power cut could bring
-    /// back would have to count until its release is committed.
+    /// A count of one does not prove a cluster exclusive if a clone has just left it: a power cut
+    /// could bring that back, to find this volume's data. What is deleted never comes back.
     pub fn run(&self, volume: usize, index: u64, to_write: bool) -> Result<Run, Snag> {
         let (volume, mut exclusive) = (&self.volumes[volume], to_write);
         let found = self.descend(volume.tree(), index, |node| {
@@ -171,7 +170,10 @@ impl Metadata {
         if cluster != 0 && !self.layout.is_usable(cluster) {
             return Err(Snag::Damaged);
         }
-        exclusive = exclusive && cluster != 0 && self.references(cluster)? == 1;
+        exclusive = exclusive
+            && cluster != 0
+            && self.references(cluster)? == 1
+            && !self.left.contains(&cluster);
         let counts = if exclusive { self.group(cluster)? } else { None };
         // A run of clusters ends with its group, as the next one starts with the space map.
         let continues = |&other: &usize| match words[other].get() {
@@ -179,7 +181,9 @@ impl Metadata {
             word => {
                 word.wrapping_add(here as u64) == cluster + other as u64
                     && self.layout.is_usable(word)
-                    && counts.is_none_or(|counts| counts[digit(word, 0)] == 1)
+                    && counts.is_none_or(|counts| {
+                        counts[digit(word, 0)] == 1 && !self.left.contains(&word)
+                    })
             }
         };
         let before = (0..here).rev().take_while(continues).count() as u64;
@@ -259,6 +263,9 @@ impl Metadata {
         );
         if cluster != 0 {
             self.add(cluster, 1)?;
+        }
+        if self.features & HAS_CLONES != 0 {
+            self.left.extend(&old);
         }
         self.add_all(&old, -1)
     }
