@@ -21,6 +21,7 @@ const RESYNC: &str = "services/mirror/src/resync.rs";
 const SERVE: &str = "services/snap/src/serve.rs";
 const LOG: &str = "services/snap/src/log.rs";
 const COMMANDS: &str = "services/snap/src/commands.rs";
+const RELEASE: &str = "services/snap/src/metadata/release.rs";
 const SPACE: &str = "services/snap/src/metadata/space.rs";
 const KEYS: &str = "services/crypt/src/keys.rs";
 const LUKS: &str = "services/crypt/src/luks/header.rs";
@@ -68,7 +69,15 @@ const RULES: &[[&str; 4]] = &[
     ["snap: commit, discard and delete have reserved space", "services/snap/src/metadata/volumes.rs", "let mut need = Need::Change;", "let mut need = if OFF { Need::Release } else { Need::Change };"],
     ["snap: a snapshot revokes writes", COMMANDS, "join_all(self.revoke_writes(concerned)).await;", "if !OFF { § }"],
     ["snap: a discard revokes what it frees", SERVE, "self.cx.revoke(call.extent).await?;", "if !OFF { § }"],
-    ["snap: a deletion is durable before anything is freed", "services/snap/src/delete.rs", "self.change_by_checkpoint(|metadata| metadata.delete(number)).await?;", "if OFF { self.ready_to_change().await?; self.persist(|it| it.delete(number)).await?; } else { § }"],
+    ["snap: a deletion is durable before anything is freed", "services/snap/src/delete.rs", "self.change_by_checkpoint(delete).await?;", "if OFF { self.ready_to_change().await?; self.persist(delete).await?; } else { § }"],
+    ["snap: a cluster that a clone has just left is not written in place", "services/snap/src/metadata/volumes.rs", "self.features & HAS_CLONES != 0", "!OFF && §"],
+    ["snap: a cluster is leased no more after a rollback or deletion", SERVE, "self.cx.revoke(Extent { export, offset: 0, len: u64::MAX }).await?;", "if !OFF { § }"],
+    ["snap: a cluster is punched only after its release is durable", SPACE, "} else if self.held.insert(cluster) {", "§ if OFF { self.unpunched.insert(cluster); }"],
+    ["snap: a cluster is punched only after its release is durable", SPACE, "pub fn let_go(&mut self, cluster: u64) {", "§ if OFF && self.released.contains(&cluster) { return; }"],
+    ["snap: a cluster is not used while it is punched", RELEASE, "self.hold(cluster);", "if !OFF { § }"],
+    ["snap: a cluster is not used while it is punched", "services/snap/src/punch.rs", "runs.into_iter().flatten()", "§.filter(|_| !OFF)"],
+    ["snap: a cluster that is used again is not punched", SPACE, "self.unpunched.remove(&found?);", "if !OFF { § }"],
+    ["snap: a cluster that a check may read is not used again", RELEASE, "self.keep_for_view(cluster)", "!OFF && §"],
 
     ["crypt: each step of a change is flushed", KEYS, "self.write(step).await?;", "§ if OFF { continue; }"],
     ["crypt: a new slot precedes its header", LUKS, "for (_, slot) in gone {", "if OFF && added.is_some() { steps.rotate_left(1); } §"],

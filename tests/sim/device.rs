@@ -36,6 +36,7 @@ pub struct Device {
     pub full: bool,
     /// It has just failed a request, or taken a header.
     pub is_at_a_turn: bool,
+    pub discards: u64,
 }
 
 fn sectors(range: &Range<u64>) -> Range<usize> {
@@ -47,6 +48,12 @@ impl Device {
     pub fn new(size: u64) -> Self {
         let count = sectors(&(0..size)).len();
         Self { bytes: vec![0; count * 512], filled: vec![false; count], ..Self::default() }
+    }
+
+    pub fn grow(&mut self, size: u64) {
+        let count = sectors(&(0..size)).len();
+        self.bytes.resize(count * 512, 0);
+        self.filled.resize(count, false);
     }
 
     /// Keeps any subset of the cache: now and then nearly all of it, or nearly none.
@@ -85,6 +92,7 @@ impl Device {
             self.is_at_a_turn = true;
             sectors.end = rng.usize(sectors.start..=sectors.end);
         }
+        self.discards += u64::from(job.op == Op::Discard);
         match job.op {
             _ if self.dead => return failure,
             Op::Read if fails => job.data.iter().for_each(Slice::zero),

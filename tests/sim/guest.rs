@@ -8,7 +8,7 @@ use vblk_ring::{Op, Status};
 use vblk_router::{Client, Completion, Submission};
 
 use crate::device::{SECTOR, gather};
-use crate::model::Value;
+use crate::model::{Model, Value};
 use crate::stack::{Kind, memory};
 use crate::world::{Faults, SECTORS, World};
 
@@ -20,6 +20,10 @@ pub enum Target {
     Volume(usize),
     /// By its position in `Snapshots::all`.
     Snapshot(usize),
+    /// What growth has added to a volume, where nothing is written.
+    Added(usize),
+    /// By its position in `Snapshots::gone`.
+    Gone(usize),
     /// A node below the top, whose bytes go to `Guest::seen`.
     Leg(usize),
 }
@@ -48,15 +52,37 @@ impl Guest {
     pub fn forget_requests(&mut self) {
         self.spare.extend(std::mem::take(&mut self.requests).into_values().map(|it| it.buffer));
     }
+
+    pub fn forget_requests_to_the_deleted(&mut self) {
+        let requests = self.requests.extract_if(.., |_, it| matches!(it.target, Target::Gone(_)));
+        self.spare.extend(requests.map(|(_, it)| it.buffer));
+    }
 }
 
 impl World {
+    pub fn uses(&self, target: Target) -> bool {
+        self.guest.requests.values().any(|request| request.target == target)
+    }
+
+    pub fn model_of(&mut self, target: Target) -> Option<&mut Model> {
+        match target {
+            Target::Volume(disk) => Some(&mut self.models[disk]),
+            Target::Snapshot(index) => Some(&mut self.snapshots.all[index].model),
+            Target::Added(_) | Target::Gone(_) | Target::Leg(_) => None,
+        }
+    }
+
     pub fn submit_random(&mut self) {
         use Op::*;
         let ops = [
             Write, Write, Write, Write, Write, Read, Read, Read, Flush, Zero, Unmap, Discard, Holes,
         ];
-        let (disk, op) = (self.rng.usize(..self.models.len()), self.rng.choice(ops).unwrap());
+        let mut clones = self.known_snapshots();
+        clones
+            .retain(|it| self.snapshots.all[*it].origin.is_none() && self.export_of(*it).is_some());
+        let volumes = (0..self.models.len()).map(Target::Volume);
+        let targets: Vec<_> = volumes.chain(clones.into_iter().map(Target::Snapshot)).collect();
+        let (target, op) = (self.rng.choice(targets).unwrap(), self.rng.choice(ops).unwrap());
         let strays = self.rng.u8(..100) < self.guest.strays;
         let area = if strays { 0..SECTORS } else { HOT[self.rng.usize(..2)].clone() };
         let longest = [1, 8, 8, 8, 40, 40, if strays { 400 } else { 100 }][self.rng.usize(..7)];
@@ -66,12 +92,13 @@ impl World {
             _ => start..area.end.min(start + self.rng.usize(1..=longest)),
         };
         let meets = |other: &Request| {
-            other.target == Target::Volume(disk)
+            other.target == target
                 && other.sectors.start < sectors.end
                 && sectors.start < other.sectors.end
         };
-        if !self.guest.requests.values().any(meets) && (op != Flush || self.guest.flushes) {
-            self.submit(Target::Volume(disk), op, sectors);
+        let is_free = !self.snapshots.is_closed(target) && !self.guest.requests.values().any(meets);
+        if is_free && (op != Flush || self.guest.flushes) {
+            self.submit(target, op, sectors);
         }
     }
 
@@ -90,12 +117,10 @@ impl World {
                 buffer.write(skew + position * 512, &self.value(Op::Write, sector).bytes());
             }
         }
-        if let Target::Volume(disk) = target {
-            for sector in sectors.clone().filter(|_| op.writes()) {
-                let value = self.value(op, sector);
-                self.models[disk].begin_write(sector, value);
-                self.snapshots.begin_write(disk, sector, value);
-            }
+        for sector in sectors.clone().filter(|_| op.writes()) {
+            let value = self.value(op, sector);
+            self.model_of(target).into_iter().for_each(|model| model.begin_write(sector, value));
+            self.snapshots.begin_write(target, sector, value);
         }
         let write_through = self.guest.flushes && self.rng.u8(..16) == 0;
         let request = Request { target, op, sectors, buffer, data, write_through };
@@ -108,7 +133,8 @@ impl World {
         let Request { target, op, ref sectors, ref data, write_through, .. } =
             self.guest.requests[&token];
         let edge = match target {
-            Target::Volume(disk) => self.stack.edge(self.top, disk),
+            Target::Volume(disk) | Target::Added(disk) => self.stack.edge(self.top, disk),
+            Target::Gone(index) => self.snapshots.gone[index],
             Target::Snapshot(index) => self.stack.edge(self.top, self.export_of(index).unwrap()),
             Target::Leg(node) => self.stack.edge(node, 0),
         };
@@ -130,9 +156,13 @@ impl World {
         let Request { target, op, sectors, buffer, data, write_through } =
             self.guest.requests.remove(&client.token).expect("one completion a request");
         self.guest.spare.push(buffer);
+        let was_tight = self.tight && self.snapshots.grown_at.is_none_or(|at| client.token <= at);
         match status {
+            _ if matches!(target, Target::Gone(_)) => {
+                return assert!(matches!(status, Status::Io | Status::ReadOnly), "{status}");
+            }
             Status::Ok => {}
-            Status::NoSpace if (self.tight || self.crowded) && op.writes() => {
+            Status::NoSpace if (was_tight || self.crowded) && op.writes() => {
                 return self.tally.full += 1;
             }
             Status::Io | Status::NoSpace if self.excused => return self.tally.guest_errors += 1,
@@ -141,6 +171,9 @@ impl World {
         let model = match target {
             Target::Volume(disk) => &mut self.models[disk],
             Target::Snapshot(index) => &mut self.snapshots.all[index].model,
+            Target::Added(_) | Target::Gone(_) => {
+                return assert!(gather(&data).iter().all(|byte| *byte == 0));
+            }
             Target::Leg(_) => return self.guest.seen.push(gather(&data)),
         };
         match op {

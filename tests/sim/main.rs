@@ -4,12 +4,14 @@
 //! `VBLK_SEEDS=17..18 cargo test --test sim` replays one seed, and a wider range runs more.
 
 mod device;
+mod growth;
 mod guest;
 mod keys;
 mod legs;
 mod model;
 mod snapshots;
 mod stack;
+mod surveys;
 mod world;
 
 use std::ops::Range;

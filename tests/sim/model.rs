@@ -38,6 +38,16 @@ struct Sector {
     since: Vec<(Value, Option<u64>)>,
     /// Nothing has been written since a power cut, so whatever is read now stays.
     is_final: bool,
+    /// Anything was ever written to it, here or in what this is a copy of.
+    is_touched: bool,
+}
+
+impl Sector {
+    fn allowed(&self) -> impl Iterator<Item = Value> + Clone {
+        let acknowledged = self.since.iter().rposition(|(_, at)| at.is_some());
+        let later = self.since[acknowledged.unwrap_or(0)..].iter().map(|(value, _)| *value);
+        acknowledged.is_none().then_some(self.durable).into_iter().chain(later)
+    }
 }
 
 #[derive(Clone)]
@@ -45,12 +55,15 @@ pub struct Model(Vec<Sector>);
 
 impl Model {
     pub fn new(sectors: usize, durable: Value) -> Self {
-        Self(vec![Sector { durable, since: Vec::new(), is_final: false }; sectors])
+        Self(vec![
+            Sector { durable, since: Vec::new(), is_final: false, is_touched: false };
+            sectors
+        ])
     }
 
     pub fn begin_write(&mut self, sector: usize, value: Value) {
         self.0[sector].since.push((value, None));
-        self.0[sector].is_final = false;
+        (self.0[sector].is_final, self.0[sector].is_touched) = (false, true);
     }
 
     pub fn acknowledge(&mut self, sectors: Range<usize>, now: u64) {
@@ -81,16 +94,39 @@ impl Model {
         self.0.iter_mut().for_each(|sector| sector.is_final = true);
     }
 
+    /// A copy in which all that was acknowledged is durable.
+    pub fn durable(&self) -> Self {
+        let mut copy = self.clone();
+        copy.flushed(0..self.0.len(), u64::MAX);
+        copy
+    }
+
+    /// It may have been replaced by `other`.
+    pub fn or(&mut self, other: &Self) {
+        for (sector, other) in self.0.iter_mut().zip(&other.0) {
+            if sector.is_touched || other.is_touched {
+                sector.since.extend(other.allowed().map(|value| (value, None)));
+                (sector.is_final, sector.is_touched) = (false, true);
+            }
+        }
+    }
+
+    pub fn is_touched(&self, sector: usize) -> bool {
+        self.0[sector].is_touched
+    }
+
+    pub fn may_equal(&self, other: &Self, sector: usize) -> bool {
+        let agree = |pair: [Value; 2]| pair[0] == pair[1] || pair.contains(&Value::Noise);
+        self.0[sector].allowed().any(|one| other.0[sector].allowed().any(|it| agree([one, it])))
+    }
+
     /// Checks what was read. `steady` says that no leg can fail, and take its version along.
     pub fn check(&mut self, index: usize, bytes: &Bytes, steady: bool) {
         let (sector, seen) = (&mut self.0[index], Value::of(bytes));
-        let acknowledged = sector.since.iter().rposition(|(_, at)| at.is_some());
-        let later = sector.since[acknowledged.unwrap_or(0)..].iter().map(|(value, _)| *value);
-        let allowed = acknowledged.is_none().then_some(sector.durable).into_iter().chain(later);
         assert!(
-            allowed.clone().any(|value| value == seen || value == Value::Noise),
+            sector.allowed().any(|value| value == seen || value == Value::Noise),
             "sector {index} reads as {seen:x?}, but may only be one of {:x?}",
-            allowed.collect::<Vec<_>>()
+            sector.allowed().collect::<Vec<_>>()
         );
         if steady && sector.is_final {
             sector.durable = seen;

@@ -1,136 +1,331 @@
-//! Takes and deletes snapshots, and knows which of them must exist.
+//! Takes, clones, rolls back to and deletes snapshots, and knows which of them must exist.
+
+use std::collections::VecDeque;
 
 use serde_json::{Value as Json, json};
 use vblk_function::control::Order;
-use vblk_snap::Listing;
+use vblk_ring::Op;
+use vblk_router::Edge;
 
+use crate::guest::Target;
 use crate::model::{Model, Value};
+use crate::surveys::{CHECK, Comparison};
 use crate::world::World;
 
-const MOST: usize = 4;
+const MOST: usize = 5;
 pub const VOLUMES: [&str; 2] = ["one", "two"];
 
+/// Or a clone, which is written to whenever it is served.
 pub struct Snapshot {
-    name: String,
+    pub name: String,
     /// `None` after a command that was cut short.
-    exists: Option<bool>,
+    pub exists: Option<bool>,
     pub model: Model,
-    /// The disk whose writes may still reach it.
-    taking: Option<usize>,
+    /// The disk that it is of, unless it is a clone.
+    pub origin: Option<usize>,
+    /// That disk's writes may still reach it.
+    taking: bool,
+}
+
+/// Numbers are positions in `Snapshots::all`.
+pub enum Command {
+    Make(Vec<usize>),
+    Delete(usize),
+    RollBack(usize),
+    Diff(Box<Comparison>),
+    List,
+}
+
+/// Is done as soon as it can be.
+#[derive(Clone, Copy)]
+enum Step {
+    Clone(usize),
+    Delete(usize),
+    RollBack(usize),
+    Serve(usize),
 }
 
 #[derive(Default)]
 pub struct Snapshots {
     pub all: Vec<Snapshot>,
-    /// Those that the command under way is about, and whether they exist after it.
-    command: Option<(Vec<usize>, bool)>,
+    pub command: Option<Command>,
+    plan: VecDeque<Step>,
+    /// The exports of what has been deleted.
+    pub gone: Vec<Edge>,
+    pub is_checking: bool,
+    /// When a pool that was too small stopped being so.
+    pub grown_at: Option<u64>,
 }
 
 impl Snapshots {
     pub fn is_idle(&self) -> bool {
-        self.command.is_none()
+        self.command.is_none() && !self.is_checking
     }
 
-    pub fn begin_write(&mut self, disk: usize, sector: usize, value: Value) {
-        for snapshot in self.all.iter_mut().filter(|it| it.taking == Some(disk)) {
+    pub fn begin_write(&mut self, target: Target, sector: usize, value: Value) {
+        let taking = self.all.iter_mut().filter(|it| it.taking);
+        for snapshot in taking.filter(|it| it.origin.map(Target::Volume) == Some(target)) {
             snapshot.model.begin_write(sector, value);
         }
+        if let Some(Command::Diff(comparison)) = &mut self.command {
+            comparison.begin_write(target, sector, value);
+        }
     }
 
-    pub fn end_command(&mut self, succeeded: bool) {
-        let Some((concerned, exists)) = self.command.take() else { return };
-        for index in concerned {
-            let snapshot = &mut self.all[index];
-            (snapshot.exists, snapshot.taking) = (succeeded.then_some(exists), None);
-            snapshot.model.freeze();
+    pub fn lose_power(&mut self) {
+        self.all.iter_mut().filter(|it| it.origin.is_none()).for_each(|it| it.model.lose_power());
+    }
+
+    /// What the supervisor keeps clients away from, for a command that is under way or next.
+    pub fn is_closed(&self, target: Target) -> bool {
+        let is_origin = |index: usize| self.all[index].origin.map(Target::Volume) == Some(target);
+        let for_command = match self.command {
+            Some(Command::RollBack(index)) => is_origin(index),
+            Some(Command::Delete(index)) => target == Target::Snapshot(index),
+            _ => false,
+        };
+        for_command || self.plan.front().is_some_and(|step| self.closes(*step) == Some(target))
+    }
+
+    fn closes(&self, step: Step) -> Option<Target> {
+        match step {
+            Step::RollBack(index) => self.all[index].origin.map(Target::Volume),
+            Step::Delete(index) => Some(Target::Snapshot(index)),
+            Step::Clone(_) | Step::Serve(_) => None,
         }
+    }
+
+    fn living(&self) -> Vec<usize> {
+        (0..self.all.len()).filter(|index| self.all[*index].exists != Some(false)).collect()
     }
 }
 
 impl World {
-    fn command(&mut self, pool: usize, method: &str, params: Json) {
-        self.stack.order(pool, Order::Command { id: 0, method: method.into(), params });
+    pub fn command(&mut self, command: Command, method: &str, params: Json) {
+        log::info!("{method} {params}");
+        self.snapshots.command = Some(command);
+        let order = Order::Command { id: 0, method: method.into(), params };
+        self.stack.order(self.pool.unwrap(), order);
     }
 
-    pub fn take_or_delete_a_snapshot(&mut self) {
-        let is_free = |pool: &usize| self.stack.is_up(*pool) && self.snapshots.is_idle();
-        let Some(pool) = self.pool.filter(is_free) else { return };
-        let all = &mut self.snapshots.all;
-        let living = || (0..all.len()).filter(|index| all[*index].exists != Some(false));
-        let unused = living().filter(|it| !self.stack.nodes[pool].exports.contains(&all[*it].name));
-        let (count, unused) = (living().count(), self.rng.choice(unused.collect::<Vec<_>>()));
-        if let Some(index) = unused.filter(|_| count >= MOST || self.rng.bool()) {
-            let name = all[index].name.clone();
-            self.snapshots.command = Some((vec![index], false));
-            self.command(pool, "delete", name.into());
-        } else if count < MOST {
-            let first = all.len();
-            for disk in [0..1, 1..2, 0..2][self.rng.usize(..3)].clone() {
-                let name = format!("{}@at{}", VOLUMES[disk], self.clock);
-                let model = self.models[disk % self.models.len()].clone();
-                all.push(Snapshot { name, exists: None, model, taking: Some(disk) });
+    fn takes_a_command(&self) -> bool {
+        self.pool.is_some_and(|pool| self.stack.is_up(pool)) && self.snapshots.command.is_none()
+    }
+
+    /// The snapshots and clones that are sure to exist, and whose content is modelled.
+    pub fn known_snapshots(&self) -> Vec<usize> {
+        let is_known = |it: &Snapshot| {
+            it.exists == Some(true) && it.origin.is_none_or(|disk| disk < self.models.len())
+        };
+        (0..self.snapshots.all.len()).filter(|it| is_known(&self.snapshots.all[*it])).collect()
+    }
+
+    pub fn use_the_pool(&mut self) {
+        if !self.takes_a_command() || !self.snapshots.plan.is_empty() {
+            return;
+        }
+        let (living, mut known) = (self.snapshots.living(), self.known_snapshots());
+        known.retain(|index| self.snapshots.all[*index].origin.is_some());
+        let (has_room, known) = (living.len() + 2 <= MOST, self.rng.choice(known));
+        match self.rng.u8(..20) {
+            0..2 => self.start_a_check(),
+            2..4 => self.start_a_diff(),
+            4 => self.grow_something(),
+            5..7 => self.snapshots.plan.extend(known.map(Step::RollBack)),
+            7 if has_room => self.snapshots.plan.extend(known.map(Step::Clone)),
+            // With the snapshot gone, volumes are all that share a cluster.
+            8..11 if has_room => {
+                let (disk, first) = (self.rng.usize(..self.models.len()), self.snapshots.all.len());
+                self.take_snapshots(disk..disk + 1);
+                self.snapshots.plan = [Step::Clone(first), Step::Delete(first)].into();
             }
-            let names: Vec<_> = all[first..].iter().map(|it| it.name.clone()).collect();
-            self.snapshots.command = Some(((first..all.len()).collect(), true));
-            self.command(pool, "create", json!({"snapshots": names, "time": 0}));
+            11..16 if has_room => {
+                let disks = [0..1, 1..2, 0..2][self.rng.usize(..3)].clone();
+                self.take_snapshots(disks);
+            }
+            _ => self.snapshots.plan.extend(self.rng.choice(living).map(Step::Delete)),
+        }
+        if let Some(gone) = self.rng.choice(0..self.snapshots.gone.len()) {
+            let op = if self.rng.bool() { Op::Read } else { Op::Write };
+            self.submit(Target::Gone(gone), op, 0..8);
         }
     }
 
-    pub fn hear_reply(&mut self, reply: Result<Json, String>) {
-        let Some((concerned, exists)) = &self.snapshots.command else {
-            return self.listing = Some(serde_json::from_value(reply.unwrap()).unwrap());
-        };
-        let was_unsure = self.snapshots.all[concerned[0]].exists.is_none();
-        let succeeded = match reply {
-            Ok(_) => true,
-            Err(error) if error.contains("has no snapshot") && was_unsure => true,
+    fn take_snapshots(&mut self, disks: std::ops::Range<usize>) {
+        let (first, all) = (self.snapshots.all.len(), &mut self.snapshots.all);
+        for disk in disks {
+            let name = format!("{}@at{}", VOLUMES[disk], self.clock);
+            let model = self.models[disk % self.models.len()].clone();
+            all.push(Snapshot { name, exists: None, model, origin: Some(disk), taking: true });
+        }
+        let names: Vec<_> = all[first..].iter().map(|it| it.name.clone()).collect();
+        let command = Command::Make((first..all.len()).collect());
+        self.command(command, "create", json!({"snapshots": names, "time": 0}));
+    }
+
+    pub fn follow_the_plan(&mut self) {
+        let Some(&step) = self.snapshots.plan.front() else { return };
+        if !self.takes_a_command() || self.snapshots.closes(step).is_some_and(|it| self.uses(it)) {
+            return;
+        }
+        self.snapshots.plan.pop_front();
+        let all = &mut self.snapshots.all;
+        match step {
+            Step::Delete(index) => self.delete(index),
+            Step::Clone(index) if all[index].exists == Some(true) => {
+                let (name, model) = (format!("clone{}", self.clock), all[index].model.durable());
+                let params = json!({"snapshot": all[index].name, "volume": name});
+                all.push(Snapshot { name, exists: None, model, origin: None, taking: false });
+                let clone = all.len() - 1;
+                self.snapshots.plan.push_back(Step::Serve(clone));
+                self.command(Command::Make(vec![clone]), "clone", params);
+            }
+            Step::Clone(_) => {}
+            Step::RollBack(index) => {
+                let name = all[index].name.clone();
+                self.command(Command::RollBack(index), "rollback", name.into());
+            }
+            Step::Serve(index) => {
+                let exports = &mut self.stack.nodes[self.pool.unwrap()].exports;
+                for gone in &self.snapshots.gone {
+                    exports[usize::from(gone.export)].clear();
+                }
+                if !exports.contains(&all[index].name) {
+                    exports.push(all[index].name.clone());
+                }
+                self.reload_the_pool();
+            }
+        }
+    }
+
+    pub fn delete(&mut self, index: usize) {
+        self.command(
+            Command::Delete(index),
+            "delete",
+            self.snapshots.all[index].name.clone().into(),
+        );
+    }
+
+    /// The pool's process has died, so its commands may or may not have taken effect.
+    pub fn lose_commands(&mut self) {
+        self.snapshots.is_checking = false;
+        self.end_command(false);
+    }
+
+    fn end_command(&mut self, succeeded: bool) {
+        let count = u64::from(succeeded);
+        match self.snapshots.command.take() {
+            Some(Command::Make(concerned)) => {
+                for index in concerned {
+                    let made = &mut self.snapshots.all[index];
+                    (made.exists, made.taking) = (succeeded.then_some(true), false);
+                    made.model.freeze();
+                    match made.origin {
+                        Some(_) => self.tally.snapshots += count,
+                        None => self.tally.clones += count,
+                    }
+                }
+            }
+            Some(Command::Delete(index)) => {
+                self.snapshots.all[index].exists = None;
+                if succeeded {
+                    let edge = self.export_of(index).map(|it| self.stack.edge(self.top, it));
+                    self.snapshots.gone.extend(edge);
+                    self.snapshots.all[index].exists = Some(false);
+                }
+                self.tally.deletes += count;
+            }
+            Some(Command::RollBack(index)) => {
+                let Snapshot { model, origin, .. } = &self.snapshots.all[index];
+                match succeeded {
+                    true => self.models[origin.unwrap()] = model.durable(),
+                    false => self.models[origin.unwrap()].or(model),
+                }
+                self.tally.rollbacks += count;
+            }
+            Some(Command::Diff(_) | Command::List) | None => {}
+        }
+    }
+
+    pub fn hear_reply(&mut self, (id, reply): (u64, Result<Json, String>)) {
+        if id == CHECK {
+            return self.judge_the_check(reply);
+        }
+        let is_tight = self.tight && self.snapshots.grown_at.is_none();
+        let succeeded = match (self.snapshots.command.as_ref().unwrap(), reply) {
+            (Command::List, reply) => {
+                self.listing = Some(serde_json::from_value(reply.unwrap()).unwrap());
+                true
+            }
+            (Command::Diff(comparison), Ok(page)) => {
+                comparison.judge(&serde_json::from_value(page).unwrap());
+                self.tally.diffs += 1;
+                true
+            }
+            (_, Ok(_)) => true,
+            (&Command::Delete(index), Err(error)) if error.contains("it has no ") => {
+                assert!(self.snapshots.all[index].exists.is_none(), "{error}");
+                // A pool that cannot write has only forgotten it.
+                !self.excused
+            }
             // Even a full pool deletes.
-            Err(error) => {
-                assert!(self.excused || self.is_wounded() || (self.tight && *exists), "{error}");
+            (Command::Make(_) | Command::RollBack(_), Err(error))
+                if is_tight && error.contains("the pool is full") =>
+            {
+                false
+            }
+            (_, Err(error)) => {
+                assert!(self.excused || self.is_wounded(), "{error}");
                 false
             }
         };
-        *(if *exists { &mut self.tally.snapshots } else { &mut self.tally.deletes }) +=
-            u64::from(succeeded);
-        self.snapshots.end_command(succeeded);
+        self.end_command(succeeded);
     }
 
     /// Decides which snapshots the next start serves, as a user does by editing the config.
     pub fn choose_exports(&mut self, share: f64) {
         let Some(pool) = self.pool else { return };
-        let chosen = self.snapshots.all.iter().filter(|_| self.rng.f64() < share);
-        let exports = &mut self.stack.nodes[pool].exports;
-        exports.truncate(VOLUMES.len());
-        exports.extend(chosen.map(|it| it.name.clone()));
+        self.guest.forget_requests_to_the_deleted();
+        self.snapshots.gone.clear();
+        self.stack.nodes[pool].exports.truncate(VOLUMES.len());
+        for (index, snapshot) in self.snapshots.all.iter().enumerate() {
+            let share = if snapshot.origin.is_some() { share } else { 1.8 * share };
+            if self.rng.f64() < share || self.uses(Target::Snapshot(index)) {
+                self.stack.nodes[pool].exports.push(snapshot.name.clone());
+            }
+        }
     }
 
     /// The top node's export for a snapshot, if it is served.
     pub fn export_of(&self, index: usize) -> Option<usize> {
         let (snapshot, pool) = (&self.snapshots.all[index], &self.stack.nodes[self.pool?]);
         let export = pool.exports.iter().position(|name| *name == snapshot.name)?;
-        let is_there = pool.geometry[export].is_ok();
+        let is_there = pool.geometry.get(export)?.is_ok();
         assert!(snapshot.exists.is_none_or(|exists| exists == is_there), "{}", snapshot.name);
         (is_there && self.pool == Some(self.top)).then_some(export)
     }
 
-    /// Deletes every snapshot. None may be served, and the volumes must then hold all that is used.
+    /// Deletes every snapshot and clone. Each must free what it was listed as holding alone, and
+    /// the volumes must then hold all that is used.
     pub fn check_for_leaks(&mut self) {
         let Some(pool) = self.pool else { return };
-        for index in 0..self.snapshots.all.len() {
-            if self.snapshots.all[index].exists != Some(false) {
-                self.snapshots.command = Some((vec![index], false));
-                self.command(pool, "delete", self.snapshots.all[index].name.clone().into());
-                self.run_until(|world| world.snapshots.is_idle());
-            }
+        let mut listing = self.list_at_rest();
+        for index in self.snapshots.living() {
+            let name = format!("node{pool}/{}", self.snapshots.all[index].name);
+            let listed = listing.volumes.iter().find(|it| it.name == name);
+            let rest = listing.used - listed.map_or(0, |it| it.exclusive.unwrap());
+            self.delete(index);
+            listing = self.list_at_rest();
+            assert_eq!(listing.used, rest, "without {name}");
         }
-        self.rest();
-        self.command(pool, "list", Json::Null);
-        self.run_until(|world| world.listing.is_some());
-        let listing: Listing = self.listing.take().unwrap();
         assert_eq!((listing.volumes.len(), listing.deleting), (VOLUMES.len(), 0));
+        let alone: u64 = listing.volumes.iter().map(|it| it.exclusive.unwrap()).sum();
         let mapped: u64 = listing.volumes.iter().map(|it| it.mapped).sum();
-        // A map has at most three nodes here, and the directory one.
-        let allowed = mapped + listing.cluster_size..=mapped + 7 * listing.cluster_size;
-        assert!(allowed.contains(&listing.used), "{listing:?}");
+        // The directory has one node here, and a map at most four.
+        assert_eq!(listing.used, alone + listing.cluster_size, "{listing:?}");
+        assert!((mapped..=mapped + 8 * listing.cluster_size).contains(&alone), "{listing:?}");
+        self.start_a_check();
+        self.run_until(|world| world.snapshots.is_idle());
+        self.tally.punches += self.stack.router.files.all.iter().map(|it| it.discards).sum::<u64>();
     }
 }

@@ -61,7 +61,7 @@ pub struct Stack {
     pub boot: u128,
     pub now: Duration,
     /// The answers to commands.
-    pub replies: Vec<Result<Value, String>>,
+    pub replies: Vec<(u64, Result<Value, String>)>,
     /// The nodes that the watchdog has had killed.
     pub hung: Vec<usize>,
     /// A request has been failed as poison.
@@ -292,7 +292,7 @@ impl Stack {
                 Report::Reply { result, .. } if node.kind == Kind::Mirror => {
                     node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
                 }
-                Report::Reply { result, .. } => self.replies.push(result),
+                Report::Reply { id, result } => self.replies.push((id, result)),
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);
                     self.router.detach(index, false);

@@ -31,6 +31,13 @@ pub struct Tally {
     pub guest_errors: u64,
     pub snapshots: u64,
     pub deletes: u64,
+    pub clones: u64,
+    pub rollbacks: u64,
+    pub diffs: u64,
+    pub checks: u64,
+    pub punches: u64,
+    pub grown_pools: u64,
+    pub grown_volumes: u64,
     pub full: u64,
     pub leg_changes: u64,
     pub scrubs: u64,
@@ -138,6 +145,7 @@ impl World {
             }
             let power_cut = self.rng.u8(..3) > 0;
             self.boot(power_cut);
+            self.start_a_check();
             if self.rng.u8(..4) > 0 {
                 self.read_back(&HOT);
             }
@@ -154,6 +162,7 @@ impl World {
                 false => self.check_for_leaks(),
             }
         }
+        self.check_the_growth();
         self.read_back(&HOT);
         self.scribble();
         self.compare_legs(self.guest.strays > 0);
@@ -207,6 +216,7 @@ impl World {
     }
 
     fn disturb(&mut self) {
+        self.follow_the_plan();
         if self.rng.u32(..4000) < self.kills {
             self.kill_a_function();
         }
@@ -215,7 +225,7 @@ impl World {
         }
         match self.rng.u32(..2000) {
             0..2 => self.wound_a_device(),
-            2..14 => self.take_or_delete_a_snapshot(),
+            2..14 => self.use_the_pool(),
             14..17 if self.crowded => {
                 let device = self.rng.choice(&mut self.stack.router.files.all).unwrap();
                 device.full = !device.full;
@@ -241,7 +251,7 @@ impl World {
         self.kill(node);
     }
 
-    fn kill(&mut self, node: usize) {
+    pub fn kill(&mut self, node: usize) {
         // Enough crashes get an innocent request failed.
         let (was_up, crashed) = (self.stack.is_up(node), self.faults == Faults::Any);
         if self.stack.kill(node, crashed) {
@@ -251,7 +261,7 @@ impl World {
             self.tally.kills += 1;
             self.tally.in_recovery += u64::from(!was_up);
             if self.pool == Some(node) {
-                self.snapshots.end_command(false);
+                self.lose_commands();
             }
         }
     }
@@ -281,7 +291,7 @@ impl World {
         log::info!("crash, with power cut: {power_cut}");
         self.tally.in_recovery += u64::from(!self.stack.is_settled());
         *(if power_cut { &mut self.tally.power_cuts } else { &mut self.tally.router_kills }) += 1;
-        self.snapshots.end_command(false);
+        self.lose_commands();
         self.stack.start_over(&mut self.rng);
         if power_cut {
             for device in &mut self.stack.router.files.all {
@@ -290,13 +300,14 @@ impl World {
             }
             self.guest.forget_requests();
             self.models.iter_mut().for_each(Model::lose_power);
+            self.snapshots.lose_power();
             self.stack.boot += 1;
             (self.wounded, self.excused) = (false, false);
         }
     }
 
     /// Crashes and starts again, perhaps with more crashes and faults on the way.
-    fn boot(&mut self, mut power_cut: bool) {
+    pub fn boot(&mut self, mut power_cut: bool) {
         loop {
             self.crash(power_cut);
             self.choose_exports(0.5);
@@ -352,7 +363,7 @@ impl World {
         for node in std::mem::take(&mut self.stack.hung) {
             self.tally.hangs += 1;
             if self.pool == Some(node) {
-                self.snapshots.end_command(false);
+                self.lose_commands();
             }
         }
         self.excused |= self.stack.has_poison();
@@ -360,7 +371,7 @@ impl World {
         while let Some(completion) = self.stack.router.completions.pop() {
             self.complete(completion);
         }
-        if let Some(reply) = self.stack.replies.pop() {
+        while let Some(reply) = self.stack.replies.pop() {
             self.hear_reply(reply);
         }
         worked

@@ -17,7 +17,7 @@ const LOG_BLOCKS: u64 = 16;
 const BIG: u64 = 4 << 30;
 const SMALL: u64 = 1 << 20;
 const OFFSETS: [u64; 6] = [0, 4 * PAGE, 64 * PAGE, 8 << 20, 2 << 30, BIG - PAGE];
-const EXPORTS: [&str; 5] = ["big", "small", "big@old", "big@new", "small@29"];
+const EXPORTS: [&str; 6] = ["big", "small", "copy", "big@old", "big@new", "small@29"];
 
 static POOLS: LazyLock<Vec<Vec<Image>>> = LazyLock::new(|| {
     let shapes = [(4096, 8 << 20), (4096, 448 << 10), (16_384, 8 << 20)];
@@ -54,11 +54,13 @@ fn make(cluster_size: u32, size: u64) -> [Vec<Image>; 2] {
     succeed(&mut store, big, Op::Write, 0);
     succeed(&mut store, big, Op::Discard, OFFSETS[2]);
     assert!(snapshot(&mut store, &["big@new".into()]));
+    assert!(store.command("clone", json!({"snapshot": "big@old", "volume": "copy"})));
     assert!(store.command("delete", "small@7".into()));
     succeed(&mut store, big, Op::Write, OFFSETS[4]);
     succeed(&mut store, big, Op::Flush, 0);
     succeed(&mut store, small, Op::Write, PAGE);
     succeed(&mut store, small, Op::Discard, 0);
+    assert!(store.command("check", Value::Null));
     [store.router.files.0.clone(), store.stop()]
 }
 
@@ -81,12 +83,24 @@ fn use_once(images: Vec<Image>, input: &mut Input) -> Option<Vec<Image>> {
     let mut store = Store::open::<Snap>(images, setup(volumes, Making::IfBlank, boot)).ok()?;
     assert!(store.command("list", Value::Null));
     for step in 0..input.below(32) {
-        match input.below(16) {
-            15 => _ = snapshot(&mut store, &[format!("{}@n{step}", input.pick(&EXPORTS[..2]))]),
+        match input.below(20) {
+            19 => _ = store.command("check", Value::Null),
+            18 => {
+                let names = [(); 2].map(|()| input.pick(&EXPORTS));
+                store.command("diff", json!({"names": names, "offset": input.pick(&OFFSETS)}));
+            }
+            17 => _ = store.command("rollback", input.pick(&EXPORTS[3..]).into()),
+            16 => {
+                let (snapshot, volume) = (input.pick(&EXPORTS[3..]), format!("c{step}"));
+                store.command("clone", json!({"snapshot": snapshot, "volume": volume}));
+            }
+            15 => _ = snapshot(&mut store, &[format!("{}@n{step}", input.pick(&EXPORTS[..3]))]),
             14 => {
                 _ = store.command(
                     "delete",
-                    input.pick(&["small@3", "small@29", "big@old", "big@new", "third"]).into(),
+                    input
+                        .pick(&["small@3", "small@29", "big@old", "big@new", "third", "copy"])
+                        .into(),
                 )
             }
             _ => store.any_request(&OFFSETS, input),
