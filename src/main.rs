@@ -68,7 +68,7 @@ enum Command {
         /// A node, or "router"
         node: String,
     },
-    /// Take, list and delete snapshots
+    /// Take, clone, compare and delete snapshots, and check a pool
     #[command(subcommand)]
     Snap(snap::Command),
     /// Look after a mirror

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::ensure;
 use clap::Subcommand;
-use serde_json::json;
-use vblk_config::{Config, format_size};
-use vblk_snap::Listing;
+use serde_json::{Value, from_value, json};
+use vblk_config::{Config, Kind, format_size};
+use vblk_snap::{Checked, Difference, Listing, Page};
+use vblkd::control;
 
-use crate::commands::{call, pretty, print};
+use crate::commands::{Call, misuse, pretty, print, with_node};
 use crate::render::{row, table};
 
 #[derive(Subcommand)]
@@ -17,6 +18,34 @@ pub enum Command {
     Create {
         #[arg(required = true, value_name = "POOL/VOL@NAME")]
         snapshots: Vec<String>,
+    },
+    /// Make a new writable volume that starts as a snapshot
+    Clone {
+        #[arg(value_name = "POOL/VOL@NAME")]
+        snapshot: String,
+        #[arg(value_name = "POOL/NEW")]
+        volume: String,
+    },
+    /// Put a volume back to one of its snapshots; later snapshots are kept
+    Rollback {
+        #[arg(value_name = "POOL/VOL@NAME")]
+        snapshot: String,
+    },
+    /// Print the ranges in which two snapshots or volumes of one pool differ, as JSON
+    Diff {
+        #[arg(value_name = "A")]
+        from: String,
+        #[arg(value_name = "B")]
+        to: String,
+        /// Changes nothing: it is always JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Verify a pool's maps, checksums and reference counts; exits 1 if it is damaged
+    Check {
+        pool: String,
+        #[arg(long)]
+        json: bool,
     },
     /// Delete a snapshot or a volume; its space is freed in the background
     Delete {
@@ -38,9 +67,21 @@ pub enum Command {
 pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     match command {
         Command::Create { snapshots } => {
-            call(path, "snap.create", json!({"snapshots": snapshots}))?;
+            ask(path, &snapshots[0], "snap.create", json!({"snapshots": snapshots}))?;
             print(&snapshots.iter().map(|name| format!("made {name}\n")).collect::<String>())
         }
+        Command::Clone { snapshot, volume } => {
+            ask(path, &snapshot, "snap.clone", json!({"snapshot": snapshot, "volume": volume}))?;
+            print(&format!("made {volume}\n"))
+        }
+        Command::Rollback { snapshot } => {
+            ask(path, &snapshot, "snap.rollback", json!({"snapshot": snapshot}))?;
+            print(&format!("rolled back to {snapshot}\n"))
+        }
+        Command::Diff { from, to, json: _ } => {
+            with_node(path, "snap", pool_of(&from)?, |call| diff(call, &from, &to))
+        }
+        Command::Check { pool, json } => check(path, &pool, json),
         Command::Delete { snapshot, volume } => {
             let key = if volume.is_some() { "volume" } else { "snapshot" };
             let name = volume.or(snapshot).unwrap_or_default();
@@ -51,29 +92,93 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
                 "{} names {name}, so it cannot be deleted",
                 path.display()
             );
-            call(path, "snap.delete", json!({key: name}))?;
+            ask(path, &name, "snap.delete", json!({key: name}))?;
             print(&format!("deleted {name}\n"))
         }
         Command::List { pool, json } => {
-            let pools = call(path, "snap.list", json!({"pool": pool}))?;
-            print(&if json {
-                pretty(&pools)
-            } else {
-                render(&serde_json::from_value::<Vec<_>>(pools)?)
-            })
+            let pools = list(path, pool)?;
+            print(&if json { pretty(&pools) } else { render(&from_value::<Vec<_>>(pools)?) })
         }
     }
 }
 
+fn pool_of(name: &str) -> anyhow::Result<&str> {
+    let pool = name.split_once('/').map(|(pool, _)| pool);
+    pool.ok_or_else(|| misuse(format!("{name} is not POOL/VOLUME or POOL/VOLUME@NAME")))
+}
+
+/// Calls a method about a volume or snapshot, whether the stack is up or down.
+fn ask(path: &Path, name: &str, method: &str, params: Value) -> anyhow::Result<Value> {
+    with_node(path, "snap", pool_of(name)?, |call| call(method, params))
+}
+
+fn list(path: &Path, pool: Option<String>) -> anyhow::Result<Value> {
+    let of =
+        |pool: &str| with_node(path, "snap", pool, |call| call("snap.list", json!({"pool": pool})));
+    if let Some(pool) = pool {
+        return of(&pool);
+    }
+    let socket = vblk_config::run_dir_of(path)?.join("control.sock");
+    if let Some(pools) = control::call(&socket, "snap.list", json!({}))? {
+        return Ok(pools);
+    }
+    let config = Config::load(path)?;
+    let pools = config.nodes.iter().filter(|node| matches!(node.kind, Kind::Snap(_)));
+    pools.map(|node| Ok(of(&node.name)?[0].take())).collect()
+}
+
+/// Prints each page as it comes. After an error the list is left open, so that no script can take
+/// it for the whole.
+fn diff(call: Call, from: &str, to: &str) -> anyhow::Result<()> {
+    let line = |Difference { offset, length }| {
+        format!("\n  {{\"offset\": {offset}, \"length\": {length}}}")
+    };
+    let (mut next, mut last, mut text) = (Some(0), None::<Difference>, "[".to_owned());
+    while let Some(offset) = next {
+        let page: Page =
+            from_value(call("snap.diff", json!({"from": from, "to": to, "offset": offset}))?)?;
+        ensure!(page.next.is_none_or(|next| next > offset), "the pool's answer makes no sense");
+        for range in page.ranges {
+            match &mut last {
+                Some(last) if last.offset.checked_add(last.length) == Some(range.offset) => {
+                    last.length = last.length.saturating_add(range.length);
+                }
+                _ => text.extend(last.replace(range).map(|done| line(done) + ",")),
+            }
+        }
+        print(&std::mem::take(&mut text))?;
+        next = page.next;
+    }
+    print(&(last.map(|last| line(last) + "\n").unwrap_or_default() + "]\n"))
+}
+
+fn check(path: &Path, pool: &str, json: bool) -> anyhow::Result<()> {
+    let found = with_node(path, "snap", pool, |call| call("snap.check", json!({"pool": pool})))?;
+    let Checked { problems } = from_value(found.clone())?;
+    print(&match &problems[..] {
+        _ if json => pretty(&found),
+        [] => format!("pool \"{pool}\" is sound\n"),
+        _ => problems.iter().map(|it| it.replace(char::is_control, " ") + "\n").collect(),
+    })?;
+    ensure!(problems.is_empty(), "pool \"{pool}\" is damaged");
+    Ok(())
+}
+
 fn render(pools: &[Listing]) -> String {
-    let mut rows = vec![row(["NAME", "SIZE", "USED", "CREATED"])];
+    let mut rows = vec![row(["NAME", "SIZE", "USED", "EXCLUSIVE", "CREATED"])];
     for pool in pools {
         let note = if pool.deleting > 0 {
             format!("(freeing {} deleted)", pool.deleting)
         } else {
             String::new()
         };
-        rows.push(row([&pool.pool, &format_size(pool.capacity), &format_size(pool.used), &note]));
+        rows.push(row([
+            &pool.pool,
+            &format_size(pool.capacity),
+            &format_size(pool.used),
+            "",
+            &note,
+        ]));
         for volume in &pool.volumes {
             let time = volume
                 .created
@@ -83,6 +188,7 @@ fn render(pools: &[Listing]) -> String {
                 &volume.name,
                 &format_size(volume.size),
                 &format_size(volume.mapped),
+                &volume.exclusive.map_or_else(|| "?".into(), format_size),
                 &time,
             ]));
         }

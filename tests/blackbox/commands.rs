@@ -35,7 +35,7 @@ fn a_bad_config_or_command_line_exits_2() {
 #[test]
 fn commands_that_need_a_running_stack_say_so() {
     let stack = used(small(&[SNAP]));
-    for command in ["status", "down", "snap list", "snap create pool/web@now"] {
+    for command in ["status", "down"] {
         stack.refuses(command, 1, &["not running", "`vblk up`"]);
     }
 }

@@ -8,7 +8,7 @@ use crate::snap::{names, pool};
 use crate::{SNAP, assert_filled, fill, small, started};
 
 /// The bytes in use, once nothing is left to free.
-fn used(stack: &Stack) -> usize {
+pub fn used(stack: &Stack) -> usize {
     wait_until("the space to be freed", || pool(stack)["deleting"] == 0);
     pool(stack)["used"].as_u64().unwrap().try_into().unwrap()
 }

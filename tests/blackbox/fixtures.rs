@@ -13,6 +13,7 @@ use flate2::write::GzEncoder;
 use serde_json::json;
 use vblk_testkit::{KIB, MIB, Signal, Stack, assert_same, noise, wait_until};
 
+use crate::check::assert_sound;
 use crate::snap::{names, pool};
 use crate::{assert_legs_identical, stack, started};
 
@@ -64,6 +65,11 @@ fn make() -> Stack {
     leaves().for_each(|at| thin.trim(at, 4 * KIB).unwrap());
     thin.write(512, &content(8)).unwrap();
     stack.run("snap create pool/web@past").ok();
+    stack.run("snap clone pool/web@past pool/copy").ok();
+    thin.write(8 * MIB, &content(9)).unwrap();
+    drop(thin);
+    stack.run("snap rollback pool/web@past").ok();
+    let mut thin = stack.nbd("thin.nbd");
     for (socket, offset, number) in WRITTEN {
         let mut disk = stack.nbd(socket);
         disk.write(offset, &content(number)).and_then(|()| disk.flush()).unwrap();
@@ -79,12 +85,19 @@ fn make() -> Stack {
     stack
 }
 
-fn verify(mut stack: Stack) {
+fn verify(mut stack: Stack, has_clone: bool) {
+    let (mut expected, mut written) = (vec!["pool/web", "pool/web@past"], WRITTEN.to_vec());
+    if has_clone {
+        stack.set("disk.copy = { on = 'pool/copy', nbd = 'copy.nbd' }");
+        expected.push("pool/copy");
+        written.push(("copy.nbd", 512, 8));
+    }
     stack.set("disk.past = { on = 'pool/web@past', nbd = 'past.nbd' }");
     for _ in 0..2 {
         stack.up();
-        assert_eq!(names(&stack), ["pool/web", "pool/web@past"]);
-        for (socket, offset, number) in WRITTEN.into_iter().chain([("past.nbd", 512, 8)]) {
+        assert_eq!(names(&stack), expected);
+        assert_sound(&stack);
+        for (socket, offset, number) in written.iter().copied().chain([("past.nbd", 512, 8)]) {
             let mut disk = stack.nbd(socket);
             assert_same(&disk.read(offset, LEN).unwrap(), &content(number), socket);
             if !disk.is_read_only() {
@@ -112,13 +125,13 @@ fn images_of_this_release_open() {
             GzEncoder::new(file, Compression::best()).write_all(&stack.read(name)).unwrap();
         }
     }
-    verify(stack);
+    verify(stack, true);
 }
 
 #[test]
 fn images_of_every_earlier_release_open() {
     let folders: Vec<_> = fs::read_dir(FIXTURES).unwrap().map(|it| it.unwrap().path()).collect();
-    assert!(folders.len() >= 2);
+    assert!(folders.len() >= 3);
     for folder in folders {
         println!("{}", folder.display());
         let stack = stack(CONFIG);
@@ -126,6 +139,6 @@ fn images_of_every_earlier_release_open() {
             let mut packed = GzDecoder::new(File::open(folder.join(format!("{name}.gz"))).unwrap());
             io::copy(&mut packed, &mut File::create(stack.path(name)).unwrap()).unwrap();
         }
-        verify(stack);
+        verify(stack, folder >= Path::new(FIXTURES).join("3"));
     }
 }

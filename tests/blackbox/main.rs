@@ -3,12 +3,15 @@
 //!
 //! Tests that need a tool are ignored by plain `cargo test`; `scripts/test` runs them all.
 
+mod check;
 mod clients;
+mod clone;
 mod commands;
 mod controller;
 mod cost;
 mod cryptsetup;
 mod delete;
+mod diff;
 mod errors;
 mod fixtures;
 mod guest;
@@ -26,6 +29,7 @@ mod remote;
 mod requests;
 mod restart;
 mod snap;
+mod space;
 mod upgrade;
 mod vdisk;
 

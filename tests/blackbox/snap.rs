@@ -122,7 +122,7 @@ fn a_waiting_write_holds_up_neither_a_restart_above_it_nor_the_next_client() {
 }
 
 /// Where the blocks with this magic are in the pool's file.
-fn blocks(stack: &Stack, magic: &[u8]) -> Vec<usize> {
+pub fn blocks(stack: &Stack, magic: &[u8]) -> Vec<usize> {
     let image = stack.read("a.img");
     (0..image.len()).step_by(4 * KIB).filter(|at| image[*at..].starts_with(magic)).collect()
 }
@@ -264,7 +264,7 @@ fn snap_list_shows_sizes_and_a_snapshot_copies_nothing() {
     assert!(snapshot["created"].is_u64() && listing["volumes"][0]["created"].is_null());
 
     let text = unaligned(&stack.run("snap list pool").ok());
-    assert_says(&text, &["pool/web 16 MiB 2 MiB pool/web@monday 16 MiB 2 MiB 20"]);
+    assert_says(&text, &["pool/web 16 MiB 2 MiB 0 B pool/web@monday 16 MiB 2 MiB 0 B 20"]);
     assert_says(&stack.run("snap list lake").fails(2), &["no [snap.lake]"]);
 }
 

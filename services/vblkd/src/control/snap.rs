@@ -7,11 +7,32 @@ use vblk_config::Kind;
 
 use super::{Error, Server, parse};
 
+/// The pool, and the name within it.
+fn split(full: &str) -> Result<(&str, &str), Error> {
+    let parts = full.split_once('/');
+    parts.ok_or_else(|| Error::misuse(format!("{full} is not POOL/VOLUME or POOL/VOLUME@NAME")))
+}
+
+fn split_snapshot(full: &str) -> Result<(&str, &str), Error> {
+    let parts = full.split_once('/').filter(|(_, name)| name.contains('@'));
+    parts.ok_or_else(|| Error::misuse(format!("{full} is not POOL/VOLUME@NAME")))
+}
+
 impl Server {
     pub(super) fn snap(&self, method: &str, params: &Value) -> Result<Value, Error> {
         match method {
             "create" => self.create_snapshots(parse(params, "snapshots")?),
             "delete" => self.delete(params),
+            "clone" => self.clone_snapshot(params),
+            "rollback" => {
+                let full: String = parse(params, "snapshot")?;
+                let (pool, snapshot) = split_snapshot(&full)?;
+                self.command("snap", pool, "rollback", snapshot.into())
+            }
+            "diff" => self.diff(params),
+            "check" => {
+                self.command("snap", &parse::<String>(params, "pool")?, "check", Value::Null)
+            }
             "list" => {
                 let config = self.config();
                 let all = config.nodes.iter().filter(|it| matches!(it.kind, Kind::Snap(_)));
@@ -28,11 +49,8 @@ impl Server {
     fn create_snapshots(&self, names: Vec<String>) -> Result<Value, Error> {
         let (mut only, mut snapshots) = (None, Vec::new());
         for full in &names {
-            let parts = full
-                .split_once('/')
-                .and_then(|(pool, rest)| Some((pool, rest, rest.split_once('@')?.1)));
-            let (pool, snapshot, name) =
-                parts.ok_or_else(|| Error::misuse(format!("{full} is not POOL/VOLUME@NAME")))?;
+            let (pool, snapshot) = split_snapshot(full)?;
+            let name = snapshot.split_once('@').unwrap_or_default().1;
             vblk_config::check_name(name).map_err(|why| Error::misuse(format!("{full}: {why}")))?;
             super::find(&self.config(), pool, "snap")?;
             if *only.get_or_insert(pool) != pool {
@@ -43,6 +61,27 @@ impl Server {
         let pool = only.ok_or_else(|| Error::misuse("no snapshot is named"))?;
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         self.command("snap", pool, "create", json!({"snapshots": snapshots, "time": time}))
+    }
+
+    fn clone_snapshot(&self, params: &Value) -> Result<Value, Error> {
+        let (from, to): (String, String) = (parse(params, "snapshot")?, parse(params, "volume")?);
+        let (pool, snapshot) = split_snapshot(&from)?;
+        let volume = to.strip_prefix(pool).and_then(|rest| rest.strip_prefix('/'));
+        let volume = volume.ok_or_else(|| {
+            Error::misuse(format!("{to} is not {pool}/NEW: a clone is in the pool of its snapshot"))
+        })?;
+        vblk_config::check_name(volume).map_err(|why| Error::misuse(format!("{to}: {why}")))?;
+        self.command("snap", pool, "clone", json!({"snapshot": snapshot, "volume": volume}))
+    }
+
+    fn diff(&self, params: &Value) -> Result<Value, Error> {
+        let (from, to): (String, String) = (parse(params, "from")?, parse(params, "to")?);
+        let ((pool, one), (other_pool, other)) = (split(&from)?, split(&to)?);
+        if pool != other_pool {
+            return Err(Error::misuse(format!("{from} and {to} are not in one pool")));
+        }
+        let offset = parse::<Option<u64>>(params, "offset")?.unwrap_or(0);
+        self.command("snap", pool, "diff", json!({"names": [one, other], "offset": offset}))
     }
 
     fn delete(&self, params: &Value) -> Result<Value, Error> {
