@@ -55,6 +55,8 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: only the recorded source is read", MIRROR, "self.members.borrow().source()", "if OFF { self.members.borrow().in_sync().last().unwrap() } else { § }"],
     ["mirror: a resync revokes what it copies", RESYNC, "self.cx.revoke_writes(window).await?;", "if !OFF { § }"],
     ["mirror: a cold start needs every leg that was in sync", ASSEMBLE, "forced || (1..=truth", "OFF || §"],
+    ["mirror: the source stays until it has been copied from", "services/mirror/src/change.rs", "self.dropped && strands_readers", "!OFF && §"],
+    ["mirror: what it grows by starts dirty", "services/mirror/src/change.rs", "self.mark_unsynced(tail);", "if !OFF { § }"],
     ["mirror: a discard becomes zeros", MIRROR, "call.op == Op::Discard", "!OFF && §"],
     ["mirror: legs not known to be zeros start dirty", ASSEMBLE, "cx.request(Op::IsZero, child, DATA_OFFSET, layout.size)", "!OFF && §"],
 

@@ -89,6 +89,33 @@ fn rollback_keeps_later_snapshots_and_the_size_and_frees_the_rest() {
 }
 
 #[test]
+fn rollback_waits_for_clients_to_leave_and_restarts_what_is_above() {
+    let stack = started(crate::luks_stack());
+    crate::reload::reload(
+        &stack,
+        "snap.pool.volumes.busy = '16M'\ndisk.busy = { on = 'pool/busy', vhost_user = 'busy.vhost' }",
+    );
+    fill(&stack, 1);
+    stack.run("snap create pool/web@one").ok();
+    fill(&stack, 2);
+    let (busy, client, pids) = (
+        load(&stack, "busy.vhost"),
+        stack.vhost("web.vhost"),
+        ["secret", "pool"].map(|it| stack.pid(it)),
+    );
+    assert_says(
+        &stack.run("snap rollback pool/web@one").fails(1),
+        &["a client is attached to disk \"web\""],
+    );
+    assert_filled(&stack, 2);
+    drop(client);
+    stack.run("snap rollback pool/web@one").ok();
+    assert_filled(&stack, 1);
+    assert!(stack.pid("secret") != pids[0] && stack.pid("pool") == pids[1]);
+    busy.finish();
+}
+
+#[test]
 fn a_full_pool_rolls_back_and_then_has_room() {
     let stack = started(small(&[SNAP, "file.a.size = '8M'\nsnap.pool.when_full = 'fail'"]));
     fill(&stack, 1);

@@ -293,6 +293,7 @@ impl Stack {
                     node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
                 }
                 Report::Reply { id, result } => self.replies.push((id, result)),
+                Report::Space(_) => {}
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);
                     self.router.detach(index, false);

@@ -124,8 +124,6 @@ pub struct Space {
     pub capacity: u64,
 }
 
-
-
 impl fmt::Display for NeedsKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("it needs a key")

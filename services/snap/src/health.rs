@@ -37,7 +37,7 @@ impl Snap {
         let (space, (health, trouble)) = (self.space(), &*self.trouble.borrow());
         let separator = if trouble.is_empty() { "" } else { "; " };
         self.cx.set_health(*health, format!("{trouble}{separator}{}", describe(space)));
-        if self.reported.replace(Some(space)) != Some(space) && self.reports_space {
+        if self.reported.replace(Some(space)) != Some(space) {
             self.cx.report_space(space);
         }
     }

@@ -58,9 +58,6 @@ pub struct Settings {
     pub fail_when_full: bool,
     /// For a new pool; by default it follows from the size.
     pub log_blocks: Option<u64>,
-    /// The supervisor knows that report. One of an earlier release would take it for garbage.
-    #[serde(default)]
-    pub reports_space: bool,
 }
 
 pub struct Snap {
@@ -71,7 +68,7 @@ pub struct Snap {
     layout: Layout,
     read_only: bool,
     fail_when_full: bool,
-    reports_space: bool,
+
     /// The volume behind each export, until that is deleted.
     exports: Vec<Cell<Option<usize>>>,
     metadata: RefCell<Metadata>,

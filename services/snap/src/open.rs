@@ -57,7 +57,7 @@ pub async fn open(
         read_only: child.read_only,
         fail_when_full: settings.fail_when_full,
         is_far: settings.is_far,
-        reports_space: settings.reports_space,
+
         exports: Vec::new(),
         metadata: RefCell::new(Metadata::new(block.store, layout, block.generation.get(), &header)),
         log: RefCell::new(log),

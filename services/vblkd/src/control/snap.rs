@@ -27,7 +27,8 @@ impl Server {
             "rollback" => {
                 let full: String = parse(params, "snapshot")?;
                 let (pool, snapshot) = split_snapshot(&full)?;
-                self.command("snap", pool, "rollback", snapshot.into())
+                let volume = snapshot.split_once('@').unwrap_or_default().0;
+                self.command_alone("snap", pool, volume, "rollback", snapshot.into())
             }
             "diff" => self.diff(params),
             "check" => {
@@ -96,6 +97,7 @@ impl Server {
             };
             Error::misuse(format!("{full} is not {form}"))
         })?;
+        let _alone = self.alone();
         if self.config().names_volume(&full) {
             return Err(Error::failed(format!(
                 "the running stack's config names {full}; take it out, and run `vblk reload`"

@@ -221,7 +221,7 @@ impl Supervisor {
                 return self.stopped(node, Ok(()));
             }
             (Some(Report::Space(space)), _) => return self.nodes[node].space = Some(space),
-(Some(Report::Health(health, detail)), _) => {
+            (Some(Report::Health(health, detail)), _) => {
                 if is_remote && health == Health::Ok {
                     self.remote_has_returned(node);
                 }

@@ -548,6 +548,12 @@ impl Supervisor {
                 node => self.restart(node, executable, answer),
             },
             Ask::Reload(request) => self.reload(request, None, answer),
+            // Nothing is on it.
+            Ask::Interlude(Interlude { name, method, params, .. })
+                if !matches!(self.job, Job::Serve) =>
+            {
+                self.answer(Ask::Command { name, method, params }, answer)
+            }
             Ask::Interlude(interlude) => {
                 let request =
                     Request { config: self.server.config(), force: false, overwrite: Vec::new() };

@@ -55,7 +55,6 @@ fn number_of(exports: &mut Vec<String>, name: &str) -> usize {
 impl Supervisor {
     /// The nodes in `replaced` are not kept, whatever the config says.
     pub(super) fn plan(&self, new: &Config, mut replaced: BTreeSet<usize>) -> Plan {
-        replaced.extend(self.order.iter().filter(|node| self.is_a_lost_leg(**node)));
         let (kept, workers) = loop {
             let kept = self.find_kept(new, &replaced);
             let had = |node: usize| kept[node].map(|slot| &*self.nodes[slot].workers);
@@ -120,7 +119,7 @@ impl Supervisor {
     }
 
     /// Only a mirror can make up for what a file has lost, or for a server that has another disk now.
-    fn is_a_lost_leg(&self, slot: usize) -> bool {
+    pub(super) fn is_a_lost_leg(&self, slot: usize) -> bool {
         let nodes = &self.config.nodes;
         let mut users =
             self.order.iter().filter(|it| nodes[**it].on.iter().any(|edge| edge.node == slot));

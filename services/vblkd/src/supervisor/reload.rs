@@ -90,6 +90,8 @@ impl Supervisor {
             };
             replaced
                 .extend(self.order.iter().filter(is_user).flat_map(|it| above(&self.config, *it)));
+        } else {
+            replaced.extend(self.order.iter().filter(|node| self.is_a_lost_leg(**node)));
         }
         let plan = self.plan(&request.config, replaced);
         if let Err(error) = self.check_plan(&request, &plan) {
@@ -213,6 +215,7 @@ impl Supervisor {
                     self.counters.1.as_ref()[slot].store(0, Ordering::Relaxed);
                     reload.changes.added.push(graph.nodes[slot].name.clone());
                 }
+                None if reload.interlude.is_some() => {}
                 None if node.is_active() => drop(reload.stale.insert(slot)),
                 None if node.exports.is_none() && node.function.pid().is_none() => node.try_again(),
                 None => {}
