@@ -169,7 +169,7 @@ impl Run {
     fn call(&mut self, method: &str, params: Value) -> Result<Value, String> {
         self.send(method, params);
         self.run_until(|run| !run.stack.replies.is_empty());
-        self.stack.replies.pop().unwrap()
+        self.stack.replies.pop().unwrap().1
     }
 
     fn listing(&mut self) -> Listing {
@@ -303,7 +303,7 @@ impl Run {
             self.run_until(|run| !run.stack.replies.is_empty());
         }
         self.stack.router.files.all[0].errors = 0;
-        let reply = self.stack.replies.pop();
+        let reply = self.stack.replies.pop().map(|(_, reply)| reply);
         assert!(errs || reply.as_ref().is_none_or(Result::is_ok), "{reply:?}");
         let how = match self.rng.u8(..8) {
             _ if fails && self.rng.u8(..4) > 0 => "an error",

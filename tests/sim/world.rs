@@ -41,6 +41,7 @@ pub struct Tally {
     pub full: u64,
     pub leg_changes: u64,
     pub scrubs: u64,
+    pub grown_mirrors: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -165,7 +166,7 @@ impl World {
         self.check_the_growth();
         self.read_back(&HOT);
         self.scribble();
-        self.compare_legs(self.guest.strays > 0);
+        self.compare_legs(self.guest.strays > 0 || self.changes_legs);
         self.tally
     }
 
@@ -235,6 +236,7 @@ impl World {
             26..66 => self.stack.tick(),
             66..70 => self.change_legs(),
             70..74 => self.scrub(),
+            74 => self.grow_the_legs(),
             _ => {}
         }
     }
