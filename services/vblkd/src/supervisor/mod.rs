@@ -12,34 +12,36 @@ mod driver;
 mod file;
 mod function;
 mod key;
+mod launch;
 mod plan;
 mod refresh;
 mod reload;
 mod remote;
 mod router;
 mod served;
+mod shape;
 mod status;
+mod stop;
 mod upgrade;
 mod watchdog;
 mod workers;
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::Context as _;
 use serde_json::Value;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use vblk_config::{Config, Kind};
-use vblk_function::control::{Making, Report};
+use vblk_function::control::Report;
 use vblk_function::{Geometry, Health};
 use vblk_os::{Words, process, scheme, shm};
-use vblk_router::Edge;
 
 pub use key::Passphrase;
+pub(crate) use launch::run_bare;
+pub use launch::{open_for, run};
 pub use reload::Changes;
 pub(crate) use reload::{Interlude, Request};
 pub use status::{NodeStatus, ProcessStatus, Status};
@@ -50,9 +52,7 @@ use crate::console::{LogLimit, say};
 use crate::control;
 use crate::protocol::{Notice, Order};
 use deaths::Deaths;
-
-/// How long one node may take to stop before the stack is ended without it.
-const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+use shape::grant;
 
 /// Enough for three configs: the old one, the new one, and the old one again.
 const SLOTS: usize = 3 * vblk_config::MAX_NODES;
@@ -206,86 +206,6 @@ struct Supervisor {
     /// What makes this run a failure.
     errors: Vec<String>,
     waiting_for_stop: Vec<(Answer, Receiver<()>)>,
-}
-
-/// Runs the stack until its job is done.
-pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
-    let config = Arc::new(config);
-    let has_disk = config.nodes.iter().any(|node| matches!(node.kind, Kind::Disk(_)));
-    ensure!(
-        has_disk || !matches!(job, Job::Serve),
-        "the config has no [disk.NAME], so there is nothing to serve"
-    );
-    let lock = lock_run_dir(&config)?;
-    if let Some(name) = job.schemes().into_iter().find(|name| scheme::is_served(name)) {
-        bail!("another stack serves /scheme/{name}, and there can be only one");
-    }
-    process::raise_handle_limit();
-    let (events, inbox) = mpsc::sync_channel(256);
-    let to_us = events.clone();
-    let mut supervisor = Supervisor::new(config, job, events)?;
-    let serves = matches!(supervisor.job, Job::Serve);
-    let socket = serves.then(|| control::listen(supervisor.server.clone())).transpose()?;
-    let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?;
-    std::thread::spawn(move || signals.forever().try_for_each(|_| to_us.send(Event::Signal).ok()));
-
-    supervisor.run(&inbox);
-    if !supervisor.nodes.iter().any(Node::is_active) {
-        supervisor.let_go_of_files(&inbox);
-    }
-    let (errors, waiting) =
-        (std::mem::take(&mut supervisor.errors), std::mem::take(&mut supervisor.waiting_for_stop));
-    // Whoever is told that the stack is down may start it again at once.
-    drop((supervisor, socket, lock, inbox));
-    let result = if errors.is_empty() { Ok(Value::Null) } else { Err(errors.join("\n")) };
-    for (answer, told) in waiting {
-        let _ = answer.send(result.clone());
-        let _ = told.recv_timeout(Duration::from_secs(1));
-    }
-    result.map(drop).map_err(anyhow::Error::msg)
-}
-
-/// Runs a stack that has no run directory and takes no signals.
-pub(crate) fn run_bare(config: Config, job: Job) -> anyhow::Result<()> {
-    let (events, inbox) = mpsc::sync_channel(256);
-    let mut supervisor = Supervisor::new(Arc::new(config), job, events)?;
-    supervisor.run(&inbox);
-    ensure!(supervisor.errors.is_empty(), "{}", supervisor.errors.join("\n"));
-    Ok(())
-}
-
-/// Lets `talk` call a stack that `run` starts with [`Job::Ask`], and then stops that.
-pub fn open_for<T: Send>(
-    talk: impl FnOnce(&control::Server) -> anyhow::Result<T> + Send,
-    run: impl FnOnce(Sender<control::Server>) -> anyhow::Result<()>,
-) -> anyhow::Result<T> {
-    let (server, opened) = mpsc::channel::<control::Server>();
-    std::thread::scope(|scope| {
-        let talker = scope.spawn(move || {
-            let server = opened.recv()?;
-            let result = talk(&server);
-            let _ = server.call("down", &Value::Null);
-            result
-        });
-        run(server)?;
-        talker.join().expect("it has not panicked")
-    })
-}
-
-fn lock_run_dir(config: &Config) -> anyhow::Result<File> {
-    let (path, shown) = (&config.run_dir, config.run_dir.display());
-    process::privately(|| std::fs::create_dir_all(path))
-        .with_context(|| format!("the run directory {shown} cannot be made"))?;
-    // A killed supervisor's child holds it too, between its fork and its exec.
-    for _ in 0..50 {
-        match vblk_os::file::try_lock_folder(path)
-            .with_context(|| format!("{shown} cannot be locked"))?
-        {
-            Some(lock) => return Ok(lock),
-            None => std::thread::sleep(Duration::from_millis(10)),
-        }
-    }
-    bail!("the stack is in use: another vblk holds {shown} (`vblk down` stops it)")
 }
 
 /// `node`, and every node that sits on it, however indirectly.
@@ -465,49 +385,6 @@ impl Supervisor {
         }
     }
 
-    fn stop(&mut self) {
-        self.stopping.get_or_insert(Instant::now() + STOP_TIMEOUT);
-        self.settled = true;
-    }
-
-    fn stop_nodes(&mut self) {
-        if self.stop_unneeded(&(0..self.nodes.len()).collect::<Vec<_>>()) {
-            self.stopping = Some(Instant::now() + STOP_TIMEOUT);
-        }
-    }
-
-    /// Returns whether any of these has come a step closer to stopping. A node keeps running, and
-    /// is even restarted, until nothing above it can need it.
-    fn stop_unneeded(&mut self, which: &[usize]) -> bool {
-        let (config, mut needed) = (self.config.clone(), vec![false; self.nodes.len()]);
-        for (node, state) in config.nodes.iter().zip(&self.nodes).filter(|(_, it)| it.is_active()) {
-            node.on
-                .iter()
-                .chain(state.children.iter().map(|it| &it.1))
-                .for_each(|edge| needed[edge.node] = true);
-        }
-        let mut moved = false;
-        for &index in which.iter().filter(|index| !needed[**index]) {
-            let next = match (&self.nodes[index].phase, &config.nodes[index].kind) {
-                // It has had clients, so it must come back to be flushed.
-                (Phase::Waiting, Kind::Disk(_)) if self.nodes[index].exports.is_some() => {
-                    Phase::Waiting
-                }
-                (Phase::Starting | Phase::Up, Kind::Disk(disk)) => self.close_disk(index, disk),
-                (Phase::Up, Kind::File(_)) | (Phase::Waiting | Phase::Starting, _) => {
-                    Phase::Stopped
-                }
-                (Phase::Up, _) => self.stop_function(index),
-                (phase, _) => phase.clone(),
-            };
-            moved |= std::mem::replace(&mut self.nodes[index].phase, next.clone()) != next;
-        }
-        if moved {
-            self.stop_unneeded(which);
-        }
-        moved
-    }
-
     fn on_settled(&mut self) {
         let failed = |node: &usize| matches!(self.nodes[*node].phase, Phase::Failed(_));
         let is_disk = |node: &usize| matches!(self.config.nodes[*node].kind, Kind::Disk(_));
@@ -594,87 +471,9 @@ impl Supervisor {
         self.tell_router(node, &Order::Fail { node }, &[]);
     }
 
-    /// A step of stopping has ended.
-    fn stopped(&mut self, node: usize, result: Result<(), String>) {
-        self.nodes[node].phase = Phase::Stopped;
-        let Err(error) = result.map_err(|error| format!("{}: {error}", self.title(node))) else {
-            return;
-        };
-        match self.stopping {
-            Some(_) => self.errors.push(error),
-            None => self.say(error),
-        }
-    }
-
     /// `crypt "secret"`.
     fn title(&self, node: usize) -> String {
         let node = &self.config.nodes[node];
         format!("{} \"{}\"", node.kind.name(), node.name)
     }
-
-    fn making(&self, node: usize) -> Making {
-        match &self.job {
-            _ if self.nodes[node].exports.is_some() => Making::Never,
-            Job::Format(nodes) if nodes.contains(&node) => Making::Always,
-            Job::Format(_) | Job::Serve => Making::IfBlank,
-            Job::ServeDrive { .. } | Job::Ask { .. } | Job::Force { .. } => Making::Never,
-        }
-    }
-
-    /// What `parent` sees over one of its edges, or why there is nothing.
-    fn geometry(&self, parent: usize, edge: vblk_config::Edge) -> Result<Geometry, String> {
-        let geometry = match &self.nodes[edge.node] {
-            Node { phase: Phase::Failed(reason), .. } => Err(reason.clone()),
-            Node { exports, .. } => {
-                exports.iter().flatten().nth(edge.export).ok_or("it has not started")?.clone()
-            }
-        }?;
-        Ok(Geometry {
-            read_only: geometry.read_only || !self.config.nodes[parent].writes,
-            fresh: geometry.fresh && self.nodes[parent].children.iter().all(|it| it.1 != edge),
-            ..geometry
-        })
-    }
-
-    /// What `parent` sees of its only child.
-    fn only_geometry(&self, parent: usize) -> anyhow::Result<Geometry> {
-        let edge = self.config.nodes[parent].on[0];
-        self.geometry(parent, edge).map_err(|why| match self.nodes[edge.node].phase {
-            Phase::Failed(_) => {
-                anyhow::anyhow!("{}, which it sits on, has failed", self.title(edge.node))
-            }
-            _ => anyhow::Error::msg(why),
-        })
-    }
-
-    /// Notes what a node serves. After a restart that must include all that it served before.
-    fn opened(
-        &mut self,
-        node: usize,
-        mut exports: Vec<Result<Geometry, String>>,
-        size: u64,
-    ) -> anyhow::Result<()> {
-        for (old, new) in self.nodes[node].exports.iter().flatten().zip(&mut exports) {
-            let fits = |old: &Geometry| {
-                new.as_ref()
-                    .is_ok_and(|new| new.size >= old.size && new.block_size <= old.block_size)
-            };
-            ensure!(old.as_ref().map_or(true, fits), "what it serves has shrunk or changed shape");
-            if let (Ok(old), Ok(new)) = (old, new) {
-                (new.fresh, new.block_size) = (old.fresh, old.block_size);
-            }
-        }
-        let children =
-            self.config.nodes[node].on.iter().map(|it| (self.config.edge_name(*it), *it));
-        let state = &mut self.nodes[node];
-        (state.exports, state.children) = (Some(exports), children.collect());
-        (state.phase, state.size) = (Phase::Up, Some(size));
-        Ok(())
-    }
-}
-
-fn grant(edge: vblk_config::Edge, geometry: Geometry) -> Edge {
-    let Geometry { size, block_size, read_only, .. } = geometry;
-    let export = edge.export.try_into().expect("a config has fewer nodes than that");
-    Edge { node: edge.node, export, size, block_size, writable: !read_only }
 }
