@@ -203,8 +203,9 @@ fn an_event_is_reported_once_until_its_log_is_read_and_a_request_can_be_aborted(
         overheat(&mut host);
         assert_eq!(host.fetch(Command::new(0x02, !0, &[127 << 16 | 2]))[0], 2);
     }
-    assert_eq!(host.call(0, Command::new(0x08, 0, &[u32::from(requests[2]) << 16])).result, 0);
-    assert_eq!(host.take(0).status, 0x07);
+    let abort = host.submit(0, Command::new(0x08, 0, &[u32::from(requests[2]) << 16]));
+    let ended = [(); 2].map(|()| host.take(0)).map(|it| (it.id, it.status, it.result));
+    assert_eq!(ended, [(requests[2], 0x07, 0), (abort, 0, 0)]);
 }
 
 #[test]

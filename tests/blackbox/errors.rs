@@ -109,10 +109,10 @@ fn a_header_of_a_newer_version_or_with_an_unknown_feature_is_refused() {
     const CHECKSUM: std::ops::Range<usize> = 8..12;
     let (version, features) = (12, 14);
     for (layer, node) in [(MIRROR, "safe"), (SNAP, "pool")] {
-        for (field, found) in [(version, "version 2"), (features, "features 0x2")] {
+        for (field, found) in [(version, "version 128"), (features, "features 0x80")] {
             let stack = used(small(&[layer]));
             edit_headers(&stack, &header_copies(layer).concat(), |block| {
-                block[field] = 2;
+                block[field] = 0x80;
                 block[CHECKSUM].fill(0);
                 let sum = crc32fast::hash(block);
                 block[CHECKSUM].copy_from_slice(&sum.to_le_bytes());
