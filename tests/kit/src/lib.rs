@@ -6,6 +6,7 @@
 
 pub mod bench;
 mod cable;
+mod ceph;
 mod data;
 mod guest;
 mod initramfs;
@@ -24,6 +25,7 @@ pub mod virtio;
 mod wait;
 
 pub use cable::{Cable, Tamper};
+pub use ceph::Ceph;
 pub use data::{KIB, MIB, assert_same, assert_says, contains, noise};
 pub use guest::{Guest, Machine};
 pub use initramfs::copy_modules;
