@@ -4,6 +4,9 @@
 //! one thing. The standard harness would run that on a second thread, and a process with two
 //! threads cannot enter a user namespace.
 
+#[path = "sandbox/ceph.rs"]
+mod ceph;
+
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
@@ -149,12 +152,14 @@ fn trials() -> Vec<Trial> {
             })
         }));
     }
+    trials.extend(ceph::trials());
     trials
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     match process::role().as_deref() {
         Some("router") => act_as_router()?,
+        Some("ceph") => ceph::act()?,
         Some(role) => vblk_function::process::run::<Probe>(role)?,
         None => return Ok(libtest_mimic::run(&Arguments::from_args(), trials()).exit_code()),
     }

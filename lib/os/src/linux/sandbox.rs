@@ -5,6 +5,8 @@
 
 #![allow(unsafe_code)]
 
+pub mod ceph;
+
 use std::collections::BTreeMap;
 use std::io;
 
@@ -74,6 +76,10 @@ pub fn isolate() -> io::Result<()> {
         .and_then(|rules| rules.handle_access(AccessNet::from_all(ABI::V6)))
         .and_then(|rules| rules.scope(Scope::from_all(ABI::V6)))
         .and_then(|rules| rules.create()?.restrict_self());
+    drop_capabilities()
+}
+
+fn drop_capabilities() -> io::Result<()> {
     for bit in 0..u64::BITS {
         // Fails for an ordinary user, for whom no_new_privs makes the bounding set moot.
         let _ =
