@@ -4,6 +4,7 @@
 //! Tests that need a tool are ignored by plain `cargo test`; `scripts/test` runs them all.
 
 mod check;
+mod ceph;
 mod clients;
 mod clone;
 mod commands;

@@ -10,6 +10,8 @@ mod engine;
 mod keep;
 mod nbd;
 mod nvme_tcp;
+#[cfg(target_os = "linux")]
+mod rbd;
 mod recover;
 mod scheme;
 mod server;
@@ -19,6 +21,7 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -48,6 +51,8 @@ pub enum Start {
     Scheme(Offer),
     /// The keep follows those, and then the sockets that a predecessor may have written to.
     Network(Protocol, Settings),
+    /// The keep follows those.
+    Ceph(Rbd, Settings),
 }
 
 #[derive(Deserialize, Serialize)]
@@ -65,6 +70,18 @@ pub struct NvmeTcp {
     pub digests: bool,
 }
 
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Rbd {
+    pub pool: String,
+    pub namespace: String,
+    pub image: String,
+    pub user: String,
+    pub conf: PathBuf,
+    pub keyring: Option<PathBuf>,
+    /// The same for each process of this node while the machine is up, and for no other node.
+    pub node: [u8; 16],
+}
+
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Settings {
     pub timeout: Duration,
@@ -80,11 +97,13 @@ pub fn run(role: &str) -> anyhow::Result<()> {
     let (start, mut handles) = link.receive::<Start>()?;
     let more = handles.split_off(handles.len().min(5));
     let handles: [OwnedFd; 5] = handles.try_into().ok().context("a handle is missing")?;
-    sandbox::isolate().context("the sandbox could not be set up")?;
+    let isolate = || sandbox::isolate().context("the sandbox could not be set up");
     let (protocol, settings) = match start {
-        Start::Scheme(offer) => return scheme::run(&link, offer, handles),
+        Start::Scheme(offer) => return isolate().and_then(|()| scheme::run(&link, offer, handles)),
+        Start::Ceph(target, settings) => return run_ceph(link, target, settings, handles),
         Start::Network(protocol, settings) => (protocol, settings),
     };
+    isolate()?;
     let site = Rc::new(Site::new(link, settings)?);
     let sockets = Sockets::new(site.clone(), more)?;
     sandbox::filter(Policy::Driver).context("the sandbox could not be set up")?;
@@ -92,6 +111,26 @@ pub fn run(role: &str) -> anyhow::Result<()> {
         Protocol::Nbd { export } => serve(&site, nbd::Dial { sockets, export }, handles),
         Protocol::NvmeTcp(target) => serve(&site, nvme_tcp::Dial { sockets, target }, handles),
     }
+}
+
+#[cfg(target_os = "linux")]
+fn run_ceph(
+    link: Link,
+    target: Rbd,
+    settings: Settings,
+    handles: [OwnedFd; 5],
+) -> anyhow::Result<()> {
+    let site = Rc::new(Site::new(link, settings)?);
+    let keep = Keep::new(&shm::map(handles[4].try_clone()?)?);
+    match rbd::Dial::confined(site.clone(), target, keep) {
+        Ok(dialer) => serve(&site, dialer, handles),
+        Err(error) => Ok(site.link.send(&Report::Refused(format!("{error:#}")), &[])?),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn run_ceph(link: Link, _: Rbd, _: Settings, _: [OwnedFd; 5]) -> anyhow::Result<()> {
+    Ok(link.send(&Report::Refused("Ceph's librbd runs only on Linux".into()), &[])?)
 }
 
 fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow::Result<()> {
@@ -138,8 +177,12 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
                 (DriverOrder::Dialed(result), sockets) => {
                     site.dialed.set(Some(result.map(|()| sockets)))
                 }
-                (order, _) if obey(&site.link, &order)? => return Ok(()),
-                _ => {}
+                (order @ DriverOrder::Order(Order::Stop), _) => {
+                    // The connection is closed first: once we have answered, we are killed.
+                    drop(engine);
+                    return obey(&site.link, &order).map(drop);
+                }
+                (order, _) => drop(obey(&site.link, &order)?),
             }
         }
     }

@@ -39,6 +39,8 @@ impl Ceph {
              osd pool default size = 1
              osd pool default pg autoscale mode = off
              osd crush chooseleaf type = 0
+             # A lone OSD that is stopped for longer than its read lease never serves again.
+             osd pool default read lease ratio = 100
 
              [mon]
              mon data = {at}/mon
@@ -58,6 +60,8 @@ impl Ceph {
              keyring = {at}/vblk.keyring
              "
         );
+        // Ceph takes no indented section.
+        let config = config.lines().map(str::trim).collect::<Vec<_>>().join("\n");
         let user = Self::keyring("client.vblk", "profile rbd", "profile rbd");
         let all = Self::keyring("mon.", "allow *", "allow *")
             + &Self::keyring("client.admin", "allow *", "allow *")

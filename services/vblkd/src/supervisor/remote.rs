@@ -14,7 +14,7 @@ use vblk_config::{Edge, Kind, Place, Remote, Target};
 use vblk_function::control::{DriverOrder, Making};
 use vblk_function::{Geometry, Health, Offer};
 use vblk_os::scheme;
-use vblk_remote::{KEEP_BYTES, NvmeTcp, Protocol, Settings, Start};
+use vblk_remote::{KEEP_BYTES, NvmeTcp, Protocol, Rbd, Settings, Start};
 
 use super::{Event, Phase, Supervisor, above};
 use crate::protocol::Seat;
@@ -100,7 +100,23 @@ impl Supervisor {
                     digests: *digests,
                 })
             }
-            Target::Rbd { .. } => bail!("this release cannot use Ceph"),
+            Target::Rbd { pool, namespace, image, id, conf, keyring } => {
+                let conf = conf.clone().or_else(|| std::env::var_os("CEPH_CONF").map(Into::into));
+                let target = Rbd {
+                    pool: pool.clone(),
+                    namespace: namespace.clone(),
+                    image: image.clone(),
+                    user: id.clone().unwrap_or_else(|| "admin".into()),
+                    conf: std::path::absolute(
+                        conf.unwrap_or_else(|| "/etc/ceph/ceph.conf".into()),
+                    )?,
+                    keyring: keyring.clone(),
+                    // Machines that were cloned from one image differ only in their boot.
+                    node: (self.uuid_of(&self.config.nodes[node].name) ^ self.boot).to_be_bytes(),
+                };
+                let keep = self.nodes[node].function.keep(KEEP_BYTES)?;
+                return self.spawn_remote(node, &Start::Ceph(target, settings), &keep);
+            }
             Target::Scheme(path) => {
                 let writes = self.is_written(Edge { node, export: 0 });
                 let (disk, size, block_size) = match scheme::open_disk(path, writes) {
@@ -133,7 +149,7 @@ impl Supervisor {
         let (serial, link) = self.spawn(node, "remote")?;
         // On a scheme it waits inside each call, for as long as that disk takes.
         let ring =
-            self.new_ring(node, Seat { serial, ring: 0 }, matches!(start, Start::Network(..)))?;
+            self.new_ring(node, Seat { serial, ring: 0 }, !matches!(start, Start::Scheme(_)))?;
         // A predecessor may have begun to use these, and died before we heard of it.
         let state = &mut self.nodes[node].remote;
         state.used.append(&mut state.trying);

@@ -36,7 +36,7 @@ const CALLS: &[c_long] = &[
     SYS_connect, SYS_shutdown, SYS_getsockname, SYS_getpeername, SYS_getsockopt, SYS_setsockopt,
     SYS_sendmmsg, SYS_writev, SYS_uname,
     // Reading its configuration.
-    SYS_fstat, SYS_newfstatat, SYS_lseek, SYS_pread64,
+    SYS_fstat, SYS_newfstatat, SYS_statx, SYS_lseek, SYS_pread64,
     // The C library's checks for a set-user-ID program.
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
 ];
