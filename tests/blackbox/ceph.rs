@@ -215,10 +215,7 @@ fn mistakes_are_named(ceph: &mut Ceph, image: &str) {
     };
     refused(&ceph.url("absent"), &[r#"there is no image "absent" in rbd"#]);
     refused(&url.replace("//rbd/", "//absent/"), &[r#"there is no pool "absent""#]);
-    refused(
-        &format!("{url}&keyring=wrong.keyring"),
-        &["refuses client.vblk", "wrong.keyring"],
-    );
+    refused(&format!("{url}&keyring=wrong.keyring"), &["refuses client.vblk", "wrong.keyring"]);
     refused(&format!("{url}&keyring=absent.keyring"), &["no keyring", "absent.keyring"]);
     refused(&url.replace("id=vblk", "id=nobody"), &["refuses client.nobody"]);
     refused("rbd://rbd/any?conf=absent.conf", &["cannot read", "absent.conf"]);

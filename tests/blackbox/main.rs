@@ -3,8 +3,8 @@
 //!
 //! Tests that need a tool are ignored by plain `cargo test`; `scripts/test` runs them all.
 
-mod check;
 mod ceph;
+mod check;
 mod clients;
 mod clone;
 mod commands;

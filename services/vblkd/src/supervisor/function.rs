@@ -194,6 +194,12 @@ impl Supervisor {
         let is_remote = matches!(self.config.nodes[node].kind, Kind::Remote(_));
         let is_unreached = is_remote && self.nodes[node].exports.is_none();
         let result = match (report, &self.nodes[node].phase) {
+            // What is above may have failed while a predecessor could not reach the server.
+            (Some(Report::Ready(offer)), Phase::Starting)
+                if is_unreached && self.nodes[node].function.deaths.last.is_some() =>
+            {
+                self.function_ready(node, offer).map(|()| self.remote_has_returned(node))
+            }
             (Some(Report::Ready(offer)), Phase::Starting) => self.function_ready(node, offer),
             (Some(Report::Away(reason)), _) if is_unreached => {
                 return self.remote_is_away(node, printable(&reason));
