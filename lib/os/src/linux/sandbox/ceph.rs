@@ -115,7 +115,7 @@ fn compile() -> Result<BpfProgram, BackendError> {
     for command in [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC] {
         allow(SYS_fcntl, &[(1, Eq, command)])?;
     }
-    allow(SYS_ioctl, &[(1, Eq, const { FIONREAD as c_int })])?;
+    allow(SYS_ioctl, &[(1, Eq, FIONREAD.try_into().expect("a small number"))])?;
 
     let (refuse, arch) = (SeccompAction::Errno(ENOSYS.cast_unsigned()), std::env::consts::ARCH);
     SeccompFilter::new(rules, refuse, SeccompAction::Allow, arch.try_into()?)?.try_into()
