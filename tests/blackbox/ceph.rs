@@ -10,7 +10,10 @@ use vblk_testkit::{
 
 use crate::{OTHER_DISK, VBLK, assert_filled, fill, small, stack, started};
 
-const CASES: &[(&str, fn(&mut Ceph, &str))] = &[
+/// It is given the name of an image of its own.
+type Case = fn(&mut Ceph, &str);
+
+const CASES: &[(&str, Case)] = &[
     ("ciphertext", crypt_and_snap_survive_kills_and_a_stopped_osd_and_store_only_ciphertext),
     ("mirror", a_mirror_does_without_its_leg_and_heals),
     ("fence", a_successor_blocklists_its_predecessor_and_keeps_what_that_acknowledged),
