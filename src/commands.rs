@@ -142,8 +142,10 @@ fn format(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
             Kind::Snap(_) => {
                 format!("every volume and snapshot, and whatever else is on {}", on.join(", "))
             }
-            Kind::Disk(_) => "all that it shows".into(),
-            Kind::Mirror(_) | Kind::Crypt(_) => format!("whatever is on {}", on.join(" and ")),
+            Kind::Disk(_) | Kind::Slice(_) | Kind::Cache(_) => "all that it shows".into(),
+            Kind::Mirror(_) | Kind::Crypt(_) | Kind::Stripe(_) | Kind::Function(_) => {
+                format!("whatever is on {}", on.join(" and "))
+            }
         };
         eprintln!("  {} \"{}\": {what}", node.kind.name(), node.name);
     }

@@ -71,6 +71,18 @@ pub fn config(config: &Config) -> String {
             Kind::Nvme(nvme) => vec![nvme.pci.clone()],
             Kind::Remote(remote) => vec![remote.url.clone()],
             Kind::Mirror(_) => vec![],
+            Kind::Slice(slice) => vec![format!(
+                "{} from {}",
+                slice.size.map_or("all".into(), format_size),
+                format_size(slice.offset)
+            )],
+            Kind::Stripe(stripe) => stripe
+                .chunk_size
+                .iter()
+                .map(|it| format!("chunks of {}", format_size((*it).into())))
+                .collect(),
+            Kind::Cache(cache) => vec![format_size(cache.size)],
+            Kind::Function(function) => vec![function.exec.display().to_string()],
             Kind::Snap(snap) => snap
                 .volumes
                 .iter()
@@ -101,6 +113,12 @@ pub fn config(config: &Config) -> String {
                     .chain(nbd)
                     .chain(disk.nvme_tcp.map(|address| format!("nvme-tcp {address}")))
                     .chain(disk.vdisk.iter().map(|path| format!("vdisk {}", path.display())))
+                    .chain(disk.iops.map(|iops| format!("{iops} IOPS")))
+                    .chain(disk.bandwidth.map(|rate| format!("{}/s", format_size(rate))))
+                    .chain(disk.weight.map(|weight| format!("weight {weight}")))
+                    .chain(
+                        disk.classifier.iter().map(|path| format!("classifier {}", path.display())),
+                    )
                     .collect()
             }
         };

@@ -14,6 +14,8 @@ use crate::table::{Entry, Table};
 
 /// How many links Linux follows in one path.
 const MAX_LINKS: u32 = 40;
+/// The keys whose files are only read. Clones of an encrypted volume share a key, for one.
+const SHARED: [&str; 3] = ["key_file", "exec", "classifier"];
 
 pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
     let mut claims = Claims {
@@ -61,6 +63,7 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
                     (&disk.vhost_user, "vhost_user"),
                     (&disk.vfio_user, "vfio_user"),
                     (&disk.vdisk, "vdisk"),
+                    (&disk.classifier, "classifier"),
                 ] {
                     path.iter().try_for_each(|path| claims.path(path, by(key)))?;
                 }
@@ -80,7 +83,9 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
                     None => {}
                 }
             }
-            Kind::Mirror(_) | Kind::Snap(_) => {}
+            Kind::Function(function) => claims.path(&function.exec, by("exec"))?,
+            Kind::Mirror(_) | Kind::Snap(_) | Kind::Slice(_) | Kind::Stripe(_) | Kind::Cache(_) => {
+            }
         }
     }
     Ok(())
@@ -117,8 +122,9 @@ impl<'a> Claims<'a> {
             return Err(claim.entry.fault(format!("{shown} is {role}")).help(help));
         }
         match self.paths.insert(identity, claim) {
-            // Clones of an encrypted volume share a key.
-            Some(first) if [first.entry.key, claim.entry.key] != ["key_file"; 2] => {
+            Some(first)
+                if first.entry.key != claim.entry.key || !SHARED.contains(&first.entry.key) =>
+            {
                 Err(claim.clash(first, &shown).help(help))
             }
             _ => Ok(()),

@@ -50,10 +50,6 @@ impl Fault {
         Self { span: span.clone(), message: message.into(), other: None, help: None }
     }
 
-    pub fn unsupported(span: &Span, what: impl fmt::Display) -> Self {
-        Self::new(span, format!("{what} is not supported by this release"))
-    }
-
     pub fn help(mut self, help: impl Into<String>) -> Self {
         self.help = Some(help.into());
         self

@@ -24,7 +24,8 @@ pub struct Node {
     /// What it sits on, in the order of `on`.
     pub on: Vec<Edge>,
     /// What other nodes use of it: volume and snapshot names (`web`, `web@monday`) for a pool,
-    /// namespaces and partitions (`1`, `1p2`) for a drive, one empty name for a file, remote, mirror or crypt, and nothing for a disk.
+    /// namespaces and partitions (`1`, `1p2`) for a drive, nothing for a disk, and
+    /// one empty name for any other.
     pub exports: Vec<String>,
     /// Whether it may write to its children (a file: to its path).
     pub writes: bool,
@@ -45,6 +46,10 @@ pub enum Kind {
     Mirror(Mirror),
     Snap(Snap),
     Crypt(Crypt),
+    Slice(Slice),
+    Stripe(Stripe),
+    Cache(Cache),
+    Function(Function),
     Disk(Disk),
 }
 
@@ -141,6 +146,29 @@ pub struct Crypt {
     pub allow_discards: bool,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slice {
+    pub offset: u64,
+    /// Without one, it reaches to the end of its child.
+    pub size: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stripe {
+    pub chunk_size: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cache {
+    pub size: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Function {
+    pub exec: PathBuf,
+    pub args: Vec<String>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Disk {
     pub vdisk: Option<PathBuf>,
@@ -155,6 +183,11 @@ pub struct Disk {
     pub uuid: Option<u128>,
     pub queues: u16,
     pub zero_copy: bool,
+    pub iops: Option<u64>,
+    /// Bytes a second.
+    pub bandwidth: Option<u64>,
+    pub weight: Option<u32>,
+    pub classifier: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,27 +1,25 @@
 //! The keys of each kind of node: all that can be checked by looking at one table.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::disk::disk;
 use crate::error::{Fault, Span, quote, suggest};
-use crate::graph::{Address, Crypt, Disk, File, Kind, Mirror, Nvme, Remote, Snap};
+use crate::graph::{Cache, Crypt, File, Function, Kind, Mirror, Nvme, Remote, Slice, Snap, Stripe};
 use crate::name::check_name;
-
 use crate::paths::Home;
 use crate::pci::parse_pci_address;
 use crate::table::{Entry, Table, entries};
-use crate::{net, url};
+use crate::url;
 
-const KINDS: [&str; 7] = ["file", "nvme", "remote", "mirror", "snap", "crypt", "disk"];
-const FUTURE_KINDS: [&str; 4] = ["slice", "stripe", "cache", "function"];
-const FUTURE_DISK_KEYS: [&str; 4] = ["iops", "bandwidth", "weight", "classifier"];
+const KINDS: [&str; 11] = [
+    "file", "nvme", "remote", "mirror", "snap", "crypt", "slice", "stripe", "cache", "function",
+    "disk",
+];
 
 const MAX_FILE_BYTES: u64 = i64::MAX as u64 & !511;
 const MAX_VOLUME_BYTES: u64 = 1 << 50;
-const MAX_QUEUES: u16 = 256;
-/// The size of virtio-blk's device ID (virtio 1.2, 5.2.6).
-const MAX_SERIAL_BYTES: usize = 20;
 
 /// A node that is valid by itself, and not yet tied to the others.
 pub(crate) struct Draft<'a> {
@@ -36,9 +34,6 @@ pub(crate) fn check_kind(entry: &Entry) -> Result<(), Fault> {
     let (key, span) = (entry.key, &entry.key_span);
     if KINDS.contains(&key) {
         Ok(())
-    } else if FUTURE_KINDS.contains(&key) {
-        let help = format!("the supported kinds are: {}", KINDS.join(", "));
-        Err(Fault::unsupported(span, format!("the kind `{key}`")).help(help))
     } else if entry.value.is_table() || entry.value.is_array() {
         Err(Fault::new(span, format!("unknown kind {}", quote(key)))
             .help(suggest(key, "kinds", &KINDS)))
@@ -54,9 +49,16 @@ pub(crate) fn draft<'a>(table: Table<'a>, home: &Home) -> Result<Draft<'a>, Faul
         "file" => (Kind::File(file(&table, home)?), Vec::new()),
         "nvme" => (Kind::Nvme(nvme(&table)?), Vec::new()),
         "remote" => (Kind::Remote(remote(&table, home)?), Vec::new()),
-        "mirror" => (Kind::Mirror(mirror(&table)?), legs(&table)?),
+        "mirror" => (Kind::Mirror(mirror(&table)?), several(&table, "leg", 1..=4)?),
         "snap" => (Kind::Snap(snap(&table)?), child(&table)?),
         "crypt" => (Kind::Crypt(crypt(&table, home)?), child(&table)?),
+        "slice" => (Kind::Slice(slice(&table)?), child(&table)?),
+        "stripe" => (Kind::Stripe(stripe(&table)?), several(&table, "member", 2..=16)?),
+        "cache" => (Kind::Cache(cache(&table)?), child(&table)?),
+        "function" => (Kind::Function(function(&table, home)?), several(&table, "node", 1..=16)?),
+        _ if table.get("classifier").is_some() => {
+            (Kind::Disk(disk(&table, home)?), several(&table, "node", 1..=4)?)
+        }
         _ => (Kind::Disk(disk(&table, home)?), child(&table)?),
     };
     Ok(Draft { read_only: table.flag("read_only")?, table, kind, on })
@@ -71,27 +73,32 @@ fn child<'a>(table: &Table<'a>) -> Result<Vec<(&'a str, Span)>, Fault> {
     let children = children(on)?;
     match children.len() {
         1 => Ok(children),
-        n => Err(on
-            .fault(format!("a {} sits on one node, not {n}", table.kind))
-            .help("name one; only a mirror takes several")),
+        n => Err(on.fault(format!("a {} sits on one node, not {n}", table.kind)).help(
+            "name one; a mirror, a stripe, a function and a disk with a classifier take several",
+        )),
     }
 }
 
-fn legs<'a>(table: &Table<'a>) -> Result<Vec<(&'a str, Span)>, Fault> {
+fn several<'a>(
+    table: &Table<'a>,
+    what: &str,
+    counts: RangeInclusive<usize>,
+) -> Result<Vec<(&'a str, Span)>, Fault> {
     const EXAMPLE: &str = "[\"a\", \"b\"]";
     let on = table.required("on", EXAMPLE)?;
-    let legs = children(on)?;
-    if !(1..=4).contains(&legs.len()) {
-        let message = format!("a mirror has 1 to 4 legs, not {}", legs.len());
+    let all = children(on)?;
+    if !counts.contains(&all.len()) {
+        let (kind, (least, most)) = (table.kind, counts.into_inner());
+        let message = format!("a {kind} has {least} to {most} {what}s, not {}", all.len());
         return Err(on.fault(message).help(format!("list them, as in on = {EXAMPLE}")));
     }
-    for (i, (leg, span)) in legs.iter().enumerate() {
-        if legs[..i].iter().any(|(earlier, _)| earlier == leg) {
-            let message = format!("the leg {} is listed twice", quote(leg));
-            return Err(Fault::new(span, message).help("each leg needs a node of its own"));
+    for (i, (name, span)) in all.iter().enumerate() {
+        if all[..i].iter().any(|(earlier, _)| earlier == name) {
+            let message = format!("the {what} {} is listed twice", quote(name));
+            return Err(Fault::new(span, message).help("list it once"));
         }
     }
-    Ok(legs)
+    Ok(all)
 }
 
 fn file(table: &Table, home: &Home) -> Result<File, Fault> {
@@ -198,71 +205,33 @@ fn crypt(table: &Table, home: &Home) -> Result<Crypt, Fault> {
     })
 }
 
-fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
-    if let Some(entry) = table.entries.iter().find(|entry| FUTURE_DISK_KEYS.contains(&entry.key)) {
-        return Err(
-            Fault::unsupported(&entry.key_span, format!("`{}`", entry.key)).help("remove it")
-        );
-    }
-    table.only(&[
-        "on",
-        "vhost_user",
-        "vfio_user",
-        "nbd",
-        "nvme_tcp",
-        "allow",
-        "read_only",
-        "block_size",
-        "serial",
-        "uuid",
-        "queues",
-        "zero_copy",
-        "vdisk",
-    ])?;
-    let allow = table.optional("allow", net::ranges)?;
-    let is_open = |at: SocketAddr| !at.ip().to_canonical().is_loopback();
-    let guard = |entry: &Entry, address| match address {
-        Address::Tcp(at) if allow.is_none() && is_open(at) => Err(entry
-            .fault(format!("{at} is not a loopback address, so the disk needs `allow`"))
-            .help("say who may connect, as in allow = [\"10.0.0.0/24\"], or use 127.0.0.1")),
-        address => Ok(address),
-    };
-    let nvme_tcp = |entry: &Entry| {
-        let at = net::tcp_address(entry)?;
-        guard(entry, Address::Tcp(at)).map(|_| at)
-    };
-    let uuid = |entry: &Entry| {
-        let uuid = uuid::Uuid::try_parse(entry.string()?.trim()).ok().filter(|it| !it.is_nil());
-        uuid.map(|it| it.as_u128()).ok_or_else(|| {
-            entry.must_be("a UUID that is not all zeros").help("`uuidgen` makes one")
-        })
-    };
-    let queues = |entry: &Entry| match entry.integer().map(u16::try_from) {
-        Some(Ok(n @ 1..=MAX_QUEUES)) => Ok(n),
-        _ => Err(entry.must_be(&format!("a number from 1 to {MAX_QUEUES}, without quotes"))),
-    };
-    let name = &table.name[..table.name.len().min(MAX_SERIAL_BYTES)];
-    Ok(Disk {
-        vhost_user: table.optional("vhost_user", |entry| home.socket(entry))?,
-        vfio_user: table.optional("vfio_user", |entry| home.socket(entry))?,
-        nbd: table.optional("nbd", |entry| guard(entry, net::address(entry, home)?))?,
-        nvme_tcp: table.optional("nvme_tcp", nvme_tcp)?,
-        uuid: table.optional("uuid", uuid)?,
-        vdisk: table.optional("vdisk", |entry| home.socket(entry))?,
-        allow: allow.unwrap_or_else(net::loopback),
-        block_size: table.optional("block_size", |entry| entry.power_of_two(512..=4096))?,
-        serial: table.optional("serial", serial)?.unwrap_or(name).to_owned(),
-        queues: table.optional("queues", queues)?.unwrap_or(MAX_QUEUES),
-        zero_copy: table.flag("zero_copy")?,
+fn slice(table: &Table) -> Result<Slice, Fault> {
+    table.only(&["on", "offset", "size"])?;
+    Ok(Slice {
+        offset: table.optional("offset", |entry| entry.offset(MAX_FILE_BYTES))?.unwrap_or(0),
+        size: table.optional("size", |entry| entry.capacity(MAX_FILE_BYTES))?,
     })
 }
 
-fn serial<'a>(entry: &Entry<'a>) -> Result<&'a str, Fault> {
-    let serial = entry.string()?;
-    if serial.len() > MAX_SERIAL_BYTES || !serial.bytes().all(|b| matches!(b, b' '..=b'~')) {
-        return Err(
-            entry.must_be(&format!("at most {MAX_SERIAL_BYTES} printable ASCII characters"))
-        );
+fn stripe(table: &Table) -> Result<Stripe, Fault> {
+    table.only(&["on", "chunk_size"])?;
+    Ok(Stripe { chunk_size: table.optional("chunk_size", |e| e.power_of_two(4 << 10..=1 << 30))? })
+}
+
+fn cache(table: &Table) -> Result<Cache, Fault> {
+    table.only(&["on", "size"])?;
+    let entry = table.required("size", "\"256M\"")?;
+    match entry.capacity(1 << 40)? {
+        size if size < 1 << 20 => Err(entry.must_be("at least 1M")),
+        size => Ok(Cache { size }),
     }
-    Ok(serial)
+}
+
+fn function(table: &Table, home: &Home) -> Result<Function, Fault> {
+    table.only(&["on", "exec", "args", "read_only"])?;
+    let args = |entry: &Entry| entry.list().iter().map(|it| Ok(it.string()?.to_owned())).collect();
+    Ok(Function {
+        exec: home.path(table.required("exec", &format!("\"bin/{}\"", table.name))?)?,
+        args: table.optional("args", args)?.unwrap_or_default(),
+    })
 }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod claims;
+mod disk;
 mod error;
 mod graph;
 mod kinds;
@@ -25,7 +26,8 @@ mod writers;
 
 pub use error::Error;
 pub use graph::{
-    Address, Config, Crypt, Disk, Edge, File, Kind, Mirror, Node, Nvme, Place, Remote, Snap, Target,
+    Address, Cache, Config, Crypt, Disk, Edge, File, Function, Kind, Mirror, Node, Nvme, Place,
+    Remote, Slice, Snap, Stripe, Target,
 };
 pub use load::{MAX_NODES, run_dir_of};
 pub use name::check_name;

@@ -44,6 +44,10 @@ impl Kind {
             Self::Mirror(_) => "mirror",
             Self::Snap(_) => "snap",
             Self::Crypt(_) => "crypt",
+            Self::Slice(_) => "slice",
+            Self::Stripe(_) => "stripe",
+            Self::Cache(_) => "cache",
+            Self::Function(_) => "function",
             Self::Disk(_) => "disk",
         }
     }

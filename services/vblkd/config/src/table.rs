@@ -1,5 +1,6 @@
 //! Typed access to TOML tables and values. Every refusal points at the text that caused it.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use toml::de::{DeTable, DeValue};
@@ -71,6 +72,18 @@ impl<'a> Entry<'a> {
         u64::from_str_radix(integer.as_str(), integer.radix()).ok()
     }
 
+    pub fn number<T>(&self, range: RangeInclusive<T>) -> Result<T, Fault>
+    where
+        T: TryFrom<u64> + PartialOrd + Display,
+    {
+        let number =
+            self.integer().and_then(|it| it.try_into().ok()).filter(|it| range.contains(it));
+        let (least, most) = range.into_inner();
+        number.ok_or_else(|| {
+            self.must_be(&format!("a number from {least} to {most}, without quotes"))
+        })
+    }
+
     /// Bytes rounded down, and whether that is exact. A string may end in `suffix`.
     fn size(&self, suffix: &str) -> Result<(u64, bool), Fault> {
         match (self.value.as_str(), self.integer()) {
@@ -107,6 +120,11 @@ impl<'a> Entry<'a> {
                 .must_be("a multiple of 512 bytes")
                 .help(format!("the nearest valid sizes are {below} and {}", below + 512))),
         }
+    }
+
+    /// The same, or zero.
+    pub fn offset(&self, max: u64) -> Result<u64, Fault> {
+        if self.size("")? == (0, true) { Ok(0) } else { self.capacity(max) }
     }
 
     pub fn power_of_two(&self, range: RangeInclusive<u32>) -> Result<u32, Fault> {

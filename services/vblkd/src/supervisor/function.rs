@@ -106,6 +106,10 @@ impl Supervisor {
                 "pbkdf": crypt.pbkdf,
                 "allow_discards": crypt.allow_discards,
             }),
+            Kind::Slice(slice) => json!({"offset": slice.offset, "size": slice.size}),
+            Kind::Stripe(stripe) => json!({"chunk_size": stripe.chunk_size}),
+            Kind::Cache(cache) => json!({"size": cache.size}),
+            Kind::Function(function) => json!(function.args),
             Kind::Remote(_) | Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
         }
     }
@@ -128,7 +132,7 @@ impl Supervisor {
             exports: this.exports.clone(),
             making: self.making(node),
             boot: self.boot,
-            transforms: matches!(this.kind, Kind::Crypt(_)),
+            transforms: matches!(this.kind, Kind::Crypt(_) | Kind::Cache(_)),
         };
 
         // All new for each process, so that nothing of a dead one's is left in them.

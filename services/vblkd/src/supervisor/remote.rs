@@ -54,7 +54,9 @@ impl Supervisor {
     pub(super) fn is_dispensable(&self, node: usize) -> bool {
         let nodes = &self.config.nodes;
         matches!(nodes[node].kind, Kind::Remote(_))
-            && above(&self.config, node).into_iter().any(|it| nodes[it].on.len() > 1)
+            && above(&self.config, node)
+                .into_iter()
+                .any(|it| matches!(nodes[it].kind, Kind::Mirror(_)) && nodes[it].on.len() > 1)
     }
 
     /// For each of a node's children, whether any of it is on the network.

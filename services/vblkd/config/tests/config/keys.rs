@@ -43,14 +43,22 @@ fn value_of_the_wrong_type_is_refused() {
 }
 
 #[test]
-fn what_this_release_lacks_is_refused_as_such() {
-    let words = &["is not supported by this release"];
-    for kind in ["slice", "stripe", "cache", "function"] {
-        refused(&format!("[{kind}.x]"), 1, words);
-    }
-    for key in ["iops", "bandwidth", "weight", "classifier"] {
-        refused(&format!("{DISK}{key} = 1"), 3, words);
-    }
+fn limits_and_weights_are_numbers_in_range() {
+    let Kind::Disk(disk) = kind(&format!("{DISK}iops = 500\nbandwidth = '10M/s'\nweight = 300"))
+    else {
+        panic!()
+    };
+    assert_eq!((disk.iops, disk.bandwidth, disk.weight), (Some(500), Some(10 << 20), Some(300)));
+    refused(&format!("{DISK}iops = 0"), 3, &["a number from 1 to"]);
+    refused(&format!("{DISK}weight = 10001"), 3, &["a number from 1 to 10000"]);
+}
+
+#[test]
+fn only_some_kinds_sit_on_several_nodes() {
+    accepted("disk.x = { on = ['a', 'b'], classifier = 'x.o' }");
+    refused("disk.x.on = ['a', 'b']", 1, &["a disk with a classifier"]);
+    refused("stripe.x.on = ['a']", 1, &["2 to 16 members"]);
+    refused("function.x = { on = ['a', 'a'], exec = 'x' }", 1, &["listed twice"]);
 }
 
 #[test]

@@ -48,3 +48,33 @@ fn readers_and_other_volumes_may_sit_beside_a_writer() {
                 disk.r = { on = 'pool/web', read_only = true }";
     assert_eq!(writers(text), ["w", "other"]);
 }
+
+#[test]
+fn slices_share_a_node_unless_they_overlap() {
+    let slices = |offset| {
+        format!(
+            "slice.x = {{ on = 'a', offset = 0, size = '1M' }}\nslice.y = {{ on = 'a', offset = {offset} }}"
+        )
+    };
+    assert_eq!(writers(&slices(1 << 20)), ["x", "y"]);
+    refused(&slices((1 << 20) - 512), 2, &["`x` and `y` both write to `a`"]);
+    let readers = format!("{}\ndisk.d = {{ on = 'y', read_only = true }}", slices(0));
+    assert_eq!(writers(&readers), ["x"]);
+}
+
+#[test]
+fn cache_is_refused_beside_a_writer() {
+    let cache = "cache.c = { on = 's', size = '1M' }\nslice.s.on = 'a'\ndisk.r = { on = 'c', read_only = true }\n";
+    accepted(&format!("{cache}disk.w.on = 'c'"));
+    accepted(&format!("{cache}disk.w = {{ on = 'a', read_only = true }}"));
+    refused(&format!("{cache}disk.w.on = 'a'"), 1, &["would not see what `w` writes to `a`"]);
+}
+
+#[test]
+fn classifier_may_bypass_only_its_own_function() {
+    let disk = "disk.d = { on = ['f', 'a'], classifier = 'd.o' }\n";
+    accepted(&format!("{disk}function.f = {{ on = 'a', exec = 'f' }}"));
+    refused(&format!("{disk}mirror.f.on = 'a'"), 1, &["both write to `a`"]);
+    let other = "function.f = { on = 'b', exec = 'f' }\nfunction.g = { on = 'a', exec = 'f' }";
+    refused(&format!("{disk}{other}"), 1, &["both write to `a`"]);
+}
