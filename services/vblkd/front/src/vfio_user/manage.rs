@@ -46,7 +46,9 @@ impl Function {
             let Some(command) = is_next.then(|| self.queues.take(0)).flatten() else { break };
             let outcome = self.execute(&command, namespace);
             // A request that is aborted ends before its Abort does (5.1.1).
-            self.answer_event_requests();
+            if command.opcode == admin::ABORT {
+                self.answer_event_requests();
+            }
             if let Some(outcome) = outcome.transpose() {
                 self.complete(Tag::Command { queue: 0, id: command.id.get() }, outcome);
             }
