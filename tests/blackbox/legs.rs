@@ -186,3 +186,28 @@ fn a_drive_becomes_a_leg_and_a_sector_that_it_cannot_read_is_repaired() {
         });
     });
 }
+
+#[test]
+fn a_reload_that_fails_leaves_the_mirror_serving() {
+    let stack = started(small(&[MIRROR]));
+    let load = load(&stack);
+    stack.set("file.b.direct = true");
+    assert_says(
+        &stack.run("reload").fails(1),
+        &["b.img", "needs `vblk down`", "nothing was changed"],
+    );
+
+    stack.write("other.img", noise(7, 32 * MIB));
+    stack.set("file.b = { path = 'other.img', direct = false }");
+    assert_says(&stack.run("reload").fails(1), &["leg b", "other data", "gone back"]);
+    stack.wait_for_state("safe", "ok");
+
+    // The new node fails only after the mirror has dropped the leg.
+    stack.set("file.b.path = 'b.img'\nmirror.safe.on = ['a']");
+    stack.set("crypt.keyless = { on = 'safe', key_file = 'none', format = 'plain' }");
+    stack.set("disk.late = { on = 'keyless', nbd = 'late.nbd', read_only = true }");
+    assert_says(&stack.run("reload").fails(1), &["gone back"]);
+    assert_says(&detail(&stack), &["dropped"]);
+    load.advance(300);
+    load.finish();
+}

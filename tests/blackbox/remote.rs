@@ -430,3 +430,108 @@ fn the_driver_is_confined_and_sees_only_ciphertext() {
     assert_eq!((driver.status("Seccomp"), driver.finds(&[&plain])), (vec!["2".into()], 0));
     assert!(!vblk_testkit::contains(&server.home.read("far.img"), &plain));
 }
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_flush_covers_what_was_written_before_the_whole_stack_was_killed() {
+    let mut server = Server::new(FORGETFUL);
+    let mut stack = server.alone();
+    fill(&stack, 1);
+    assert_eq!(stack.stop(Signal::KILL).code, None);
+    stack.up();
+    stack.nbd("web.nbd").flush().unwrap();
+    server.kill();
+    assert_same(
+        &server.home.read_at("far.img", 0, MIB),
+        &noise(1, 2 * MIB)[..MIB],
+        "the server's disk",
+    );
+}
+
+#[test]
+fn a_reload_keeps_a_leg_that_is_out_of_reach_and_so_its_fence() {
+    let server = Server::new(Kind::VblkNbd);
+    let mut stack = server.mirrored();
+    fill(&stack, 1);
+    server.cable.set_cut(true);
+    (2..4).for_each(|seed| fill(&stack, seed));
+    stack.wait_for_state("far", "failed");
+    assert_eq!(reload(&stack, "")["removed"], serde_json::json!([]));
+    server.cable.set_cut(false);
+    stack.wait_for_state("safe", "ok");
+    stack.down();
+    assert_same(&server.home.read("far.img")[MIB..], &stack.read("a.img")[MIB..], "the remote leg");
+}
+
+#[test]
+fn an_old_copy_of_a_leg_is_not_taken_for_it() {
+    let mut server = Server::new(Kind::VblkNbd);
+    let stack = server.mirrored();
+    let old = server.home.read("far.img");
+    wait_until("a new header", || {
+        fill(&stack, 1);
+        stack.kill("safe");
+        server.home.read_at("far.img", 0, 512) != old[..512]
+    });
+    stack.nbd("web.nbd").flush().unwrap();
+    server.kill();
+    server.home.write("far.img", old);
+    server.start();
+    fill(&stack, 2);
+    wait_for_detail(&stack, "far", "its header has changed");
+}
+
+#[test]
+fn a_mirror_comes_back_when_its_legs_return_with_the_stale_one_first() {
+    let mut servers = [Kind::VblkNbd; 2].map(Server::new);
+    let stale = servers[1].node().replace("remote.far", "remote.stale");
+    let stack = small(&[
+        &servers[0].node(),
+        &stale,
+        "mirror.safe.on = ['far', 'stale']\ndisk.web.on = 'safe'",
+    ]);
+    stack.run("format safe --yes").ok();
+    let stack = started(stack);
+    stack.wait_for_state("safe", "ok");
+    servers[1].kill();
+    fill(&stack, 1);
+    servers[0].kill();
+    servers[1].start();
+    stack.wait_for_state("safe", "failed");
+    servers[0].start();
+    stack.wait_for_state("safe", "ok");
+    assert_filled(&stack, 1);
+}
+
+#[test]
+fn a_disk_whose_server_is_gone_is_removed_only_by_force() {
+    let mut server = Server::new(Kind::VblkNbd);
+    let stack = server.alone();
+    fill(&stack, 1);
+    server.kill();
+    stack.wait_for_state("far", "degraded");
+    stack.configure(OTHER_DISK);
+    assert_says(&stack.run("reload").fails(1), &["remote \"far\" has no connection", "--force"]);
+    assert_says(&stack.run("reload --force").ok(), &["cannot be flushed", "removed a, far, web"]);
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn an_unreadable_block_keeps_only_itself_from_a_new_leg() {
+    let mut server = Server::new(Kind::VblkNbd);
+    let mut stack = small(&[&server.node(), "mirror.safe.on = ['far']\ndisk.web.on = 'safe'"]);
+    stack.run("format safe --yes").ok();
+    stack.up();
+    fill(&stack, 1);
+    stack.down();
+    server.kill();
+    server.home.write("plugin", include_str!("bad-block.sh"));
+    server.home.tool("chmod +x plugin").ok();
+    server.kind = Kind::Nbdkit("sh ./plugin");
+    server.start();
+    stack.up();
+    reload(&stack, "mirror.safe.on = ['far', 'a']");
+    wait_for_detail(&stack, "safe", "unreadable block at byte 8192");
+    let rest = || stack.read_at("a.img", MIB + 12 * KIB, MIB);
+    wait_until("the rest", || rest() == noise(1, 2 * MIB)[12 * KIB..][..MIB]);
+}

@@ -14,7 +14,7 @@ use vblk_function::{Geometry, Health, Offer};
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
-use crate::keep::{Disk, Keep};
+use crate::keep::{Disk, Keep, mark_of};
 use crate::recover;
 use crate::server::{Command, Dialer, MAX_DATA, Server, Shape, Site, silence};
 
@@ -50,6 +50,9 @@ struct Connection<S> {
     /// How much of the log the flush in flight covers. There is one at a time: if another could
     /// succeed beside one that fails, the log would be dropped.
     flush: Option<usize>,
+    /// The mark of the last write to the first sector that has ended, and of the last that the
+    /// flush in flight covers.
+    marks: [Option<u32>; 2],
 }
 
 type Opening<S> = Pin<Box<dyn Future<Output = anyhow::Result<(S, Shape)>>>>;
@@ -181,7 +184,14 @@ impl<D: Dialer> Engine<D> {
             Poll::Pending => return self.give_up_in_time(answers),
             Poll::Ready(Ok((server, shape))) => {
                 let (since, sent) = (self.site.now(), Slab::with_capacity(shape.depth.into()));
-                self.state = State::Open(Connection { server, shape, since, sent, flush: None });
+                self.state = State::Open(Connection {
+                    server,
+                    shape,
+                    since,
+                    sent,
+                    flush: None,
+                    marks: [None; 2],
+                });
                 self.retry = Duration::ZERO;
                 // Requests do not get a new timeout from a server that only ever shakes hands.
                 if self.keep.has_given_up() || !self.site.settings.gives_up {
@@ -240,7 +250,7 @@ impl<D: Dialer> Engine<D> {
         let (State::Open(connection), now) = (&mut self.state, self.site.now()) else {
             return Ok(false);
         };
-        let Connection { server, shape, sent, flush, .. } = connection;
+        let Connection { server, shape, sent, flush, marks, .. } = connection;
         let id_of = |key: usize| u16::try_from(key).expect("below the depth");
         let has_room = |sent: &Slab<Sent>| sent.len() < shape.depth.into();
         if flush.is_none() && self.keep.logged() == 0 {
@@ -250,7 +260,7 @@ impl<D: Dialer> Engine<D> {
             && (!self.flushes[1].is_empty() || self.keep.wants_flush())
         {
             self.flushes.swap(0, 1);
-            *flush = Some(self.keep.logged());
+            (*flush, marks[1]) = (Some(self.keep.logged()), marks[0].take());
             let command = Command { op: Op::Flush, offset: 0, len: 0, data: None };
             server.submit(id_of(sent.insert(Sent(None, now))), command);
         }
@@ -288,6 +298,7 @@ impl<D: Dialer> Engine<D> {
                 // A later flush is honest only once the log has been written again.
                 ensure!(!failed, "a flush failed: {status}");
                 self.keep.flushed(flush.take().unwrap_or(0));
+                marks[1].take().inspect(|mark| self.keep.forget_marks_before(*mark));
                 continue;
             };
             let job = &mut self.jobs[number];
@@ -300,6 +311,10 @@ impl<D: Dialer> Engine<D> {
                     && whole.op != Op::Discard
                 {
                     self.keep.append(&whole);
+                }
+                match mark_of(&whole).filter(|_| status == Status::Ok) {
+                    Some(mark) if !shape.has_cache => self.keep.forget_marks_before(mark),
+                    mark => marks[0] = mark.or(marks[0]),
                 }
                 answers.push_back((tag, status));
             }

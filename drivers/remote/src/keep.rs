@@ -24,6 +24,8 @@ const LOG: usize = 4096;
 pub const KEEP_BYTES: usize = LOG + LOG_BYTES;
 
 pub const SECTOR: usize = 512;
+/// How the reason for turning such a disk away begins.
+pub const ANOTHER_DISK: &str = "it is another disk";
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -53,6 +55,18 @@ struct Entry {
     len: u64,
 }
 
+#[inline]
+fn first_sector(command: &Command) -> Option<[u8; SECTOR]> {
+    (command.offset == 0 && command.op.writes())
+        .then(|| command.data.as_ref().map_or([0; SECTOR], |data| data.load(0)))
+}
+
+/// What the first sector is known by after this command, if that changes it.
+#[inline]
+pub fn mark_of(command: &Command) -> Option<u32> {
+    first_sector(command).map(|sector| crc32c::crc32c(&sector))
+}
+
 #[derive(Clone)]
 pub struct Keep {
     head: Slice,
@@ -79,11 +93,11 @@ impl Keep {
     /// Checks that a connection is to the disk of the first one.
     pub fn check_shape(&self, new: &Shape) -> anyhow::Result<()> {
         let Some(old) = self.disk() else { return Ok(()) };
-        ensure!(new.identity == old.identity, "it is another disk: its identity has changed");
+        ensure!(new.identity == old.identity, "{ANOTHER_DISK}: its identity has changed");
         let has_grown = new.size > old.size && old.identity != [0; 16];
         ensure!(
             new.size == old.size || has_grown,
-            "it is another disk: it has {} bytes, not {}",
+            "{ANOTHER_DISK}: it has {} bytes, not {}",
             new.size,
             old.size
         );
@@ -116,7 +130,7 @@ impl Keep {
         // A reader has no say in what a header becomes.
         ensure!(
             marks.is_ours == 0 || !writes || marks.sums.contains(&crc32c::crc32c(sector)),
-            "it is another disk, or someone else has used it: its header has changed"
+            "{ANOTHER_DISK}, or someone else has used it: its header has changed"
         );
         Ok(())
     }
@@ -134,8 +148,17 @@ impl Keep {
     /// Precedes the sending of each command.
     #[inline]
     pub fn note(&self, command: &Command) {
-        if command.offset == 0 && command.op.writes() {
-            self.mark(&command.data.as_ref().map_or([0; SECTOR], |data| data.load(0)));
+        if let Some(sector) = first_sector(command) {
+            self.mark(&sector);
+        }
+    }
+
+    /// The first sector has durably had this mark, so a disk with an older one is an old copy.
+    pub fn forget_marks_before(&self, mark: u32) {
+        let mut marks = self.head.load::<Marks>(MARKS);
+        if let Some(position) = marks.sums.iter().position(|sum| *sum == mark) {
+            marks.sums[position..].fill(mark);
+            self.head.store(MARKS, &marks);
         }
     }
 

@@ -34,8 +34,8 @@ use vblk_os::{Doorbell, Interest, Link, Pace, Pacer, process, shm};
 use vblk_ring::{Channel, Side, ToDriver, ToRouter};
 
 use engine::Engine;
-pub use keep::KEEP_BYTES;
 use keep::Keep;
+pub use keep::{ANOTHER_DISK, KEEP_BYTES};
 use server::{Command, Dialer, SERVER, Site};
 use socket::Sockets;
 

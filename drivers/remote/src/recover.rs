@@ -84,6 +84,11 @@ pub async fn connect<D: Dialer>(
     let data = Some(buffers.slice(0, block_size as usize));
     replay.send(Command { op: Op::Read, offset: 0, len: block_size.into(), data }).await?;
     replay.drain().await.context("its first block cannot be read")?;
+    // Whoever had the disk before may have left writes in the cache, which the log knows nothing of.
+    if keep.disk().is_none() && shape.has_cache && site.settings.writes && !shape.read_only {
+        replay.send(Command { op: Op::Flush, offset: 0, len: 0, data: None }).await?;
+        replay.drain().await.context("it cannot be flushed")?;
+    }
     keep.check_sector(&shape, site.settings.writes, &buffers.load(0))?;
 
     let write_again = async {

@@ -459,6 +459,7 @@ impl Mirror {
             copying: Cell::new(None),
             copier: Lock::new(&cx),
             resyncing: Cell::new(None),
+            unreadable: Cell::new(None),
             scrubbing: Cell::new(None),
             trouble: Cell::new(Status::Ok),
             stopping: Cell::new(false),

@@ -68,6 +68,8 @@ pub struct Mirror {
     copying: Cell<Option<Extent>>,
     copier: Lock,
     resyncing: Cell<Option<Progress>>,
+    /// The last block that a resync could not read from any leg.
+    unreadable: Cell<Option<u64>>,
     scrubbing: Cell<Option<Progress>>,
     /// The last error that no leg could make up for, until a write succeeds again.
     trouble: Cell<Status>,
@@ -199,6 +201,9 @@ impl Mirror {
                 it.left = left as u64;
                 it.time_left(now)
             });
+            let stuck =
+                |at| format!(", held up until the unreadable block at byte {at} is overwritten");
+            let time = self.unreadable.get().map(stuck).or(time);
             format!(
                 "{}% to copy{}",
                 percent(left as u64, self.layout.regions() as u64),

@@ -14,6 +14,9 @@ use crate::progress::Progress;
 const QUIET: Duration = Duration::from_secs(5);
 /// Writes wait for the copy of this much, at most.
 pub const CHUNK: u64 = 256 << 10;
+const BLOCK: u16 = 4096;
+/// After this many blocks of one region, the source is more likely gone than scratched.
+const MOST_UNREADABLE: u32 = 64;
 
 impl Mirror {
     pub(crate) fn can_copy(&self) -> bool {
@@ -98,13 +101,14 @@ impl Mirror {
             }
         }
         result?;
+        self.unreadable.set(None);
         self.note_if_alike();
         self.promote().await
     }
 
     async fn copy_region(&self, region: usize) -> Result<(), Status> {
         let whole = self.layout.extent_of(region..region + 1);
-        let mut offset = whole.offset;
+        let (mut offset, mut unreadable) = (whole.offset, 0);
         while offset < whole.end() {
             // Thin legs stay thin, and a region that is one hole goes in one step.
             let source = self.members.borrow().source();
@@ -112,12 +116,36 @@ impl Mirror {
             let hole =
                 self.cx.request(Op::IsZero, source, DATA_OFFSET + offset, rest).await.is_ok();
             let window = Extent { offset, len: if hole { rest } else { rest.min(CHUNK) }, ..whole };
-            let copied =
-                self.without_writes(window, async || self.copy_window(window).await).await?;
+            let copied = match self.copy_alone(window).await {
+                Err(Status::Io) if self.can_copy() => {
+                    self.copy_by_blocks(window, &mut unreadable).await
+                }
+                result => result,
+            }?;
             self.keep_to_rate(copied).await;
             offset = window.end();
         }
-        Ok(())
+        if unreadable == 0 { Ok(()) } else { Err(Status::Io) }
+    }
+
+    async fn copy_alone(&self, window: Extent) -> Result<u64, Status> {
+        self.without_writes(window, async || self.copy_window(window).await).await
+    }
+
+    /// Saves what can be read of a window, and counts the blocks that cannot.
+    async fn copy_by_blocks(&self, window: Extent, unreadable: &mut u32) -> Result<u64, Status> {
+        for offset in (window.offset..window.end()).step_by(BLOCK.into()) {
+            let len = (window.end() - offset).min(BLOCK.into());
+            match self.copy_alone(Extent { offset, len, ..window }).await {
+                Err(Status::Io) if self.can_copy() && *unreadable < MOST_UNREADABLE => {
+                    *unreadable += 1;
+                    self.unreadable.set(Some(offset));
+                    self.report();
+                }
+                result => drop(result?),
+            }
+        }
+        Ok(window.len)
     }
 
     pub(crate) async fn keep_to_rate(&self, moved: u64) {

@@ -291,7 +291,10 @@ impl Supervisor {
             }
             let survey = self.open_survey().map(|survey| survey.until);
             let timers = self.nodes.iter().filter_map(|node| node.not_before).chain(self.stopping);
-            let timers = timers.chain(self.clock.due).chain(survey);
+            let timers = timers
+                .chain(self.clock.due)
+                .chain(survey)
+                .chain(self.reload.as_ref().map(|it| it.patient_until));
             let event = match timers.chain([self.router_due]).filter(|due| *due > now).min() {
                 Some(due) => inbox.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
                 None => inbox.recv().ok(),

@@ -124,10 +124,17 @@ impl Supervisor {
         let mut users =
             self.order.iter().filter(|it| nodes[**it].on.iter().any(|edge| edge.node == slot));
         let state = &self.nodes[slot];
-        matches!(
-            (&nodes[slot].kind, &state.phase, state.health.0),
-            (Kind::File(_), Phase::Failed(_), _) | (Kind::Remote(_), Phase::Up, Health::Failed)
-        ) && users
-            .all(|user| matches!(nodes[*user].kind, Kind::Mirror(_)) && nodes[*user].on.len() > 1)
+        let is_lost = match (&nodes[slot].kind, &state.phase, &state.health) {
+            (Kind::File(_), Phase::Failed(_), _) => true,
+            // One that is only out of reach has writes to fence, and others to send again.
+            (Kind::Remote(_), Phase::Up, (Health::Failed, why)) => {
+                why.contains(vblk_remote::ANOTHER_DISK)
+            }
+            _ => false,
+        };
+        is_lost
+            && users.all(|user| {
+                matches!(nodes[*user].kind, Kind::Mirror(_)) && nodes[*user].on.len() > 1
+            })
     }
 }

@@ -64,10 +64,20 @@ impl Supervisor {
             let name = self.config.edge_name(*edge);
             match before.iter().find(|(known, _)| *known == name) {
                 None => new.push(name),
-                Some((_, old)) if old != edge => reopened.push(name),
+                Some((_, old)) if old != edge => {
+                    let has_moved = match [old, edge].map(|it| &self.config.nodes[it.node].kind) {
+                        [Kind::File(a), Kind::File(b)] => a.path != b.path,
+                        [Kind::Remote(a), Kind::Remote(b)] => a.target != b.target,
+                        [a, b] => a.name() != b.name(),
+                    };
+                    new.extend(has_moved.then(|| name.clone()));
+                    reopened.push(name);
+                }
                 Some(_) => {}
             }
         }
+        // With nothing to go back to, doing without a leg is better than not starting.
+        new.retain(|_| self.reload.as_ref().is_some_and(|reload| reload.can_go_back()));
         let overwrite = self.reload.as_ref().map_or(&[][..], |reload| reload.may_overwrite());
         let dropped = before.iter().any(|(_, old)| !self.config.nodes[node].on.contains(old));
         json!({"dropped": dropped, "new": new, "reopened": reopened, "overwrite": overwrite})

@@ -6,14 +6,15 @@
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vblk_config::{Config, Kind};
 
 use super::plan::Plan;
+use super::stop::STOP_TIMEOUT;
 use super::upgrade::Survey;
 use super::{Answer, Node, Phase, Supervisor, above};
 use crate::protocol::Order;
@@ -60,6 +61,8 @@ pub struct Reload {
     vital: BTreeSet<usize>,
     /// The kept nodes that have not been looked at.
     stale: BTreeSet<usize>,
+    /// Until when a remote that leaves may wait for its server.
+    pub patient_until: Instant,
     pub changes: Changes,
     errors: Vec<String>,
     answer: Answer,
@@ -68,6 +71,10 @@ pub struct Reload {
 impl Reload {
     pub fn survey(&mut self) -> Option<&mut Survey> {
         if let Stage::Surveying(survey, _) = &mut self.stage { Some(survey) } else { None }
+    }
+
+    pub fn can_go_back(&self) -> bool {
+        self.undo.is_some()
     }
 
     pub fn may_overwrite(&self) -> &[String] {
@@ -101,8 +108,20 @@ impl Supervisor {
         let stage = Stage::Surveying(self.survey(may_hang_up), plan.into());
         let undo = interlude.is_none().then(|| self.server.config());
         let (vital, stale, changes, errors) = Default::default();
-        self.reload =
-            Some(Reload { request, interlude, stage, undo, vital, stale, changes, errors, answer });
+        let patient_until =
+            Instant::now() + if request.force { Duration::ZERO } else { STOP_TIMEOUT };
+        self.reload = Some(Reload {
+            request,
+            interlude,
+            stage,
+            undo,
+            vital,
+            stale,
+            patient_until,
+            changes,
+            errors,
+            answer,
+        });
     }
 
     /// Finds what mistakes it can while nothing has been touched.
@@ -129,6 +148,14 @@ impl Supervisor {
                 error.context(format!("{} \"{}\"", node.kind.name(), node.name))
             })?;
         }
+        for &slot in &plan.leaving {
+            ensure!(
+                request.force || !self.waits_for_its_server(slot),
+                "{} has no connection, so it cannot be flushed (--force gives up what the server has not made durable)",
+                self.title(slot)
+            );
+            self.check_lock_is_free(slot, plan)?;
+        }
         let mirrors = request.config.nodes.iter().filter(|it| matches!(it.kind, Kind::Mirror(_)));
         let legs: Vec<_> =
             mirrors.flat_map(|it| &it.on).map(|it| request.config.edge_name(*it)).collect();
@@ -136,6 +163,25 @@ impl Supervisor {
             ensure!(legs.contains(name), "no mirror has a leg {name}");
         }
         Ok(())
+    }
+
+    /// A mirror holds its old leg until it has opened with the new, so both cannot be one file.
+    fn check_lock_is_free(&self, leaving: usize, plan: &Plan) -> anyhow::Result<()> {
+        let (Kind::File(old), Phase::Up) =
+            (&self.config.nodes[leaving].kind, &self.nodes[leaving].phase)
+        else {
+            return Ok(());
+        };
+        let is_wanted = |slot: &usize| matches!(&plan.graph.nodes[*slot].kind, Kind::File(new) if new.path == old.path);
+        let holder = above(&self.config, leaving).into_iter().find(|it| plan.order.contains(it));
+        match holder.filter(|_| plan.added.keys().any(is_wanted)) {
+            Some(holder) => bail!(
+                "{} uses {}, which cannot be opened anew below it; this change needs `vblk down`",
+                self.title(holder),
+                old.path.display()
+            ),
+            None => Ok(()),
+        }
     }
 
     /// The disks that leave, and the endpoints that kept ones lose.
@@ -298,6 +344,12 @@ impl Supervisor {
 
     /// Stops the leaving nodes that nothing needs, and has the router forget those that have stopped.
     fn retire(&mut self) -> bool {
+        let is_overdue = self.reload.as_ref().is_some_and(|it| Instant::now() >= it.patient_until);
+        for slot in self.leaving.clone() {
+            if is_overdue && self.waits_for_its_server(slot) {
+                self.fail(slot, "it is given up, with what its server has not made durable".into());
+            }
+        }
         let mut moved = self.stop_unneeded(&self.leaving.clone());
         for slot in self.leaving.clone() {
             if !self.nodes[slot].is_active() && self.nodes[slot].remembered_by.is_none() {

@@ -29,6 +29,8 @@ pub struct State {
     dialing: Option<u64>,
     /// For a mirror: a server below has come back since it last started.
     pub may_heal: bool,
+    /// Its process fails requests after the timeout.
+    gives_up: bool,
 }
 
 fn connect(place: &Place, timeout: Duration) -> io::Result<OwnedFd> {
@@ -42,6 +44,8 @@ fn connect(place: &Place, timeout: Duration) -> io::Result<OwnedFd> {
             }
             let stream = result?;
             stream.set_nodelay(true)?;
+            // What has not been sent when the last holder closes it, or is killed, must never be.
+            sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
             stream.into()
         }
     };
@@ -57,6 +61,15 @@ impl Supervisor {
             && above(&self.config, node)
                 .into_iter()
                 .any(|it| matches!(nodes[it].kind, Kind::Mirror(_)) && nodes[it].on.len() > 1)
+    }
+
+    /// Whether this is a remote whose requests, a last flush too, wait for a server that is away.
+    pub(super) fn waits_for_its_server(&self, node: usize) -> bool {
+        let state = &self.nodes[node];
+        matches!(self.config.nodes[node].kind, Kind::Remote(_))
+            && state.phase == Phase::Up
+            && state.health.0 != Health::Ok
+            && !state.remote.gives_up
     }
 
     /// For each of a node's children, whether any of it is on the network.
@@ -88,6 +101,7 @@ impl Supervisor {
             writes,
             fresh,
         };
+        self.nodes[node].remote.gives_up = settings.gives_up;
         let protocol = match &remote.target {
             Target::Nbd { export, .. } => Protocol::Nbd { export: export.clone() },
             Target::NvmeTcp { subsystem, namespace, host, digests, .. } => {
@@ -207,10 +221,7 @@ impl Supervisor {
 
     pub(super) fn forget_old_sockets(&mut self, node: usize) {
         let state = &mut self.nodes[node].remote;
-        for old in std::mem::replace(&mut state.used, std::mem::take(&mut state.trying)) {
-            // What has not been sent must never be.
-            let _ = sockopt::set_socket_linger(old, Some(Duration::ZERO));
-        }
+        state.used = std::mem::take(&mut state.trying);
     }
 
     /// It has never reached its server. It counts as failed, while its process keeps trying.
@@ -226,7 +237,10 @@ impl Supervisor {
         for index in above(&self.config, node).into_iter().filter(|it| self.order.contains(it)) {
             let state = &mut self.nodes[index];
             state.remote.may_heal = matches!(self.config.nodes[index].kind, Kind::Mirror(_));
-            if state.exports.is_none() && matches!(state.phase, Phase::Failed(_)) {
+            // A mirror that was started again without its only good leg has lost nothing.
+            if (state.exports.is_none() || state.remote.may_heal)
+                && matches!(state.phase, Phase::Failed(_))
+            {
                 state.try_again();
             }
         }

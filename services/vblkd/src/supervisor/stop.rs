@@ -7,7 +7,7 @@ use vblk_config::Kind;
 use super::{Phase, Supervisor};
 
 /// How long one node may take to stop before the stack is ended without it.
-const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Supervisor {
     pub(super) fn stop(&mut self) {
