@@ -9,7 +9,7 @@ use vblk_config::{Config, Kind};
 use vblkd::control;
 use vblkd::supervisor::{self, Job, Passphrase};
 
-use crate::{Arguments, Command, crypt, mirror, nvme, render, snap, vm};
+use crate::{Arguments, Command, classifier, crypt, mirror, nvme, render, snap, vm};
 
 pub fn misuse(message: String) -> anyhow::Error {
     control::Error::misuse(message).into()
@@ -64,7 +64,8 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             call(path, "restart", json!({"node": node}))?;
             print(&format!("restarted {node}\n"))
         }
-        Command::Snap(command) => snap::run(command, path),
+        Command::Classifier(command) => classifier::run(command, path),
+Command::Snap(command) => snap::run(command, path),
         Command::Crypt(command) => crypt::run(command, path),
         Command::Mirror(command) => mirror::run(command, path),
     }

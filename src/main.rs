@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod classifier;
 mod commands;
 mod crypt;
 mod mirror;
@@ -77,7 +78,10 @@ enum Command {
     /// Add, change and remove passphrases
     #[command(subcommand)]
     Crypt(crypt::Command),
-    /// Find NVMe drives, take them from the kernel, and ask them
+    /// Swap a disk's eBPF classifier, and read and write its maps
+#[command(subcommand)]
+Classifier(classifier::Command),
+/// Find NVMe drives, take them from the kernel, and ask them
     #[command(subcommand)]
     Nvme(nvme::Command),
     /// Boot a guest on these disks in the system's VMM

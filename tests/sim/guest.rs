@@ -152,7 +152,7 @@ impl World {
         }
     }
 
-    pub fn complete(&mut self, Completion { client, status, holes }: Completion) {
+    pub fn complete(&mut self, Completion { client, status, holes, .. }: Completion) {
         let Request { target, op, sectors, buffer, data, write_through } =
             self.guest.requests.remove(&client.token).expect("one completion a request");
         self.guest.spare.push(buffer);

@@ -53,6 +53,13 @@ impl Call {
         });
     }
 
+    /// Leaves words for the classifier of a disk that sits on this node, if it has asked to be
+    /// called again for this request. Of a request in several calls, it gets the last words given.
+    pub fn feed_back(&self, words: [u64; 4]) {
+        assert!(!self.busy.get(), "one thing at a time with a call");
+        self.cx.send(ToRouter::Feedback { tag: self.tag, words });
+    }
+
     /// Sends the request to these legs and waits for them. It still needs a reply.
     pub async fn send(&self, legs: Legs) -> Outcome {
         assert!(!self.busy.replace(true), "one thing at a time with a call");

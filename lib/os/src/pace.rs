@@ -44,7 +44,10 @@ impl Pacer {
         self.turn
     }
 
-    /// Ends a turn. While it polls without work, it offers the core to any other process.
+    /// The time by the same clock.
+pub fn now(&self) -> Duration { self.epoch.elapsed() }
+
+/// Ends a turn. While it polls without work, it offers the core to any other process.
     pub fn end(&mut self, worked: bool) -> Pace {
         let now = if self.slowness == 1 { self.turn } else { self.turn / self.slowness };
         if worked {

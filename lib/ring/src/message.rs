@@ -178,7 +178,15 @@ impl Legs {
         legs.map(|(&child, offset)| Leg { child, offset })
     }
 
-    /// The same legs with `by` added to each offset, wrapping.
+    /// Panics if there are [`MAX_LEGS`] already.
+#[inline]
+pub fn push(&mut self, leg: Leg) {
+let index = self.len();
+(self.children[index], self.offsets[index]) = (leg.child, leg.offset);
+self.count += 1;
+}
+
+/// The same legs with `by` added to each offset, wrapping.
     #[must_use]
     pub fn shifted(mut self, by: u64) -> Self {
         for offset in self.offsets.iter_mut().take(self.count.into()) {
@@ -192,11 +200,7 @@ impl FromIterator<Leg> for Legs {
     /// Panics if there are more than [`MAX_LEGS`].
     fn from_iter<I: IntoIterator<Item = Leg>>(iter: I) -> Self {
         let mut legs = Self::default();
-        for leg in iter {
-            let index = legs.len();
-            (legs.children[index], legs.offsets[index]) = (leg.child, leg.offset);
-            legs.count += 1;
-        }
+        iter.into_iter().for_each(|leg| legs.push(leg));
         legs
     }
 }
@@ -302,6 +306,8 @@ pub enum ToRouter {
     Own(Own),
     /// What was answered with [`Status::Full`] may fit now.
     Room,
+/// For the classifier that sent this call, if it waits for it. The call still needs an answer.
+Feedback { tag: u32, words: [u64; 4] },
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -436,6 +442,7 @@ impl ToRouter {
                 .with_legs(Legs::from_iter([own.leg]))
                 .with_buffer(own.buffer),
             Self::Room => Wire::new(21, 0, 0),
+Self::Feedback { tag, words } => Wire { words, ..Wire::new(22, 0, tag) },
         };
         transmute!(wire)
     }
@@ -453,15 +460,16 @@ impl ToRouter {
             }
             18 => Self::Lease { extent, writes: wire.flag(0), legs: wire.legs()? },
             19 => Self::Revoke { ticket: tag, extent, writes_only: wire.flag(0) },
-            21 => Self::Room,
-            20 => Self::Own(Own {
+                        20 => Self::Own(Own {
                 ticket: tag,
                 op: listed(&Op::ALL, wire.code)?,
                 leg: wire.legs()?.iter().next().ok_or(BAD)?,
                 len: wire.len,
                 buffer: wire.buffer()?,
             }),
-            _ => return Err(BAD),
+            21 => Self::Room,
+22 => Self::Feedback { tag, words: wire.words },
+_ => return Err(BAD),
         })
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod console;
 pub mod control;
+pub mod counters;
 pub mod drive_server;
 mod protocol;
 mod socket_file;

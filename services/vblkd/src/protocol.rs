@@ -4,14 +4,14 @@
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use vblk_front::{Disk, ForVmm};
-use vblk_router::{Edge, Event};
+use vblk_router::{Edge, Event, Share};
 
 /// Processes of two releases work together only if this is equal. It stands for all that passes
 /// between them, on links and rings and in keeps, so it moves on with any change to that which
 /// an older process would not understand.
 pub const VERSION: u32 = 1;
 
-/// The first message to a router. It comes with the memory of the call counters, then a link for
+/// The first message to a router. It comes with the memory of the counters, then a link for
 /// each worker after the first, and then the source of shared memory if the system has one.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Boot {
@@ -74,20 +74,22 @@ pub enum Order {
     Remove {
         node: usize,
     },
-    /// Comes with a listener for each endpoint. Answered by [`Notice::Opened`]. If the disk is
+    /// Precedes `Classify` and `OpenDisk`. `edge` is the first of `nodes`, in the disk's shape.
+SetDisk { node: usize, edge: Edge, nodes: Vec<Edge>, share: Share },
+/// A program comes with its object and its maps. Answered by [`Notice::Classified`], unless the
+/// disk has had this serial number already.
+Classify { node: usize, serial: u64, program: Option<Program> },
+/// Comes with a listener for each endpoint. Answered by [`Notice::Opened`]. If the disk is
     /// open, endpoints that it has by the same number go on, and the others are closed.
     OpenDisk {
         node: usize,
-        edge: Edge,
         disk: Disk,
         endpoints: Vec<(u64, Endpoint)>,
         /// Where TCP clients may come from.
         allow: Vec<IpNet>,
     },
     /// Hangs up on its clients and flushes. Answered by [`Notice::Closed`].
-    CloseDisk {
-        node: usize,
-        edge: Edge,
+    CloseDisk {node: usize,
     },
     /// Drives the watchdog. The processes of `awaited` owe the supervisor an answer.
     Tick {
@@ -96,6 +98,13 @@ pub enum Order {
     /// Answered by [`Notice::Held`]. The worker then serves nobody until `Resume`.
     Hold,
     Resume,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Program {
+/// Of its object.
+pub len: usize,
+pub is_stopped: bool,
 }
 
 /// One ring of one of a driver's processes.
@@ -145,7 +154,8 @@ pub enum Notice {
         node: usize,
         result: Result<(), String>,
     },
-    Closed {
+    Classified {node: usize, serial: u64, result: Result<(), String>},
+Closed {
         node: usize,
         result: Result<(), String>,
     },

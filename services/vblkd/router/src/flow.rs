@@ -2,7 +2,7 @@
 //!
 //! A request `arrive`s at a node. It is `split` if no single lease, cluster or buffer holds it.
 //! A file or a driver serves it. Otherwise a lease routes it, or the function is called and
-//! answers with a status or a route. Each leg of a route is a new request that arrives at a child.
+//! answers with a status or a route; at a disk's node, its classifier is. Each leg of a route is a new request that arrives at a child.
 //! When the legs have finished, the request ends, unless the function has to hear of it first.
 //!
 //! A request stays in the table until it ends, whoever is working on it. That is what lets it
@@ -59,7 +59,9 @@ pub(crate) struct Request {
     pub buffer: Option<Buffer>,
     /// How many of its function's crashes count against it.
     pub crashes: u8,
-    route: Route,
+/// What a classifier has its legs do instead.
+pub sent_as: Option<Op>,
+    pub route: Route,
     outcome: Outcome,
     /// Pieces or legs in flight.
     pending: u8,
@@ -78,7 +80,7 @@ impl Request {
             data,
             stage: Stage::Here,
             buffer: None,
-            crashes: 0,
+            crashes: 0, sent_as: None,
             route: Route::default(),
             outcome: Outcome::default(),
             pending: 0,
@@ -102,7 +104,8 @@ impl Request {
 
 impl Edge {
     /// The status of a request that stops at this edge.
-    fn stops(&self, op: Op, offset: u64, len: u64) -> Option<Status> {
+    #[inline]
+    pub(crate) fn stops(&self, op: Op, offset: u64, len: u64) -> Option<Status> {
         let aligned = (offset | len) & (u64::from(self.block_size) - 1) == 0;
         match op {
             Op::Flush => (!self.writable).then_some(Status::Ok),
@@ -117,19 +120,33 @@ impl Edge {
 
 impl<F: Files> Router<F> {
     pub(crate) fn enter(&mut self, edge: &Edge, submission: Submission, buffers: &mut Vec<Slice>) {
-        let Submission { client, op, offset, len, write_through, volatile } = submission;
-        let given: u64 = buffers.iter().map(|slice| slice.len() as u64).sum();
-        let data = self.lists.adopt(self.next_id(), buffers, volatile);
+        let Submission { op, offset, len, .. } = submission;
+        let fits = submission.fits(buffers);
+        let (parent, data) = self.adopt(submission, buffers);
+        self.cross(fits.then_some(edge).ok_or(Status::Invalid), parent, op, offset, len, data);
+    }
+
+    /// The same, but it is left for the caller to let it arrive. The edge must not stop it.
+    pub(crate) fn hold(&mut self, edge: &Edge, submission: Submission, buffers: &mut Vec<Slice>) {
+        let Submission { op, offset, len, .. } = submission;
+        let (offset, len) = if op == Op::Flush { (0, 0) } else { (offset, len) };
+        let (parent, data) = self.adopt(submission, buffers);
+        let extent = Extent { export: edge.export, offset, len };
+        self.requests.insert(Request::new(parent, edge.node, op, extent, data));
+    }
+
+    #[inline]
+    fn adopt(&mut self, submission: Submission, buffers: &mut Vec<Slice>) -> (Parent, Data) {
+        let Submission { client, op, write_through, volatile, .. } = submission;
         let parent = Parent::Client {
             client,
             then_flush: write_through && op.writes(),
             epoch: self.stalled.epoch,
         };
-        let fits = given == if op.has_data() { len } else { 0 };
-        self.cross(fits.then_some(edge).ok_or(Status::Invalid), parent, op, offset, len, data);
+        (parent, self.lists.adopt(self.next_id(), buffers, volatile))
     }
 
-    fn next_id(&self) -> Id {
+    pub(crate) fn next_id(&self) -> Id {
         self.requests.vacant_key().try_into().expect("front ends bound their requests")
     }
 
@@ -183,7 +200,9 @@ impl<F: Files> Router<F> {
             return self.serve_from_file(id);
         } else if node.driver.is_some() {
             return self.send_to_driver(id);
-        }
+        } else if node.steering.is_some() {
+return self.steer(id);
+}
         if node.upper.is_some() {
             // What a function has changed is never known to be zeros, and zeros are changed too.
             match op {
@@ -301,6 +320,7 @@ impl<F: Files> Router<F> {
         if op == Op::Discard && route.as_zeros {
             op = Op::Unmap;
         }
+op = request.sent_as.unwrap_or(op);
         // Two legs must not fill one buffer.
         let sound = route.legs.len() == 1 || op.writes() || op == Op::Flush;
         for (leg, position) in route.legs.iter().zip(0..) {
@@ -323,13 +343,15 @@ impl<F: Files> Router<F> {
 
         let node = &self.nodes[index];
         let (transforms, serving) = (node.transforms(op), node.state == State::Serving);
-        let decode = transforms && op == Op::Read && !route.legs.is_empty();
+        let steers = node.steering.is_some();
+let decode = transforms && op == Op::Read && !route.legs.is_empty();
         let settled = op.is_query() || (outcome.status() == Status::Ok && !decode);
         // The function may wait for a revoke, and that for a request in need of this buffer.
         if !transforms || !serving {
             self.release_buffer(id);
         }
         match route.resume {
+_ if steers => self.steer_again(id, route.resume, outcome),
             // A child that has failed just knows of no holes.
             None if op == Op::Holes => self.end(id, Status::Ok),
             None if settled => self.end(id, outcome.status()),
@@ -400,7 +422,8 @@ impl<F: Files> Router<F> {
                         ));
                         self.arrive(id);
                     } else {
-                        self.completions.push(Completion { client, status, holes });
+                        let visit = self.gates.leave(id);
+self.completions.push(Completion { client, status, holes, visit });
                     }
                 }
                 Parent::Function { node, ticket } => {

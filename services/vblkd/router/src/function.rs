@@ -243,6 +243,10 @@ impl<F: Files> Router<F> {
                 self.note_progress(index);
             }
             ToRouter::Room => self.retry_stalled(),
+ToRouter::Feedback { tag, words } => {
+self.called(index, tag)?;
+self.feed_back(tag, words);
+}
             ToRouter::Own(own) => {
                 let peer = self.peer(index);
                 peer.owe()?;
@@ -272,13 +276,17 @@ impl<F: Files> Router<F> {
         Ok(())
     }
 
-    /// Checks that the function holds the request that it speaks of.
-    pub(crate) fn take_back(&mut self, index: usize, tag: Id) -> Result<(), Fault> {
+    /// Checks that the function holds the request that it speaks of. Says whether for an error.
+    fn called(&self, index: usize, tag: Id) -> Result<bool, Fault> {
         let request = self.requests.get(tag as usize).filter(|request| request.node == index);
-        let Some(Stage::Called { error }) = request.map(|request| request.stage) else {
-            return Err(Fault("it answered a request that it does not hold"));
-        };
-        self.nodes[index].errors -= usize::from(error);
+        match request.map(|request| request.stage) {
+            Some(Stage::Called { error }) => Ok(error),
+            _ => Err(Fault("it answered a request that it does not hold")),
+        }
+    }
+
+    pub(crate) fn take_back(&mut self, index: usize, tag: Id) -> Result<(), Fault> {
+        self.nodes[index].errors -= usize::from(self.called(index, tag)?);
         Ok(())
     }
 
@@ -312,7 +320,7 @@ impl<F: Files> Router<F> {
             self.forget_the_drained();
         }
         self.loans.is_empty()
-            && self.events.is_empty()
+            && self.events.is_empty() && self.deferred.is_empty()
             && self.attached.iter().all(|index| {
                 let (channel, owes) = self.nodes[*index].channel();
                 channel.prepare_to_sleep(owes)

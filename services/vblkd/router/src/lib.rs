@@ -8,21 +8,26 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod classifier;
 mod data;
 mod driver;
 mod flow;
 mod function;
+mod gate;
 mod lease;
+mod limit;
 mod node;
 mod poison;
 mod pool;
 mod removal;
 mod routed;
 mod stall;
+mod steer;
 mod watchdog;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use slab::Slab;
@@ -30,14 +35,18 @@ use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
 pub use backend::Files;
+pub use classifier::Classifier;
 pub use driver::Loan;
+pub use gate::{Share, Visit};
 pub use function::Attachment;
 pub use pool::POOL_BYTES;
 pub use watchdog::PATIENCE;
 
 use data::Lists;
 use flow::Request;
+use gate::Gates;
 use node::Node;
+use steer::Pass;
 use stall::Stalled;
 
 /// An index into the table of requests, and a request's tag on a ring.
@@ -74,12 +83,22 @@ pub struct Submission {
     pub volatile: bool,
 }
 
+impl Submission {
+#[inline]
+fn fits(&self, buffers: &[Slice]) -> bool {
+let given: u64 = buffers.iter().map(|slice| slice.len() as u64).sum();
+given == if self.op.has_data() { self.len } else { 0 }
+}
+}
+
 #[derive(Debug)]
 pub struct Completion {
     pub client: Client,
     pub status: Status,
     /// For [`Op::Holes`]: sorted, merged ranges that read as zeros.
     pub holes: Vec<Range<u64>>,
+/// For a request to a disk.
+pub visit: Option<Visit>,
 }
 
 /// What the supervisor must hear of.
@@ -91,7 +110,9 @@ pub enum Event {
     Hung { node: usize },
     /// This request has been failed, because the function crashes on it.
     Poison { node: usize, export: u16, what: String },
-    /// All I/O that a detached function caused has finished, so a successor may start.
+    /// A disk's classifier has broken a rule. All requests but flushes fail until it is replaced.
+ClassifierStopped { node: usize, reason: String },
+/// All I/O that a detached function caused has finished, so a successor may start.
     Fenced { node: usize },
     /// Nothing refers to this node any more, and its file has been closed.
     Removed { node: usize },
@@ -122,6 +143,12 @@ pub struct Router<F> {
     /// call that started them, so nothing here is re-entered.
     ended: VecDeque<(Id, Status)>,
     stalled: Stalled,
+gates: Gates,
+passes: Slab<Pass>,
+/// Requests whose classifier has had its share of this turn.
+deferred: VecDeque<Id>,
+now: Duration,
+turn: u64,
 }
 
 impl<F: Files> Router<F> {
@@ -138,7 +165,7 @@ impl<F: Files> Router<F> {
             requests: Slab::with_capacity(1024),
             lists: Lists::default(),
             ended: VecDeque::with_capacity(1024),
-            stalled: Stalled::default(),
+            stalled: Stalled::default(),gates: Gates::default(),passes: Slab::new(),deferred: VecDeque::new(),now: Duration::ZERO,turn: 0,
         }
     }
 

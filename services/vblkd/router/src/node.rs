@@ -14,6 +14,7 @@ use crate::lease::Leases;
 use crate::poison::Trial;
 use crate::pool::{LARGEST_BUFFER, Pool};
 use crate::routed::Routed;
+use crate::steer::Steering;
 use crate::watchdog::Watch;
 use crate::{Edge, Id};
 
@@ -36,6 +37,8 @@ pub(crate) struct Node {
     pub file: Option<File>,
     pub peer: Option<Peer>,
     pub driver: Option<Driver>,
+/// Set for a disk.
+pub steering: Option<Steering>,
     /// `None` for a child that could not be opened.
     pub children: Vec<Option<Edge>>,
     /// Calls do not cross multiples of this, a power of two. Zero for no such rule.
@@ -103,7 +106,7 @@ impl Node {
         let to_boundary = self.boundary - extent.offset % self.boundary;
         if matches!(op, Op::Discard | Op::Unmap)
             && to_boundary == self.boundary
-            && len > to_boundary
+            && len > to_boundary && self.steering.is_none()
         {
             return (len - len % self.boundary, None);
         }

@@ -29,7 +29,8 @@ impl<F: Files> Router<F> {
         if request.start_over(self.stalled.epoch) {
             self.arrive(id);
         } else {
-            self.stalled.requests.push(id);
+            self.gates.release(id);
+self.stalled.requests.push(id);
         }
     }
 

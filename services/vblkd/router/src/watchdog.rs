@@ -27,7 +27,7 @@ impl Watch {
 impl<F: Files> Router<F> {
     /// Whether there is a reason for another [`Self::tick`].
     pub fn needs_tick(&self) -> bool {
-        let busy = self.requests.len() > self.stalled.len();
+        let busy = self.requests.len() > self.stalled.len() + self.gates.waiting();
         let mut watches = self.attached.iter().map(|index| &self.nodes[*index].watch);
         watches.any(|watch| watch.enabled && (busy || watch.waited.is_some()))
     }

@@ -2,6 +2,7 @@
 //!
 //! Each connection has a thread, so a client that stalls holds up nobody else.
 
+mod classifier;
 mod crypt;
 mod snap;
 
@@ -250,7 +251,8 @@ impl Server {
                     json!({"repair": repair}),
                 )
             }
-            ("crypt", method) => self.crypt(method, params),
+            ("classifier", method) => self.classifier(method, params),
+("crypt", method) => self.crypt(method, params),
             ("snap", method) => self.snap(method, params),
             ("mirror", "force") => {
                 let name: String = parse(params, "mirror")?;

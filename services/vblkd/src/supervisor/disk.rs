@@ -4,8 +4,9 @@
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::time::UNIX_EPOCH;
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, anyhow, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::json;
 use uuid::Uuid;
@@ -15,7 +16,7 @@ use vblk_function::Geometry;
 use vblk_os::scheme::SUPPORTED;
 use vblk_router::Edge;
 
-use super::{Phase, Supervisor, grant};
+use super::{Phase, Supervisor, grant, share};
 use crate::protocol::{Endpoint, Order};
 use crate::socket_file::SocketFile;
 
@@ -121,20 +122,21 @@ fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {
 }
 
 impl Supervisor {
-    fn shape(&self, node: usize, disk: &Disk) -> anyhow::Result<(Geometry, Edge)> {
-        let (below, edge) = (self.only_geometry(node)?, self.config.nodes[node].on[0]);
-        let block_size = disk.block_size.unwrap_or(below.block_size);
-        ensure!(
-            block_size >= below.block_size,
-            "block_size = {block_size} is less than the {}-byte blocks of {}",
-            below.block_size,
-            self.config.edge_name(edge)
-        );
+    fn shape(&self, node: usize, disk: &Disk) -> anyhow::Result<(Geometry, Vec<Edge>)> {
+let (below, on) = (self.only_geometry(node)?, &self.config.nodes[node].on);
+let (mut nodes, mut block_size) = (Vec::new(), disk.block_size.unwrap_or(0));
+for &edge in on {
+let name = self.config.edge_name(edge);
+let child = self.geometry(node, edge).map_err(|why| anyhow!("{name} is not available: {why}"))?;
+ensure!(disk.block_size.is_none() || block_size >= child.block_size, "block_size = {block_size} is less than the {}-byte blocks of {name}", child.block_size);
+block_size = block_size.max(child.block_size);
+nodes.push(grant(edge, child));
+}
         let size = below.size - below.size % u64::from(block_size);
-        ensure!(size > 0, "{} is smaller than one block", self.config.edge_name(edge));
+        ensure!(size > 0, "{} is smaller than one block", self.config.edge_name(on[0]));
         let geometry =
             Geometry { size, block_size, granularity: below.granularity.max(block_size), ..below };
-        Ok((geometry, grant(edge, geometry)))
+        Ok((geometry, nodes))
     }
 
     /// A host takes two namespaces with one UUID for two paths to one disk, so the name is not enough.
@@ -187,7 +189,8 @@ impl Supervisor {
 
     /// Opens a disk, or brings one that is open up to date.
     pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
-        self.shape(node, config)?;
+self.shape(node, config)?;
+self.choose_first_classifier(node)?;
         let name = self.config.nodes[node].name.clone();
         for wanted in endpoints(&name, config, config.uuid.unwrap_or_else(|| self.uuid_of(&name))) {
             if !self.nodes[node].listeners.iter().any(|old| old.wanted.is(&wanted)) {
@@ -199,8 +202,11 @@ impl Supervisor {
     }
 
     fn serve_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
-        let (Geometry { size, block_size, granularity, read_only, unmaps, .. }, edge) =
-            self.shape(node, config)?;
+        let (geometry, nodes) = self.shape(node, config)?;
+let (edge, share) = (grant(self.config.nodes[node].on[0], geometry), share::of(&self.config, node));
+self.tell_router(node, &Order::SetDisk { node, edge, nodes, share }, &[]);
+self.send_classifier(node);
+let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry;
         let name = self.config.nodes[node].name.clone();
         let uuid = config.uuid.unwrap_or_else(|| self.uuid_of(&name));
         let sockets = std::mem::take(&mut self.nodes[node].listeners);
@@ -223,11 +229,12 @@ impl Supervisor {
             .unzip();
         self.tell_router(
             node,
-            &Order::OpenDisk { node, edge, disk, endpoints, allow: config.allow.clone() },
+            &Order::OpenDisk { node, disk, endpoints, allow: config.allow.clone() },
             &handles,
         );
         let state = &mut self.nodes[node];
         (state.phase, state.size, state.listeners) = (Phase::Starting, Some(size), sockets);
+state.counted_since.get_or_insert_with(|| UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs()));
         Ok(())
     }
 
@@ -260,11 +267,19 @@ impl Supervisor {
         lines.into_iter().for_each(|line| self.say(line));
     }
 
-    pub(super) fn close_disk(&mut self, node: usize, config: &Disk) -> Phase {
+    /// Its counts end with it, and whoever bills by them needs the last ones.
+pub(super) fn log_usage(&self, node: usize) {
+let usage = self.counters.1.usage(node, self.nodes[node].counted_since.unwrap_or(0));
+if [usage.read, usage.write, usage.flush, usage.zero].iter().any(|it| it.requests > 0) {
+log::info!("{} has closed, with the usage {}", self.title(node), json!(usage));
+}
+}
+
+pub(super) fn close_disk(&mut self, node: usize, config: &Disk) -> Phase {
         self.nodes[node].listeners.clear();
         match self.shape(node, config) {
-            Ok((_, edge)) => {
-                self.tell_router(node, &Order::CloseDisk { node, edge }, &[]);
+            Ok(_) => {
+                self.tell_router(node, &Order::CloseDisk { node }, &[]);
                 Phase::Stopping
             }
             Err(error) => {

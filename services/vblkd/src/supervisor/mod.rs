@@ -6,6 +6,7 @@
 //! from the top down. Helper threads do all the reading, so no child can stall it.
 
 mod child;
+pub(crate) mod classifier;
 mod deaths;
 mod disk;
 mod driver;
@@ -20,6 +21,7 @@ mod remote;
 mod router;
 mod served;
 mod shape;
+mod share;
 mod status;
 mod stop;
 mod upgrade;
@@ -37,7 +39,7 @@ use serde_json::Value;
 use vblk_config::{Config, Kind};
 use vblk_function::control::Report;
 use vblk_function::{Geometry, Health};
-use vblk_os::{Words, process, scheme, shm};
+use vblk_os::{process, scheme};
 
 pub use key::Passphrase;
 pub(crate) use launch::run_bare;
@@ -50,6 +52,7 @@ pub use upgrade::probe;
 
 use crate::console::{LogLimit, say};
 use crate::control;
+use crate::counters::Counters;
 use crate::protocol::{Notice, Order};
 use deaths::Deaths;
 use shape::grant;
@@ -106,6 +109,7 @@ pub(crate) enum Ask {
     /// A node, or the router.
     Restart(String, process::Executable),
     Reload(Request),
+Classifier(String, classifier::Request),
     Interlude(Interlude),
     /// The sender is dropped once the client has been told.
     Down(Receiver<()>),
@@ -157,6 +161,9 @@ struct Node {
     remote: remote::State,
     key: key::State,
     listeners: Vec<disk::Listener>,
+classifier: classifier::State,
+/// For a disk: when its counts began, in seconds since 1970.
+counted_since: Option<u64>,
     given: Option<refresh::Given>,
     /// What it sat on when it last opened. A mirror needs a leg until it has opened without it.
     children: Vec<(String, vblk_config::Edge)>,
@@ -190,7 +197,7 @@ struct Supervisor {
     router_deaths: Deaths,
     /// When a router may next be started, and when the current one was.
     router_due: Instant,
-    counters: (OwnedFd, Words),
+    counters: (OwnedFd, Counters),
     boot: u128,
     serials: u64,
     commands: BTreeMap<u64, (usize, Answer)>,
@@ -244,8 +251,7 @@ impl Supervisor {
         if let Job::Force { mirror, leg } = &job {
             nodes[*mirror].function.force = Some(leg.clone());
         }
-        let counters = shm::create("vblk-counters", SLOTS * size_of::<u64>())?;
-        let words = shm::map(&counters)?.into_words();
+        
         Ok(Self {
             server: control::Server::new(config.clone(), events.clone()),
             config,
@@ -257,7 +263,7 @@ impl Supervisor {
             router_program: Default::default(),
             router_deaths: Deaths::default(),
             router_due: Instant::now(),
-            counters: (counters, words),
+            counters: Counters::create(SLOTS)?,
             boot: process::boot_id().context("the machine's boot id cannot be read")?,
             serials: 0,
             commands: BTreeMap::new(),
@@ -427,7 +433,11 @@ impl Supervisor {
                 }
                 node => self.restart(node, executable, answer),
             },
-            Ask::Reload(request) => self.reload(request, None, answer),
+            Ask::Classifier(name, request) => match self.find(&name) {
+Some(disk) => self.classifier_command(disk, request, answer),
+None => drop(answer.send(Err(format!("{name} has been removed")))),
+},
+Ask::Reload(request) => self.reload(request, None, answer),
             // Nothing is on it.
             Ask::Interlude(Interlude { name, method, params, .. })
                 if !matches!(self.job, Job::Serve) =>
@@ -466,7 +476,8 @@ impl Supervisor {
             return;
         }
         log::error!("{}: {reason}", self.title(node));
-        self.nodes[node].phase = Phase::Failed(reason);
+        self.answer_for_classifier(node, &Err(reason.clone()));
+self.nodes[node].phase = Phase::Failed(reason);
         self.nodes[node].listeners.clear();
         self.end_function(node, false);
         // Before its requests fail, and their buffers go to others.

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use vblk_config::{Edge, Kind};
 use vblk_function::{Geometry, Health};
+use vblk_router::Share;
 
-use super::{Phase, Supervisor};
+use super::{Phase, Supervisor, share};
 
 /// What a node's start depends on.
 #[derive(Clone)]
@@ -19,6 +20,7 @@ pub struct Given {
     exports: Vec<(String, bool)>,
     far_children: Vec<bool>,
     is_dispensable: bool,
+share: Share,
 }
 
 impl Given {
@@ -28,7 +30,7 @@ impl Given {
                 Some((had, may_write)) if had == name => may_write >= writes,
                 _ => name.is_empty(),
             };
-        (&self.kind, &self.children) == (&wanted.kind, &wanted.children)
+        (&self.kind, &self.children, self.share) == (&wanted.kind, &wanted.children, wanted.share)
             && (&self.far_children, self.is_dispensable)
                 == (&wanted.far_children, wanted.is_dispensable)
             && wanted.exports.iter().enumerate().all(is_covered)
@@ -51,7 +53,7 @@ impl Supervisor {
         Given {
             kind: this.kind.clone(),
             far_children: self.far_children(node),
-            is_dispensable: self.is_dispensable(node),
+            is_dispensable: self.is_dispensable(node), share: share::of(&self.config, node),
             children: this.on.iter().map(child).collect(),
             exports: this.exports.iter().enumerate().map(export).collect(),
         }
@@ -98,10 +100,11 @@ impl Supervisor {
         let overwrite = self.reload.as_ref().map_or(&[][..], |reload| reload.may_overwrite());
         let may_heal = state.health.0 == Health::Degraded
             || this.on.iter().any(|it| overwrite.contains(&config.edge_name(*it)));
-        match &this.kind {
+        let has_new_classifier = self.choose_classifier(node)?;
+match &this.kind {
             Kind::File(file) => return self.grow_file(node, file),
             Kind::Mirror(_) if may_heal => {}
-            _ if is_current && !lacks_an_export => return Ok(false),
+            _ if is_current && !lacks_an_export && !has_new_classifier => return Ok(false),
             Kind::Disk(disk) => {
                 self.start_disk(node, disk)?;
                 self.nodes[node].given = Some(wanted);

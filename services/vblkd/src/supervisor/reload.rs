@@ -4,7 +4,6 @@
 //! kept ones are refreshed, which is how growth reaches a disk. A mirror's old leg goes last.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -144,7 +143,11 @@ impl Supervisor {
                 Kind::Disk(disk) => self.check_endpoints(&node.name, disk),
                 _ => Ok(()),
             };
-            checked.map_err(|error| {
+            let classifier = || match &node.kind {
+Kind::Disk(disk) => disk.classifier.iter().try_for_each(|it| super::classifier::Object::read(it).map(drop)),
+_ => Ok(()),
+};
+checked.and_then(|()| classifier()).map_err(|error| {
                 error.context(format!("{} \"{}\"", node.kind.name(), node.name))
             })?;
         }
@@ -258,7 +261,7 @@ impl Supervisor {
                         program: self.router_program.copy(),
                         ..Node::default()
                     };
-                    self.counters.1.as_ref()[slot].store(0, Ordering::Relaxed);
+                    self.counters.1.clear(slot);
                     reload.changes.added.push(graph.nodes[slot].name.clone());
                 }
                 None if reload.interlude.is_some() => {}
@@ -425,6 +428,7 @@ impl Supervisor {
     fn finish(&mut self) {
         let Some(Reload { changes, errors, answer, .. }) = self.reload.take() else { return };
         self.forget_unused_exports();
+self.order.clone().into_iter().for_each(|node| self.save_classifier(node));
         let result = match errors.is_empty() {
             true => serde_json::to_value(changes).map_err(|error| error.to_string()),
             false => Err(errors.join("\n")),

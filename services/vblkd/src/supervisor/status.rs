@@ -1,12 +1,11 @@
 //! What `vblk status` shows. Fields may be added; none is ever removed or changed.
 
-use std::sync::atomic::Ordering;
-
 use serde::{Deserialize, Serialize};
 use vblk_config::Edge;
 use vblk_function::Health;
 
 use super::{Phase, Supervisor};
+use crate::counters::Usage;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Status {
@@ -37,6 +36,11 @@ pub struct NodeStatus {
     #[serde(flatten)]
     pub process: ProcessStatus,
     pub calls: u64,
+/// These two only for a disk.
+#[serde(skip_serializing_if = "Option::is_none")]
+pub usage: Option<Usage>,
+#[serde(skip_serializing_if = "Option::is_none")]
+pub classifier: Option<String>,
 }
 
 impl Supervisor {
@@ -44,7 +48,7 @@ impl Supervisor {
         let (mut nodes, mut states) = (Vec::new(), vec![Health::Ok; self.nodes.len()]);
         for &slot in &self.order {
             let (config, node, calls) =
-                (&self.config.nodes[slot], &self.nodes[slot], &self.counters.1.as_ref()[slot]);
+                (&self.config.nodes[slot], &self.nodes[slot], self.counters.1.calls(slot));
             // A node learns that a child has failed only from its next request.
             let is_barred = |edge: &Edge| {
                 self.nodes[edge.node]
@@ -101,7 +105,7 @@ impl Supervisor {
                     pid: node.function.pid(),
                     restarts: node.function.deaths.total,
                 },
-                calls: calls.load(Ordering::Relaxed),
+                calls, usage: node.counted_since.map(|since| self.counters.1.usage(slot, since)), classifier: node.classifier.file(),
             });
         }
         let pid = self.router.as_ref().map(|router| router.child.pid());

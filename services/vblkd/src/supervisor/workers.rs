@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use vblk_config::{Config, Kind};
 use vblk_os::scheme;
 
+use super::share;
+
 /// One thread serves a scheme, and so every disk in it.
 const MOST: usize = if scheme::SUPPORTED { 1 } else { 16 };
 
@@ -14,10 +16,13 @@ pub static COUNT: LazyLock<usize> =
 
 /// The workers of each node. Nodes that are connected share one, and a new stack gets the one
 /// that has fewest. A driver connects nothing: it has a ring to the worker of each stack on it.
+/// But disks that compete by weight need one worker to choose among them.
 ///
 /// `had` gives those of a node that is running. It keeps them, unless its stack has joined another.
 pub fn assign<'a>(config: &Config, had: impl Fn(usize) -> Option<&'a [usize]>) -> Vec<Vec<usize>> {
-    let is_driver = |node: usize| matches!(config.nodes[node].kind, Kind::Nvme(_));
+    let is_drive = |node: usize| matches!(config.nodes[node].kind, Kind::Nvme(_));
+let is_driver: Vec<_> = (0..config.nodes.len()).map(|node| is_drive(node) && share::competitors(config, node).len() < 2).collect();
+let is_driver = |node: usize| is_driver[node];
     let all = 0..config.nodes.len();
     let mut stack: Vec<_> = all.clone().collect();
     for (index, node) in config.nodes.iter().enumerate() {

@@ -5,8 +5,7 @@ use std::os::fd::OwnedFd;
 use anyhow::Context as _;
 use ipnet::IpNet;
 use vblk_front::{Disk, FrontEnd, Nbd, News, NvmeTcp, Schemes, VdiskSocket};
-use vblk_ring::Op;
-use vblk_router::{Client, Edge, Submission};
+use vblk_router::Client;
 
 use super::{CLOSER, DiskPort, Worker};
 use crate::protocol::{Boot, Clients, Endpoint};
@@ -56,15 +55,14 @@ impl Worker {
     pub(super) fn open_disk(
         &mut self,
         node: usize,
-        edge: Edge,
         disk: &Disk,
         endpoints: Vec<((u64, Endpoint), OwnedFd)>,
         allow: &[IpNet],
     ) -> anyhow::Result<()> {
-        self.core.edges.resize(self.core.edges.len().max(node + 1), None);
-        let news = match self.core.edges[node].replace(edge) {
-            Some(_) => News::Changed(node, disk.clone(), allow.into()),
-            None => News::Opened(node, disk.clone()),
+        self.core.is_open.resize(self.core.is_open.len().max(node + 1), false);
+let news = match std::mem::replace(&mut self.core.is_open[node], true) {
+true => News::Changed(node, disk.clone(), allow.into()),
+false => News::Opened(node, disk.clone()),
         };
         self.close_endpoints(node, |old| endpoints.iter().all(|((new, _), _)| old != Some(*new)));
         self.announce(Some(node), &news);
@@ -87,19 +85,17 @@ impl Worker {
         Ok(())
     }
 
-    pub(super) fn close_disk(&mut self, node: usize, edge: &Edge) {
+    pub(super) fn close_disk(&mut self, node: usize) {
         // Nothing is acknowledged from here on, so the flush covers all that ever was.
         self.close_fronts(node);
-        let (client, op) = (Client { id: CLOSER, token: node as u64 }, Op::Flush);
-        let flush =
-            Submission { client, op, offset: 0, len: 0, write_through: false, volatile: false };
-        self.core.router.submit(edge, flush, &mut Vec::new());
+        self.core.router.close_disk(node, Client { id: CLOSER, token: node as u64 });
     }
 
     pub(super) fn close_fronts(&mut self, node: usize) {
         self.close_endpoints(node, |_| true);
         self.announce(None, &News::Closed(node));
-        self.core.edges.get_mut(node).map(Option::take);
+        self.core.is_open.get_mut(node).map(std::mem::take);
+self.core.router.turn_away(node);
     }
 
     fn close_endpoints(&mut self, disk: usize, picks: impl Fn(Option<u64>) -> bool) {
@@ -127,7 +123,7 @@ impl Worker {
         let mut clients = Clients::default();
         for Front { node, endpoint, front_end } in self.fronts.iter().flatten() {
             clients.stranded.extend(front_end.stranded().map(|what| (*node, what)));
-            let disks = node.map_or(0..self.core.edges.len(), |node| node..node + 1);
+            let disks = node.map_or(0..self.core.is_open.len(), |node| node..node + 1);
             let used = disks.filter(|disk| front_end.has_clients(*disk));
             clients.attached.extend(used.map(|disk| (disk, *endpoint)));
         }

@@ -1,26 +1,28 @@
 //! The router's process. Each worker is one thread that ties a [`Router`] to front ends, files
 //! and doorbells, and shares nothing with the others.
 
+mod classifier;
 mod disks;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Barrier;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use vblk_front::{FrontEnd, News, Port, Request};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{
-    Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, Words, process, shm,
+    Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, process, shm,
 };
 use vblk_ring::{Op, Status};
 use vblk_router::{
-    Attachment, Client, Completion, Edge, Files, Loan, POOL_BYTES, Router, Submission,
+    Attachment, Client, Completion, Files, Loan, POOL_BYTES, Router, Submission,
 };
 
+use crate::counters::Counters;
 use crate::protocol::{Boot, Notice, Order, Seat};
 use disks::Front;
 
@@ -97,8 +99,8 @@ impl Files for HostFiles {
 struct Core {
     router: Router<HostFiles>,
     poller: Poller,
-    /// By node: the disks that are open.
-    edges: Vec<Option<Edge>>,
+    /// By node: whether it is a disk that is open.
+    is_open: Vec<bool>,
     questions: Vec<Notice>,
 }
 
@@ -117,15 +119,14 @@ impl Port for DiskPort<'_> {
     fn submit_to(&mut self, disk: usize, request: Request, data: &mut Vec<Slice>) {
         let Request { token, op, offset, len, write_through, volatile } = request;
         let (client, router) = (Client { id: self.id, token }, &mut self.core.router);
-        if let Some(Some(edge)) = self.core.edges.get(disk) {
-            router.submit(
-                edge,
+        if self.core.is_open.get(disk) == Some(&true) {
+router.submit_to(disk,
                 Submission { client, op, offset, len, write_through, volatile },
                 data,
             );
         } else {
             data.clear();
-            router.completions.push(Completion { client, status: Status::Io, holes: Vec::new() });
+            router.completions.push(Completion { client, status: Status::Io, holes: Vec::new(), visit: None });
         }
     }
 
@@ -156,6 +157,11 @@ fn ring(bells: &[Bells], node: usize) {
     bells.iter().filter(|it| it.node == node).for_each(|it| it.theirs.ring());
 }
 
+fn is_abandoned(fronts: &[Option<Front>], client: Client) -> bool {
+let front = fronts.get(client.id as usize).and_then(Option::as_ref);
+front.is_none_or(|front| front.front_end.is_abandoned(client.token))
+}
+
 struct Worker {
     number: usize,
     link: Link,
@@ -166,7 +172,10 @@ struct Worker {
     closed: Vec<(u32, usize)>,
     leaving: Vec<usize>,
     bells: Vec<Bells>,
-    counters: Words,
+    counters: Counters,
+/// The serial number of each disk's classifier.
+classifiers: BTreeMap<usize, u64>,
+pacer: Pacer,
     finished: Vec<(u32, io::Result<()>)>,
     tick_is_coming: bool,
     held: bool,
@@ -182,10 +191,10 @@ impl Worker {
         let core = Core {
             router: Router::new(HostFiles(files)),
             poller,
-            edges: Vec::new(),
+            is_open: Vec::new(),
             questions: Vec::new(),
         };
-        let counters = shm::map(counters)?.into_words();
+        let counters = Counters::map(counters)?;
         Ok(Self {
             number,
             link,
@@ -194,17 +203,17 @@ impl Worker {
             closed: Vec::new(),
             leaving: Vec::new(),
             bells: Vec::new(),
-            counters,
-            finished: Vec::new(),
+counters, classifiers: BTreeMap::new(), pacer: Pacer::default(),            finished: Vec::new(),
             tick_is_coming: false,
             held: false,
         })
     }
 
     fn run(&mut self) -> anyhow::Result<()> {
-        let (mut pacer, mut ready) = (Pacer::default(), Vec::new());
+        let mut ready = Vec::new();
         loop {
-            pacer.begin();
+            let now = self.pacer.begin();
+self.core.router.begin(now);
             let mut worked = false;
             for event in ready.drain(..) {
                 worked |= self.dispatch(event)?;
@@ -215,7 +224,7 @@ impl Worker {
                 continue;
             }
             let mut fronts = self.fronts.iter_mut().flatten().map(|front| &mut front.front_end);
-            match pacer.end(worked) {
+            match self.pacer.end(worked) {
                 Pace::Poll if !fronts.any(|front| front.needs_events()) => {}
                 Pace::Poll | Pace::Look => {
                     self.core.poller.wait(&mut ready, Some(Duration::ZERO))?
@@ -224,16 +233,10 @@ impl Worker {
                     if fronts.all(|front| front.prepare_to_sleep())
                         && self.core.router.prepare_to_sleep()
                     {
-                        let due = self
-                            .fronts
-                            .iter()
-                            .flatten()
-                            .filter_map(|it| it.front_end.deadline())
-                            .min();
-                        self.core.poller.wait(
-                            &mut ready,
-                            due.map(|due| due.saturating_duration_since(Instant::now())),
-                        )?;
+                        let dues = self.fronts.iter().flatten().filter_map(|it| it.front_end.deadline());
+let limit = self.core.router.deadline().map(|due| due.saturating_sub(now));
+let timeout = dues.map(|due| due.saturating_duration_since(Instant::now())).chain(limit).min();
+self.core.poller.wait(&mut ready, timeout)?;
                     }
                     self.fronts.iter_mut().flatten().for_each(|front| front.front_end.awake());
                     self.core.router.awake();
@@ -263,7 +266,8 @@ impl Worker {
     fn turn(&mut self) -> anyhow::Result<bool> {
         let mut worked = false;
         self.each_front(|front, port| worked |= front.poll(port));
-        // Early, so that the functions work on these while we see to their answers.
+        worked |= self.core.router.admit(|client| is_abandoned(&self.fronts, client));
+// Early, so that the functions work on these while we see to their answers.
         self.publish_to_rings();
         worked |= self.core.router.poll();
 
@@ -272,16 +276,17 @@ impl Worker {
         worked |= !finished.is_empty();
         finished.drain(..).for_each(|(token, result)| router.file_finished(token, result));
         worked |= router.files.0.has_unsent();
-        router.abandon_stalled(|client| {
-            let front = self.fronts.get(client.id as usize).and_then(Option::as_ref);
-            front.is_none_or(|front| front.front_end.is_abandoned(client.token))
-        });
+        router.abandon_stalled(|client| is_abandoned(&self.fronts, client));
         self.publish_to_rings();
 
-        for Completion { client, status, holes } in self.core.router.completions.drain(..) {
+        let mut now = None;
+for Completion { client, status, holes, visit } in self.core.router.completions.drain(..) {
             worked = true;
             if let Some(Some(front)) = self.fronts.get_mut(client.id as usize) {
-                front.front_end.complete(client.token, status, &holes);
+                if let Some(visit) = visit {
+self.counters.count(&visit, status, *now.get_or_insert_with(|| self.pacer.now()));
+}
+front.front_end.complete(client.token, status, &holes);
             } else if client.id == CLOSER {
                 let result =
                     status.result().map_err(|status| format!("its last flush failed: {status}"));
@@ -342,8 +347,7 @@ impl Worker {
         for bells in &mut self.bells {
             let calls = self.core.router.calls(bells.node);
             if calls != bells.counted {
-                self.counters.as_ref()[bells.node]
-                    .fetch_add(calls - bells.counted, Ordering::Relaxed);
+                self.counters.add_calls(bells.node, calls - bells.counted);
                 bells.counted = calls;
             }
         }
@@ -423,15 +427,20 @@ impl Worker {
                 self.close_fronts(node);
                 self.leaving.push(node);
             }
-            Order::OpenDisk { node, edge, disk, endpoints, allow } => {
+            Order::SetDisk { node, edge, nodes, share } => {
+let copies = (nodes.len() > 1).then(|| Slice::anonymous(POOL_BYTES)).transpose()?;
+router.set_disk(node, edge, &nodes, share, copies);
+}
+Order::Classify { node, serial, program } => self.classify(node, serial, program, handles)?,
+Order::OpenDisk { node, disk, endpoints, allow } => {
                 let endpoints = endpoints.into_iter().zip(handles).collect();
-                let result = self.open_disk(node, edge, &disk, endpoints, &allow);
+                let result = self.open_disk(node, &disk, endpoints, &allow);
                 let result = result
                     .inspect_err(|_| self.close_fronts(node))
                     .map_err(|error| error.to_string());
                 self.link.send(&Notice::Opened { node, result }, &[])?;
             }
-            Order::CloseDisk { node, edge } => self.close_disk(node, &edge),
+            Order::CloseDisk { node } => self.close_disk(node),
         }
         Ok(())
     }

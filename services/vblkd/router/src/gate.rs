@@ -1,0 +1,296 @@
+//! Where a client's request enters the graph, and waits if its disk is over a limit or has had
+//! its share of a backend. It holds no buffer here, and delays no revoke.
+//!
+//! Disks that share by weight are served by start-time fair queueing: each has a clock that runs
+//! by the cost of its requests over its weight, and the one whose clock is earliest goes next.
+//! That needs a queue to choose from, so while they compete they have only [`DEPTH`] in flight.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use vblk_os::Slice;
+use vblk_ring::{Op, Status};
+
+use crate::limit::Limit;
+use crate::node::State;
+use crate::pool::Pool;
+use crate::{Client, Edge, Files, Id, Router, Submission};
+
+/// A request costs this, and its bytes.
+const A_REQUEST: u64 = 16 << 10;
+/// The cost of 32 requests of 4 KiB.
+const DEPTH: u64 = 32 * (A_REQUEST + 4096);
+/// A disk competes for so long after its last request.
+const LINGER: Duration = Duration::from_millis(100);
+/// How much of its share a disk can make up for after a gap, such as its client's being off the CPU.
+const CREDIT: u64 = 16 * DEPTH;
+/// Keeps the division by a weight precise.
+const SCALE: u64 = 1 << 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Share {
+    pub iops: Option<u64>,
+    /// Bytes a second.
+    pub bandwidth: Option<u64>,
+    /// A number that all disks on its backend have, and its weight among those, above zero.
+    pub weight: Option<(usize, u32)>,
+}
+
+/// A request as its client made it.
+#[derive(Clone, Copy, Debug)]
+pub struct Visit {
+    pub disk: usize,
+    pub op: Op,
+    pub len: u64,
+    pub arrived: Duration,
+    /// How long it was held at the gate.
+    pub waited: Duration,
+    /// What it counts for in its gate's `in_flight`.
+    cost: u64,
+}
+
+impl Visit {
+    fn bytes(&self) -> u64 {
+        if self.op.has_data() { self.len } else { 0 }
+    }
+}
+
+struct Gate {
+    /// To the first node, in the disk's shape.
+    edge: Edge,
+    share: Share,
+    requests: Limit,
+    bytes: Limit,
+    /// No client is let past the limits before this.
+    next_amnesty: Duration,
+    waiting: VecDeque<(Id, Client)>,
+    in_flight: u64,
+    clock: u128,
+    competes_until: Duration,
+}
+
+impl Gate {
+    fn opens_at(&self) -> Duration {
+        self.requests.opens_at().max(self.bytes.opens_at())
+    }
+
+    fn is_ready(&self, now: Duration) -> bool {
+        !self.waiting.is_empty() && self.opens_at() <= now
+    }
+
+    fn weight(&self) -> u64 {
+        self.share.weight.map_or(1, |(_, weight)| weight.into())
+    }
+
+    fn let_through(&mut self, now: Duration, visits: &mut [Option<Visit>]) -> Option<Id> {
+        let (id, _) = self.waiting.pop_front()?;
+        let visit = visits[id as usize].as_mut()?;
+        if visit.op != Op::Flush {
+            self.requests.take(now, 1);
+            self.bytes.take(now, visit.bytes());
+        }
+        (visit.cost, visit.waited) = (A_REQUEST + visit.bytes(), now - visit.arrived);
+        self.in_flight += visit.cost;
+        self.clock += u128::from(visit.cost * SCALE / self.weight());
+        Some(id)
+    }
+}
+
+/// The disks that share a backend, or one that only has limits.
+#[derive(Default)]
+struct Group {
+    disks: Vec<usize>,
+    /// That of the last request to go.
+    clock: u128,
+}
+
+#[derive(Default)]
+pub(crate) struct Gates {
+    by_disk: Vec<Option<Box<Gate>>>,
+    groups: Vec<Group>,
+    /// By request.
+    visits: Vec<Option<Visit>>,
+    waiting: usize,
+    admitted: Vec<Id>,
+}
+
+impl Gates {
+    pub fn waiting(&self) -> usize {
+        self.waiting
+    }
+
+    fn all(&self) -> impl Iterator<Item = (usize, &Gate)> {
+        self.by_disk.iter().enumerate().filter_map(|(disk, gate)| Some((disk, gate.as_deref()?)))
+    }
+
+    pub fn remove(&mut self, disk: usize) {
+        if self.by_disk.get_mut(disk).and_then(Option::take).is_some() {
+            self.regroup();
+        }
+    }
+
+    fn regroup(&mut self) {
+        let mut groups = std::collections::BTreeMap::<_, Group>::new();
+        let holds = |it: &Gate| it.share != Share::default() || !it.waiting.is_empty();
+        for (disk, gate) in self.all().filter(|(_, gate)| holds(gate)) {
+            let backend = gate.share.weight.map(|(backend, _)| backend).ok_or(disk);
+            groups.entry(backend).or_default().disks.push(disk);
+        }
+        self.groups = groups.into_values().collect();
+        self.by_disk.iter_mut().flatten().for_each(|gate| gate.clock = 0);
+    }
+
+    /// A request no longer keeps the backend busy.
+#[inline]
+pub fn release(&mut self, id: Id) {
+if let Some(Some(visit)) = self.visits.get_mut(id as usize) && visit.cost != 0 && let Some(gate) = &mut self.by_disk[visit.disk] {
+gate.in_flight -= std::mem::take(&mut visit.cost);
+}
+}
+
+/// Takes the record of a client's request that has ended.
+#[inline]
+pub fn leave(&mut self, id: Id) -> Option<Visit> {
+self.release(id);
+self.visits.get_mut(id as usize)?.take()
+}
+
+    fn choose(&mut self, group: usize, now: Duration) {
+        let Self { by_disk, groups, visits, admitted, .. } = self;
+        let Group { disks, clock } = &mut groups[group];
+        let (mut competitors, mut weights, mut in_flight) = (0, 0, 0);
+        for disk in disks.iter() {
+            let Some(gate) = &mut by_disk[*disk] else { continue };
+            if gate.in_flight > 0 || gate.is_ready(now) {
+                gate.competes_until = now + LINGER;
+            }
+            if gate.competes_until > now {
+                (competitors, weights) = (competitors + 1, weights + gate.weight());
+                in_flight += gate.in_flight;
+                let credit = u128::from(CREDIT * SCALE / gate.weight());
+                gate.clock = gate.clock.max(clock.saturating_sub(credit));
+            }
+        }
+        loop {
+            // A disk keeps half of its share of the depth, even if a neighbour's requests are stuck.
+            let has_room = |it: &Gate| {
+                competitors == 1 || in_flight < DEPTH || it.in_flight * weights * 2 < DEPTH * it.weight()
+            };
+            let gates = disks.iter().filter_map(|disk| Some((*disk, by_disk[*disk].as_deref()?)));
+            let next = gates.filter(|(_, it)| it.is_ready(now) && has_room(it));
+            let Some((disk, _)) = next.min_by_key(|(_, it)| it.clock) else { return };
+            let Some(gate) = &mut by_disk[disk] else { return };
+            *clock = gate.clock.max(*clock);
+            in_flight -= gate.in_flight;
+            admitted.extend(gate.let_through(now, visits));
+            in_flight += gate.in_flight;
+        }
+    }
+
+    /// Lets go what a client waits for in order to stop its queue, or has left behind. It is
+    /// charged all the same, and not let off again until that has been paid.
+    fn pardon(&mut self, now: Duration, mut is_abandoned: impl FnMut(Client) -> bool) {
+        for disk in self.groups.iter().flat_map(|group| &group.disks) {
+            let Some(gate) = self.by_disk[*disk].as_mut().filter(|it| it.next_amnesty <= now) else {
+                continue;
+            };
+            while gate.waiting.front().is_some_and(|(_, client)| is_abandoned(*client)) {
+                self.admitted.extend(gate.let_through(now, &mut self.visits));
+                gate.next_amnesty = gate.opens_at();
+            }
+        }
+    }
+}
+
+impl<F: Files> Router<F> {
+    /// Makes a disk, or changes one. `edge` leads to the first of `nodes`, and has the disk's
+    /// shape. `copies` is [`crate::POOL_BYTES`] for writes that go to several nodes.
+    pub fn set_disk(&mut self, disk: usize, edge: Edge, nodes: &[Edge], share: Share, copies: Option<Slice>) {
+        let node = self.define(disk);
+        (node.state, node.children) = (State::Serving, nodes.iter().copied().map(Some).collect());
+        node.steering.get_or_insert_default().size = edge.size;
+        if node.lower.is_none() && copies.is_some() {
+            (node.lower, node.pool) = (copies, Pool::new());
+        }
+        let gates = &mut self.gates.by_disk;
+        gates.resize_with(gates.len().max(disk + 1), || None);
+        let gate = gates[disk].get_or_insert_with(|| {
+            let (requests, bytes, next_amnesty, waiting, in_flight, clock, competes_until) = Default::default();
+            Box::new(Gate { edge, share, requests, bytes, next_amnesty, waiting, in_flight, clock, competes_until })
+        });
+        (gate.edge, gate.share) = (edge, share);
+        gate.requests.set(share.iops);
+        gate.bytes.set(share.bandwidth);
+        gate.next_amnesty = gate.next_amnesty.min(gate.opens_at());
+        self.gates.regroup();
+    }
+
+    /// Starts a request to a disk that has been set, as [`Self::submit`] does.
+    pub fn submit_to(&mut self, disk: usize, submission: Submission, buffers: &mut Vec<Slice>) {
+        let (id, Submission { client, op, offset, len, .. }) = (self.next_id(), submission);
+        let Gates { by_disk, visits, waiting, .. } = &mut self.gates;
+        if visits.len() <= id as usize {
+            visits.resize(id as usize + 1, None);
+        }
+        visits[id as usize] = Some(Visit { disk, op, len, arrived: self.now, waited: Duration::ZERO, cost: 0 });
+        let gate = by_disk[disk].as_mut().expect("the disk has been set");
+        let own = Edge { node: disk, export: 0, ..gate.edge };
+        if gate.share != Share::default() && own.stops(op, offset, len).is_none() && submission.fits(buffers) {
+            gate.waiting.push_back((id, client));
+            *waiting += 1;
+            return self.hold(&own, submission, buffers);
+        }
+        let is_steered = self.nodes[disk].steering.as_ref().is_some_and(|it| !it.is_absent());
+        let edge = if is_steered { own } else { gate.edge };
+        self.submit(&edge, submission, buffers);
+    }
+
+    /// Fails what waits at a disk's gate, and flushes all of its nodes.
+    pub fn close_disk(&mut self, disk: usize, client: Client) {
+        let Some(edge) = self.turn_away(disk) else { return };
+        let flush = Submission { client, op: Op::Flush, offset: 0, len: 0, write_through: false, volatile: false };
+        self.submit(&Edge { node: disk, export: 0, ..edge }, flush, &mut Vec::new());
+    }
+
+    /// Fails what waits at a disk's gate, if it has one, and gives that one's edge.
+    pub fn turn_away(&mut self, disk: usize) -> Option<Edge> {
+        let gate = self.gates.by_disk.get_mut(disk)?.as_mut()?;
+        let edge = gate.edge;
+        self.gates.waiting -= gate.waiting.len();
+        self.ended.extend(gate.waiting.drain(..).map(|(id, _)| (id, Status::Io)));
+        self.settle();
+        Some(edge)
+    }
+
+    /// Begins a turn. `now` never goes back.
+    pub fn begin(&mut self, now: Duration) {
+        (self.now, self.turn) = (now, self.turn + 1);
+    }
+
+    /// Starts what has waited and may go now. It follows a turn's submissions, so that it can
+    /// choose among them. Returns whether there was any.
+    #[inline]
+    pub fn admit(&mut self, is_abandoned: impl FnMut(Client) -> bool) -> bool {
+        if self.gates.waiting == 0 && self.deferred.is_empty() {
+            return false;
+        }
+        (0..self.gates.groups.len()).for_each(|group| self.gates.choose(group, self.now));
+        self.gates.pardon(self.now, is_abandoned);
+        let mut admitted = std::mem::take(&mut self.gates.admitted);
+        self.gates.waiting -= admitted.len();
+        admitted.extend(self.deferred.drain(..));
+        let any = !admitted.is_empty();
+        admitted.drain(..).for_each(|id| self.arrive(id));
+        self.gates.admitted = admitted;
+        self.settle();
+        any
+    }
+
+    /// When a limit next lets something go. What waits for its share goes when another ends.
+    pub fn deadline(&self) -> Option<Duration> {
+        let gates = self.gates.groups.iter().flat_map(|group| &group.disks);
+        let gates = gates.filter_map(|disk| self.gates.by_disk[*disk].as_deref());
+        gates.filter(|it| !it.waiting.is_empty()).map(Gate::opens_at).filter(|due| *due > self.now).min()
+    }
+}

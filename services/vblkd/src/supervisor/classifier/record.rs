@@ -1,0 +1,88 @@
+//! What commands have done to a disk's classifier, kept in the run directory: a guest that
+//! outlives the whole stack must come back to the same program.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, ensure};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use vblk_os::process;
+use vblk_router::Classifier;
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Object {
+    pub file: String,
+    pub bytes: Vec<u8>,
+}
+
+impl Object {
+    /// Reads and checks it.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let read = || {
+            // Opening a pipe would wait for its writer.
+            ensure!(path.metadata()?.is_file(), "it is not a file");
+            let mut bytes = Vec::new();
+            File::open(path)?.take(vblk_bpf::MAX_OBJECT as u64 + 1).read_to_end(&mut bytes)?;
+            Classifier::load(&bytes).map_err(anyhow::Error::msg)?;
+            Ok(Self { file: path.display().to_string(), bytes })
+        };
+        read().with_context(|| format!("the classifier {} is refused", path.display()))
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
+pub struct Record {
+    /// Stands for the disk's `on` and for the content of the config's classifier.
+    pub config: u128,
+    /// Holds only for that config.
+    pub command: Option<Command>,
+    /// What has been set in each map: its length, and words by their index.
+    pub maps: BTreeMap<String, (usize, BTreeMap<usize, u64>)>,
+}
+
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub enum Command {
+    Load(Object),
+    Unload,
+}
+
+pub fn fingerprint(on: &[String], configured: Option<&Object>) -> u128 {
+    let object = configured.map_or(&[][..], |it| &it.bytes);
+    Uuid::new_v5(&Uuid::new_v5(&Uuid::nil(), on.join(" ").as_bytes()), object).as_u128()
+}
+
+pub fn path(run_dir: &Path, disk: &str) -> PathBuf {
+    run_dir.join(format!("classifier-{disk}.json"))
+}
+
+impl Record {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let record = match fs::read(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            text => text.and_then(|text| Ok(serde_json::from_slice(&text)?)),
+        };
+        record.with_context(|| {
+            format!("{} cannot be read (remove it to go by the config alone)", path.display())
+        })
+    }
+
+    pub fn write(&self, path: &Path) -> anyhow::Result<()> {
+        let write = || {
+            if self.command.is_none() && self.maps.is_empty() {
+                return if path.exists() { fs::remove_file(path) } else { Ok(()) };
+            }
+            let new = path.with_extension("new");
+            let mut file = process::privately(|| File::create(&new))?;
+            file.write_all(&serde_json::to_vec(self)?)?;
+            file.sync_all()?;
+            fs::rename(new, path)?;
+            // Not every system can sync a folder.
+            let _ = path.parent().map(|folder| File::open(folder).and_then(|it| it.sync_all()));
+            Ok(())
+        };
+        write().with_context(|| format!("{} cannot be written", path.display()))
+    }
+}
