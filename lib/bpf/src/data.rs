@@ -200,7 +200,8 @@ impl<'a> Layout<'a> {
         let before = before.map(|(_, at)| (self.regions.get(at), &self.object.symbols[*at]));
         let whole = self.sections.get(&index);
         if let Some((Some(region), variable)) = before {
-            // C allows a pointer just past the end, but among constants a string may start there.
+            // A pointer just past the end is the variable's only if nothing else can start there.
+            // Among constants, a string can.
             let offset = offset - variable.offset;
             if offset < variable.size || offset == variable.size && whole.is_none() {
                 return Ok((address(region, offset), variable.name));

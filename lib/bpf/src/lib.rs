@@ -15,6 +15,8 @@ mod data;
 mod decode;
 mod elf;
 mod error;
+#[cfg(feature = "forge")]
+pub mod forge;
 mod link;
 mod listing;
 mod machine;
