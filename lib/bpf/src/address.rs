@@ -18,9 +18,15 @@ pub(crate) const fn start(region: usize) -> u64 {
     (region as u64) << SHIFT
 }
 
-/// The nearest region, and the offset from its start.
+/// The region and an offset, which is small enough to add a size to.
 #[inline(always)]
-pub(crate) fn split(address: u64) -> (usize, i64) {
+pub(crate) fn split(address: u64) -> Option<(usize, usize)> {
+    let offset = isize::try_from(address % start(1)).ok()?;
+    Some(((address >> SHIFT) as usize, offset.cast_unsigned()))
+}
+
+/// The region that a stray address was meant for, and the offset from its start.
+pub(crate) fn nearest(address: u64) -> (usize, i64) {
     let region = (address.wrapping_add(1 << (SHIFT - 1)) >> SHIFT) as usize;
     (region, address.wrapping_sub(start(region)).cast_signed())
 }

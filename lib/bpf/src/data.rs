@@ -35,8 +35,8 @@ pub(crate) struct Data {
     pub read_only: Vec<u8>,
 }
 
-// Each constant costs the object at least a symbol, of 24 bytes.
-const _: () = assert!(FIRST_CONSTANT + MAX_OBJECT / 24 < REGIONS);
+// Each constant costs the object a symbol of 24 bytes or a section header of 64, which may overlap.
+const _: () = assert!(FIRST_CONSTANT + MAX_OBJECT / 24 + MAX_OBJECT / 64 < REGIONS);
 
 /// Which region each part of an object has become.
 pub(crate) struct Layout<'a> {

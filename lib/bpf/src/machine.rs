@@ -13,15 +13,16 @@ use crate::{FRAME_BYTES, MAX_CALL_DEPTH, Program};
 const STACK_BYTES: usize = MAX_CALL_DEPTH * FRAME_BYTES;
 const R10: usize = FRAME_POINTER as usize;
 
-/// Sixteen, so that a mask can stand in for a bounds check.
-type Registers = [u64; 16];
+/// So many that no byte needs a bounds check.
+type Registers = [u64; 256];
 
 /// The stack is not cleared between runs, so each program needs a machine of its own.
 #[derive(Default)]
-pub struct Machine(Box<Stacks>);
+pub struct Machine(Box<State>);
 
-struct Stacks {
-    data: [u8; STACK_BYTES],
+struct State {
+    registers: Registers,
+    stack: [u8; STACK_BYTES],
     /// By the frame of the function that was called. No program can reach them.
     callers: [Caller; MAX_CALL_DEPTH - 1],
 }
@@ -33,9 +34,9 @@ struct Caller {
     saved: [u64; 5],
 }
 
-impl Default for Stacks {
+impl Default for State {
     fn default() -> Self {
-        Self { data: [0; STACK_BYTES], callers: Default::default() }
+        Self { registers: [0; 256], stack: [0; STACK_BYTES], callers: Default::default() }
     }
 }
 
@@ -69,10 +70,10 @@ impl Machine {
         budget: &mut u32,
         mut helper: impl FnMut(usize, [u64; 5]) -> Result<u64, String>,
     ) -> Result<Exit, Trap> {
-        let Stacks { data: stack, callers } = &mut *self.0;
+        let State { registers, stack, callers } = &mut *self.0;
         let floor = STACK_BYTES - FRAME_BYTES;
         let mut memory = Memory { context, stack, floor, maps, data: &program.data };
-        let mut registers = Registers::default();
+        registers[..R10].fill(0);
         registers[1] = address::start(CONTEXT);
         registers[R10] = address::start(STACK) + STACK_BYTES as u64;
         let (ops, mut next, mut left) = (&program.ops[..], program.entry, *budget);
@@ -82,9 +83,9 @@ impl Machine {
             next += 1;
             let Some(rest) = left.checked_sub(1) else { break Stop::Budget };
             left = rest;
-            let dst = usize::from(op.dst & 15);
+            let dst = usize::from(op.dst);
             let a = registers[dst];
-            let b = registers[usize::from(op.src & 15)].wrapping_add(op.imm);
+            let b = registers[usize::from(op.src)].wrapping_add(op.imm);
 
             macro_rules! jump_if {
                 ($condition:expr) => {{
@@ -119,7 +120,7 @@ impl Machine {
             macro_rules! atomic {
                 ($bytes:literal) => {{
                     access!(Atomic, $bytes, a, |address| {
-                        atomic::<$bytes, _>(op, address, &mut registers, &mut memory)
+                        atomic::<$bytes, _>(op, address, registers, &mut memory)
                     });
                     continue;
                 }};
@@ -215,7 +216,7 @@ impl Machine {
                 Atomic64 => atomic!(8),
 
                 Helper => {
-                    let [_, r1, r2, r3, r4, r5, ..] = registers;
+                    let [_, r1, r2, r3, r4, r5, ..] = *registers;
                     match helper(low(b) as usize, [r1, r2, r3, r4, r5]) {
                         Ok(r0) => r0,
                         Err(why) => break Stop::Helper(why),
@@ -268,7 +269,7 @@ fn atomic<const N: usize, M: AsRef<[AtomicU64]>>(
     registers: &mut Registers,
     memory: &mut Memory<M>,
 ) -> Option<()> {
-    let src = usize::from(op.src & 15);
+    let src = usize::from(op.src);
     let value = registers[src];
     let expected = if N == 4 { low(registers[0]).into() } else { registers[0] };
     let old = memory.update::<N>(address, |old| match (op.imm, op.imm & !FETCH) {

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::FRAME_BYTES;
-use crate::address::{self, CONTEXT, FIRST_CONSTANT, FIRST_MAP, STACK};
+use crate::address::{self, CONTEXT, FIRST_CONSTANT, FIRST_MAP, STACK, split};
 use crate::data::Data;
 
 pub(crate) struct Memory<'a, M> {
@@ -89,7 +89,7 @@ impl<M: AsRef<[AtomicU64]>> Memory<'_, M> {
             Access::Atomic => "atomically changes",
         };
         let what = format!("it {verb} {bytes} byte{}", if bytes == 1 { "" } else { "s" });
-        let (region, offset) = address::split(address);
+        let (region, offset) = address::nearest(address);
         let map = region.wrapping_sub(FIRST_MAP);
         let constant = self.data.constants.get(region.wrapping_sub(FIRST_CONSTANT));
         let (name, size) = match (region, self.data.maps.get(map), constant) {
@@ -117,13 +117,6 @@ impl<M: AsRef<[AtomicU64]>> Memory<'_, M> {
             format!("{what} at offset {offset} of {name}, which has {size}")
         }
     }
-}
-
-/// The offset is small enough to add a size to.
-#[inline(always)]
-fn split(address: u64) -> Option<(usize, usize)> {
-    let (region, offset) = address::split(address);
-    Some((region, usize::try_from(i32::try_from(offset).ok()?).ok()?))
 }
 
 const fn mask(bytes: usize) -> u64 {

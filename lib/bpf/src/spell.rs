@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 
 use crate::decode::identify;
 use crate::op::Kind::{self, *};
-use crate::op::atomic::{AND, CMPXCHG, FETCH, OR, XCHG, XOR};
+use crate::op::atomic::{ADD, AND, CMPXCHG, FETCH, OR, XCHG, XOR};
 use crate::slot::{self, Slot};
 
 /// `next` matters only to an `lddw`. What is no instruction is shown as bytes.
@@ -97,6 +97,7 @@ fn atomic(slot: Slot) -> String {
         XCHG => format!("{r}{s} = xchg{width}({place}, {r}{s})"),
         CMPXCHG => format!("{r}0 = cmpxchg{width}({place}, {r}0, {r}{s})"),
         _ if imm & FETCH != 0 => format!("{r}{s} = atomic_fetch_{name}({pointer}, {r}{s})"),
+        ADD => format!("lock *{pointer} += r{s}"),
         _ => format!("lock *{pointer} {operator}= {r}{s}"),
     }
 }
