@@ -68,17 +68,28 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
         Command::Show { disk, json } => {
             let shown = call("show", json!({"disk": disk}))?;
             let text = |it: &Value| it.as_str().unwrap_or_default().replace(char::is_control, " ");
-            let maps = items(&shown["maps"]).map(|it| row([&text(&it["name"]), &it["words"].to_string()]));
+            let maps =
+                items(&shown["maps"]).map(|it| row([&text(&it["name"]), &it["words"].to_string()]));
             let rows: Vec<_> = [row(["MAP", "WORDS"])].into_iter().chain(maps).collect();
-            print(&if json { pretty(&shown) } else { format!("{}\n{}", text(&shown["file"]), table(&rows)) })
+            print(&if json {
+                pretty(&shown)
+            } else {
+                format!("{}\n{}", text(&shown["file"]), table(&rows))
+            })
         }
         Command::Get { disk, map, index, count, json } => {
             let count = count.or(index.map(|_| 1));
-            let words = call("get", json!({"disk": disk, "map": map, "index": index, "count": count}))?;
-            print(&if json { pretty(&words) } else { items(&words).map(|it| format!("{it}\n")).collect() })
+            let words =
+                call("get", json!({"disk": disk, "map": map, "index": index, "count": count}))?;
+            print(&if json {
+                pretty(&words)
+            } else {
+                items(&words).map(|it| format!("{it}\n")).collect()
+            })
         }
         Command::Set { disk, map, index, values } => {
-            call("set", json!({"disk": disk, "map": map, "index": index, "values": values})).map(drop)
+            call("set", json!({"disk": disk, "map": map, "index": index, "values": values}))
+                .map(drop)
         }
     }
 }

@@ -36,6 +36,7 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
         Command::Down => call(path, "down", json!({})).map(drop),
         Command::Check { json } => {
             let config = Config::load(path)?;
+            supervisor::check_classifiers(&config).map_err(|error| misuse(format!("{error:#}")))?;
             print(&if json {
                 pretty(&render::config_json(&config))
             } else {
@@ -65,7 +66,7 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             print(&format!("restarted {node}\n"))
         }
         Command::Classifier(command) => classifier::run(command, path),
-Command::Snap(command) => snap::run(command, path),
+        Command::Snap(command) => snap::run(command, path),
         Command::Crypt(command) => crypt::run(command, path),
         Command::Mirror(command) => mirror::run(command, path),
     }

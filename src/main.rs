@@ -79,9 +79,9 @@ enum Command {
     #[command(subcommand)]
     Crypt(crypt::Command),
     /// Swap a disk's eBPF classifier, and read and write its maps
-#[command(subcommand)]
-Classifier(classifier::Command),
-/// Find NVMe drives, take them from the kernel, and ask them
+    #[command(subcommand)]
+    Classifier(classifier::Command),
+    /// Find NVMe drives, take them from the kernel, and ask them
     #[command(subcommand)]
     Nvme(nvme::Command),
     /// Boot a guest on these disks in the system's VMM

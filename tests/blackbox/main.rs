@@ -5,6 +5,7 @@
 
 mod ceph;
 mod check;
+mod classifier;
 mod clients;
 mod clone;
 mod commands;
@@ -29,6 +30,7 @@ mod reload;
 mod remote;
 mod requests;
 mod restart;
+mod sharing;
 mod snap;
 mod space;
 mod upgrade;

@@ -45,9 +45,11 @@ impl Pacer {
     }
 
     /// The time by the same clock.
-pub fn now(&self) -> Duration { self.epoch.elapsed() }
+    pub fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
 
-/// Ends a turn. While it polls without work, it offers the core to any other process.
+    /// Ends a turn. While it polls without work, it offers the core to any other process.
     pub fn end(&mut self, worked: bool) -> Pace {
         let now = if self.slowness == 1 { self.turn } else { self.turn / self.slowness };
         if worked {

@@ -179,14 +179,14 @@ impl Legs {
     }
 
     /// Panics if there are [`MAX_LEGS`] already.
-#[inline]
-pub fn push(&mut self, leg: Leg) {
-let index = self.len();
-(self.children[index], self.offsets[index]) = (leg.child, leg.offset);
-self.count += 1;
-}
+    #[inline]
+    pub fn push(&mut self, leg: Leg) {
+        let index = self.len();
+        (self.children[index], self.offsets[index]) = (leg.child, leg.offset);
+        self.count += 1;
+    }
 
-/// The same legs with `by` added to each offset, wrapping.
+    /// The same legs with `by` added to each offset, wrapping.
     #[must_use]
     pub fn shifted(mut self, by: u64) -> Self {
         for offset in self.offsets.iter_mut().take(self.count.into()) {
@@ -306,8 +306,11 @@ pub enum ToRouter {
     Own(Own),
     /// What was answered with [`Status::Full`] may fit now.
     Room,
-/// For the classifier that sent this call, if it waits for it. The call still needs an answer.
-Feedback { tag: u32, words: [u64; 4] },
+    /// For the classifier that sent this call, if it waits for it. The call still needs an answer.
+    Feedback {
+        tag: u32,
+        words: [u64; 4],
+    },
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -442,7 +445,7 @@ impl ToRouter {
                 .with_legs(Legs::from_iter([own.leg]))
                 .with_buffer(own.buffer),
             Self::Room => Wire::new(21, 0, 0),
-Self::Feedback { tag, words } => Wire { words, ..Wire::new(22, 0, tag) },
+            Self::Feedback { tag, words } => Wire { words, ..Wire::new(22, 0, tag) },
         };
         transmute!(wire)
     }
@@ -460,7 +463,7 @@ Self::Feedback { tag, words } => Wire { words, ..Wire::new(22, 0, tag) },
             }
             18 => Self::Lease { extent, writes: wire.flag(0), legs: wire.legs()? },
             19 => Self::Revoke { ticket: tag, extent, writes_only: wire.flag(0) },
-                        20 => Self::Own(Own {
+            20 => Self::Own(Own {
                 ticket: tag,
                 op: listed(&Op::ALL, wire.code)?,
                 leg: wire.legs()?.iter().next().ok_or(BAD)?,
@@ -468,8 +471,8 @@ Self::Feedback { tag, words } => Wire { words, ..Wire::new(22, 0, tag) },
                 buffer: wire.buffer()?,
             }),
             21 => Self::Room,
-22 => Self::Feedback { tag, words: wire.words },
-_ => return Err(BAD),
+            22 => Self::Feedback { tag, words: wire.words },
+            _ => return Err(BAD),
         })
     }
 }

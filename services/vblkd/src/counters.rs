@@ -73,7 +73,8 @@ impl Counters {
     pub fn count(&self, visit: &Visit, status: Status, now: Duration) {
         let words = self.of(visit.disk);
         // A disk has one worker, so there is no need to lock the bus.
-        let add = |at: usize, n: u64| words[at].store(words[at].load(Relaxed).wrapping_add(n), Relaxed);
+        let add =
+            |at: usize, n: u64| words[at].store(words[at].load(Relaxed).wrapping_add(n), Relaxed);
         let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(0);
         let at = match visit.op {
             op if op.is_query() => return,
@@ -91,8 +92,19 @@ impl Counters {
 
     pub fn usage(&self, disk: usize, since: u64) -> Usage {
         let word = |at: usize| self.of(disk)[at].load(Relaxed);
-        let [read, write, flush, zero] = [3, 6, 9, 12]
-            .map(|at| Tally { requests: word(at), bytes: word(at + 1), nanoseconds: word(at + 2) });
-        Usage { since, read, write, flush, zero, errors: word(ERRORS), waited_nanoseconds: word(WAITED) }
+        let [read, write, flush, zero] = [3, 6, 9, 12].map(|at| Tally {
+            requests: word(at),
+            bytes: word(at + 1),
+            nanoseconds: word(at + 2),
+        });
+        Usage {
+            since,
+            read,
+            write,
+            flush,
+            zero,
+            errors: word(ERRORS),
+            waited_nanoseconds: word(WAITED),
+        }
     }
 }

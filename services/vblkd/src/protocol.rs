@@ -75,11 +75,20 @@ pub enum Order {
         node: usize,
     },
     /// Precedes `Classify` and `OpenDisk`. `edge` is the first of `nodes`, in the disk's shape.
-SetDisk { node: usize, edge: Edge, nodes: Vec<Edge>, share: Share },
-/// A program comes with its object and its maps. Answered by [`Notice::Classified`], unless the
-/// disk has had this serial number already.
-Classify { node: usize, serial: u64, program: Option<Program> },
-/// Comes with a listener for each endpoint. Answered by [`Notice::Opened`]. If the disk is
+    SetDisk {
+        node: usize,
+        edge: Edge,
+        nodes: Vec<Edge>,
+        share: Share,
+    },
+    /// A program comes with its object and its maps. Answered by [`Notice::Classified`], unless the
+    /// disk has had this serial number already.
+    Classify {
+        node: usize,
+        serial: u64,
+        program: Option<Program>,
+    },
+    /// Comes with a listener for each endpoint. Answered by [`Notice::Opened`]. If the disk is
     /// open, endpoints that it has by the same number go on, and the others are closed.
     OpenDisk {
         node: usize,
@@ -89,7 +98,8 @@ Classify { node: usize, serial: u64, program: Option<Program> },
         allow: Vec<IpNet>,
     },
     /// Hangs up on its clients and flushes. Answered by [`Notice::Closed`].
-    CloseDisk {node: usize,
+    CloseDisk {
+        node: usize,
     },
     /// Drives the watchdog. The processes of `awaited` owe the supervisor an answer.
     Tick {
@@ -102,9 +112,9 @@ Classify { node: usize, serial: u64, program: Option<Program> },
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Program {
-/// Of its object.
-pub len: usize,
-pub is_stopped: bool,
+    /// Of its object.
+    pub len: usize,
+    pub is_stopped: bool,
 }
 
 /// One ring of one of a driver's processes.
@@ -154,8 +164,12 @@ pub enum Notice {
         node: usize,
         result: Result<(), String>,
     },
-    Classified {node: usize, serial: u64, result: Result<(), String>},
-Closed {
+    Classified {
+        node: usize,
+        serial: u64,
+        result: Result<(), String>,
+    },
+    Closed {
         node: usize,
         result: Result<(), String>,
     },

@@ -79,6 +79,12 @@ impl Rounds {
         Some((self.0[(self.0.len() - 1) / 2] + upper) / 2.0)
     }
 
+    /// For figures that are not in thousands.
+    pub fn ratios(&self) -> String {
+        let Some(median) = self.median() else { return "-".into() };
+        format!("{median:.2} ({:.2}–{:.2})", self.0[0], self.0[self.0.len() - 1])
+    }
+
     pub fn summary(&self) -> String {
         let Some(median) = self.median() else { return "-".into() };
         let [median, low, high] = [median, self.0[0], self.0[self.0.len() - 1]].map(|n| n / 1e3);

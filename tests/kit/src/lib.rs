@@ -7,6 +7,7 @@
 pub mod bench;
 mod cable;
 mod ceph;
+pub mod classifier;
 mod data;
 mod guest;
 mod initramfs;

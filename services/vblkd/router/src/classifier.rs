@@ -100,7 +100,8 @@ impl Classifier {
         let mut machine = self.machine.borrow_mut();
         let exit = machine.run(&self.program, view.as_mut_bytes(), &self.maps, budget, helper);
         exit.and_then(|Exit { value, at }| {
-            verdict((value & 0xffff_ffff) as u32, hop, sent_as, legs).map_err(|why| Trap { at, why })
+            verdict((value & 0xffff_ffff) as u32, hop, sent_as, legs)
+                .map_err(|why| Trap { at, why })
         })
         .map_err(|Trap { at, why }| format!("{}: {why}", self.program.describe(at)))
     }

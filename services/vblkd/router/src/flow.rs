@@ -59,8 +59,8 @@ pub(crate) struct Request {
     pub buffer: Option<Buffer>,
     /// How many of its function's crashes count against it.
     pub crashes: u8,
-/// What a classifier has its legs do instead.
-pub sent_as: Option<Op>,
+    /// What a classifier has its legs do instead.
+    pub sent_as: Option<Op>,
     pub route: Route,
     outcome: Outcome,
     /// Pieces or legs in flight.
@@ -80,7 +80,8 @@ impl Request {
             data,
             stage: Stage::Here,
             buffer: None,
-            crashes: 0, sent_as: None,
+            crashes: 0,
+            sent_as: None,
             route: Route::default(),
             outcome: Outcome::default(),
             pending: 0,
@@ -201,8 +202,8 @@ impl<F: Files> Router<F> {
         } else if node.driver.is_some() {
             return self.send_to_driver(id);
         } else if node.steering.is_some() {
-return self.steer(id);
-}
+            return self.steer(id);
+        }
         if node.upper.is_some() {
             // What a function has changed is never known to be zeros, and zeros are changed too.
             match op {
@@ -320,7 +321,7 @@ return self.steer(id);
         if op == Op::Discard && route.as_zeros {
             op = Op::Unmap;
         }
-op = request.sent_as.unwrap_or(op);
+        op = request.sent_as.unwrap_or(op);
         // Two legs must not fill one buffer.
         let sound = route.legs.len() == 1 || op.writes() || op == Op::Flush;
         for (leg, position) in route.legs.iter().zip(0..) {
@@ -344,14 +345,14 @@ op = request.sent_as.unwrap_or(op);
         let node = &self.nodes[index];
         let (transforms, serving) = (node.transforms(op), node.state == State::Serving);
         let steers = node.steering.is_some();
-let decode = transforms && op == Op::Read && !route.legs.is_empty();
+        let decode = transforms && op == Op::Read && !route.legs.is_empty();
         let settled = op.is_query() || (outcome.status() == Status::Ok && !decode);
         // The function may wait for a revoke, and that for a request in need of this buffer.
         if !transforms || !serving {
             self.release_buffer(id);
         }
         match route.resume {
-_ if steers => self.steer_again(id, route.resume, outcome),
+            _ if steers => self.steer_again(id, route.resume, outcome),
             // A child that has failed just knows of no holes.
             None if op == Op::Holes => self.end(id, Status::Ok),
             None if settled => self.end(id, outcome.status()),
@@ -423,7 +424,7 @@ _ if steers => self.steer_again(id, route.resume, outcome),
                         self.arrive(id);
                     } else {
                         let visit = self.gates.leave(id);
-self.completions.push(Completion { client, status, holes, visit });
+                        self.completions.push(Completion { client, status, holes, visit });
                     }
                 }
                 Parent::Function { node, ticket } => {

@@ -243,10 +243,10 @@ impl<F: Files> Router<F> {
                 self.note_progress(index);
             }
             ToRouter::Room => self.retry_stalled(),
-ToRouter::Feedback { tag, words } => {
-self.called(index, tag)?;
-self.feed_back(tag, words);
-}
+            ToRouter::Feedback { tag, words } => {
+                self.called(index, tag)?;
+                self.feed_back(tag, words);
+            }
             ToRouter::Own(own) => {
                 let peer = self.peer(index);
                 peer.owe()?;
@@ -320,7 +320,8 @@ self.feed_back(tag, words);
             self.forget_the_drained();
         }
         self.loans.is_empty()
-            && self.events.is_empty() && self.deferred.is_empty()
+            && self.events.is_empty()
+            && self.deferred.is_empty()
             && self.attached.iter().all(|index| {
                 let (channel, owes) = self.nodes[*index].channel();
                 channel.prepare_to_sleep(owes)

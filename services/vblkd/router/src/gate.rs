@@ -142,19 +142,22 @@ impl Gates {
     }
 
     /// A request no longer keeps the backend busy.
-#[inline]
-pub fn release(&mut self, id: Id) {
-if let Some(Some(visit)) = self.visits.get_mut(id as usize) && visit.cost != 0 && let Some(gate) = &mut self.by_disk[visit.disk] {
-gate.in_flight -= std::mem::take(&mut visit.cost);
-}
-}
+    #[inline]
+    pub fn release(&mut self, id: Id) {
+        if let Some(Some(visit)) = self.visits.get_mut(id as usize)
+            && visit.cost != 0
+            && let Some(gate) = &mut self.by_disk[visit.disk]
+        {
+            gate.in_flight -= std::mem::take(&mut visit.cost);
+        }
+    }
 
-/// Takes the record of a client's request that has ended.
-#[inline]
-pub fn leave(&mut self, id: Id) -> Option<Visit> {
-self.release(id);
-self.visits.get_mut(id as usize)?.take()
-}
+    /// Takes the record of a client's request that has ended.
+    #[inline]
+    pub fn leave(&mut self, id: Id) -> Option<Visit> {
+        self.release(id);
+        self.visits.get_mut(id as usize)?.take()
+    }
 
     fn choose(&mut self, group: usize, now: Duration) {
         let Self { by_disk, groups, visits, admitted, .. } = self;
@@ -175,7 +178,9 @@ self.visits.get_mut(id as usize)?.take()
         loop {
             // A disk keeps half of its share of the depth, even if a neighbour's requests are stuck.
             let has_room = |it: &Gate| {
-                competitors == 1 || in_flight < DEPTH || it.in_flight * weights * 2 < DEPTH * it.weight()
+                competitors == 1
+                    || in_flight < DEPTH
+                    || it.in_flight * weights * 2 < DEPTH * it.weight()
             };
             let gates = disks.iter().filter_map(|disk| Some((*disk, by_disk[*disk].as_deref()?)));
             let next = gates.filter(|(_, it)| it.is_ready(now) && has_room(it));
@@ -192,7 +197,8 @@ self.visits.get_mut(id as usize)?.take()
     /// charged all the same, and not let off again until that has been paid.
     fn pardon(&mut self, now: Duration, mut is_abandoned: impl FnMut(Client) -> bool) {
         for disk in self.groups.iter().flat_map(|group| &group.disks) {
-            let Some(gate) = self.by_disk[*disk].as_mut().filter(|it| it.next_amnesty <= now) else {
+            let Some(gate) = self.by_disk[*disk].as_mut().filter(|it| it.next_amnesty <= now)
+            else {
                 continue;
             };
             while gate.waiting.front().is_some_and(|(_, client)| is_abandoned(*client)) {
@@ -206,7 +212,14 @@ self.visits.get_mut(id as usize)?.take()
 impl<F: Files> Router<F> {
     /// Makes a disk, or changes one. `edge` leads to the first of `nodes`, and has the disk's
     /// shape. `copies` is [`crate::POOL_BYTES`] for writes that go to several nodes.
-    pub fn set_disk(&mut self, disk: usize, edge: Edge, nodes: &[Edge], share: Share, copies: Option<Slice>) {
+    pub fn set_disk(
+        &mut self,
+        disk: usize,
+        edge: Edge,
+        nodes: &[Edge],
+        share: Share,
+        copies: Option<Slice>,
+    ) {
         let node = self.define(disk);
         (node.state, node.children) = (State::Serving, nodes.iter().copied().map(Some).collect());
         node.steering.get_or_insert_default().size = edge.size;
@@ -216,8 +229,19 @@ impl<F: Files> Router<F> {
         let gates = &mut self.gates.by_disk;
         gates.resize_with(gates.len().max(disk + 1), || None);
         let gate = gates[disk].get_or_insert_with(|| {
-            let (requests, bytes, next_amnesty, waiting, in_flight, clock, competes_until) = Default::default();
-            Box::new(Gate { edge, share, requests, bytes, next_amnesty, waiting, in_flight, clock, competes_until })
+            let (requests, bytes, next_amnesty, waiting, in_flight, clock, competes_until) =
+                Default::default();
+            Box::new(Gate {
+                edge,
+                share,
+                requests,
+                bytes,
+                next_amnesty,
+                waiting,
+                in_flight,
+                clock,
+                competes_until,
+            })
         });
         (gate.edge, gate.share) = (edge, share);
         gate.requests.set(share.iops);
@@ -233,10 +257,14 @@ impl<F: Files> Router<F> {
         if visits.len() <= id as usize {
             visits.resize(id as usize + 1, None);
         }
-        visits[id as usize] = Some(Visit { disk, op, len, arrived: self.now, waited: Duration::ZERO, cost: 0 });
+        visits[id as usize] =
+            Some(Visit { disk, op, len, arrived: self.now, waited: Duration::ZERO, cost: 0 });
         let gate = by_disk[disk].as_mut().expect("the disk has been set");
         let own = Edge { node: disk, export: 0, ..gate.edge };
-        if gate.share != Share::default() && own.stops(op, offset, len).is_none() && submission.fits(buffers) {
+        if gate.share != Share::default()
+            && own.stops(op, offset, len).is_none()
+            && submission.fits(buffers)
+        {
             gate.waiting.push_back((id, client));
             *waiting += 1;
             return self.hold(&own, submission, buffers);
@@ -249,7 +277,14 @@ impl<F: Files> Router<F> {
     /// Fails what waits at a disk's gate, and flushes all of its nodes.
     pub fn close_disk(&mut self, disk: usize, client: Client) {
         let Some(edge) = self.turn_away(disk) else { return };
-        let flush = Submission { client, op: Op::Flush, offset: 0, len: 0, write_through: false, volatile: false };
+        let flush = Submission {
+            client,
+            op: Op::Flush,
+            offset: 0,
+            len: 0,
+            write_through: false,
+            volatile: false,
+        };
         self.submit(&Edge { node: disk, export: 0, ..edge }, flush, &mut Vec::new());
     }
 
@@ -291,6 +326,10 @@ impl<F: Files> Router<F> {
     pub fn deadline(&self) -> Option<Duration> {
         let gates = self.gates.groups.iter().flat_map(|group| &group.disks);
         let gates = gates.filter_map(|disk| self.gates.by_disk[*disk].as_deref());
-        gates.filter(|it| !it.waiting.is_empty()).map(Gate::opens_at).filter(|due| *due > self.now).min()
+        gates
+            .filter(|it| !it.waiting.is_empty())
+            .map(Gate::opens_at)
+            .filter(|due| *due > self.now)
+            .min()
     }
 }

@@ -37,8 +37,8 @@ use vblk_ring::{Op, Status};
 pub use backend::Files;
 pub use classifier::Classifier;
 pub use driver::Loan;
-pub use gate::{Share, Visit};
 pub use function::Attachment;
+pub use gate::{Share, Visit};
 pub use pool::POOL_BYTES;
 pub use watchdog::PATIENCE;
 
@@ -46,8 +46,8 @@ use data::Lists;
 use flow::Request;
 use gate::Gates;
 use node::Node;
-use steer::Pass;
 use stall::Stalled;
+use steer::Pass;
 
 /// An index into the table of requests, and a request's tag on a ring.
 type Id = u32;
@@ -84,11 +84,11 @@ pub struct Submission {
 }
 
 impl Submission {
-#[inline]
-fn fits(&self, buffers: &[Slice]) -> bool {
-let given: u64 = buffers.iter().map(|slice| slice.len() as u64).sum();
-given == if self.op.has_data() { self.len } else { 0 }
-}
+    #[inline]
+    fn fits(&self, buffers: &[Slice]) -> bool {
+        let given: u64 = buffers.iter().map(|slice| slice.len() as u64).sum();
+        given == if self.op.has_data() { self.len } else { 0 }
+    }
 }
 
 #[derive(Debug)]
@@ -97,8 +97,8 @@ pub struct Completion {
     pub status: Status,
     /// For [`Op::Holes`]: sorted, merged ranges that read as zeros.
     pub holes: Vec<Range<u64>>,
-/// For a request to a disk.
-pub visit: Option<Visit>,
+    /// For a request to a disk.
+    pub visit: Option<Visit>,
 }
 
 /// What the supervisor must hear of.
@@ -111,8 +111,8 @@ pub enum Event {
     /// This request has been failed, because the function crashes on it.
     Poison { node: usize, export: u16, what: String },
     /// A disk's classifier has broken a rule. All requests but flushes fail until it is replaced.
-ClassifierStopped { node: usize, reason: String },
-/// All I/O that a detached function caused has finished, so a successor may start.
+    ClassifierStopped { node: usize, reason: String },
+    /// All I/O that a detached function caused has finished, so a successor may start.
     Fenced { node: usize },
     /// Nothing refers to this node any more, and its file has been closed.
     Removed { node: usize },
@@ -143,12 +143,12 @@ pub struct Router<F> {
     /// call that started them, so nothing here is re-entered.
     ended: VecDeque<(Id, Status)>,
     stalled: Stalled,
-gates: Gates,
-passes: Slab<Pass>,
-/// Requests whose classifier has had its share of this turn.
-deferred: VecDeque<Id>,
-now: Duration,
-turn: u64,
+    gates: Gates,
+    passes: Slab<Pass>,
+    /// Requests whose classifier has had its share of this turn.
+    deferred: VecDeque<Id>,
+    now: Duration,
+    turn: u64,
 }
 
 impl<F: Files> Router<F> {
@@ -165,7 +165,12 @@ impl<F: Files> Router<F> {
             requests: Slab::with_capacity(1024),
             lists: Lists::default(),
             ended: VecDeque::with_capacity(1024),
-            stalled: Stalled::default(),gates: Gates::default(),passes: Slab::new(),deferred: VecDeque::new(),now: Duration::ZERO,turn: 0,
+            stalled: Stalled::default(),
+            gates: Gates::default(),
+            passes: Slab::new(),
+            deferred: VecDeque::new(),
+            now: Duration::ZERO,
+            turn: 0,
         }
     }
 

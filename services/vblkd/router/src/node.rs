@@ -37,8 +37,8 @@ pub(crate) struct Node {
     pub file: Option<File>,
     pub peer: Option<Peer>,
     pub driver: Option<Driver>,
-/// Set for a disk.
-pub steering: Option<Steering>,
+    /// Set for a disk.
+    pub steering: Option<Steering>,
     /// `None` for a child that could not be opened.
     pub children: Vec<Option<Edge>>,
     /// Calls do not cross multiples of this, a power of two. Zero for no such rule.
@@ -106,7 +106,8 @@ impl Node {
         let to_boundary = self.boundary - extent.offset % self.boundary;
         if matches!(op, Op::Discard | Op::Unmap)
             && to_boundary == self.boundary
-            && len > to_boundary && self.steering.is_none()
+            && len > to_boundary
+            && self.steering.is_none()
         {
             return (len - len % self.boundary, None);
         }

@@ -31,7 +31,7 @@ impl<F: Files> Router<F> {
                 self.files.close(file);
             }
             self.nodes[node] = Node::default();
-self.gates.remove(node);
+            self.gates.remove(node);
             self.events.push(Event::Removed { node });
         }
     }

@@ -30,7 +30,7 @@ impl<F: Files> Router<F> {
             self.arrive(id);
         } else {
             self.gates.release(id);
-self.stalled.requests.push(id);
+            self.stalled.requests.push(id);
         }
     }
 

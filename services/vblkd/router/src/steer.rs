@@ -19,15 +19,17 @@ const A_CALL: u32 = 100;
 pub(crate) struct Steering {
     pub classifier: Option<Rc<Classifier>>,
     pub size: u64,
-/// It has a classifier that may not run.
-is_stopped: bool,
+    /// It has a classifier that may not run.
+    is_stopped: bool,
     /// A turn's number, and what has been spent in it.
     spent: (u64, u32),
 }
 
 impl Steering {
-/// Whether requests may go straight to the first node.
-pub fn is_absent(&self) -> bool { self.classifier.is_none() && !self.is_stopped }
+    /// Whether requests may go straight to the first node.
+    pub fn is_absent(&self) -> bool {
+        self.classifier.is_none() && !self.is_stopped
+    }
 }
 
 /// What is kept of a request from one call to the next.
@@ -45,13 +47,13 @@ impl<F: Files> Router<F> {
         let node = self.define(disk);
         node.boundary = classifier.as_ref().map_or(0, |it| it.boundary);
         let steering = node.steering.get_or_insert_default();
-(steering.classifier, steering.is_stopped) = (classifier.map(Rc::new), false);
-}
+        (steering.classifier, steering.is_stopped) = (classifier.map(Rc::new), false);
+    }
 
-/// Has a disk behave as if its classifier had broken a rule.
-pub fn stop_classifier(&mut self, disk: usize) {
-self.define(disk).steering.get_or_insert_default().is_stopped = true;
-}
+    /// Has a disk behave as if its classifier had broken a rule.
+    pub fn stop_classifier(&mut self, disk: usize) {
+        self.define(disk).steering.get_or_insert_default().is_stopped = true;
+    }
 
     pub(crate) fn steer(&mut self, id: Id) {
         let request = &mut self.requests[id as usize];
@@ -64,7 +66,7 @@ self.define(disk).steering.get_or_insert_default().is_stopped = true;
                 node.children.iter().zip(0..).map(|(_, child)| Leg { child, offset: 0 }).collect()
             }
             _ if steering.is_stopped => return self.end(id, Status::Io),
-None => Legs::one(0, request.extent.offset),
+            None => Legs::one(0, request.extent.offset),
             Some(_) if request.op == Op::Holes => return self.end(id, Status::Ok),
             Some(_) if request.op.is_query() => return self.end(id, Status::HasData),
             Some(_) if steering.spent.0 == self.turn && steering.spent.1 > IN_A_TURN => {
@@ -83,7 +85,9 @@ None => Legs::one(0, request.extent.offset),
     pub(crate) fn steer_again(&mut self, id: Id, pass: Option<u32>, outcome: Outcome) {
         match pass.map(|key| self.passes.remove(key as usize)) {
             // It waits for room, and then starts over.
-            Some(_) if outcome.iter().any(|(_, it)| it == Status::Full) => self.end(id, Status::Full),
+            Some(_) if outcome.iter().any(|(_, it)| it == Status::Full) => {
+                self.end(id, Status::Full)
+            }
             Some(pass) => self.classify(id, pass, Some(outcome)),
             None if self.requests[id as usize].op == Op::Holes => self.end(id, Status::Ok),
             None => self.end(id, outcome.status()),
@@ -122,14 +126,17 @@ None => Legs::one(0, request.extent.offset),
             Ok(Verdict::Send { op: sent_as, legs, again }) => {
                 request.sent_as = Some(sent_as);
                 let resume = again.then(|| {
-                    let key = self.passes.insert(Pass { hop: pass.hop + 1, saved: view.saved, ..pass });
+                    let key =
+                        self.passes.insert(Pass { hop: pass.hop + 1, saved: view.saved, ..pass });
                     key.try_into().expect("there are no more passes than requests")
                 });
                 self.route(id, Route { legs, resume, as_zeros: false });
             }
             Ok(Verdict::Done(status)) => {
                 // The buffers may still hold what an earlier request left there.
-                if (op, status) == (Op::Read, Status::Ok) && last.is_none_or(|it| it.status() != status) {
+                if (op, status) == (Op::Read, Status::Ok)
+                    && last.is_none_or(|it| it.status() != status)
+                {
                     self.lists.slices(&request.data, extent.len).for_each(|slice| slice.zero());
                 }
                 self.end(id, status);

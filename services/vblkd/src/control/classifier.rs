@@ -18,8 +18,16 @@ impl Server {
             },
             "unload" => Request::Unload,
             "show" => Request::Show,
-            "get" => Request::Get { map: parse(params, "map")?, index: index()?, count: parse(params, "count")? },
-            "set" => Request::Set { map: parse(params, "map")?, index: index()?, values: parse(params, "values")? },
+            "get" => Request::Get {
+                map: parse(params, "map")?,
+                index: index()?,
+                count: parse(params, "count")?,
+            },
+            "set" => Request::Set {
+                map: parse(params, "map")?,
+                index: index()?,
+                values: parse(params, "values")?,
+            },
             _ => return Err(Error::no_method("classifier", method)),
         };
         let _alone = self.alone();

@@ -252,7 +252,7 @@ impl Server {
                 )
             }
             ("classifier", method) => self.classifier(method, params),
-("crypt", method) => self.crypt(method, params),
+            ("crypt", method) => self.crypt(method, params),
             ("snap", method) => self.snap(method, params),
             ("mirror", "force") => {
                 let name: String = parse(params, "mirror")?;

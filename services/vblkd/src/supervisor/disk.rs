@@ -123,15 +123,21 @@ fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {
 
 impl Supervisor {
     fn shape(&self, node: usize, disk: &Disk) -> anyhow::Result<(Geometry, Vec<Edge>)> {
-let (below, on) = (self.only_geometry(node)?, &self.config.nodes[node].on);
-let (mut nodes, mut block_size) = (Vec::new(), disk.block_size.unwrap_or(0));
-for &edge in on {
-let name = self.config.edge_name(edge);
-let child = self.geometry(node, edge).map_err(|why| anyhow!("{name} is not available: {why}"))?;
-ensure!(disk.block_size.is_none() || block_size >= child.block_size, "block_size = {block_size} is less than the {}-byte blocks of {name}", child.block_size);
-block_size = block_size.max(child.block_size);
-nodes.push(grant(edge, child));
-}
+        let (below, on) = (self.only_geometry(node)?, &self.config.nodes[node].on);
+        let (mut nodes, mut block_size) = (Vec::new(), disk.block_size.unwrap_or(0));
+        for &edge in on {
+            let name = self.config.edge_name(edge);
+            let child = self
+                .geometry(node, edge)
+                .map_err(|why| anyhow!("{name} is not available: {why}"))?;
+            ensure!(
+                disk.block_size.is_none() || block_size >= child.block_size,
+                "block_size = {block_size} is less than the {}-byte blocks of {name}",
+                child.block_size
+            );
+            block_size = block_size.max(child.block_size);
+            nodes.push(grant(edge, child));
+        }
         let size = below.size - below.size % u64::from(block_size);
         ensure!(size > 0, "{} is smaller than one block", self.config.edge_name(on[0]));
         let geometry =
@@ -189,8 +195,8 @@ nodes.push(grant(edge, child));
 
     /// Opens a disk, or brings one that is open up to date.
     pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
-self.shape(node, config)?;
-self.choose_first_classifier(node)?;
+        self.shape(node, config)?;
+        self.choose_first_classifier(node)?;
         let name = self.config.nodes[node].name.clone();
         for wanted in endpoints(&name, config, config.uuid.unwrap_or_else(|| self.uuid_of(&name))) {
             if !self.nodes[node].listeners.iter().any(|old| old.wanted.is(&wanted)) {
@@ -203,10 +209,11 @@ self.choose_first_classifier(node)?;
 
     fn serve_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
         let (geometry, nodes) = self.shape(node, config)?;
-let (edge, share) = (grant(self.config.nodes[node].on[0], geometry), share::of(&self.config, node));
-self.tell_router(node, &Order::SetDisk { node, edge, nodes, share }, &[]);
-self.send_classifier(node);
-let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry;
+        let (edge, share) =
+            (grant(self.config.nodes[node].on[0], geometry), share::of(&self.config, node));
+        self.tell_router(node, &Order::SetDisk { node, edge, nodes, share }, &[]);
+        self.send_classifier(node);
+        let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry;
         let name = self.config.nodes[node].name.clone();
         let uuid = config.uuid.unwrap_or_else(|| self.uuid_of(&name));
         let sockets = std::mem::take(&mut self.nodes[node].listeners);
@@ -234,7 +241,9 @@ let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry
         );
         let state = &mut self.nodes[node];
         (state.phase, state.size, state.listeners) = (Phase::Starting, Some(size), sockets);
-state.counted_since.get_or_insert_with(|| UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs()));
+        state
+            .counted_since
+            .get_or_insert_with(|| UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs()));
         Ok(())
     }
 
@@ -268,14 +277,14 @@ state.counted_since.get_or_insert_with(|| UNIX_EPOCH.elapsed().map_or(0, |it| it
     }
 
     /// Its counts end with it, and whoever bills by them needs the last ones.
-pub(super) fn log_usage(&self, node: usize) {
-let usage = self.counters.1.usage(node, self.nodes[node].counted_since.unwrap_or(0));
-if [usage.read, usage.write, usage.flush, usage.zero].iter().any(|it| it.requests > 0) {
-log::info!("{} has closed, with the usage {}", self.title(node), json!(usage));
-}
-}
+    pub(super) fn log_usage(&self, node: usize) {
+        let usage = self.counters.1.usage(node, self.nodes[node].counted_since.unwrap_or(0));
+        if [usage.read, usage.write, usage.flush, usage.zero].iter().any(|it| it.requests > 0) {
+            log::info!("{} has closed, with the usage {}", self.title(node), json!(usage));
+        }
+    }
 
-pub(super) fn close_disk(&mut self, node: usize, config: &Disk) -> Phase {
+    pub(super) fn close_disk(&mut self, node: usize, config: &Disk) -> Phase {
         self.nodes[node].listeners.clear();
         match self.shape(node, config) {
             Ok(_) => {

@@ -41,6 +41,7 @@ use vblk_function::control::Report;
 use vblk_function::{Geometry, Health};
 use vblk_os::{process, scheme};
 
+pub use classifier::check_classifiers;
 pub use key::Passphrase;
 pub(crate) use launch::run_bare;
 pub use launch::{open_for, run};
@@ -109,7 +110,7 @@ pub(crate) enum Ask {
     /// A node, or the router.
     Restart(String, process::Executable),
     Reload(Request),
-Classifier(String, classifier::Request),
+    Classifier(String, classifier::Request),
     Interlude(Interlude),
     /// The sender is dropped once the client has been told.
     Down(Receiver<()>),
@@ -161,9 +162,9 @@ struct Node {
     remote: remote::State,
     key: key::State,
     listeners: Vec<disk::Listener>,
-classifier: classifier::State,
-/// For a disk: when its counts began, in seconds since 1970.
-counted_since: Option<u64>,
+    classifier: classifier::State,
+    /// For a disk: when its counts began, in seconds since 1970.
+    counted_since: Option<u64>,
     given: Option<refresh::Given>,
     /// What it sat on when it last opened. A mirror needs a leg until it has opened without it.
     children: Vec<(String, vblk_config::Edge)>,
@@ -251,7 +252,7 @@ impl Supervisor {
         if let Job::Force { mirror, leg } = &job {
             nodes[*mirror].function.force = Some(leg.clone());
         }
-        
+
         Ok(Self {
             server: control::Server::new(config.clone(), events.clone()),
             config,
@@ -434,10 +435,10 @@ impl Supervisor {
                 node => self.restart(node, executable, answer),
             },
             Ask::Classifier(name, request) => match self.find(&name) {
-Some(disk) => self.classifier_command(disk, request, answer),
-None => drop(answer.send(Err(format!("{name} has been removed")))),
-},
-Ask::Reload(request) => self.reload(request, None, answer),
+                Some(disk) => self.classifier_command(disk, request, answer),
+                None => drop(answer.send(Err(format!("{name} has been removed")))),
+            },
+            Ask::Reload(request) => self.reload(request, None, answer),
             // Nothing is on it.
             Ask::Interlude(Interlude { name, method, params, .. })
                 if !matches!(self.job, Job::Serve) =>
@@ -477,7 +478,7 @@ Ask::Reload(request) => self.reload(request, None, answer),
         }
         log::error!("{}: {reason}", self.title(node));
         self.answer_for_classifier(node, &Err(reason.clone()));
-self.nodes[node].phase = Phase::Failed(reason);
+        self.nodes[node].phase = Phase::Failed(reason);
         self.nodes[node].listeners.clear();
         self.end_function(node, false);
         // Before its requests fail, and their buffers go to others.

@@ -102,13 +102,19 @@ impl Supervisor {
         let mut kept = Vec::new();
         for node in &new.nodes {
             let is_same = |old: &Edge, new_edge: &Edge| {
-kept[new_edge.node] == Some(old.node) && new.nodes[new_edge.node].exports[new_edge.export] == self.config.nodes[old.node].exports[old.export]
-};
-let is_shared = |old: &&Edge| node.on.iter().any(|it| is_same(old, it));
-// A classifier knows its nodes by their position.
-let is_on_the_same = |old: &Node| old.on.len() == node.on.len() && old.on.iter().zip(&node.on).all(|(a, b)| is_same(a, b));
+                kept[new_edge.node] == Some(old.node)
+                    && new.nodes[new_edge.node].exports[new_edge.export]
+                        == self.config.nodes[old.node].exports[old.export]
+            };
+            let is_shared = |old: &&Edge| node.on.iter().any(|it| is_same(old, it));
+            // A classifier knows its nodes by their position.
+            let is_on_the_same = |old: &Node| {
+                old.on.len() == node.on.len()
+                    && old.on.iter().zip(&node.on).all(|(a, b)| is_same(a, b))
+            };
             let fits = |old: &Node| {
-                old.name == node.name && (!matches!(node.kind, Kind::Disk(_)) || is_on_the_same(old))
+                old.name == node.name
+                    && (!matches!(node.kind, Kind::Disk(_)) || is_on_the_same(old))
                     && continues(old, node, old.on.iter().filter(is_shared).count())
             };
             let found = candidates.iter().find(|slot| fits(&self.config.nodes[***slot]));

@@ -20,7 +20,7 @@ pub struct Given {
     exports: Vec<(String, bool)>,
     far_children: Vec<bool>,
     is_dispensable: bool,
-share: Share,
+    share: Share,
 }
 
 impl Given {
@@ -53,7 +53,8 @@ impl Supervisor {
         Given {
             kind: this.kind.clone(),
             far_children: self.far_children(node),
-            is_dispensable: self.is_dispensable(node), share: share::of(&self.config, node),
+            is_dispensable: self.is_dispensable(node),
+            share: share::of(&self.config, node),
             children: this.on.iter().map(child).collect(),
             exports: this.exports.iter().enumerate().map(export).collect(),
         }
@@ -101,7 +102,7 @@ impl Supervisor {
         let may_heal = state.health.0 == Health::Degraded
             || this.on.iter().any(|it| overwrite.contains(&config.edge_name(*it)));
         let has_new_classifier = self.choose_classifier(node)?;
-match &this.kind {
+        match &this.kind {
             Kind::File(file) => return self.grow_file(node, file),
             Kind::Mirror(_) if may_heal => {}
             _ if is_current && !lacks_an_export && !has_new_classifier => return Ok(false),

@@ -15,7 +15,7 @@ use vblk_config::{Config, Kind};
 use super::plan::Plan;
 use super::stop::STOP_TIMEOUT;
 use super::upgrade::Survey;
-use super::{Answer, Node, Phase, Supervisor, above};
+use super::{Answer, Node, Phase, Supervisor, above, check_classifiers};
 use crate::protocol::Order;
 
 pub struct Request {
@@ -100,7 +100,7 @@ impl Supervisor {
             replaced.extend(self.order.iter().filter(|node| self.is_a_lost_leg(**node)));
         }
         let plan = self.plan(&request.config, replaced);
-        if let Err(error) = self.check_plan(&request, &plan) {
+        if let Err(error) = self.check_plan(&request, &plan, interlude.is_some()) {
             return drop(answer.send(Err(format!("{error:#}; nothing was changed"))));
         }
         let may_hang_up = !request.force && !self.doomed_endpoints(&plan).is_empty();
@@ -124,7 +124,7 @@ impl Supervisor {
     }
 
     /// Finds what mistakes it can while nothing has been touched.
-    fn check_plan(&self, request: &Request, plan: &Plan) -> anyhow::Result<()> {
+    fn check_plan(&self, request: &Request, plan: &Plan, is_interlude: bool) -> anyhow::Result<()> {
         let is_idle = self.restart.is_none() && self.reload.is_none() && self.router.is_some();
         ensure!(
             is_idle && self.settled && self.stopping.is_none(),
@@ -143,13 +143,12 @@ impl Supervisor {
                 Kind::Disk(disk) => self.check_endpoints(&node.name, disk),
                 _ => Ok(()),
             };
-            let classifier = || match &node.kind {
-Kind::Disk(disk) => disk.classifier.iter().try_for_each(|it| super::classifier::Object::read(it).map(drop)),
-_ => Ok(()),
-};
-checked.and_then(|()| classifier()).map_err(|error| {
+            checked.map_err(|error| {
                 error.context(format!("{} \"{}\"", node.kind.name(), node.name))
             })?;
+        }
+        if !is_interlude {
+            check_classifiers(&request.config)?;
         }
         for &slot in &plan.leaving {
             ensure!(
@@ -428,7 +427,7 @@ checked.and_then(|()| classifier()).map_err(|error| {
     fn finish(&mut self) {
         let Some(Reload { changes, errors, answer, .. }) = self.reload.take() else { return };
         self.forget_unused_exports();
-self.order.clone().into_iter().for_each(|node| self.save_classifier(node));
+        self.order.clone().into_iter().for_each(|node| self.save_classifier(node));
         let result = match errors.is_empty() {
             true => serde_json::to_value(changes).map_err(|error| error.to_string()),
             false => Err(errors.join("\n")),

@@ -109,11 +109,15 @@ impl Supervisor {
                 self.fail(node, reason);
             }
             Some(Notice::Closed { node, result }) => {
-self.log_usage(node);
-self.stopped(node, result);
-}
-Some(Notice::Classified { node, serial, result }) => self.classifier_taken(node, serial, result),
-Some(Notice::Router(RouterEvent::ClassifierStopped { node, reason })) => self.classifier_stopped(node, &reason),
+                self.log_usage(node);
+                self.stopped(node, result);
+            }
+            Some(Notice::Classified { node, serial, result }) => {
+                self.classifier_taken(node, serial, result)
+            }
+            Some(Notice::Router(RouterEvent::ClassifierStopped { node, reason })) => {
+                self.classifier_stopped(node, &reason)
+            }
             Some(Notice::Router(RouterEvent::Fenced { node })) => {
                 self.nodes[node].function.fenced()
             }

@@ -20,7 +20,9 @@ pub fn competitors(config: &Config, node: usize) -> BTreeSet<usize> {
     let (mut found, mut before) = (vec![false; config.nodes.len()], 0);
     found[node] = true;
     loop {
-        for (parent, edge) in all().flat_map(|it| config.nodes[it].on.iter().map(move |edge| (it, edge))) {
+        for (parent, edge) in
+            all().flat_map(|it| config.nodes[it].on.iter().map(move |edge| (it, edge)))
+        {
             let either = found[parent] | found[edge.node];
             (found[parent], found[edge.node]) = (either, either);
         }

@@ -36,11 +36,11 @@ pub struct NodeStatus {
     #[serde(flatten)]
     pub process: ProcessStatus,
     pub calls: u64,
-/// These two only for a disk.
-#[serde(skip_serializing_if = "Option::is_none")]
-pub usage: Option<Usage>,
-#[serde(skip_serializing_if = "Option::is_none")]
-pub classifier: Option<String>,
+    /// These two only for a disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub classifier: Option<String>,
 }
 
 impl Supervisor {
@@ -105,7 +105,9 @@ impl Supervisor {
                     pid: node.function.pid(),
                     restarts: node.function.deaths.total,
                 },
-                calls, usage: node.counted_since.map(|since| self.counters.1.usage(slot, since)), classifier: node.classifier.file(),
+                calls,
+                usage: node.counted_since.map(|since| self.counters.1.usage(slot, since)),
+                classifier: node.classifier.file(),
             });
         }
         let pid = self.router.as_ref().map(|router| router.child.pid());

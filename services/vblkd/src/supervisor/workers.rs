@@ -21,8 +21,10 @@ pub static COUNT: LazyLock<usize> =
 /// `had` gives those of a node that is running. It keeps them, unless its stack has joined another.
 pub fn assign<'a>(config: &Config, had: impl Fn(usize) -> Option<&'a [usize]>) -> Vec<Vec<usize>> {
     let is_drive = |node: usize| matches!(config.nodes[node].kind, Kind::Nvme(_));
-let is_driver: Vec<_> = (0..config.nodes.len()).map(|node| is_drive(node) && share::competitors(config, node).len() < 2).collect();
-let is_driver = |node: usize| is_driver[node];
+    let is_driver: Vec<_> = (0..config.nodes.len())
+        .map(|node| is_drive(node) && share::competitors(config, node).len() < 2)
+        .collect();
+    let is_driver = |node: usize| is_driver[node];
     let all = 0..config.nodes.len();
     let mut stack: Vec<_> = all.clone().collect();
     for (index, node) in config.nodes.iter().enumerate() {

@@ -9,7 +9,10 @@ use vblk_router::Classifier;
 use super::Worker;
 use crate::protocol::{Notice, Program};
 
-fn open(program: &Program, mut handles: impl Iterator<Item = OwnedFd>) -> anyhow::Result<Classifier> {
+fn open(
+    program: &Program,
+    mut handles: impl Iterator<Item = OwnedFd>,
+) -> anyhow::Result<Classifier> {
     let mut next = |len| {
         let memory = shm::map(handles.next().context("a handle is missing")?)?;
         memory.get(0, len).context("its memory is too short")
@@ -17,7 +20,8 @@ fn open(program: &Program, mut handles: impl Iterator<Item = OwnedFd>) -> anyhow
     let mut object = vec![0; program.len];
     next(program.len)?.read(0, &mut object);
     let classifier = Classifier::load(&object).map_err(anyhow::Error::msg)?;
-    let maps = classifier.maps().iter().map(|map| Ok(next(map.words * size_of::<u64>())?.into_words()));
+    let maps =
+        classifier.maps().iter().map(|map| Ok(next(map.words * size_of::<u64>())?.into_words()));
     let maps = maps.collect::<anyhow::Result<_>>()?;
     Ok(classifier.with_maps(maps))
 }

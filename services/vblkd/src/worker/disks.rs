@@ -60,9 +60,9 @@ impl Worker {
         allow: &[IpNet],
     ) -> anyhow::Result<()> {
         self.core.is_open.resize(self.core.is_open.len().max(node + 1), false);
-let news = match std::mem::replace(&mut self.core.is_open[node], true) {
-true => News::Changed(node, disk.clone(), allow.into()),
-false => News::Opened(node, disk.clone()),
+        let news = match std::mem::replace(&mut self.core.is_open[node], true) {
+            true => News::Changed(node, disk.clone(), allow.into()),
+            false => News::Opened(node, disk.clone()),
         };
         self.close_endpoints(node, |old| endpoints.iter().all(|((new, _), _)| old != Some(*new)));
         self.announce(Some(node), &news);
@@ -95,7 +95,7 @@ false => News::Opened(node, disk.clone()),
         self.close_endpoints(node, |_| true);
         self.announce(None, &News::Closed(node));
         self.core.is_open.get_mut(node).map(std::mem::take);
-self.core.router.turn_away(node);
+        self.core.router.turn_away(node);
     }
 
     fn close_endpoints(&mut self, disk: usize, picks: impl Fn(Option<u64>) -> bool) {

@@ -14,13 +14,9 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 use vblk_front::{FrontEnd, News, Port, Request};
 use vblk_os::sandbox::{self, Policy};
-use vblk_os::{
-    Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, process, shm,
-};
+use vblk_os::{Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, process, shm};
 use vblk_ring::{Op, Status};
-use vblk_router::{
-    Attachment, Client, Completion, Files, Loan, POOL_BYTES, Router, Submission,
-};
+use vblk_router::{Attachment, Client, Completion, Files, Loan, POOL_BYTES, Router, Submission};
 
 use crate::counters::Counters;
 use crate::protocol::{Boot, Notice, Order, Seat};
@@ -120,13 +116,19 @@ impl Port for DiskPort<'_> {
         let Request { token, op, offset, len, write_through, volatile } = request;
         let (client, router) = (Client { id: self.id, token }, &mut self.core.router);
         if self.core.is_open.get(disk) == Some(&true) {
-router.submit_to(disk,
+            router.submit_to(
+                disk,
                 Submission { client, op, offset, len, write_through, volatile },
                 data,
             );
         } else {
             data.clear();
-            router.completions.push(Completion { client, status: Status::Io, holes: Vec::new(), visit: None });
+            router.completions.push(Completion {
+                client,
+                status: Status::Io,
+                holes: Vec::new(),
+                visit: None,
+            });
         }
     }
 
@@ -158,8 +160,8 @@ fn ring(bells: &[Bells], node: usize) {
 }
 
 fn is_abandoned(fronts: &[Option<Front>], client: Client) -> bool {
-let front = fronts.get(client.id as usize).and_then(Option::as_ref);
-front.is_none_or(|front| front.front_end.is_abandoned(client.token))
+    let front = fronts.get(client.id as usize).and_then(Option::as_ref);
+    front.is_none_or(|front| front.front_end.is_abandoned(client.token))
 }
 
 struct Worker {
@@ -173,9 +175,9 @@ struct Worker {
     leaving: Vec<usize>,
     bells: Vec<Bells>,
     counters: Counters,
-/// The serial number of each disk's classifier.
-classifiers: BTreeMap<usize, u64>,
-pacer: Pacer,
+    /// The serial number of each disk's classifier.
+    classifiers: BTreeMap<usize, u64>,
+    pacer: Pacer,
     finished: Vec<(u32, io::Result<()>)>,
     tick_is_coming: bool,
     held: bool,
@@ -203,7 +205,10 @@ impl Worker {
             closed: Vec::new(),
             leaving: Vec::new(),
             bells: Vec::new(),
-counters, classifiers: BTreeMap::new(), pacer: Pacer::default(),            finished: Vec::new(),
+            counters,
+            classifiers: BTreeMap::new(),
+            pacer: Pacer::default(),
+            finished: Vec::new(),
             tick_is_coming: false,
             held: false,
         })
@@ -213,7 +218,7 @@ counters, classifiers: BTreeMap::new(), pacer: Pacer::default(),            fini
         let mut ready = Vec::new();
         loop {
             let now = self.pacer.begin();
-self.core.router.begin(now);
+            self.core.router.begin(now);
             let mut worked = false;
             for event in ready.drain(..) {
                 worked |= self.dispatch(event)?;
@@ -233,10 +238,14 @@ self.core.router.begin(now);
                     if fronts.all(|front| front.prepare_to_sleep())
                         && self.core.router.prepare_to_sleep()
                     {
-                        let dues = self.fronts.iter().flatten().filter_map(|it| it.front_end.deadline());
-let limit = self.core.router.deadline().map(|due| due.saturating_sub(now));
-let timeout = dues.map(|due| due.saturating_duration_since(Instant::now())).chain(limit).min();
-self.core.poller.wait(&mut ready, timeout)?;
+                        let dues =
+                            self.fronts.iter().flatten().filter_map(|it| it.front_end.deadline());
+                        let limit = self.core.router.deadline().map(|due| due.saturating_sub(now));
+                        let timeout = dues
+                            .map(|due| due.saturating_duration_since(Instant::now()))
+                            .chain(limit)
+                            .min();
+                        self.core.poller.wait(&mut ready, timeout)?;
                     }
                     self.fronts.iter_mut().flatten().for_each(|front| front.front_end.awake());
                     self.core.router.awake();
@@ -267,7 +276,7 @@ self.core.poller.wait(&mut ready, timeout)?;
         let mut worked = false;
         self.each_front(|front, port| worked |= front.poll(port));
         worked |= self.core.router.admit(|client| is_abandoned(&self.fronts, client));
-// Early, so that the functions work on these while we see to their answers.
+        // Early, so that the functions work on these while we see to their answers.
         self.publish_to_rings();
         worked |= self.core.router.poll();
 
@@ -280,13 +289,17 @@ self.core.poller.wait(&mut ready, timeout)?;
         self.publish_to_rings();
 
         let mut now = None;
-for Completion { client, status, holes, visit } in self.core.router.completions.drain(..) {
+        for Completion { client, status, holes, visit } in self.core.router.completions.drain(..) {
             worked = true;
             if let Some(Some(front)) = self.fronts.get_mut(client.id as usize) {
                 if let Some(visit) = visit {
-self.counters.count(&visit, status, *now.get_or_insert_with(|| self.pacer.now()));
-}
-front.front_end.complete(client.token, status, &holes);
+                    self.counters.count(
+                        &visit,
+                        status,
+                        *now.get_or_insert_with(|| self.pacer.now()),
+                    );
+                }
+                front.front_end.complete(client.token, status, &holes);
             } else if client.id == CLOSER {
                 let result =
                     status.result().map_err(|status| format!("its last flush failed: {status}"));
@@ -428,11 +441,13 @@ front.front_end.complete(client.token, status, &holes);
                 self.leaving.push(node);
             }
             Order::SetDisk { node, edge, nodes, share } => {
-let copies = (nodes.len() > 1).then(|| Slice::anonymous(POOL_BYTES)).transpose()?;
-router.set_disk(node, edge, &nodes, share, copies);
-}
-Order::Classify { node, serial, program } => self.classify(node, serial, program, handles)?,
-Order::OpenDisk { node, disk, endpoints, allow } => {
+                let copies = (nodes.len() > 1).then(|| Slice::anonymous(POOL_BYTES)).transpose()?;
+                router.set_disk(node, edge, &nodes, share, copies);
+            }
+            Order::Classify { node, serial, program } => {
+                self.classify(node, serial, program, handles)?
+            }
+            Order::OpenDisk { node, disk, endpoints, allow } => {
                 let endpoints = endpoints.into_iter().zip(handles).collect();
                 let result = self.open_disk(node, &disk, endpoints, &allow);
                 let result = result

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use serde_json::{Value, json};
-use vblk_config::Kind;
+use vblk_config::{Config, Disk, Kind};
 use vblk_function::Health;
 use vblk_os::{Words, shm};
 use vblk_router::Classifier;
@@ -82,7 +82,8 @@ impl Loaded {
         for new in classifier.maps() {
             let mut olds = old.iter().flat_map(|it| &it.maps);
             let old = olds.find(|it| it.name == new.name && it.len() == new.words);
-            let map = Map::new(&new.name, new.words, old.map(|it| it.memory.try_clone()).transpose()?)?;
+            let map =
+                Map::new(&new.name, new.words, old.map(|it| it.memory.try_clone()).transpose()?)?;
             if old.is_none() {
                 let set = record.maps.get(&new.name).filter(|(words, _)| *words == new.words);
                 let set = set.into_iter().flat_map(|(_, set)| set).map(|(at, value)| (*at, value));
@@ -130,7 +131,8 @@ impl Supervisor {
         let on: Vec<_> = node.on.iter().map(|edge| self.config.edge_name(*edge)).collect();
         let config = record::fingerprint(&on, configured.as_ref());
         // A drive's server has no run directory.
-        let stored = matches!(self.job, super::Job::Serve).then(|| Record::read(&self.record_path(disk)));
+        let stored =
+            matches!(self.job, super::Job::Serve).then(|| Record::read(&self.record_path(disk)));
         let mut record = stored.transpose()?.unwrap_or_default();
         record.command.take_if(|_| record.config != config);
         record.config = config;
@@ -144,9 +146,12 @@ impl Supervisor {
             state.record = Some(record);
             return Ok(false);
         }
-        let loaded = object.map(|it| Loaded::new(it, state.loaded.as_ref(), &record)).transpose()?;
+        let loaded =
+            object.map(|it| Loaded::new(it, state.loaded.as_ref(), &record)).transpose()?;
         if record.command.is_some() {
-            let what = loaded.as_ref().map_or("no classifier".into(), |it| format!("the classifier {}", it.object.file));
+            let what = loaded
+                .as_ref()
+                .map_or("no classifier".into(), |it| format!("the classifier {}", it.object.file));
             self.say(format!("{} has {what}, as `vblk classifier` left it", self.title(disk)));
         }
         self.install(disk, loaded, record);
@@ -175,14 +180,29 @@ impl Supervisor {
     /// The disk has been set in the router, and may have no client yet.
     pub(super) fn send_classifier(&mut self, disk: usize) {
         let state = std::mem::take(&mut self.nodes[disk].classifier);
-        let program = state.loaded.as_ref().map(|it| Program { len: it.object.bytes.len(), is_stopped: it.is_stopped });
-        let handles = state.loaded.iter().flat_map(|it| [&it.code].into_iter().chain(it.maps.iter().map(|it| &it.memory)));
+        let program = state
+            .loaded
+            .as_ref()
+            .map(|it| Program { len: it.object.bytes.len(), is_stopped: it.is_stopped });
+        let handles = state
+            .loaded
+            .iter()
+            .flat_map(|it| [&it.code].into_iter().chain(it.maps.iter().map(|it| &it.memory)));
         let handles: Vec<_> = handles.map(AsFd::as_fd).collect();
-        self.tell_router(disk, &Order::Classify { node: disk, serial: state.serial, program }, &handles);
+        self.tell_router(
+            disk,
+            &Order::Classify { node: disk, serial: state.serial, program },
+            &handles,
+        );
         self.nodes[disk].classifier = state;
     }
 
-    pub(super) fn classifier_taken(&mut self, disk: usize, serial: u64, result: Result<(), String>) {
+    pub(super) fn classifier_taken(
+        &mut self,
+        disk: usize,
+        serial: u64,
+        result: Result<(), String>,
+    ) {
         if self.nodes[disk].classifier.serial == serial {
             self.answer_for_classifier(disk, &result);
             result.unwrap_or_else(|reason| self.classifier_stopped(disk, &reason));
@@ -198,7 +218,9 @@ impl Supervisor {
     pub(super) fn classifier_stopped(&mut self, disk: usize, reason: &str) {
         let state = &mut self.nodes[disk].classifier;
         // With a swap under way, this is the last one's end.
-        let Some(loaded) = state.loaded.as_mut().filter(|_| state.waiting.is_empty()) else { return };
+        let Some(loaded) = state.loaded.as_mut().filter(|_| state.waiting.is_empty()) else {
+            return;
+        };
         loaded.is_stopped = true;
         let detail = format!(
             "its classifier was stopped at {}; requests fail until `vblk classifier load`",
@@ -219,7 +241,11 @@ impl Supervisor {
     }
 
     /// Gives `None` if the answer has to wait for the router.
-    fn obey_for_classifier(&mut self, disk: usize, request: Request) -> anyhow::Result<Option<Value>> {
+    fn obey_for_classifier(
+        &mut self,
+        disk: usize,
+        request: Request,
+    ) -> anyhow::Result<Option<Value>> {
         let (path, node) = (self.record_path(disk), &mut self.nodes[disk]);
         let mut record = node.classifier.record.clone().context("it has not started")?;
         let loaded = node.classifier.loaded.as_ref().context("it has no classifier");
@@ -227,20 +253,29 @@ impl Supervisor {
             Request::Show => {
                 let loaded = loaded?;
                 let maps = loaded.maps.iter().map(|it| json!({"name": it.name, "words": it.len()}));
-                return Ok(Some(json!({"file": loaded.object.file, "maps": maps.collect::<Vec<_>>()})));
+                return Ok(Some(
+                    json!({"file": loaded.object.file, "maps": maps.collect::<Vec<_>>()}),
+                ));
             }
             Request::Get { map, index, count } => {
                 let words = &loaded?.map(&map, index, count.unwrap_or(1))?.words.as_ref()[index..];
                 let words = &words[..count.unwrap_or(words.len())];
-                ensure!(words.len() <= MAX_WORDS, "at most {MAX_WORDS} words are read at once; give a count");
+                ensure!(
+                    words.len() <= MAX_WORDS,
+                    "at most {MAX_WORDS} words are read at once; give a count"
+                );
                 return Ok(Some(words.iter().map(|word| word.load(Relaxed)).collect()));
             }
             Request::Set { map, index, values } => {
                 let map = loaded?.map(&map, index, values.len())?;
-                let (_, set) = record.maps.entry(map.name.clone()).or_insert((map.len(), Default::default()));
+                let (_, set) =
+                    record.maps.entry(map.name.clone()).or_insert((map.len(), Default::default()));
                 set.extend((index..).zip(values.iter().copied()));
                 record.write(&path)?;
-                map.words.as_ref()[index..].iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+                map.words.as_ref()[index..]
+                    .iter()
+                    .zip(values)
+                    .for_each(|(word, value)| word.store(value, Relaxed));
                 node.classifier.record = Some(record);
                 return Ok(Some(Value::Null));
             }
@@ -253,13 +288,24 @@ impl Supervisor {
         };
         let old = node.classifier.loaded.as_ref();
         let loaded = object.clone().map(|it| Loaded::new(it, old, &record)).transpose()?;
-        let is_configured = matches!(&self.config.nodes[disk].kind, Kind::Disk(it) if it.classifier.is_some());
+        let is_configured =
+            matches!(&self.config.nodes[disk].kind, Kind::Disk(it) if it.classifier.is_some());
         record.command = object.map(Command::Load).or(is_configured.then_some(Command::Unload));
         let record = only_for(loaded.as_ref(), record);
         record.write(&path)?;
         self.install(disk, loaded, record);
         Ok(None)
     }
+}
+
+/// Reads each classifier that a config names, and says what is wrong with it.
+pub fn check_classifiers(config: &Config) -> anyhow::Result<()> {
+    for node in &config.nodes {
+        if let Kind::Disk(Disk { classifier: Some(path), .. }) = &node.kind {
+            Object::read(path).with_context(|| format!("disk \"{}\"", node.name))?;
+        }
+    }
+    Ok(())
 }
 
 /// Forgets what was set in maps that are gone.
