@@ -7,6 +7,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod bpf;
 mod damage;
 mod front;
 mod image;
@@ -24,6 +25,7 @@ mod store;
 mod vfio_user;
 mod vhost_user;
 
+pub use bpf::bpf;
 pub use luks::luks;
 pub use mirror::mirror;
 pub use nbd::nbd;

@@ -54,3 +54,8 @@ fn a_forged_pool_is_refused_or_served() {
 fn a_forged_mirror_is_refused_or_served() {
     run(vblk_harness::mirror, 1000, 256);
 }
+
+#[test]
+fn any_bpf_object_is_refused_or_runs_within_its_memory_and_budget() {
+    run(vblk_harness::bpf, 30_000, 512);
+}
