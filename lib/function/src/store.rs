@@ -177,6 +177,7 @@ pub async fn content(
         (&b"LUKS"[..], "a LUKS header"),
         (b"vblkpool", "a thin pool"),
         (b"vblkmirr", "a leg of a mirror"),
+        (b"vblkstrp", "a member of a stripe"),
     ];
     let found = known.into_iter().find(|(magic, _)| first.starts_with(magic));
     Ok(Some(found.map_or("other data, or may hold some", |(_, name)| name)))
