@@ -99,6 +99,9 @@ fn main() -> ExitCode {
         Some(role @ "crypt") => run_function::<vblk_crypt::Crypt>(role),
         Some(role @ "snap") => run_function::<vblk_snap::Snap>(role),
         Some(role @ "mirror") => run_function::<vblk_mirror::Mirror>(role),
+        Some(role @ "slice") => run_function::<vblk_slice::Slice>(role),
+        Some(role @ "stripe") => run_function::<vblk_stripe::Stripe>(role),
+        Some(role @ "cache") => run_function::<vblk_cache::Cache>(role),
         _ => {
             if log::set_logger(&Logger).is_ok() {
                 log::set_max_level(log::LevelFilter::Info);

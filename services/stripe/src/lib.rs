@@ -1,0 +1,107 @@
+//! The striping function: chunks go to the members in turn, with no redundancy.
+//!
+//! It is called for the first touch of a chunk, and for flushes, discards and errors. What must
+//! stay true:
+//! - a member's place comes from its header, never from the order of `on` (`assemble.rs`);
+//! - a request that goes to several members is answered after all of them, with any failure.
+
+#![forbid(unsafe_code)]
+
+mod ahead;
+mod assemble;
+mod format;
+mod layout;
+
+use std::cell::RefCell;
+
+use serde::Deserialize;
+use vblk_function::{Call, Context, Extent, Function, Legs, Offer, Op, Reply, Start, Status};
+
+use ahead::Ahead;
+use assemble::Assembly;
+use format::MAX_MEMBERS;
+use layout::Layout;
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Settings {
+    /// A power of two from 4 KiB to 1 GiB. By default it follows from the size.
+    pub chunk_size: Option<u64>,
+}
+
+pub struct Stripe {
+    cx: Context,
+    layout: Layout,
+    /// The child at each position.
+    children: Vec<u8>,
+    /// For reads, then for writes, as the router leases them apart.
+    ahead: RefCell<[Ahead; 2]>,
+}
+
+impl Function for Stripe {
+    type Settings = Settings;
+
+    async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
+        let Assembly { layout, children, geometry } = assemble::open(&cx, &start, settings).await?;
+        let made = format!("a stripe with chunks of {}K", layout.chunk_size >> 10);
+        let offer = Offer {
+            exports: vec![Ok(geometry)],
+            boundary: layout.chunk_size,
+            size: geometry.size,
+            made: geometry.fresh.then_some(made).into_iter().collect(),
+        };
+        let ahead = RefCell::new([(); 2].map(|()| Ahead::new(layout.chunks())));
+        Ok((Self { cx, layout, children, ahead }, offer))
+    }
+
+    async fn serve(&self, call: &Call) -> Reply {
+        match (call.op, call.outcome) {
+            (_, Some(outcome)) => Reply::Done(outcome.status()),
+            (Op::Flush | Op::Discard | Op::Unmap, None) => Reply::Done(self.spread(call).await),
+            (op, None) => {
+                self.lease_around(call.extent.offset, op.writes());
+                Reply::Route(self.legs(call.extent.offset))
+            }
+        }
+    }
+}
+
+impl Stripe {
+    fn legs(&self, offset: u64) -> Legs {
+        let (position, offset) = self.layout.locate(offset);
+        Legs::one(self.children[usize::try_from(position).expect("one of 16")], offset)
+    }
+
+    fn lease_around(&self, offset: u64, writes: bool) {
+        let len = self.layout.chunk_size;
+        for chunk in self.ahead.borrow_mut()[usize::from(writes)].on_miss(offset / len) {
+            let extent = Extent { export: 0, offset: chunk * len, len };
+            match writes {
+                true => self.cx.lease_writes(extent, self.legs(extent.offset)),
+                false => self.cx.lease_reads(extent, self.legs(extent.offset)),
+            }
+        }
+    }
+
+    /// Sends each member its share of a request without data, however many chunks that covers.
+    /// A route would not do: it has four legs at most, all of one length.
+    async fn spread(&self, call: &Call) -> Status {
+        let mut tickets = [const { None }; MAX_MEMBERS];
+        for ((position, &child), ticket) in (0..).zip(&self.children).zip(&mut tickets) {
+            let share = self.layout.share(position, call.extent.offset..call.extent.end());
+            if call.op == Op::Flush || !share.is_empty() {
+                let len = share.end - share.start;
+                *ticket = Some(self.cx.request(call.op, child, share.start, len));
+            }
+        }
+        let mut worst = Status::Ok;
+        for ticket in tickets.into_iter().flatten() {
+            // A lack of space is waited out and tried again, which must not hide another error.
+            if let Err(status) = ticket.await
+                && (worst == Status::Ok || worst.is_out_of_space())
+            {
+                worst = status;
+            }
+        }
+        worst
+    }
+}
