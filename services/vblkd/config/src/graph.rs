@@ -31,6 +31,13 @@ pub struct Node {
     pub writes: bool,
 }
 
+impl Node {
+    /// Whether it is of no use once this many of its children have failed.
+    pub fn fails_without(&self, children: usize) -> bool {
+        children > 0 && (children == self.on.len() || matches!(self.kind, Kind::Stripe(_)))
+    }
+}
+
 /// An index into [`Config::nodes`], and one into that node's [`Node::exports`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Edge {

@@ -68,7 +68,7 @@ impl Supervisor {
             let (state, detail) = match &node.phase {
                 Phase::Failed(reason) => (Health::Failed, reason.clone()),
                 Phase::Waiting | Phase::Starting => (Health::Restarting, String::new()),
-                _ if failed.len() == config.on.len().max(1) => {
+                _ if config.fails_without(failed.len()) => {
                     (Health::Failed, format!("{} failed", failed.join(", ")))
                 }
                 _ if !barred.is_empty() => (
