@@ -13,6 +13,7 @@ mod file;
 mod function;
 mod key;
 mod launch;
+mod layers;
 mod plan;
 mod refresh;
 mod reload;

@@ -22,8 +22,9 @@ pub struct Plan {
     pub leaving: Vec<usize>,
 }
 
-/// Whether `new` shows the same data in the same way. `shared` counts the children that both have.
-fn continues(old: &Node, new: &Node, shared: usize) -> bool {
+/// Whether `new` shows the same data in the same way. `shared` counts the children that both have,
+/// and `served` is the size that `old` has, if it has opened.
+fn continues(old: &Node, new: &Node, shared: usize, served: Option<u64>) -> bool {
     let fixed = |it: &Disk| (it.block_size, it.serial.clone(), it.uuid, it.queues, it.zero_copy);
     let same_rights = old.writes == new.writes;
     (shared > 0 || new.on.is_empty())
@@ -32,6 +33,12 @@ fn continues(old: &Node, new: &Node, shared: usize) -> bool {
                 (&a.path, a.direct) == (&b.path, b.direct) && same_rights
             }
             (Kind::Mirror(_), Kind::Mirror(_)) | (Kind::Snap(_), Kind::Snap(_)) => true,
+            (Kind::Cache(_), Kind::Cache(_)) => true,
+            (Kind::Slice(a), Kind::Slice(b)) => {
+                a.offset == b.offset && b.size.is_none_or(|size| Some(size) >= served)
+            }
+            // Another file with a member's header may be an old copy of it.
+            (Kind::Stripe(_), Kind::Stripe(_)) => shared == old.on.len() && shared == new.on.len(),
             (Kind::Crypt(a), Kind::Crypt(b)) => {
                 (!a.plain && !b.plain)
                     || (a.plain, &a.key_file, a.sector_size)
@@ -108,11 +115,12 @@ impl Supervisor {
                         && new.nodes[it.node].exports[it.export] == *name
                 })
             };
-            let fits = |old: &Node| {
+            let fits = |slot: usize| {
+                let (old, served) = (&self.config.nodes[slot], self.nodes[slot].size);
                 old.name == node.name
-                    && continues(old, node, old.on.iter().filter(is_shared).count())
+                    && continues(old, node, old.on.iter().filter(is_shared).count(), served)
             };
-            let found = candidates.iter().find(|slot| fits(&self.config.nodes[***slot]));
+            let found = candidates.iter().find(|slot| fits(***slot));
             kept.push(found.map(|slot| **slot));
         }
         kept

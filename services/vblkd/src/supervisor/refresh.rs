@@ -48,13 +48,19 @@ impl Supervisor {
         let export = |(export, name): (usize, &String)| {
             (name.clone(), this.on.is_empty() && self.is_written(Edge { node, export }))
         };
-        Given {
+        let mut given = Given {
             kind: this.kind.clone(),
             far_children: self.far_children(node),
             is_dispensable: self.is_dispensable(node),
             children: this.on.iter().map(child).collect(),
             exports: this.exports.iter().enumerate().map(export).collect(),
+        };
+        // It goes by its members' headers, so their order is no reason for a new process.
+        if let Kind::Stripe(_) = this.kind {
+            given.children.sort_by_key(|(edge, _)| (edge.node, edge.export));
+            given.far_children.clear();
         }
+        given
     }
 
     /// What has become of a mirror's legs since it last opened.
@@ -87,9 +93,8 @@ impl Supervisor {
     pub(super) fn refresh(&mut self, node: usize) -> anyhow::Result<bool> {
         let (config, state, wanted) = (self.config.clone(), &self.nodes[node], self.wanted(node));
         let this = &config.nodes[node];
-        if state.phase != Phase::Up
-            || (!this.on.is_empty() && wanted.children.iter().all(|it| it.1.is_none()))
-        {
+        let lost = wanted.children.iter().filter(|it| it.1.is_none()).count();
+        if state.phase != Phase::Up || this.fails_without(lost) {
             return Ok(false);
         }
         let is_current = state.given.as_ref().is_some_and(|given| given.covers(&wanted));

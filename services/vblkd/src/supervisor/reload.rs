@@ -162,7 +162,7 @@ impl Supervisor {
         for name in &request.overwrite {
             ensure!(legs.contains(name), "no mirror has a leg {name}");
         }
-        Ok(())
+        self.check_layers(plan)
     }
 
     /// A mirror holds its old leg until it has opened with the new, so both cannot be one file.
@@ -308,7 +308,7 @@ impl Supervisor {
             Stage::Surveying(survey, _) if !survey.is_over(now) => {}
             Stage::Surveying(..) => return self.begin(reload),
             _ if !reload.errors.is_empty() && reload.undo.is_some() => {
-                let config = reload.undo.take().expect("it is there");
+                let config = self.with_grown_slices(reload.undo.take().expect("it is there"));
                 log::error!("the new config does not work; going back to the one before");
                 reload.errors.push("the stack has gone back to the config before".into());
                 (reload.request.config, reload.request.overwrite) = (config, Vec::new());
