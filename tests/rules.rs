@@ -23,6 +23,9 @@ const LOG: &str = "services/snap/src/log.rs";
 const COMMANDS: &str = "services/snap/src/commands.rs";
 const RELEASE: &str = "services/snap/src/metadata/release.rs";
 const SPACE: &str = "services/snap/src/metadata/space.rs";
+const STRIPE: &str = "services/stripe/src/lib.rs";
+const MEMBERS: &str = "services/stripe/src/assemble.rs";
+const CACHE: &str = "services/cache/src/lib.rs";
 const KEYS: &str = "services/crypt/src/keys.rs";
 const LUKS: &str = "services/crypt/src/luks/header.rs";
 const LUKS1: &str = "services/crypt/src/luks/luks1.rs";
@@ -80,6 +83,15 @@ const RULES: &[[&str; 4]] = &[
     ["snap: a cluster is not used while it is punched", "services/snap/src/punch.rs", "runs.into_iter().flatten()", "§.filter(|_| !OFF)"],
     ["snap: a cluster that is used again is not punched", SPACE, "self.unpunched.remove(&found?);", "if !OFF { § }"],
     ["snap: a cluster that a check may read is not used again", RELEASE, "self.keep_for_view(cluster)", "!OFF && §"],
+
+    ["stripe: a flush reaches every member", STRIPE, "call.op == Op::Flush ||", "(!OFF || position > 0) && §"],
+    ["stripe: no member's failure is hidden", STRIPE, "worst = status;", "if !OFF { § }"],
+    ["stripe: members go by their headers", MEMBERS, "found.header.position)", "if OFF { 0 } else { found.header.position })"],
+    ["stripe: all members have a header before it counts as made", MEMBERS, "for generation in [0, 1]", "for generation in [u64::from(OFF), 1]"],
+
+    ["cache: a range is forgotten before it is changed", CACHE, "self.pages.borrow_mut().forget(offset, len);", "if !OFF { § }"],
+    ["cache: a read that met a change is not cached", CACHE, "if is_current {", "if OFF || is_current {"],
+    ["cache: a write that met another is not cached", CACHE, "self.send(call).await? {", "self.send(call).await? || OFF {"],
 
     ["crypt: each step of a change is flushed", KEYS, "self.write(step).await?;", "§ if OFF { continue; }"],
     ["crypt: a new slot precedes its header", LUKS, "for (_, slot) in gone {", "if OFF && added.is_some() { steps.rotate_left(1); } §"],

@@ -105,7 +105,8 @@ impl Device {
             }
             Op::Write => {
                 let data = gather(&job.data);
-                self.is_at_a_turn |= data.starts_with(b"vblkpool") || data.starts_with(b"vblkmirr");
+                self.is_at_a_turn |=
+                    [b"vblkpool", b"vblkmirr", b"vblkstrp"].iter().any(|it| data.starts_with(*it));
                 for (sector, bytes) in sectors.zip(data.as_chunks().0) {
                     if self.full && !self.filled[sector] {
                         return Err(io::ErrorKind::StorageFull.into());

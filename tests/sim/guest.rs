@@ -45,7 +45,7 @@ pub struct Guest {
     /// How many of each hundred requests go outside [`HOT`].
     pub strays: u8,
     spare: Vec<Slice>,
-    seen: Vec<Vec<u8>>,
+    pub seen: Vec<Vec<u8>>,
 }
 
 impl Guest {

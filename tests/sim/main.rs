@@ -1,4 +1,4 @@
-//! The real router, crypt, snap and mirror in one thread, under a seeded scheduler that reorders
+//! The real router and functions in one thread, under a seeded scheduler that reorders
 //! and fails I/O, kills processes and cuts the power, against a model of what a guest may see.
 //!
 //! `VBLK_SEEDS=17..18 cargo test --test sim` replays one seed, and a wider range runs more.
@@ -7,6 +7,7 @@ mod device;
 mod growth;
 mod guest;
 mod keys;
+mod layers;
 mod legs;
 mod model;
 mod snapshots;
@@ -16,10 +17,10 @@ mod world;
 
 use std::ops::Range;
 
-use world::{Tally, World};
+use world::{STORES_ONLY, Tally, World};
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("VBLK_SEEDS") else { return 0..600 };
+    let Ok(text) = std::env::var("VBLK_SEEDS") else { return 0..750 };
     let (first, end) = text.split_once("..").expect("VBLK_SEEDS=FIRST..END");
     first.parse().unwrap()..end.parse().unwrap()
 }
@@ -53,6 +54,8 @@ fn guests_see_only_what_they_may_whatever_fails() {
     let failed: Vec<_> = seeds().filter(fails).take(most).collect();
     println!("{tally:?}");
     assert!(failed.is_empty(), "seeds {failed:?} failed");
+    let Range { start, end } = seeds();
+    let is_wide = end >= start.max(STORES_ONLY) + 100;
     let has_gaps = format!("{tally:?}").contains(": 0");
-    assert!(!has_gaps || seeds().count() < 100, "some kind of event never happened");
+    assert!(!has_gaps || !is_wide, "some kind of event never happened");
 }

@@ -241,6 +241,7 @@ impl World {
                     true => self.models[origin.unwrap()] = model.durable(),
                     false => self.models[origin.unwrap()].or(model),
                 }
+                self.restart_the_caches_above(self.pool.unwrap());
                 self.tally.rollbacks += count;
             }
             Some(Command::Diff(_) | Command::List) | None => {}

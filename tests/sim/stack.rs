@@ -21,6 +21,9 @@ pub enum Kind {
     Crypt,
     Snap,
     Mirror,
+    Slice,
+    Stripe,
+    Cache,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -122,6 +125,22 @@ impl Stack {
                 );
                 json!({"region_size": 32_768 << rng.u32(..4), "far": [rng.u8(..4) == 0]})
             }
+            Kind::Slice => {
+                let offset = 512 * rng.u64(..40);
+                let below = (offset + size + 512 * rng.u64(..9)).next_multiple_of(4096);
+                on.push(self.build(&layers[1..], below, false, rng));
+                json!({"offset": offset, "size": rng.bool().then_some(size)})
+            }
+            Kind::Stripe => {
+                let (members, chunk_size) = (rng.u64(2..=3), 4096 << rng.u32(..5));
+                let each = size.div_ceil(members).next_multiple_of(chunk_size) + (1 << 20);
+                on.extend((0..members).map(|_| self.build(&layers[1..], each, false, rng)));
+                json!({"chunk_size": chunk_size})
+            }
+            Kind::Cache => {
+                on.push(self.build(&layers[1..], size, tight, rng));
+                json!({"size": 32_768 << rng.u32(..7)})
+            }
         };
         let (health, phase, keep) = (Health::Ok, Phase::Waiting, memory(KEEP_BYTES));
         self.nodes.push(Node {
@@ -155,6 +174,9 @@ impl Stack {
         for (index, node) in self.nodes.iter_mut().enumerate() {
             (node.phase, node.runner, node.geometry) = (Phase::Waiting, None, Vec::new());
             node.keep.zero();
+            if node.kind == Kind::Stripe {
+                rng.shuffle(&mut node.on);
+            }
             if let Kind::File(size) = node.kind {
                 self.router.add_file(
                     index,
@@ -339,7 +361,7 @@ impl Stack {
             exports: node.exports.clone(),
             making: if first { Making::IfBlank } else { Making::Never },
             boot: self.boot,
-            transforms: node.kind == Kind::Crypt,
+            transforms: matches!(node.kind, Kind::Crypt | Kind::Cache),
         };
         let (ring, own, [lower, upper]) = (node.ring.clone(), node.own.clone(), node.pools.clone());
         let upper = start.transforms.then_some(upper);
@@ -358,6 +380,9 @@ impl Stack {
         let runner = match node.kind {
             Kind::Crypt => Runner::new::<vblk_crypt::Crypt>(start, environment),
             Kind::Snap => Runner::new::<vblk_snap::Snap>(start, environment),
+            Kind::Slice => Runner::new::<vblk_slice::Slice>(start, environment),
+            Kind::Stripe => Runner::new::<vblk_stripe::Stripe>(start, environment),
+            Kind::Cache => Runner::new::<vblk_cache::Cache>(start, environment),
             _ => Runner::new::<vblk_mirror::Mirror>(start, environment),
         };
         log::info!("node {index} starts");

@@ -17,6 +17,8 @@ use crate::stack::{Kind, Stack};
 /// Enough for a map of two levels with the smallest clusters.
 pub const SECTORS: usize = 4608;
 const ROUNDS: usize = 24;
+/// Seeds below this have only crypt, snap and mirror, whose rules take the most runs to break.
+pub const STORES_ONLY: u64 = 600;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
@@ -42,6 +44,7 @@ pub struct Tally {
     pub leg_changes: u64,
     pub scrubs: u64,
     pub grown_mirrors: u64,
+    pub races: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,11 +92,16 @@ impl World {
         fastrand::seed(seed);
         let mut rng = Rng::with_seed(seed);
         let mut layers = vec![Kind::Crypt, Kind::Snap, Kind::Mirror];
+        if seed >= STORES_ONLY {
+            layers.extend([Kind::Slice, Kind::Stripe, Kind::Cache]);
+        }
         rng.shuffle(&mut layers);
         layers.truncate(rng.usize(1..=4));
-        let first_of = |kinds: [Kind; 2]| layers.iter().copied().find(|kind| kinds.contains(kind));
-        let one_pool = first_of([Kind::Snap, Kind::Mirror]) == Some(Kind::Snap);
-        let encrypted = first_of([Kind::Snap, Kind::Crypt]) == Some(Kind::Crypt);
+        let first_of = |kinds: &[Kind]| layers.iter().copied().find(|kind| kinds.contains(kind));
+        // One pool, in which a sector has the number that the guest knows it by.
+        let one_pool =
+            first_of(&[Kind::Snap, Kind::Mirror, Kind::Stripe, Kind::Slice]) == Some(Kind::Snap);
+        let encrypted = first_of(&[Kind::Snap, Kind::Crypt]) == Some(Kind::Crypt);
         let unwritten = if encrypted { Value::Noise } else { Value::Zeros };
         let tight = one_pool && rng.u8(..4) == 0;
         let mut stack = Stack::new(&mut rng);
@@ -113,7 +121,7 @@ impl World {
             crowded: rng.u8(..4) == 0,
             faults: match rng.u8(..3) {
                 0 => Faults::Any,
-                1 if devices > 1 => Faults::OneLeg(rng.usize(..devices)),
+                1 if layers.contains(&Kind::Mirror) => Faults::OneLeg(rng.usize(..devices)),
                 _ => Faults::None,
             },
             wounded: false,
@@ -167,6 +175,7 @@ impl World {
         self.read_back(&HOT);
         self.scribble();
         self.compare_legs(self.guest.strays > 0 || self.changes_legs);
+        self.race_through_a_cache();
         self.tally
     }
 
@@ -242,8 +251,9 @@ impl World {
     }
 
     fn kill_a_store(&mut self) {
-        let keeps_a_store =
-            |node: &usize| matches!(self.stack.nodes[*node].kind, Kind::Snap | Kind::Mirror);
+        let keeps_a_store = |node: &usize| {
+            matches!(self.stack.nodes[*node].kind, Kind::Snap | Kind::Mirror | Kind::Stripe)
+        };
         let stores: Vec<_> = (0..self.stack.nodes.len()).filter(keeps_a_store).collect();
         self.rng.choice(stores).into_iter().for_each(|node| self.kill(node));
     }
