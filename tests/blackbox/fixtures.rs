@@ -37,6 +37,16 @@ disk.luks = { on = "luks2", nbd = "luks.nbd" }
 disk.plain = { on = "xts", nbd = "plain.nbd" }
 "#;
 
+/// From the fourth folder on.
+const STRIPE_FILES: [&str; 2] = ["left.img", "right.img"];
+const STRIPE: &str = r#"
+file.left = { path = "left.img", size = "2M" }
+file.right = { path = "right.img", size = "2M" }
+stripe.wide = { on = ["left", "right"], chunk_size = "4K" }
+disk.striped = { on = "wide", nbd = "striped.nbd" }
+"#;
+const STRIPED: (&str, usize, u8) = ("striped.nbd", MIB + 512, 10);
+
 const LEN: usize = 8 * KIB;
 /// A disk, an offset, and which [`content`] is there.
 const WRITTEN: [(&str, usize, u8); 7] = [
@@ -56,6 +66,7 @@ fn content(number: u8) -> Vec<u8> {
 /// Ends with a kill, so that a mirror has dirty regions, and a pool a log and a deletion to finish.
 fn make() -> Stack {
     let stack = stack(CONFIG);
+    stack.set(STRIPE);
     stack.write("plain.key", noise(1, 64));
     let mut stack = started(stack);
     let (mut thin, leaves) = (stack.nbd("thin.nbd"), || (4..1500).map(|leaf| leaf * 2 * MIB));
@@ -70,7 +81,7 @@ fn make() -> Stack {
     drop(thin);
     stack.run("snap rollback pool/web@past").ok();
     let mut thin = stack.nbd("thin.nbd");
-    for (socket, offset, number) in WRITTEN {
+    for (socket, offset, number) in WRITTEN.into_iter().chain([STRIPED]) {
         let mut disk = stack.nbd(socket);
         disk.write(offset, &content(number)).and_then(|()| disk.flush()).unwrap();
     }
@@ -91,6 +102,11 @@ fn verify(mut stack: Stack, has_clone: bool) {
         stack.set("disk.copy = { on = 'pool/copy', nbd = 'copy.nbd' }");
         expected.push("pool/copy");
         written.push(("copy.nbd", 512, 8));
+    }
+    if stack.path(STRIPE_FILES[0]).exists() {
+        stack.set(STRIPE);
+        stack.set("stripe.wide.on = ['right', 'left']");
+        written.push(STRIPED);
     }
     stack.set("disk.past = { on = 'pool/web@past', nbd = 'past.nbd' }");
     for _ in 0..2 {
@@ -120,7 +136,7 @@ fn images_of_this_release_open() {
     if let Some(name) = std::env::var_os("VBLK_NEW_FIXTURE") {
         let folder = Path::new(FIXTURES).join(name);
         fs::create_dir(&folder).unwrap();
-        for name in FILES {
+        for name in FILES.into_iter().chain(STRIPE_FILES) {
             let file = File::create(folder.join(format!("{name}.gz"))).unwrap();
             GzEncoder::new(file, Compression::best()).write_all(&stack.read(name)).unwrap();
         }
@@ -131,11 +147,12 @@ fn images_of_this_release_open() {
 #[test]
 fn images_of_every_earlier_release_open() {
     let folders: Vec<_> = fs::read_dir(FIXTURES).unwrap().map(|it| it.unwrap().path()).collect();
-    assert!(folders.len() >= 3);
+    assert!(folders.len() >= 4);
     for folder in folders {
         println!("{}", folder.display());
         let stack = stack(CONFIG);
-        for name in FILES {
+        let has_stripe = folder >= Path::new(FIXTURES).join("4");
+        for name in FILES.into_iter().chain(STRIPE_FILES.into_iter().filter(|_| has_stripe)) {
             let mut packed = GzDecoder::new(File::open(folder.join(format!("{name}.gz"))).unwrap());
             io::copy(&mut packed, &mut File::create(stack.path(name)).unwrap()).unwrap();
         }

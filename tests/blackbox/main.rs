@@ -19,6 +19,7 @@ mod guest;
 mod howto;
 mod isolation;
 mod keys;
+mod layers;
 mod legs;
 mod mirror;
 mod nvme;
