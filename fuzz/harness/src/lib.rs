@@ -21,6 +21,7 @@ mod nvme_tcp;
 mod pool;
 mod ring;
 mod store;
+mod stripe;
 mod vfio_user;
 mod vhost_user;
 
@@ -30,6 +31,7 @@ pub use nbd::nbd;
 pub use nvme_tcp::nvme_tcp;
 pub use pool::pool;
 pub use ring::ring;
+pub use stripe::stripe;
 pub use vfio_user::vfio_user;
 pub use vhost_user::vhost_user;
 

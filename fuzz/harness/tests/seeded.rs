@@ -51,6 +51,11 @@ fn a_forged_pool_is_refused_or_served() {
 }
 
 #[test]
+fn a_forged_stripe_is_refused_or_served() {
+    run(vblk_harness::stripe, 1000, 256);
+}
+
+#[test]
 fn a_forged_mirror_is_refused_or_served() {
     run(vblk_harness::mirror, 1000, 256);
 }
