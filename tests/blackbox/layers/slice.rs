@@ -105,3 +105,16 @@ fn none_takes_the_bytes_of_a_leg_that_is_only_now_dropped() {
     reload(&stack, "slice.part.size = '24M'");
     assert_eq!(stack.nbd("web.nbd").size(), 24 * MIB);
 }
+
+#[test]
+fn a_leg_that_moves_onto_other_data_is_refused() {
+    let mirror = "file.b = { path = 'b.img', size = '8M' }\nmirror.safe.on = ['part', 'b']";
+    let stack = started(small(&[SLICE, mirror, "slice.part.size = '8M'\ndisk.web.on = 'safe'"]));
+    fill(&stack, 1);
+    stack.write_at("a.img", 20 * MIB, &noise(2, MIB));
+    stack.set("slice.part.offset = '20M'");
+    assert_says(&stack.run("reload").fails(1), &["other data", "gone back"]);
+    assert_same(&stack.read_at("a.img", 20 * MIB, MIB), &noise(2, MIB), "the other data");
+    stack.wait_for_state("safe", "ok");
+    assert_filled(&stack, 1);
+}

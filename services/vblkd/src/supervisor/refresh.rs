@@ -74,6 +74,7 @@ impl Supervisor {
                     let has_moved = match [old, edge].map(|it| &self.config.nodes[it.node].kind) {
                         [Kind::File(a), Kind::File(b)] => a.path != b.path,
                         [Kind::Remote(a), Kind::Remote(b)] => a.target != b.target,
+                        [Kind::Slice(a), Kind::Slice(b)] => a.offset != b.offset,
                         [a, b] => a.name() != b.name(),
                     };
                     new.extend(has_moved.then(|| name.clone()));
