@@ -1,10 +1,11 @@
-//! Races requests through caches, which no guest of the model does: its own never overlap.
+//! What random runs leave out: requests that race through a cache, as the model's never overlap,
+//! and a power cut at each step of a stripe's making and growth.
 
 use vblk_ring::Op;
 
-use crate::guest::Target;
+use crate::guest::{HOT, Target};
 use crate::stack::Kind;
-use crate::world::World;
+use crate::world::{Faults, STORES_ONLY, Tally, World};
 
 const SECTORS: usize = 48;
 
@@ -55,6 +56,46 @@ impl World {
             if self.stack.nodes[above].kind == Kind::Cache {
                 self.stack.kill(above, false);
             }
+        }
+    }
+}
+
+#[test]
+fn a_stripe_is_made_and_grown_wherever_the_power_fails() {
+    let new = |seed| World::new(seed, Tally::default());
+    let suits = |seed: &u64| {
+        let World { stack, faults, top, .. } = new(*seed);
+        let is_bare = stack.nodes[top].on.len() == top && !stack.router.files.immediate;
+        stack.nodes[top].kind == Kind::Stripe && is_bare && faults == Faults::None
+    };
+    let seed = (STORES_ONLY..).find(suits).unwrap();
+    for steps in (0..).step_by(3) {
+        let mut world = new(seed);
+        // Returns whether the stripe had opened by then.
+        let cut_the_power = |world: &mut World| {
+            world.stack.start_over(&mut world.rng);
+            (0..steps).for_each(|_| world.step());
+            let had_opened = world.stack.is_up(world.top);
+            world.boot(true);
+            had_opened
+        };
+        let was_made = cut_the_power(&mut world);
+        world.submit(Target::Volume(0), Op::Write, 0..256);
+        world.drain();
+        world.submit(Target::Volume(0), Op::Flush, 0..0);
+        world.drain();
+
+        let size = world.stack.edge(world.top, 0).size;
+        for (node, device) in world.stack.nodes.iter_mut().zip(&mut world.stack.router.files.all) {
+            let Kind::File(size) = &mut node.kind else { unreachable!() };
+            *size += 1 << 20;
+            device.grow(*size);
+        }
+        let was_grown = cut_the_power(&mut world);
+        assert_eq!(world.stack.edge(world.top, 0).size, size + ((world.top as u64) << 20));
+        world.read_back(&HOT);
+        if was_made && was_grown {
+            return assert!(steps > 100, "it opened in {steps} steps");
         }
     }
 }
