@@ -50,14 +50,20 @@ impl Supervisor {
         let export = |(export, name): (usize, &String)| {
             (name.clone(), this.on.is_empty() && self.is_written(Edge { node, export }))
         };
-        Given {
+        let mut given = Given {
             kind: this.kind.clone(),
             far_children: self.far_children(node),
             is_dispensable: self.is_dispensable(node),
             share: share::of(&self.config, node),
             children: this.on.iter().map(child).collect(),
             exports: this.exports.iter().enumerate().map(export).collect(),
+        };
+        // It goes by its members' headers, so their order is no reason for a new process.
+        if let Kind::Stripe(_) = this.kind {
+            given.children.sort_by_key(|(edge, _)| (edge.node, edge.export));
+            given.far_children.clear();
         }
+        given
     }
 
     /// What has become of a mirror's legs since it last opened.
@@ -71,6 +77,7 @@ impl Supervisor {
                     let has_moved = match [old, edge].map(|it| &self.config.nodes[it.node].kind) {
                         [Kind::File(a), Kind::File(b)] => a.path != b.path,
                         [Kind::Remote(a), Kind::Remote(b)] => a.target != b.target,
+                        [Kind::Slice(a), Kind::Slice(b)] => a.offset != b.offset,
                         [a, b] => a.name() != b.name(),
                     };
                     new.extend(has_moved.then(|| name.clone()));
@@ -90,9 +97,8 @@ impl Supervisor {
     pub(super) fn refresh(&mut self, node: usize) -> anyhow::Result<bool> {
         let (config, state, wanted) = (self.config.clone(), &self.nodes[node], self.wanted(node));
         let this = &config.nodes[node];
-        if state.phase != Phase::Up
-            || (!this.on.is_empty() && wanted.children.iter().all(|it| it.1.is_none()))
-        {
+        let lost = wanted.children.iter().filter(|it| it.1.is_none()).count();
+        if state.phase != Phase::Up || this.fails_without(lost) {
             return Ok(false);
         }
         let is_current = state.given.as_ref().is_some_and(|given| given.covers(&wanted));
