@@ -108,15 +108,6 @@ impl fmt::Display for Health {
     }
 }
 
-/// The error with which a function asks to be started again with a secret.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub enum NeedsKey {
-    /// It is about to make its store, so any will do.
-    ToMake,
-    /// It was given none, or a wrong one.
-    ToOpen,
-}
-
 /// How much of a thin store is taken, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Space {
@@ -124,13 +115,18 @@ pub struct Space {
     pub capacity: u64,
 }
 
-impl fmt::Display for NeedsKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("it needs a key")
-    }
-}
+/// The error with which crypt asks to be started again with a secret. It is about to make its
+/// store, so any will do.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("it needs a key")]
+pub struct NeedsKey;
 
-impl std::error::Error for NeedsKey {}
+/// The same, if it has a store, and was given no secret or one that does not open it.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("it needs its passphrase")]
+pub struct Locked;
 
 /// To a function, after its [`Start`].
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -151,13 +147,14 @@ pub enum DriverOrder {
     Order(Order),
 }
 
-/// From a function or a driver. It exits after `Refused`, `NeedsKey` and `Stopped`. A driver
-/// also says `Refused` when it gives its device up.
+/// From a function or a driver. It exits after `Refused`, `NeedsKey`, `Locked` and `Stopped`.
+/// A driver also says `Refused` when it gives its device up.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Report {
     Ready(Offer),
     Refused(String),
-    NeedsKey(NeedsKey),
+    NeedsKey,
+    Locked,
     Health(Health, String),
     Space(Space),
     Reply {

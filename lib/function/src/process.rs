@@ -58,7 +58,10 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
         }
         for report in runner.take_reports() {
             link.send(&report, &[])?;
-            if matches!(report, Report::Refused(_) | Report::NeedsKey(_) | Report::Stopped(_)) {
+            if matches!(
+                report,
+                Report::Refused(_) | Report::NeedsKey | Report::Locked | Report::Stopped(_)
+            ) {
                 return Ok(());
             }
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use slab::Slab;
 use vblk_ring::{Fault, Outcome, Status, ToFunction};
 
-use crate::control::{NeedsKey, Order, Report};
+use crate::control::{Locked, NeedsKey, Order, Report};
 use crate::{Call, Context, Environment, Function, Start, join_all};
 
 /// How many messages are taken before the answers are published. Small, so that the router can
@@ -162,10 +162,9 @@ async fn open<F: Function>(cx: Context, mut start: Start, opened: Rc<OnceCell<Rc
             cx.report(Report::Ready(offer));
             opened.get_or_init(|| Rc::new(function)).background().await;
         }
-        Err(error) => cx.report(match error.downcast::<NeedsKey>() {
-            Ok(need) => Report::NeedsKey(need),
-            Err(error) => Report::Refused(format!("{error:#}")),
-        }),
+        Err(error) if error.is::<NeedsKey>() => cx.report(Report::NeedsKey),
+        Err(error) if error.is::<Locked>() => cx.report(Report::Locked),
+        Err(error) => cx.report(Report::Refused(format!("{error:#}"))),
     }
 }
 

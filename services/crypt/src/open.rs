@@ -2,7 +2,7 @@
 //! making one.
 
 use anyhow::{Context as _, anyhow, bail, ensure};
-use vblk_function::control::{Making, NeedsKey};
+use vblk_function::control::{Locked, Making, NeedsKey};
 use vblk_function::{Context, Geometry, Op, Start, store};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
@@ -76,7 +76,7 @@ pub async fn volume(
     let key_file = settings.key_file.as_deref().unwrap_or("the passphrase");
     let missing = || match settings.key_file {
         Some(_) => anyhow!("its key file {key_file} is missing; put it back from a backup"),
-        None => NeedsKey::ToOpen.into(),
+        None => Locked.into(),
     };
     let sector_size = settings.sector_size.unwrap_or(child.block_size);
     ensure!(
@@ -111,7 +111,7 @@ pub async fn volume(
         Ok(Some(header)) => {
             let passphrase = secret.ok_or_else(missing)?;
             let volume = header.unlock(read, &passphrase).await.map_err(|error| match error {
-                luks::Error::WrongKey if settings.key_file.is_none() => NeedsKey::ToOpen.into(),
+                luks::Error::WrongKey if settings.key_file.is_none() => Locked.into(),
                 luks::Error::WrongKey => {
                     let newline = " (the file ends in a newline: was that meant?)";
                     let hint = if passphrase.ends_with(b"\n") { newline } else { "" };
@@ -132,7 +132,7 @@ pub async fn volume(
             );
             let blank = store::check_blank(cx, start, 0, child).await;
             blank.with_context(|| format!("{name} has no LUKS header"))?;
-            let passphrase = secret.ok_or(NeedsKey::ToMake)?;
+            let passphrase = secret.ok_or(NeedsKey)?;
             ensure!(!passphrase.is_empty(), "its key file {key_file} is empty");
             let (volume, image) = luks::format(&options, &passphrase, |bytes| cx.random(bytes))?;
             let written = write_image(cx, child, anew, &image).await;

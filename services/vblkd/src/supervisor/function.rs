@@ -19,6 +19,7 @@ use vblk_router::POOL_BYTES;
 
 use super::child::{self, Child, Death, printable};
 use super::deaths::Deaths;
+use super::key::Need;
 use super::watchdog::TO_NOTICE;
 use super::{Answer, Event, Phase, Supervisor, above, grant};
 use crate::protocol::Order;
@@ -215,7 +216,8 @@ impl Supervisor {
             (Some(Report::Dial), _) => self.dial(node, serial),
             (Some(Report::Fenced), _) => return self.forget_old_sockets(node),
 
-            (Some(Report::NeedsKey(need)), Phase::Starting) => self.provide_key(node, need),
+            (Some(Report::NeedsKey), Phase::Starting) => self.provide_key(node, Need::ToMake),
+            (Some(Report::Locked), Phase::Starting) => self.provide_key(node, Need::ToOpen),
             (Some(Report::Mapped { ring, region, mapped }), _) if drives => {
                 return self.lent(node, ring, region, mapped);
             }

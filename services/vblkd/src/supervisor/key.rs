@@ -12,7 +12,6 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
 use vblk_config::Kind;
-use vblk_function::control::NeedsKey;
 use vblk_os::{file, process};
 use zeroize::Zeroizing;
 
@@ -35,13 +34,20 @@ impl std::fmt::Debug for Passphrase {
     }
 }
 
+/// What a passphrase is wanted for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    ToMake,
+    ToOpen,
+}
+
 pub type Typed = anyhow::Result<Zeroizing<Vec<u8>>>;
 
 /// All of it is forgotten once the node is open, or has failed.
 #[derive(Default)]
 pub struct State {
     /// It waits for the terminal.
-    wants: Option<NeedsKey>,
+    wants: Option<Need>,
     /// It has the terminal, for the question with this serial number.
     question: Option<(u64, Hidden)>,
     /// Kept for another start, in case the process dies while it hashes.
@@ -102,7 +108,7 @@ impl Supervisor {
         })
     }
 
-    pub(super) fn provide_key(&mut self, node: usize, need: NeedsKey) -> anyhow::Result<()> {
+    pub(super) fn provide_key(&mut self, node: usize, need: Need) -> anyhow::Result<()> {
         let config = self.config.clone();
         let Kind::Crypt(crypt) = &config.nodes[node].kind else { bail!("it has no key file") };
         ensure!(self.nodes[node].exports.is_none(), "it has lost its volume key");
@@ -112,7 +118,7 @@ impl Supervisor {
             Some(path) => {
                 let first = std::mem::replace(&mut state.key.tries, 1) == 0;
                 ensure!(
-                    first && need == NeedsKey::ToMake,
+                    first && need == Need::ToMake,
                     "its key file {} cannot be found or made",
                     path.display()
                 );
@@ -156,7 +162,7 @@ impl Supervisor {
         std::thread::Builder::new().spawn(move || {
             let again = if tries > 0 { "That opens no key slot.\n" } else { "" };
             let typed = match wants {
-                Some(NeedsKey::ToMake) => prompt.ask_new(&format!("New passphrase for {title}")),
+                Some(Need::ToMake) => prompt.ask_new(&format!("New passphrase for {title}")),
                 _ => prompt.ask(&format!("{again}Passphrase for {title}")),
             };
             let _ = events.send(Event::Typed { serial, typed });
