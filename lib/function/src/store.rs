@@ -81,8 +81,17 @@ impl Block {
 }
 
 /// Reads the header in the first two blocks of a child, and returns the newer sound copy with
-/// its number. Returns `None` if there is no such store there. `known` is the caller's features.
+/// its number. Returns `None` if there is no such store there.
 pub async fn read_header(
+    cx: &Context,
+    child: u8,
+    magic: [u8; 8],
+) -> anyhow::Result<Option<(Block, u8)>> {
+    read_header_with(cx, child, magic, 0).await
+}
+
+/// The same, for a store that has defined the features in `known`.
+pub async fn read_header_with(
     cx: &Context,
     child: u8,
     magic: [u8; 8],

@@ -45,7 +45,7 @@ async fn examine(cx: &Context, start: &Start, child: u8) -> anyhow::Result<Conte
     );
     let stored = match start.making {
         Making::Always => None,
-        _ => store::read_header(cx, child, HEADER_MAGIC, 0).await?,
+        _ => store::read_header(cx, child, HEADER_MAGIC).await?,
     };
     let Some((block, copy)) = stored else {
         if start.making != Making::Always

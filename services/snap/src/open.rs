@@ -28,7 +28,9 @@ pub async fn open(
     ensure!(child.size >= 2 * store::BLOCK_BYTES, "{below} is too small for a pool");
     let found = match start.making {
         Making::Always => None,
-        _ => store::read_header(&cx, 0, HEADER_MAGIC, FEATURES).await.context(below.to_owned())?,
+        _ => store::read_header_with(&cx, 0, HEADER_MAGIC, FEATURES)
+            .await
+            .context(below.to_owned())?,
     };
     let mut made = Vec::new();
     let (block, header_copy) = match found {
