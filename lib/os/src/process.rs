@@ -1,4 +1,4 @@
-//! Starting a child from our own executable, and what the child does first.
+//! Starting a child from our own executable or a user's, and what the child does first.
 //!
 //! A child has three handles: its link as standard input, and a pipe for its log as standard
 //! output and error. It has no terminal, no arguments but its name and no environment to speak
@@ -12,6 +12,9 @@ pub use crate::system::process::{
     Child, Executable, boot_id, installed_path, notify_ready, privately, raise_handle_limit, random,
 };
 use crate::{Link, system};
+
+/// The role of a user's program.
+pub const USER_ROLE: &str = "user";
 
 pub struct Spawned {
     pub child: Child,
@@ -28,6 +31,12 @@ pub fn spawn(executable: Option<&Executable>, role: &str, node: &str) -> io::Res
     crate::socket::set_nonblocking(&writer)?;
     let child = system::process::start(executable, role, node, theirs.as_fd(), writer.as_fd())?;
     Ok(Spawned { child, link, log })
+}
+
+/// Runs a user's program in [`USER_ROLE`], as confined from its start as the system allows. If it
+/// turns out that it cannot be run, the only message on its link is a string that says why.
+pub fn spawn_users(executable: &Executable, node: &str) -> io::Result<Spawned> {
+    system::process::spawn_users(executable, node)
 }
 
 /// The role that [`spawn`] gave this process, if it was started so.

@@ -4,7 +4,7 @@
 
 use std::ffi::{CString, OsStr};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,9 @@ use std::process::Command;
 
 use rustix::fs::{self, OFlags};
 use rustix::process::{self, Resource, Rlimit, Signal};
+
+use super::sandbox::user;
+use crate::process::{Spawned, spawn};
 
 /// One particular executable, whatever becomes of its name.
 pub struct Executable(OwnedFd);
@@ -75,10 +78,25 @@ pub fn start(
     command.spawn()
 }
 
+/// The child is ours until it is confined, and only then becomes the user's program.
+pub fn spawn_users(executable: &Executable, node: &str) -> io::Result<Spawned> {
+    let mut spawned = spawn(None, user::ROLE, node)?;
+    if spawned.link.send(&(), &[executable.0.as_fd()]).is_err() {
+        // Whoever reads the link hears of that as of any other death.
+        let _ = spawned.child.kill();
+    }
+    Ok(spawned)
+}
+
+/// Does not return if this process is to become a user's program.
 pub fn role() -> Option<String> {
     let name = std::env::args_os().next()?.into_string().ok()?;
     let role = name.strip_prefix("vblk-")?;
-    rustix::net::sockopt::socket_type(io::stdin()).is_ok().then(|| role.to_owned())
+    rustix::net::sockopt::socket_type(io::stdin()).ok()?;
+    if role == user::ROLE {
+        user::run();
+    }
+    Some(role.to_owned())
 }
 
 pub fn set_name(name: &str) -> io::Result<()> {

@@ -6,11 +6,14 @@
 #![allow(unsafe_code)]
 
 pub mod ceph;
+pub(super) mod user;
 
 use std::collections::BTreeMap;
 use std::io;
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, Scope};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreated, RulesetError, Scope,
+};
 use libc::*;
 use rustix::mount::{self, MountFlags};
 use rustix::process::{self, Resource, Rlimit};
@@ -66,17 +69,25 @@ const ROUTER: &[c_long] = &[
 
 /// Gives up capabilities and every view of the system. Call it before starting any thread.
 pub fn isolate() -> io::Result<()> {
-    // A limit of one byte also stops a core dump to a pipe, which a limit of zero does not.
-    let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
+    forbid_core_dumps();
     let _ = enter_empty_namespaces();
     thread::set_no_new_privs(true)?;
-    // An empty rule set denies all that it handles. The crate skips what the kernel lacks.
-    let _ = Ruleset::default()
-        .handle_access(AccessFs::from_all(ABI::V6))
-        .and_then(|rules| rules.handle_access(AccessNet::from_all(ABI::V6)))
-        .and_then(|rules| rules.scope(Scope::from_all(ABI::V6)))
-        .and_then(|rules| rules.create()?.restrict_self());
+    let _ = deny_all().and_then(RulesetCreated::restrict_self);
     drop_capabilities()
+}
+
+fn forbid_core_dumps() {
+    // A limit of one byte also stops a core dump to a pipe, which a limit of zero does not.
+    let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
+}
+
+/// An empty rule set denies all that it handles. The crate skips what the kernel lacks.
+fn deny_all() -> Result<RulesetCreated, RulesetError> {
+    Ruleset::default()
+        .handle_access(AccessFs::from_all(ABI::V6))?
+        .handle_access(AccessNet::from_all(ABI::V6))?
+        .scope(Scope::from_all(ABI::V6))?
+        .create()
 }
 
 fn drop_capabilities() -> io::Result<()> {
@@ -92,14 +103,18 @@ fn drop_capabilities() -> io::Result<()> {
     )?)
 }
 
-fn enter_empty_namespaces() -> rustix::io::Result<()> {
+fn enter_namespaces() -> rustix::io::Result<()> {
     let flags = UnshareFlags::NEWUSER
         | UnshareFlags::NEWNS
         | UnshareFlags::NEWNET
         | UnshareFlags::NEWIPC
         | UnshareFlags::NEWUTS;
     // SAFETY: only unsharing the descriptor table can invalidate handles, and we do not.
-    unsafe { thread::unshare_unsafe(flags) }?;
+    unsafe { thread::unshare_unsafe(flags) }
+}
+
+fn enter_empty_namespaces() -> rustix::io::Result<()> {
+    enter_namespaces()?;
     // Any directory serves. Mounts in a new user namespace never propagate out of it.
     mount::mount("none", "/proc", "tmpfs", MountFlags::RDONLY, None)?;
     process::chroot("/proc")?;

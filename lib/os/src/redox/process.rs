@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::own;
-pub use super::spawn::{Child, Executable, installed_path, role, start};
+pub use super::spawn::{Child, Executable, installed_path, role, spawn_users, start};
 
 /// Processes go by their executable's name here.
 pub fn set_name(_name: &str) -> io::Result<()> {

@@ -17,6 +17,7 @@ use std::ptr::null;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, setpgid, waitpid};
 
 use super::keeper;
+use crate::process::{Spawned, USER_ROLE, spawn};
 
 const ROLE: &str = "VBLK_CHILD";
 
@@ -112,6 +113,11 @@ pub fn start(
     };
     let pid = Pid::from_raw(pid).filter(|_| error == 0);
     Ok(Child { pid: pid.ok_or(io::Error::from_raw_os_error(error))?, status: None })
+}
+
+/// It is started as our own children are, so nothing confines it before the kit does.
+pub fn spawn_users(executable: &Executable, node: &str) -> io::Result<Spawned> {
+    spawn(Some(executable), USER_ROLE, node)
 }
 
 /// Does not return if this process is the one that keeps shared memory.

@@ -15,7 +15,6 @@ use landlock::{
     RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
 };
 use libc::*;
-use rustix::process::{self, Resource, Rlimit};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
@@ -45,8 +44,7 @@ const CALLS: &[c_long] = &[
 /// and only for as long as they are not replaced. Libraries must have been loaded before.
 pub fn confine(readable: &[PathBuf]) -> io::Result<()> {
     be_alone()?;
-    // A limit of one byte also stops a core dump to a pipe, which a limit of zero does not.
-    let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
+    super::forbid_core_dumps();
     rustix::thread::set_no_new_privs(true)?;
     if restrict_files(readable).map_err(io::Error::other)? == RulesetStatus::NotEnforced {
         return Err(io::Error::other(
