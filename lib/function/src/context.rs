@@ -236,7 +236,8 @@ impl Context {
         &self.0.keep
     }
 
-    /// The content of the node's key file, once.
+    /// The content of the node's key file, once. Only crypt has one.
+    #[doc(hidden)]
     pub fn take_secret(&self) -> Option<Zeroizing<Vec<u8>>> {
         self.0.secret.take()
     }

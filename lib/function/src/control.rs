@@ -1,9 +1,28 @@
 //! What the supervisor and a function or a driver say to each other, off the data path.
+//!
+//! Users' programs are built with these types and are not rebuilt for a new vblk. So no message
+//! may change its form, and no struct may gain a field, as they write some out in full.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+/// The newest version of all that passes between vblk and a user's function: these messages and
+/// their handles, the ring, the pools and the system calls of the kit. It moves on with anything
+/// that an earlier vblk would not understand. vblk serves every version from 1, and says to a
+/// function only what that function's version knows.
+#[doc(hidden)]
+pub const PROTOCOL: u32 = 1;
+
+/// The first message of a user's function, which is answered with its [`Start`].
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Hello {
+    /// Its [`PROTOCOL`]. Every version has this field, whatever else it has.
+    pub vblk_function: u32,
+    pub changes_data: bool,
+}
 
 /// The size of the memory that outlives a function's process.
 pub const KEEP_BYTES: usize = 4096;
@@ -32,6 +51,14 @@ pub struct Child {
     pub geometry: Result<Geometry, String>,
 }
 
+impl Child {
+    fn available(&self) -> anyhow::Result<Geometry> {
+        self.geometry
+            .clone()
+            .map_err(|why| anyhow::anyhow!("{} is not available: {why}", self.name))
+    }
+}
+
 /// When a function may make its store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Making {
@@ -44,6 +71,7 @@ pub enum Making {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Start {
     pub name: String,
+    /// Null by the time that a function opens: it gets them as an argument.
     pub settings: Value,
     pub children: Vec<Child>,
     /// The names of what the config uses of this node. An [`crate::Extent`] holds an index.
@@ -58,13 +86,14 @@ pub struct Start {
 impl Start {
     /// The geometry of a function's only child.
     pub fn only_child(&self) -> anyhow::Result<(&str, Geometry)> {
-        let [Child { name, geometry }] = &self.children[..] else {
-            anyhow::bail!("it sits on exactly one node")
-        };
-        Ok((
-            name,
-            geometry.clone().map_err(|why| anyhow::anyhow!("{name} is not available: {why}"))?,
-        ))
+        let [child] = &self.children[..] else { anyhow::bail!("it sits on exactly one node") };
+        Ok((&child.name, child.available()?))
+    }
+
+    /// The geometries of a function that has this many children, and needs them all.
+    pub fn geometries<const N: usize>(&self) -> anyhow::Result<[Geometry; N]> {
+        let all: Vec<_> = self.children.iter().map(Child::available).collect::<Result<_, _>>()?;
+        all.try_into().map_err(|_| anyhow::anyhow!("its `on` must be a list of {N}"))
     }
 }
 
@@ -83,7 +112,13 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// One export, as a user's function has, and no boundary.
+    pub fn of(geometry: Geometry) -> Self {
+        Self { exports: vec![Ok(geometry)], boundary: 0, size: geometry.size, made: Vec::new() }
+    }
+
     /// A driver makes nothing, and its size is that of what is used of it.
+    #[doc(hidden)]
     pub fn of_a_driver(exports: Vec<Result<Geometry, String>>) -> Self {
         let size = exports.iter().flatten().fold(0, |sum: u64, it| sum.saturating_add(it.size));
         Self { exports, boundary: 0, size, made: Vec::new() }
@@ -129,6 +164,7 @@ pub struct NeedsKey;
 pub struct Locked;
 
 /// To a function, after its [`Start`].
+#[doc(hidden)]
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Order {
     Command { id: u64, method: String, params: Value },
@@ -136,6 +172,7 @@ pub enum Order {
 }
 
 /// To a driver, after its [`Start`].
+#[doc(hidden)]
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum DriverOrder {
     /// Comes with memory, whose offset and length are to become a region of one of its rings;
@@ -149,6 +186,7 @@ pub enum DriverOrder {
 
 /// From a function or a driver. It exits after `Refused`, `NeedsKey`, `Locked` and `Stopped`.
 /// A driver also says `Refused` when it gives its device up.
+#[doc(hidden)]
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Report {
     Ready(Offer),

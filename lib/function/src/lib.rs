@@ -5,11 +5,14 @@
 //! no runtime behind that: a [`Runner`] resumes each task when the ring brings its answer, on
 //! one thread, in a fixed order, without allocating per request. So nothing can change between
 //! two `await`s, and the same code runs in a sandboxed process and under the simulator.
+//!
+//! `docs/functions.md` builds one. What these pages show is kept from release to release, as source
+//! and as a built program; what they hide is vblk's own.
 
 mod call;
 mod context;
 pub mod control;
-
+#[doc(hidden)]
 pub mod process;
 mod runner;
 pub mod store;
@@ -19,8 +22,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use call::{Call, Reply};
-pub use context::{Context, Environment, OWN_BYTES};
+pub use context::Context;
+#[doc(hidden)]
+pub use context::{Environment, OWN_BYTES};
 pub use control::{Geometry, Health, Offer, Start};
+pub use process::main;
+#[doc(hidden)]
 pub use runner::Runner;
 pub use task::{Lock, Signal, Ticket, join_all};
 pub use vblk_ring::{Extent, Leg, Legs, MAX_LEGS, Op, Outcome, Status};
@@ -29,7 +36,11 @@ pub use vblk_ring::{Extent, Leg, Legs, MAX_LEGS, Op, Outcome, Status};
 /// call that was not answered.
 #[allow(async_fn_in_trait, reason = "functions are single-threaded, so no future need be Send")]
 pub trait Function: Sized + 'static {
+    /// For a user's function, what the list of strings in `args` is read as.
     type Settings: DeserializeOwned;
+
+    /// Whether a user's function gets the data of reads and writes, for [`Call::transform`].
+    const CHANGES_DATA: bool = false;
 
     /// Finds or makes the function's store. The children have been flushed, so whatever it
     /// reads from them is durable.
@@ -45,7 +56,7 @@ pub trait Function: Sized + 'static {
     /// Runs beside the calls for as long as it likes.
     async fn background(&self) {}
 
-    /// Handles a request from the control socket.
+    /// Handles a request from the control socket, which has none for a user's function.
     async fn command(&self, method: &str, _params: Value) -> anyhow::Result<Value> {
         anyhow::bail!("it has no command {method}")
     }

@@ -10,7 +10,7 @@ use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, process, shm};
 use zeroize::Zeroizing;
 
-use crate::control::Report;
+use crate::control::{Hello, PROTOCOL, Report};
 use crate::{Environment, Function, Runner, Start};
 
 /// The most that cryptsetup takes from a key file.
@@ -18,14 +18,34 @@ pub const MAX_SECRET: usize = 8 << 20;
 const LINK: u64 = 0;
 const BELL: u64 = 1;
 
+/// The whole `main` of a user's function.
+pub fn main<F: Function>() -> ! {
+    if !is_a_users() {
+        eprintln!(
+            "This is a function for vblk, which starts it: name it as `exec` in a [function.NAME]."
+        );
+        std::process::exit(2);
+    }
+    let result = run::<F>("function").inspect_err(|error| log::error!("{error:#}"));
+    std::process::exit(result.is_err().into())
+}
+
+fn is_a_users() -> bool {
+    process::role().is_some_and(|role| role == process::USER_ROLE)
+}
+
 /// Runs `F` in a process that [`vblk_os::process::spawn`] started, until it is told to stop.
 ///
 /// The first message on the link is the [`Start`], with these handles in order: our doorbell,
 /// the router's, the ring, the own pool, the keep; the upper and the lower pool, if it changes
-/// data; and its key file, or a pipe with its passphrase, if it has one.
+/// data; and its key file, or a pipe with its passphrase, if it has one. A user's function
+/// asks for that with a [`Hello`].
 pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let link = process::attach(role)?;
     sandbox::isolate().context("the sandbox could not be set up")?;
+    if is_a_users() {
+        link.send(&Hello { vblk_function: PROTOCOL, changes_data: F::CHANGES_DATA }, &[])?;
+    }
     let (start, handles) = link.receive::<Start>()?;
     let mut handles = handles.into_iter();
     let mut next = || handles.next().context("a handle is missing");

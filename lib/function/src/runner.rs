@@ -155,7 +155,7 @@ async fn open<F: Function>(cx: Context, mut start: Start, opened: Rc<OnceCell<Rc
     }
     let result = match serde_json::from_value(start.settings.take()) {
         Ok(settings) => F::open(cx.clone(), start, settings).await,
-        Err(error) => Err(error.into()),
+        Err(error) => Err(anyhow::anyhow!("its settings are not what it takes: {error}")),
     };
     match result {
         Ok((function, offer)) => {
