@@ -232,7 +232,8 @@ impl Server {
                 if self.config().find(&name).is_none() && name != "router" {
                     return Err(Error::misuse(format!("the config has no node {name}")));
                 }
-                self.ask(Ask::Restart(name, supervisor::new_executable().map_err(Error::failed)?))
+                let new = supervisor::Candidate::find(&self.config(), &name);
+                self.ask(Ask::Restart(name, new.map_err(Error::failed)?))
             }
             ("", "reload") => {
                 let _alone = self.alone();

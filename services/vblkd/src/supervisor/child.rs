@@ -35,7 +35,15 @@ impl Child {
         node: &str,
         title: String,
     ) -> io::Result<Self> {
-        let Spawned { child, link, log } = process::spawn(executable, role, node)?;
+        Self::adopt(process::spawn(executable, role, node)?, title)
+    }
+
+    /// The only way in which a user's program may be run.
+    pub fn spawn_users(executable: &Executable, node: &str, title: String) -> io::Result<Self> {
+        Self::adopt(process::spawn_users(executable, node)?, title)
+    }
+
+    fn adopt(Spawned { child, link, log }: Spawned, title: String) -> io::Result<Self> {
         let child = Self { process: child, link: Arc::new(link) };
         std::thread::Builder::new().spawn(move || relay_log(log, &title))?;
         Ok(child)

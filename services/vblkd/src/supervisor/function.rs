@@ -1,6 +1,6 @@
 //! A function's process, from what it is granted to what follows its death.
 //!
-//! `start_function` is the one place that says what a function can reach. A driver is granted
+//! `equip` is the one place that says what a function can reach. A driver is granted
 //! other things, in `driver.rs`, and from then on has the same life.
 
 use std::io;
@@ -43,8 +43,8 @@ impl State {
     }
 
     /// The link to the process with this serial number, if that is the current one.
-    pub fn link(&self, serial: u64) -> Option<&Link> {
-        self.process.as_ref().filter(|(_, current)| *current == serial).map(|(it, _)| &*it.link)
+    pub fn link(&self, serial: u64) -> Option<&Arc<Link>> {
+        self.process.as_ref().filter(|(_, current)| *current == serial).map(|(it, _)| &it.link)
     }
 
     pub fn keep(&mut self, len: usize) -> io::Result<OwnedFd> {
@@ -115,9 +115,16 @@ impl Supervisor {
         }
     }
 
+    /// Starts one of vblk's own functions.
     pub(super) fn start_function(&mut self, node: usize) -> anyhow::Result<()> {
-        let config = self.config.clone();
-        let this = &config.nodes[node];
+        let (start, key) = self.describe(node)?;
+        let (_, link) = self.spawn(node, self.config.nodes[node].kind.name())?;
+        self.equip(node, &link, &start, key)
+    }
+
+    /// What a function's next process is to be told, and its secret.
+    pub(super) fn describe(&self, node: usize) -> anyhow::Result<(Start, Option<OwnedFd>)> {
+        let (config, this) = (&self.config, &self.config.nodes[node]);
         if this.on.len() == 1 {
             self.only_geometry(node)?;
         }
@@ -135,7 +142,17 @@ impl Supervisor {
             boot: self.boot,
             transforms: matches!(this.kind, Kind::Crypt(_) | Kind::Cache(_)),
         };
+        Ok((start, key))
+    }
 
+    /// Gives a waiting process its handles, and has the router let it reach its children.
+    pub(super) fn equip(
+        &mut self,
+        node: usize,
+        link: &Link,
+        start: &Start,
+        key: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
         // All new for each process, so that nothing of a dead one's is left in them.
         let [its_bells, routers_bells] = Doorbell::between()?;
         let rings = [shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-own", OWN_BYTES)?];
@@ -154,18 +171,17 @@ impl Supervisor {
         let own = its_bells.iter().chain(&rings).chain([&keep]).chain(pools).map(AsFd::as_fd);
         let own: Vec<_> = own.chain(key.as_ref().map(AsFd::as_fd)).collect();
 
-        let (_, link) = self.spawn(node, this.kind.name())?;
-        let edges = this.on.iter().zip(&start.children);
+        let edges = self.config.nodes[node].on.iter().zip(&start.children);
         let children =
             edges.map(|(edge, child)| Some(grant(*edge, *child.geometry.as_ref().ok()?))).collect();
         self.tell_router(
             node,
-            &Order::Attach { node, children, exports: this.exports.len() },
+            &Order::Attach { node, children, exports: start.exports.len() },
             &routers,
         );
         self.nodes[node].function.attached = true;
         // If it is dead already, its listener says so.
-        let _ = link.send(&start, &own);
+        let _ = link.send(start, &own);
         Ok(())
     }
 
@@ -178,17 +194,26 @@ impl Supervisor {
             self.title(node),
         )
         .context("it cannot be started")?;
+        let (serial, link) = self.enrol(node, process);
+        self.listen(node, serial, link.clone())?;
+        Ok((serial, link))
+    }
+
+    /// Makes this the node's process, and gives it a serial number.
+    pub(super) fn enrol(&mut self, node: usize, process: Child) -> (u64, Arc<Link>) {
         self.serials += 1;
-        let (serial, link) = (self.serials, process.link.clone());
-        child::listen(link.clone(), self.events.clone(), move |message| Event::Function {
+        let (state, link) = (&mut self.nodes[node], process.link.clone());
+        (state.phase, state.health) = (Phase::Starting, Default::default());
+        state.function.process = Some((process, self.serials));
+        (self.serials, link)
+    }
+
+    pub(super) fn listen(&self, node: usize, serial: u64, link: Arc<Link>) -> io::Result<()> {
+        child::listen(link, self.events.clone(), move |message| Event::Function {
             node,
             serial,
             report: message.map(|(report, _)| report),
-        })?;
-        let state = &mut self.nodes[node];
-        (state.phase, state.health) = (Phase::Starting, Default::default());
-        state.function.process = Some((process, serial));
-        Ok((serial, link))
+        })
     }
 
     pub(super) fn hear_function(&mut self, node: usize, serial: u64, report: Option<Report>) {
@@ -255,7 +280,13 @@ impl Supervisor {
             (Some(_), _) => return self.function_died(node, Some("it spoke out of turn")),
             (None, _) => return self.function_died(node, None),
         };
-        let Err(error) = result.map_err(|error| format!("{error:#}")) else { return };
+        if let Err(error) = result {
+            self.give_up_process(node, format!("{error:#}"));
+        }
+    }
+
+    /// Fails the node, unless there is an executable to go back to.
+    pub(super) fn give_up_process(&mut self, node: usize, error: String) {
         // A driver that gives up later may have lost writes, which a second try would hide.
         if self.nodes[node].phase == Phase::Starting && self.fall_back(Some(node), &error) {
             self.end_function(node, false);
@@ -326,6 +357,10 @@ impl Supervisor {
     }
 
     pub(super) fn function_hung(&mut self, node: usize) {
+        // Ten tries would hold up the start of the stack, or a reload's clients, for most of a minute.
+        if self.nodes[node].phase == Phase::Starting && self.is_on_trial(node) {
+            return self.give_up_process(node, "it hung while it opened".into());
+        }
         self.replace_function(node, Some("it hung"), TO_NOTICE);
     }
 
@@ -349,6 +384,11 @@ impl Supervisor {
         if crashed {
             self.fall_back(Some(node), &how);
         }
+        self.start_again(node, &how, unnoticed);
+    }
+
+    /// Follows the end of a process that had been of no use for `unnoticed`.
+    pub(super) fn start_again(&mut self, node: usize, how: &str, unnoticed: Duration) {
         match self.nodes[node].function.deaths.note(Instant::now(), unnoticed) {
             None => self.fail(node, format!("it keeps dying ({how})")),
             due => {

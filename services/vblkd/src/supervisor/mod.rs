@@ -11,6 +11,7 @@ mod disk;
 mod driver;
 mod file;
 mod function;
+mod greeting;
 mod key;
 mod launch;
 mod plan;
@@ -23,6 +24,7 @@ mod shape;
 mod status;
 mod stop;
 mod upgrade;
+mod user;
 mod watchdog;
 mod workers;
 
@@ -45,7 +47,7 @@ pub use launch::{open_for, run};
 pub use reload::Changes;
 pub(crate) use reload::{Interlude, Request};
 pub use status::{NodeStatus, ProcessStatus, Status};
-pub(crate) use upgrade::new_executable;
+pub(crate) use upgrade::Candidate;
 pub use upgrade::probe;
 
 use crate::console::{LogLimit, say};
@@ -104,7 +106,7 @@ pub(crate) enum Ask {
         leg: String,
     },
     /// A node, or the router.
-    Restart(String, process::Executable),
+    Restart(String, Candidate),
     Reload(Request),
     Interlude(Interlude),
     /// The sender is dropped once the client has been told.
@@ -115,6 +117,7 @@ pub(crate) enum Ask {
 /// its successor. `None` says that it has gone.
 pub(crate) enum Event {
     Function { node: usize, serial: u64, report: Option<Report> },
+    Greeted { node: usize, serial: u64, greeting: greeting::Greeting },
     Router { serial: u64, notice: Option<(Notice, Vec<OwnedFd>)> },
     Served { node: usize, serial: u64, result: Option<std::io::Result<vblk_vdisk::Connection>> },
     ForRouter { serial: u64, order: Order },
@@ -156,6 +159,7 @@ struct Node {
     served: served::State,
     remote: remote::State,
     key: key::State,
+    user: user::State,
     listeners: Vec<disk::Listener>,
     given: Option<refresh::Given>,
     /// What it sat on when it last opened. A mirror needs a leg until it has opened without it.
@@ -303,6 +307,9 @@ impl Supervisor {
                 Some(Event::Function { node, serial, report }) => {
                     self.hear_function(node, serial, report)
                 }
+                Some(Event::Greeted { node, serial, greeting }) => {
+                    self.hear_greeting(node, serial, greeting)
+                }
                 Some(Event::Router { serial, notice }) => self.hear_router(serial, notice),
                 Some(Event::Served { node, serial, result }) => {
                     self.hear_server(node, serial, result)
@@ -380,6 +387,7 @@ impl Supervisor {
                 Kind::Disk(disk) => self.start_disk(index, disk),
                 Kind::Remote(remote) => self.start_remote(index, remote, now),
                 Kind::Nvme(nvme) => self.start_driver(index, nvme, now),
+                Kind::Function(function) => self.start_users(index, function),
                 _ => self.start_function(index),
             };
             if let Err(error) = result {

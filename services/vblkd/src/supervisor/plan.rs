@@ -39,6 +39,7 @@ fn continues(old: &Node, new: &Node, shared: usize) -> bool {
             }
             (Kind::Disk(a), Kind::Disk(b)) => fixed(a) == fixed(b) && same_rights,
             (Kind::Remote(a), Kind::Remote(b)) => a.target == b.target && same_rights,
+            (Kind::Function(_), Kind::Function(_)) => true,
             (a, b) => a == b,
         }
 }
@@ -101,15 +102,19 @@ impl Supervisor {
             spared.chain(&self.order).filter(|it| !replaced.contains(it)).collect();
         let mut kept = Vec::new();
         for node in &new.nodes {
-            let is_shared = |old: &&Edge| {
+            let is_same = |(old, it): (&Edge, &Edge)| {
                 let name = &self.config.nodes[old.node].exports[old.export];
-                node.on.iter().any(|it| {
-                    kept[it.node] == Some(old.node)
-                        && new.nodes[it.node].exports[it.export] == *name
-                })
+                kept[it.node] == Some(old.node) && new.nodes[it.node].exports[it.export] == *name
+            };
+            let is_shared = |old: &&Edge| node.on.iter().any(|it| is_same((old, it)));
+            // A user's function knows its children by position, and we cannot tell what each is for.
+            let has_its_order = |old: &Node| {
+                !matches!(node.kind, Kind::Function(_))
+                    || (old.on.len() == node.on.len() && old.on.iter().zip(&node.on).all(is_same))
             };
             let fits = |old: &Node| {
                 old.name == node.name
+                    && has_its_order(old)
                     && continues(old, node, old.on.iter().filter(is_shared).count())
             };
             let found = candidates.iter().find(|slot| fits(&self.config.nodes[***slot]));

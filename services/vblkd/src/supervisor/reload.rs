@@ -77,6 +77,14 @@ impl Reload {
         self.undo.is_some()
     }
 
+    pub fn can_go_back_for(&self, slot: usize) -> bool {
+        self.undo.is_some() && self.vital.contains(&slot)
+    }
+
+    pub fn is_going_back(&self) -> bool {
+        self.undo.is_none() && !self.errors.is_empty()
+    }
+
     pub fn may_overwrite(&self) -> &[String] {
         &self.request.overwrite
     }

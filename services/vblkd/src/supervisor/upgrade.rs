@@ -3,21 +3,22 @@
 //! The old process is simply killed, so an upgrade takes the path that every crash takes. If the
 //! new one refuses its node or crashes soon, the executable that ran before is used again.
 
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, ensure};
 use serde_json::Value;
-use vblk_config::Kind;
+use vblk_config::{Config, Kind};
 use vblk_os::process::{self, Executable};
 
 use super::child::Child;
-use super::{Answer, Phase, Supervisor, above};
+use super::{Answer, Phase, Supervisor, above, user};
 use crate::protocol::{self, Clients, Order};
 
 const PROBATION: Duration = Duration::from_secs(10);
 /// How long a new executable, or a worker of the old router, has to answer.
-const TO_ANSWER: Duration = Duration::from_secs(5);
+pub const TO_ANSWER: Duration = Duration::from_secs(5);
 
 /// What a node's process, or the router, is started from. `None` is what we run from.
 #[derive(Default)]
@@ -28,8 +29,16 @@ pub struct Program {
 }
 
 impl Program {
+    pub fn new(executable: Executable) -> Self {
+        Self { current: Some(executable.into()), fallback: None }
+    }
+
     pub fn executable(&self) -> Option<&Executable> {
         self.current.as_deref()
+    }
+
+    pub fn can_fall_back(&self) -> bool {
+        self.fallback.as_ref().is_some_and(|(_, until)| Instant::now() < *until)
     }
 
     /// The same executable, for another node.
@@ -80,8 +89,27 @@ pub fn probe(role: &str) -> anyhow::Result<()> {
     Ok(process::attach(role)?.send(&protocol::VERSION, &[])?)
 }
 
-/// Finds the executable on disk and tries it. This waits, so it is not for the main thread.
-pub fn new_executable() -> anyhow::Result<Executable> {
+/// An executable that has shown that we can work with it.
+pub struct Candidate {
+    executable: Executable,
+    /// The `exec` that it was found at, if it is a user's.
+    exec: Option<PathBuf>,
+}
+
+impl Candidate {
+    /// Finds what is on disk for a node, or the router, and tries it. This waits, so it is not for
+    /// the main thread.
+    pub fn find(config: &Config, name: &str) -> anyhow::Result<Self> {
+        Ok(match config.find(name).map(|node| &config.nodes[node].kind) {
+            Some(Kind::Function(it)) => {
+                Self { executable: user::try_out(&it.exec, name)?, exec: Some(it.exec.clone()) }
+            }
+            _ => Self { executable: our_executable()?, exec: None },
+        })
+    }
+}
+
+fn our_executable() -> anyhow::Result<Executable> {
     let path = process::installed_path().context("the executable's path is not known")?;
     let (shown, (sender, said)) = (path.display(), mpsc::channel());
     let executable =
@@ -99,8 +127,8 @@ pub fn new_executable() -> anyhow::Result<Executable> {
 }
 
 impl Supervisor {
-    pub(super) fn restart(&mut self, node: Option<usize>, executable: Executable, answer: Answer) {
-        if let Some(refusal) = self.refusal_to_restart(node) {
+    pub(super) fn restart(&mut self, node: Option<usize>, new: Candidate, answer: Answer) {
+        if let Some(refusal) = self.refusal_to_restart(node, &new) {
             return drop(answer.send(Err(refusal)));
         }
         // Or one that waits for a hung process would keep that from being replaced.
@@ -109,10 +137,11 @@ impl Supervisor {
                 .answer
                 .send(Err("another restart was asked for before this one ended".into()));
         }
-        let executable = Arc::new(executable);
+        let executable = Arc::new(new.executable);
         let survey = match node {
             Some(node) => {
                 self.restart_node(node, &executable);
+                self.nodes[node].user.exec = new.exec;
                 None
             }
             None => Some(self.survey(true)),
@@ -129,9 +158,12 @@ impl Supervisor {
         });
     }
 
-    fn refusal_to_restart(&self, node: Option<usize>) -> Option<String> {
+    fn refusal_to_restart(&self, node: Option<usize>, new: &Candidate) -> Option<String> {
         let is_surveying = self.restart.as_ref().is_some_and(|restart| restart.survey.is_some());
-        if self.stopping.is_some() || !self.settled || is_surveying || self.reload.is_some() {
+        // A reload may have come between. A user's program must never be started as one of ours.
+        let is_changed =
+            self.reload.is_some() || node.and_then(|it| self.users_exec(it)) != new.exec.as_deref();
+        if self.stopping.is_some() || !self.settled || is_surveying || is_changed {
             return Some("the stack is starting, stopping or being changed; try again".into());
         }
         let (title, state) = (self.title(node?), &self.nodes[node?]);
@@ -227,8 +259,10 @@ impl Supervisor {
                 self.router_deaths.pardon();
                 self.router_due = now;
                 self.router_program.replace(&restart.executable);
-                for node in &mut self.nodes {
-                    node.program.replace(&restart.executable);
+                for node in 0..self.nodes.len() {
+                    if self.users_exec(node).is_none() {
+                        self.nodes[node].program.replace(&restart.executable);
+                    }
                 }
             }
             None => {}

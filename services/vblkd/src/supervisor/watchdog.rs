@@ -19,12 +19,14 @@ pub struct Clock {
 }
 
 impl Supervisor {
-    /// A first start is not awaited: it may hash a passphrase for as long as that takes.
+    /// The first start of one of our own is not awaited: it may hash a passphrase for as long as
+    /// that takes.
     fn is_awaited(&self, index: usize) -> bool {
         let node = &self.nodes[index];
+        let is_quick = node.exports.is_some() || self.users_exec(index).is_some();
         node.function.pid().is_some()
             && (node.phase == Phase::Stopping
-                || (node.phase == Phase::Starting && node.exports.is_some())
+                || (node.phase == Phase::Starting && is_quick)
                 || self.commands.values().any(|(asked, _)| *asked == index))
     }
 
