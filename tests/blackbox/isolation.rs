@@ -20,8 +20,10 @@ fn children(stack: &Stack) -> impl Iterator<Item = (&'static str, Proc)> {
     FUNCTIONS.into_iter().chain(["router"]).map(|name| (name, stack.proc(name)))
 }
 
-fn assert_confined(stack: &Stack, has_namespaces: bool) {
-    for (name, child) in children(stack) {
+/// `root` is what each of the `nodes` may see at the top of its file system.
+pub fn assert_confined_to(stack: &Stack, nodes: &[&str], root: &[&str], has_namespaces: bool) {
+    let children = || nodes.iter().map(|name| (name, stack.proc(name)));
+    for (name, child) in children() {
         assert_eq!(child.status("Seccomp"), ["2"], "{name}");
         assert_eq!(child.status("NoNewPrivs"), ["1"], "{name}");
         for set in ["CapInh", "CapPrm", "CapEff", "CapAmb"] {
@@ -33,15 +35,22 @@ fn assert_confined(stack: &Stack, has_namespaces: bool) {
     }
     for kind in ["ns/user", "ns/mnt", "ns/net", "ns/ipc", "ns/uts"] {
         let mut taken = BTreeSet::from([fs::read_link(format!("/proc/self/{kind}")).unwrap()]);
-        for (name, child) in children(stack) {
+        for (name, child) in children() {
             assert!(taken.insert(fs::read_link(child.path(kind)).unwrap()), "{name} shares {kind}");
         }
     }
-    for (name, child) in children(stack) {
+    for (name, child) in children() {
         for folder in ["root", "cwd"] {
-            assert_eq!(fs::read_dir(child.path(folder)).unwrap().count(), 0, "{name}'s {folder}");
+            for entry in fs::read_dir(child.path(folder)).unwrap() {
+                let entry = entry.unwrap().file_name();
+                assert!(root.iter().any(|it| entry == *it), "{name}'s {folder} has {entry:?}");
+            }
         }
     }
+}
+
+fn assert_confined(stack: &Stack, has_namespaces: bool) {
+    assert_confined_to(stack, &[&FUNCTIONS[..], &["router"]].concat(), &[], has_namespaces);
 }
 
 #[test]

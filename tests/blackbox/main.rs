@@ -15,6 +15,7 @@ mod delete;
 mod diff;
 mod errors;
 mod fixtures;
+mod functions;
 mod guest;
 mod howto;
 mod isolation;
