@@ -50,7 +50,7 @@ fn swaps_under_load_lose_no_request() {
         stack.kill("pool");
         load.advance(100);
         stack.run(&format!("snap delete pool/web@{round}")).ok();
-stack.run("classifier unload web").ok();
+        stack.run("classifier unload web").ok();
     }
     load.finish();
     assert_says(&stack.run("classifier show web").fails(1), &["has no classifier"]);

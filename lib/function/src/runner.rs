@@ -10,7 +10,7 @@ use std::time::Duration;
 use slab::Slab;
 use vblk_ring::{Fault, Outcome, Status, ToFunction};
 
-use crate::control::{NeedsKey, Order, Report};
+use crate::control::{Locked, NeedsKey, Order, Report};
 use crate::{Call, Context, Environment, Function, Start, join_all};
 
 /// How many messages are taken before the answers are published. Small, so that the router can
@@ -155,17 +155,16 @@ async fn open<F: Function>(cx: Context, mut start: Start, opened: Rc<OnceCell<Rc
     }
     let result = match serde_json::from_value(start.settings.take()) {
         Ok(settings) => F::open(cx.clone(), start, settings).await,
-        Err(error) => Err(error.into()),
+        Err(error) => Err(anyhow::anyhow!("its settings are not what it takes: {error}")),
     };
     match result {
         Ok((function, offer)) => {
             cx.report(Report::Ready(offer));
             opened.get_or_init(|| Rc::new(function)).background().await;
         }
-        Err(error) => cx.report(match error.downcast::<NeedsKey>() {
-            Ok(need) => Report::NeedsKey(need),
-            Err(error) => Report::Refused(format!("{error:#}")),
-        }),
+        Err(error) if error.is::<NeedsKey>() => cx.report(Report::NeedsKey),
+        Err(error) if error.is::<Locked>() => cx.report(Report::Locked),
+        Err(error) => cx.report(Report::Refused(format!("{error:#}"))),
     }
 }
 

@@ -70,7 +70,7 @@ async fn examine<'a>(cx: &Context, start: &'a Start, child: u8) -> anyhow::Resul
     );
     let mut member = Member { child, name: &given.name, geometry, found: None, copy: 0 };
     if start.making != Making::Always
-        && let Some((block, copy)) = store::read_header(cx, child, HEADER_MAGIC, 0).await?
+        && let Some((block, copy)) = store::read_header(cx, child, HEADER_MAGIC).await?
     {
         let (generation, header) = (block.generation.get(), Header::parse(&block)?);
         let mut other = Block::new_zeroed();

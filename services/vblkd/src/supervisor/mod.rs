@@ -12,6 +12,7 @@ mod disk;
 mod driver;
 mod file;
 mod function;
+mod greeting;
 mod key;
 mod launch;
 mod layers;
@@ -26,6 +27,7 @@ mod share;
 mod status;
 mod stop;
 mod upgrade;
+mod user;
 mod watchdog;
 mod workers;
 
@@ -49,7 +51,7 @@ pub use launch::{open_for, run};
 pub use reload::Changes;
 pub(crate) use reload::{Interlude, Request};
 pub use status::{NodeStatus, ProcessStatus, Status};
-pub(crate) use upgrade::new_executable;
+pub(crate) use upgrade::Candidate;
 pub use upgrade::probe;
 
 use crate::console::{LogLimit, say};
@@ -109,7 +111,7 @@ pub(crate) enum Ask {
         leg: String,
     },
     /// A node, or the router.
-    Restart(String, process::Executable),
+    Restart(String, Candidate),
     Reload(Request),
     Classifier(String, classifier::Request),
     Interlude(Interlude),
@@ -121,6 +123,7 @@ pub(crate) enum Ask {
 /// its successor. `None` says that it has gone.
 pub(crate) enum Event {
     Function { node: usize, serial: u64, report: Option<Report> },
+    Greeted { node: usize, serial: u64, greeting: greeting::Greeting },
     Router { serial: u64, notice: Option<(Notice, Vec<OwnedFd>)> },
     Served { node: usize, serial: u64, result: Option<std::io::Result<vblk_vdisk::Connection>> },
     ForRouter { serial: u64, order: Order },
@@ -162,6 +165,7 @@ struct Node {
     served: served::State,
     remote: remote::State,
     key: key::State,
+    user: user::State,
     listeners: Vec<disk::Listener>,
     classifier: classifier::State,
     /// For a disk: when its counts began, in seconds since 1970.
@@ -311,6 +315,9 @@ impl Supervisor {
                 Some(Event::Function { node, serial, report }) => {
                     self.hear_function(node, serial, report)
                 }
+                Some(Event::Greeted { node, serial, greeting }) => {
+                    self.hear_greeting(node, serial, greeting)
+                }
                 Some(Event::Router { serial, notice }) => self.hear_router(serial, notice),
                 Some(Event::Served { node, serial, result }) => {
                     self.hear_server(node, serial, result)
@@ -388,6 +395,7 @@ impl Supervisor {
                 Kind::Disk(disk) => self.start_disk(index, disk),
                 Kind::Remote(remote) => self.start_remote(index, remote, now),
                 Kind::Nvme(nvme) => self.start_driver(index, nvme, now),
+                Kind::Function(function) => self.start_users(index, function),
                 _ => self.start_function(index),
             };
             if let Err(error) = result {

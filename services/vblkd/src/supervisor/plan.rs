@@ -46,6 +46,7 @@ fn continues(old: &Node, new: &Node, shared: usize, served: Option<u64>) -> bool
             }
             (Kind::Disk(a), Kind::Disk(b)) => fixed(a) == fixed(b) && same_rights,
             (Kind::Remote(a), Kind::Remote(b)) => a.target == b.target && same_rights,
+            (Kind::Function(_), Kind::Function(_)) => true,
             (a, b) => a == b,
         }
 }
@@ -114,7 +115,7 @@ impl Supervisor {
                         == self.config.nodes[old.node].exports[old.export]
             };
             let is_shared = |old: &&Edge| node.on.iter().any(|it| is_same(old, it));
-            // A classifier knows its nodes by their position.
+            // A classifier or a user's function knows its nodes by their position.
             let is_on_the_same = |old: &Node| {
                 old.on.len() == node.on.len()
                     && old.on.iter().zip(&node.on).all(|(a, b)| is_same(a, b))
@@ -122,8 +123,9 @@ impl Supervisor {
             let fits = |slot: usize| {
                 let (old, served) = (&self.config.nodes[slot], self.nodes[slot].size);
                 old.name == node.name
-                    && (!matches!(node.kind, Kind::Disk(_)) || is_on_the_same(old))
-                                        && continues(old, node, old.on.iter().filter(is_shared).count(), served)
+                    && (!matches!(node.kind, Kind::Disk(_) | Kind::Function(_))
+                        || is_on_the_same(old))
+                    && continues(old, node, old.on.iter().filter(is_shared).count(), served)
             };
             let found = candidates.iter().find(|slot| fits(***slot));
             kept.push(found.map(|slot| **slot));
