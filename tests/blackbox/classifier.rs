@@ -1,11 +1,15 @@
 //! eBPF classifiers from clang: the examples, swapping, maps, and those that break the rules.
 
+use std::path::Path;
+
 use serde_json::json;
 use vblk_testkit::classifier::{compile, example};
-use vblk_testkit::{KIB, MIB, Outcome, Signal, Stack, assert_same, assert_says, contains, noise};
+use vblk_testkit::{
+    KIB, MIB, Outcome, Signal, Stack, assert_same, assert_says, contains, noise, tool,
+};
 
 use crate::reload::{load, reload};
-use crate::{OTHER_DISK, SNAP, assert_filled, fill, small, started};
+use crate::{OTHER_DISK, SNAP, VBLK, assert_filled, fill, small, started};
 
 const SECOND_FILE: &str = "file.b = { path = 'b.img', size = '32M' }";
 
@@ -21,7 +25,7 @@ fn with(name: &str, changes: &[&str]) -> Stack {
     started(stack)
 }
 
-pub fn word(stack: &Stack, map: &str) -> u64 {
+fn word(stack: &Stack, map: &str) -> u64 {
     stack.run(&format!("classifier get web {map} 0")).ok().trim().parse().unwrap()
 }
 
@@ -223,4 +227,32 @@ fn what_is_no_classifier_is_refused_and_the_old_one_stays() {
         assert_says(&try_load(&stack, name).fails(1), &["is refused", why]);
     }
     assert_eq!(stack.node("web")["classifier"], json!(stack.path("pass.o")));
+}
+
+#[test]
+#[ignore = "needs clang"]
+fn a_translation_cache_learns_from_its_function_and_then_goes_past_it() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR"));
+    tool(source, &format!("{} build --offline --example scatter", env!("CARGO"))).ok();
+    let exec = Path::new(VBLK).parent().unwrap().with_file_name("debug/examples/scatter");
+    let function = format!("function.map = {{ on = 'a', exec = {exec:?}, args = ['8192'] }}");
+    let stack = with("translate", &[&function, "file.a.size = '512M'\ndisk.web.on = ['map', 'a']"]);
+    let load = load(&stack);
+    stack.kill("map");
+    load.advance(1000);
+    let (mut client, model) = load.finish();
+    let second = stack.read_at("a.img", 40_503 % 8192 * 64 * KIB, 64 * KIB);
+    assert_same(&client.read(64 * KIB, 64 * KIB).unwrap(), &second, "the second cluster");
+
+    let counts = || [word(&stack, "hits"), word(&stack, "misses"), stack.calls("map")];
+    let [hits, misses, calls] = counts();
+    model.verify(&client.read(0, model.span()).unwrap());
+    assert_eq!(counts(), [hits + 128, misses, calls]);
+    // Eight clusters of one set, which has four lines.
+    let places = || (0..8).map(|it| (it * 1024 + 500) * 64 * KIB);
+    places().for_each(|at| client.write(at, &noise(at as u64, 4 * KIB)).unwrap());
+    for at in places() {
+        assert_same(&client.read(at, 4 * KIB).unwrap(), &noise(at as u64, 4 * KIB), "a cluster");
+    }
+    assert!(word(&stack, "misses") >= misses + 12);
 }

@@ -279,7 +279,9 @@ impl Supervisor {
                 node.classifier.record = Some(record);
                 return Ok(Some(Value::Null));
             }
-            _ if node.phase != Phase::Up => bail!("it is not being served"),
+            _ if !matches!(node.phase, Phase::Waiting | Phase::Starting | Phase::Up) => {
+                bail!("it is not being served")
+            }
             Request::Unload if self.config.nodes[disk].on.len() > 1 => {
                 bail!("it sits on several nodes, and only a classifier knows which to use")
             }
