@@ -1,9 +1,5 @@
 //! Where a client's request enters the graph, and waits if its disk is over a limit or has had
 //! its share of a backend. It holds no buffer here, and delays no revoke.
-//!
-//! Disks that share by weight are served by start-time fair queueing: each has a clock that runs
-//! by the cost of its requests over its weight, and the one whose clock is earliest goes next.
-//! That needs a queue to choose from, so while they compete they have only [`DEPTH`] in flight.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,21 +8,11 @@ use serde::{Deserialize, Serialize};
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
+use crate::fair::{A_REQUEST, Group, Standing};
 use crate::limit::Limit;
 use crate::node::State;
 use crate::pool::Pool;
 use crate::{Client, Edge, Files, Id, Router, Submission};
-
-/// A request costs this, and its bytes.
-const A_REQUEST: u64 = 16 << 10;
-/// The cost of 32 requests of 4 KiB.
-const DEPTH: u64 = 32 * (A_REQUEST + 4096);
-/// A disk competes for so long after its last request.
-const LINGER: Duration = Duration::from_millis(100);
-/// How much of its share a disk can make up for after a gap, such as its client's being off the CPU.
-const CREDIT: u64 = 16 * DEPTH;
-/// Keeps the division by a weight precise.
-const SCALE: u64 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Share {
@@ -46,7 +32,7 @@ pub struct Visit {
     pub arrived: Duration,
     /// How long it was held at the gate.
     pub waited: Duration,
-    /// What it counts for in its gate's `in_flight`.
+    /// What it counts for in its disk's [`Standing`].
     cost: u64,
 }
 
@@ -56,7 +42,7 @@ impl Visit {
     }
 }
 
-struct Gate {
+pub(crate) struct Gate {
     /// To the first node, in the disk's shape.
     edge: Edge,
     share: Share,
@@ -65,9 +51,7 @@ struct Gate {
     /// No client is let past the limits before this.
     next_amnesty: Duration,
     waiting: VecDeque<(Id, Client)>,
-    in_flight: u64,
-    clock: u128,
-    competes_until: Duration,
+    pub standing: Standing,
 }
 
 impl Gate {
@@ -75,11 +59,11 @@ impl Gate {
         self.requests.opens_at().max(self.bytes.opens_at())
     }
 
-    fn is_ready(&self, now: Duration) -> bool {
+    pub fn is_ready(&self, now: Duration) -> bool {
         !self.waiting.is_empty() && self.opens_at() <= now
     }
 
-    fn weight(&self) -> u64 {
+    pub fn weight(&self) -> u64 {
         self.share.weight.map_or(1, |(_, weight)| weight.into())
     }
 
@@ -91,18 +75,9 @@ impl Gate {
             self.bytes.take(now, visit.bytes());
         }
         (visit.cost, visit.waited) = (A_REQUEST + visit.bytes(), now - visit.arrived);
-        self.in_flight += visit.cost;
-        self.clock += u128::from(visit.cost * SCALE / self.weight());
+        self.standing.charge(now, visit.cost, self.weight());
         Some(id)
     }
-}
-
-/// The disks that share a backend, or one that only has limits.
-#[derive(Default)]
-struct Group {
-    disks: Vec<usize>,
-    /// That of the last request to go.
-    clock: u128,
 }
 
 #[derive(Default)]
@@ -138,7 +113,7 @@ impl Gates {
             groups.entry(backend).or_default().disks.push(disk);
         }
         self.groups = groups.into_values().collect();
-        self.by_disk.iter_mut().flatten().for_each(|gate| gate.clock = 0);
+        self.by_disk.iter_mut().flatten().for_each(|gate| gate.standing.clock = 0);
     }
 
     /// A request no longer keeps the backend busy.
@@ -148,7 +123,7 @@ impl Gates {
             && visit.cost != 0
             && let Some(gate) = &mut self.by_disk[visit.disk]
         {
-            gate.in_flight -= std::mem::take(&mut visit.cost);
+            gate.standing.in_flight -= std::mem::take(&mut visit.cost);
         }
     }
 
@@ -157,40 +132,6 @@ impl Gates {
     pub fn leave(&mut self, id: Id) -> Option<Visit> {
         self.release(id);
         self.visits.get_mut(id as usize)?.take()
-    }
-
-    fn choose(&mut self, group: usize, now: Duration) {
-        let Self { by_disk, groups, visits, admitted, .. } = self;
-        let Group { disks, clock } = &mut groups[group];
-        let (mut competitors, mut weights, mut in_flight) = (0, 0, 0);
-        for disk in disks.iter() {
-            let Some(gate) = &mut by_disk[*disk] else { continue };
-            if gate.in_flight > 0 || gate.is_ready(now) {
-                gate.competes_until = now + LINGER;
-            }
-            if gate.competes_until > now {
-                (competitors, weights) = (competitors + 1, weights + gate.weight());
-                in_flight += gate.in_flight;
-                let credit = u128::from(CREDIT * SCALE / gate.weight());
-                gate.clock = gate.clock.max(clock.saturating_sub(credit));
-            }
-        }
-        loop {
-            // A disk keeps half of its share of the depth, even if a neighbour's requests are stuck.
-            let has_room = |it: &Gate| {
-                competitors == 1
-                    || in_flight < DEPTH
-                    || it.in_flight * weights * 2 < DEPTH * it.weight()
-            };
-            let gates = disks.iter().filter_map(|disk| Some((*disk, by_disk[*disk].as_deref()?)));
-            let next = gates.filter(|(_, it)| it.is_ready(now) && has_room(it));
-            let Some((disk, _)) = next.min_by_key(|(_, it)| it.clock) else { return };
-            let Some(gate) = &mut by_disk[disk] else { return };
-            *clock = gate.clock.max(*clock);
-            in_flight -= gate.in_flight;
-            admitted.extend(gate.let_through(now, visits));
-            in_flight += gate.in_flight;
-        }
     }
 
     /// Lets go what a client waits for in order to stop its queue, or has left behind. It is
@@ -229,19 +170,8 @@ impl<F: Files> Router<F> {
         let gates = &mut self.gates.by_disk;
         gates.resize_with(gates.len().max(disk + 1), || None);
         let gate = gates[disk].get_or_insert_with(|| {
-            let (requests, bytes, next_amnesty, waiting, in_flight, clock, competes_until) =
-                Default::default();
-            Box::new(Gate {
-                edge,
-                share,
-                requests,
-                bytes,
-                next_amnesty,
-                waiting,
-                in_flight,
-                clock,
-                competes_until,
-            })
+            let (requests, bytes, next_amnesty, waiting, standing) = Default::default();
+            Box::new(Gate { edge, share, requests, bytes, next_amnesty, waiting, standing })
         });
         (gate.edge, gate.share) = (edge, share);
         gate.requests.set(share.iops);
@@ -310,7 +240,12 @@ impl<F: Files> Router<F> {
         if self.gates.waiting == 0 && self.deferred.is_empty() {
             return false;
         }
-        (0..self.gates.groups.len()).for_each(|group| self.gates.choose(group, self.now));
+        let Gates { by_disk, groups, visits, admitted, .. } = &mut self.gates;
+        for group in groups {
+            group.choose(by_disk, self.now, |gate| {
+                admitted.extend(gate.let_through(self.now, visits))
+            });
+        }
         self.gates.pardon(self.now, is_abandoned);
         let mut admitted = std::mem::take(&mut self.gates.admitted);
         self.gates.waiting -= admitted.len();

@@ -11,6 +11,7 @@ mod backend;
 mod classifier;
 mod data;
 mod driver;
+mod fair;
 mod flow;
 mod function;
 mod gate;

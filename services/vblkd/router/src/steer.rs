@@ -4,7 +4,7 @@
 
 use std::rc::Rc;
 
-use vblk_ring::{Leg, Legs, Op, Outcome, Route, Status};
+use vblk_ring::{Extent, Leg, Legs, Op, Outcome, Route, Status};
 
 use crate::classifier::{Classifier, INSTRUCTIONS, Verdict, View};
 use crate::flow::Parent;
@@ -124,6 +124,16 @@ impl<F: Files> Router<F> {
         steering.spent = (self.turn, earlier.saturating_add(A_CALL + before - pass.budget));
         match verdict {
             Ok(Verdict::Send { op: sent_as, legs, again }) => {
+                // With nothing to do here afterwards, the request itself moves on, and needs no leg.
+                if let (Some(Leg { child, offset }), 1, false) =
+                    (legs.iter().next(), legs.len(), again)
+                    && let Ok(edge) = node.child(child)
+                    && edge.stops(sent_as, offset, extent.len).is_none()
+                {
+                    (request.node, request.op, request.sent_as) = (edge.node, sent_as, None);
+                    request.extent = Extent { export: edge.export, offset, len: extent.len };
+                    return self.arrive(id);
+                }
                 request.sent_as = Some(sent_as);
                 let resume = again.then(|| {
                     let key =

@@ -22,8 +22,9 @@ pub const MSIX_PENDING: u32 = 0x3800;
 const MAX_QUEUES: u16 = 256;
 const MAX_ENTRIES: u16 = 4096;
 const MAX_TRANSFER: u32 = 1 << 20;
-/// The most commands that one queue submits in a turn.
-const BATCH: u16 = 32;
+/// The most commands that one queue submits in a turn: half of a usual depth, so that the
+/// client wakes and refills while the other half is served.
+const BATCH: u16 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tag {

@@ -14,8 +14,9 @@ use super::ring::{Addresses, Ring};
 use crate::guest_memory::Memory;
 use crate::{Port, Request};
 
-/// The most requests that one queue submits in a turn.
-const BATCH: u16 = 32;
+/// The most requests that one queue submits in a turn: half of a usual depth, so that the
+/// client wakes and refills while the other half is served.
+const BATCH: u16 = 16;
 
 /// What it takes to complete a request.
 pub struct Pending {
