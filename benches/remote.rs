@@ -8,18 +8,19 @@ use vblk_testkit::bench::{Cell, Rounds, prefill};
 use vblk_testkit::{MIB, Stack, Vhost, reserve_port, wait_until};
 
 const SIZE: usize = 512 * MIB;
-const ROUNDS: usize = 15;
-const SECONDS: f64 = 0.5;
+/// The host changes pace within seconds, so rounds are short, and each gives a ratio of its own.
+const ROUNDS: usize = 41;
+const SECONDS: f64 = 0.15;
 
 fn compare(cell: &str, peer: &str, mut clients: [&mut Vhost; 2]) {
-    let mut rounds = [Rounds::default(), Rounds::default()];
+    let [mut ours, mut theirs, mut ratios] = [(); 3].map(|()| Rounds::default());
     for _ in 0..ROUNDS {
-        for (client, rounds) in clients.iter_mut().zip(&mut rounds) {
-            rounds.add(Cell::parse(cell).unwrap().measure(client, SECONDS));
-        }
+        let rates = clients.each_mut().map(|it| Cell::parse(cell).unwrap().measure(it, SECONDS));
+        ours.add(rates[0]);
+        theirs.add(rates[1]);
+        ratios.add(rates[0] / rates[1]);
     }
-    let [ours, theirs] = &rounds;
-    let ratio = ours.median().unwrap() / theirs.median().unwrap();
+    let ratio = ratios.median().unwrap();
     println!(
         "| {} | {} | {peer} | {} | {ratio:.2} |",
         cell.replace('-', ", depth "),

@@ -99,12 +99,13 @@ pub fn fill(copies: Vec<File>, start: u64, size: u64) {
             assert_eq!(completion.status, Status::Ok);
             snap.order(Order::Stop).unwrap();
         }
-        match snap.take_reports().pop() {
-            None => {}
-            Some(Report::Health(Health::Ok, _)) => {}
-            Some(Report::Ready(offer)) => router.serve(1, offer.boundary),
-            Some(Report::Stopped(Ok(()))) => return,
-            Some(report) => panic!("{report:?}"),
+        for report in snap.take_reports() {
+            match report {
+                Report::Health(Health::Ok, _) | Report::Space(_) => {}
+                Report::Ready(offer) => router.serve(1, offer.boundary),
+                Report::Stopped(Ok(())) => return,
+                report => panic!("{report:?}"),
+            }
         }
     }
 }
