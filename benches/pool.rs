@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use serde_json::{Value, json};
-use vblk_testkit::bench::{Cell, Rounds, prefill};
+use vblk_testkit::bench::{Cell, prefill, take_turns};
 use vblk_testkit::{MIB, Op, Signal, Stack, Vhost, noise, wait_until};
 
 const DEPTH: usize = 32;
@@ -34,7 +34,7 @@ struct Args {
     /// The size of the full volume; `open` also takes one of ten times that
     #[arg(long, default_value_t = 1024)]
     gib: u64,
-    /// How often each thing is measured
+    /// How often `pause` and `open` measure
     #[arg(long, default_value_t = 7)]
     rounds: usize,
     /// For `pause`, write the map directly, as `open` does, and not through snap
@@ -188,14 +188,9 @@ fn reads(args: &Args) {
         "| Depth | Reads under no snapshot, kIOPS | Under 1,000 | Change |\n|--:|--:|--:|--:|"
     );
     for depth in [1, DEPTH] {
-        let mut rounds = [Rounds::default(), Rounds::default()];
-        for _ in 0..args.rounds {
-            for ((client, _), rounds) in sides.iter_mut().zip(&mut rounds) {
-                rounds.add(Cell { write: false, depth }.measure(client, 0.5));
-            }
-        }
-        let [none, many] = &rounds;
-        let change = 100.0 * (many.median().unwrap() / none.median().unwrap() - 1.0);
+        let [(none, _), (many, _)] = &mut sides;
+        let ([many, none], ratio) = take_turns(Cell { write: false, depth }, [many, none]);
+        let change = 100.0 * (ratio - 1.0);
         println!("| {depth} | {} | {} | {change:+.1}% |", none.summary(), many.summary());
     }
 }

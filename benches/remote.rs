@@ -4,23 +4,13 @@
 use std::net::TcpStream;
 use std::path::Path;
 
-use vblk_testkit::bench::{Cell, Rounds, prefill};
+use vblk_testkit::bench::{Cell, prefill, take_turns};
 use vblk_testkit::{MIB, Stack, Vhost, reserve_port, wait_until};
 
 const SIZE: usize = 512 * MIB;
-/// The host changes pace within seconds, so rounds are short, and each gives a ratio of its own.
-const ROUNDS: usize = 41;
-const SECONDS: f64 = 0.15;
 
-fn compare(cell: &str, peer: &str, mut clients: [&mut Vhost; 2]) {
-    let [mut ours, mut theirs, mut ratios] = [(); 3].map(|()| Rounds::default());
-    for _ in 0..ROUNDS {
-        let rates = clients.each_mut().map(|it| Cell::parse(cell).unwrap().measure(it, SECONDS));
-        ours.add(rates[0]);
-        theirs.add(rates[1]);
-        ratios.add(rates[0] / rates[1]);
-    }
-    let ratio = ratios.median().unwrap();
+fn compare(cell: &str, peer: &str, clients: [&mut Vhost; 2]) {
+    let ([ours, theirs], ratio) = take_turns(Cell::parse(cell).unwrap(), clients);
     println!(
         "| {} | {} | {peer} | {} | {ratio:.2} |",
         cell.replace('-', ", depth "),

@@ -48,7 +48,7 @@ fn route(object: Option<&[u8]>) -> f64 {
     let (mut router, buffer, mut data) = (Router::new(Instantly), memory(4096), Vec::new());
     let edge = Edge { node: 0, export: 0, size: 1 << 40, block_size: 512, writable: true };
     router.add_file(0, 0, 1, memory(POOL_BYTES));
-    router.set_disk(1, edge, &[edge], Share::default(), None);
+    router.set_disk(1, edge, vec![Some(edge)], Share::default(), None);
     router.set_classifier(
         1,
         object.map(|object| {

@@ -30,7 +30,8 @@ enum vblk_verdict {
     VBLK_READ_ONLY = 4,
     /* These two follow vblk_send. The request ends with the first error of those nodes, if any... */
     VBLK_FORWARD = 256,
-    /* ...or `classify` is called again when all of them have finished. */
+    /* ...or `classify` is called again when all of them have finished. If one is a full pool, the
+     * request waits for room instead, and then starts over at hop 0. */
     VBLK_CALL_AGAIN = 257,
 };
 

@@ -36,7 +36,9 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
         Command::Down => call(path, "down", json!({})).map(drop),
         Command::Check { json } => {
             let config = Config::load(path)?;
-            supervisor::check_classifiers(&config).map_err(|error| misuse(format!("{error:#}")))?;
+            supervisor::Objects::read(&config)
+                .check()
+                .map_err(|error| misuse(format!("{error:#}")))?;
             print(&if json {
                 pretty(&render::config_json(&config))
             } else {

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 use vblk_testkit::classifier::{compile, example};
 use vblk_testkit::{
-    KIB, MIB, Outcome, Signal, Stack, assert_same, assert_says, contains, noise, tool,
+    KIB, MIB, Nbd, Op, Outcome, Signal, Stack, assert_same, assert_says, contains, noise, tool,
 };
 
 use crate::reload::{load, reload};
@@ -136,7 +136,11 @@ fn replication_keeps_two_nodes_alike_and_reads_from_the_second_when_the_first_fa
     stack.open("a.img").set_len(0).unwrap();
     model.verify(&client.read(0, model.span()).unwrap());
     assert!(word(&stack, "read_errors") > 0);
-    assert!(client.write(0, &[1; 512]).is_err() && client.flush().is_err());
+    assert!(client.write(16 * MIB, &[1; 512]).is_err() && client.flush().is_err());
+    stack.kill("router");
+    reload(&stack, "disk.web.iops = 100000");
+    model.verify(&stack.nbd("web.nbd").read(0, model.span()).unwrap());
+    assert_says(&stack.run("down").fails(1), &["its last flush failed"]);
 }
 
 #[test]
@@ -255,4 +259,82 @@ fn a_translation_cache_learns_from_its_function_and_then_goes_past_it() {
         assert_same(&client.read(at, 4 * KIB).unwrap(), &noise(at as u64, 4 * KIB), "a cluster");
     }
     assert!(word(&stack, "misses") >= misses + 12);
+}
+
+#[test]
+#[ignore = "needs clang"]
+fn a_write_through_is_flushed_on_the_node_of_every_hop() {
+    let stack =
+        small(&["slice.x = { on = 'a', size = '1M' }\nslice.y = { on = 'a', offset = '1M' }"]);
+    compile(
+        &stack,
+        "chain",
+        "int classify(struct vblk_request *r) { vblk_send(r->hop, r->offset); return r->hop ? VBLK_FORWARD : VBLK_CALL_AGAIN; }",
+    );
+    stack.set("disk.web = { on = ['x', 'y'], classifier = 'chain.o' }");
+    let stack = started(stack);
+    let (mut client, calls) = (stack.nbd("web.nbd"), || ["x", "y"].map(|node| stack.calls(node)));
+    client.write(0, &[1; 512]).unwrap();
+    // From here on, a slice is called only for flushes.
+    let before = calls();
+    client.request(Nbd::WRITE, Nbd::FUA, 0, 512, &[2; 512]).unwrap();
+    assert_eq!(calls(), before.map(|calls| calls + 1));
+}
+
+#[test]
+#[ignore = "needs clang"]
+fn only_a_reload_that_works_takes_a_new_object() {
+    let stack = with("pass", &[SNAP]);
+    example(&stack, "protect");
+    try_load(&stack, "protect").ok();
+    stack.run("classifier set web ranges 0 0 1M").ok();
+    stack.run("snap create pool/web@old").ok();
+    let is_protected = || stack.nbd("web.nbd").write(0, &[1; 512]).is_err();
+    compile(&stack, "pass", "u64 other;\n#include \"pass.c\"");
+    stack.run("snap rollback pool/web@old").ok();
+    assert!(is_protected());
+    stack.set("slice.late = { on = 'pool/web@old', offset = '1T' }");
+    assert_says(&stack.run("reload").fails(1), &["gone back"]);
+    assert!(is_protected());
+    stack.set("slice.late.offset = 0");
+    assert_says(&stack.run("reload").ok(), &["goes by the config again"]);
+    assert!(!is_protected());
+}
+
+#[test]
+#[ignore = "needs clang"]
+fn a_disk_that_had_failed_starts_with_the_classifier_of_the_config_then() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let stack =
+        started(small(&[OTHER_DISK, &format!("disk.web.nbd = '{}'", taken.local_addr().unwrap())]));
+    compile(
+        &stack,
+        "deny",
+        "int classify(struct vblk_request *r) { (void)r; return VBLK_IO_ERROR; }",
+    );
+    reload(&stack, "disk.web = { nbd = 'web.nbd', classifier = 'deny.o' }");
+    assert!(stack.nbd("web.nbd").write(0, &[1; 512]).is_err());
+}
+
+#[test]
+#[ignore = "needs clang"]
+fn a_request_that_waits_for_its_turn_is_not_overtaken() {
+    let stack = small(&[]);
+    compile(
+        &stack,
+        "slow",
+        "volatile u64 sink, next;
+        int classify(struct vblk_request *r) {
+            for (int i = 0; i < 800; i++) sink++;
+            return r->offset == 512 * next++ ? VBLK_OK : VBLK_INVALID;
+        }",
+    );
+    stack.set("disk.web.classifier = 'slow.o'");
+    let stack = started(stack);
+    let (mut client, mut done) = (stack.vhost("web.vhost"), Vec::new());
+    (0..64).for_each(|slot| client.submit(slot, Op::Read(512 * slot, 512)));
+    while !client.is_idle() {
+        client.complete(&mut done);
+    }
+    assert!(done.iter().all(|(_, result)| result.is_ok()), "{done:?}");
 }

@@ -78,7 +78,7 @@ pub enum Order {
     SetDisk {
         node: usize,
         edge: Edge,
-        nodes: Vec<Edge>,
+        nodes: Vec<Option<Edge>>,
         share: Share,
     },
     /// A program comes with its object and its maps. Answered by [`Notice::Classified`], unless the
@@ -164,6 +164,7 @@ pub enum Notice {
         node: usize,
         result: Result<(), String>,
     },
+    /// Comes again, with the reason, if that classifier is stopped.
     Classified {
         node: usize,
         serial: u64,

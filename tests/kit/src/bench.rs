@@ -91,3 +91,19 @@ impl Rounds {
         format!("{median:.1} ({low:.1}–{high:.1})")
     }
 }
+
+/// Both clients' rounds, and the median of their ratios. The host changes pace within seconds, so
+/// the rounds are short, and each is set against its neighbour.
+pub fn take_turns(cell: Cell, clients: [&mut Vhost; 2]) -> ([Rounds; 2], f64) {
+    let [mut first, mut second, mut ratios] = [(); 3].map(|()| Rounds::default());
+    for round in 0..61 {
+        let mut rates = [0.0; 2];
+        for side in [round % 2, 1 - round % 2] {
+            rates[side] = cell.measure(clients[side], 0.15);
+        }
+        first.add(rates[0]);
+        second.add(rates[1]);
+        ratios.add(rates[0] / rates[1]);
+    }
+    ([first, second], ratios.median().unwrap())
+}

@@ -39,7 +39,7 @@ impl Standing {
 
     pub fn charge(&mut self, now: Duration, cost: u64, weight: u64) {
         self.in_flight += cost;
-        self.clock += u128::from(cost * SCALE / weight);
+        self.clock += u128::from(cost) * u128::from(SCALE) / u128::from(weight);
         if self.in_flight >= self.recent_peak(now) {
             self.peak = (self.in_flight, now + RECENT);
         }

@@ -21,6 +21,8 @@ pub struct Share {
     pub bandwidth: Option<u64>,
     /// A number that all disks on its backend have, and its weight among those, above zero.
     pub weight: Option<(usize, u32)>,
+    /// Zeros cost its backend as much as other data.
+    pub writes_zeros: bool,
 }
 
 /// A request as its client made it.
@@ -74,7 +76,10 @@ impl Gate {
             self.requests.take(now, 1);
             self.bytes.take(now, visit.bytes());
         }
-        (visit.cost, visit.waited) = (A_REQUEST + visit.bytes(), now - visit.arrived);
+        let is_written = self.share.writes_zeros && matches!(visit.op, Op::Zero | Op::Unmap);
+        visit.cost =
+            A_REQUEST + if is_written { visit.len.min(u32::MAX.into()) } else { visit.bytes() };
+        visit.waited = now - visit.arrived;
         self.standing.charge(now, visit.cost, self.weight());
         Some(id)
     }
@@ -133,21 +138,6 @@ impl Gates {
         self.release(id);
         self.visits.get_mut(id as usize)?.take()
     }
-
-    /// Lets go what a client waits for in order to stop its queue, or has left behind. It is
-    /// charged all the same, and not let off again until that has been paid.
-    fn pardon(&mut self, now: Duration, mut is_abandoned: impl FnMut(Client) -> bool) {
-        for disk in self.groups.iter().flat_map(|group| &group.disks) {
-            let Some(gate) = self.by_disk[*disk].as_mut().filter(|it| it.next_amnesty <= now)
-            else {
-                continue;
-            };
-            while gate.waiting.front().is_some_and(|(_, client)| is_abandoned(*client)) {
-                self.admitted.extend(gate.let_through(now, &mut self.visits));
-                gate.next_amnesty = gate.opens_at();
-            }
-        }
-    }
 }
 
 impl<F: Files> Router<F> {
@@ -157,12 +147,12 @@ impl<F: Files> Router<F> {
         &mut self,
         disk: usize,
         edge: Edge,
-        nodes: &[Edge],
+        nodes: Vec<Option<Edge>>,
         share: Share,
         copies: Option<Slice>,
     ) {
         let node = self.define(disk);
-        (node.state, node.children) = (State::Serving, nodes.iter().copied().map(Some).collect());
+        (node.state, node.children) = (State::Serving, nodes);
         node.steering.get_or_insert_default().size = edge.size;
         if node.lower.is_none() && copies.is_some() {
             (node.lower, node.pool) = (copies, Pool::new());
@@ -236,8 +226,8 @@ impl<F: Files> Router<F> {
     /// Starts what has waited and may go now. It follows a turn's submissions, so that it can
     /// choose among them. Returns whether there was any.
     #[inline]
-    pub fn admit(&mut self, is_abandoned: impl FnMut(Client) -> bool) -> bool {
-        if self.gates.waiting == 0 && self.deferred.is_empty() {
+    pub fn admit(&mut self) -> bool {
+        if self.gates.waiting == 0 {
             return false;
         }
         let Gates { by_disk, groups, visits, admitted, .. } = &mut self.gates;
@@ -246,10 +236,29 @@ impl<F: Files> Router<F> {
                 admitted.extend(gate.let_through(self.now, visits))
             });
         }
-        self.gates.pardon(self.now, is_abandoned);
+        self.start_the_admitted()
+    }
+
+    /// Lets go all that a limit holds back of a disk whose client has left, or is stopping a queue
+    /// and will soon stop the others. It is charged all the same, and not let off again until that
+    /// has been paid. This looks at every request that waits. Returns whether any went.
+    pub fn pardon(&mut self, mut is_abandoned: impl FnMut(Client) -> bool) -> bool {
+        let (now, Gates { by_disk, groups, visits, admitted, .. }) = (self.now, &mut self.gates);
+        for disk in groups.iter().flat_map(|group| &group.disks) {
+            if let Some(gate) = &mut by_disk[*disk]
+                && (gate.next_amnesty..gate.opens_at()).contains(&now)
+                && gate.waiting.iter().any(|(_, client)| is_abandoned(*client))
+            {
+                admitted.extend(std::iter::from_fn(|| gate.let_through(now, visits)));
+                gate.next_amnesty = gate.opens_at();
+            }
+        }
+        self.start_the_admitted()
+    }
+
+    fn start_the_admitted(&mut self) -> bool {
         let mut admitted = std::mem::take(&mut self.gates.admitted);
         self.gates.waiting -= admitted.len();
-        admitted.extend(self.deferred.drain(..));
         let any = !admitted.is_empty();
         admitted.drain(..).for_each(|id| self.arrive(id));
         self.gates.admitted = admitted;

@@ -87,6 +87,7 @@ impl Node {
             || (op == Op::Write && data.volatile && self.children.len() > 1);
         let len = match op {
             Op::Flush => return (extent.len, None),
+            _ if op.is_query() && self.steering.is_some() => return (extent.len, None),
             _ if copied => extent.len.min(LARGEST_BUFFER),
             _ if op.is_query() => extent.len,
             _ => extent.len.min(LARGEST_RANGE),

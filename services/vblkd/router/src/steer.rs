@@ -44,6 +44,8 @@ pub(crate) struct Pass {
 impl<F: Files> Router<F> {
     /// Takes effect for the next request. The disk must have been set.
     pub fn set_classifier(&mut self, disk: usize, classifier: Option<Classifier>) {
+        self.events
+            .retain(|it| !matches!(it, Event::ClassifierStopped { node, .. } if *node == disk));
         let node = self.define(disk);
         node.boundary = classifier.as_ref().map_or(0, |it| it.boundary);
         let steering = node.steering.get_or_insert_default();
@@ -53,6 +55,18 @@ impl<F: Files> Router<F> {
     /// Has a disk behave as if its classifier had broken a rule.
     pub fn stop_classifier(&mut self, disk: usize) {
         self.define(disk).steering.get_or_insert_default().is_stopped = true;
+    }
+
+    /// Takes up the requests that had to wait for this turn. It precedes the turn's submissions, which
+    /// would otherwise overtake them for ever. Returns whether there were any.
+    #[inline]
+    pub fn resume(&mut self) -> bool {
+        let count = self.deferred.len();
+        for _ in 0..count {
+            self.deferred.pop_front().into_iter().for_each(|id| self.arrive(id));
+        }
+        self.settle();
+        count > 0
     }
 
     pub(crate) fn steer(&mut self, id: Id) {
@@ -125,8 +139,10 @@ impl<F: Files> Router<F> {
         match verdict {
             Ok(Verdict::Send { op: sent_as, legs, again }) => {
                 // With nothing to do here afterwards, the request itself moves on, and needs no leg.
+                // Not after an earlier hop: the flush of a write-through has to cover that too.
                 if let (Some(Leg { child, offset }), 1, false) =
                     (legs.iter().next(), legs.len(), again)
+                    && pass.hop == 0
                     && let Ok(edge) = node.child(child)
                     && edge.stops(sent_as, offset, extent.len).is_none()
                 {

@@ -76,7 +76,7 @@ impl Rig {
     fn set(&mut self, guest: usize, file: u32, share: Share) {
         let edge =
             Edge { node: file as usize, export: 0, size: 1 << 40, block_size: 512, writable: true };
-        self.router.set_disk(2 + guest, edge, &[edge], share, None);
+        self.router.set_disk(2 + guest, edge, vec![Some(edge)], share, None);
     }
 
     /// Returns how many requests of each guest have ended meanwhile.
@@ -103,7 +103,8 @@ impl Rig {
                     guest.in_flight += 1;
                 }
             }
-            self.router.admit(|client| self.guests[client.id as usize].has_left);
+            self.router.admit();
+            self.router.pardon(|client| self.guests[client.id as usize].has_left);
             // As a worker does, it sleeps until it has a reason not to.
             match self.router.files.0.pop_front() {
                 Some(token) => {
@@ -131,7 +132,7 @@ fn assert_near(got: usize, want: usize, percent: usize) {
 #[test]
 fn a_limit_holds_over_any_five_seconds_and_spares_the_neighbour() {
     let iops = Share { iops: Some(1000), ..Share::default() };
-    let bandwidth = Share { bandwidth: Some(1000 << 16), iops: Some(5000), weight: None };
+    let bandwidth = Share { bandwidth: Some(1000 << 16), iops: Some(5000), ..iops };
     for (share, depth) in [(iops, 1), (iops, 128), (bandwidth, 32)] {
         let mut rig = Rig::new([share, Share::default()], [0, 1]);
         rig.guests[0].op = Some((Op::Read, 1 << 16));
@@ -194,6 +195,15 @@ fn weights_divide_a_backend_and_leave_none_of_it_idle() {
         let got = rig.run(SECOND);
         (0..2).for_each(|guest| assert_near(got[guest], want[guest], 2));
     }
+}
+
+#[test]
+fn zeroing_counts_by_its_length_where_it_is_written() {
+    let mut rig = Rig::new([Share { writes_zeros: true, ..weight(100) }; 2], [32, 32]);
+    rig.guests[0].op = Some((Op::Zero, 184 << 10));
+    rig.run(SECOND);
+    let [zeroes, writes] = rig.run(SECOND);
+    assert_near(zeroes * 10, writes, 5);
 }
 
 #[test]

@@ -122,8 +122,19 @@ fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {
 }
 
 impl Supervisor {
-    fn shape(&self, node: usize, disk: &Disk) -> anyhow::Result<(Geometry, Vec<Edge>)> {
-        let (below, on) = (self.only_geometry(node)?, &self.config.nodes[node].on);
+    /// A disk on several nodes needs all of them to open, and then goes on with any.
+    fn shape(&self, node: usize, disk: &Disk) -> anyhow::Result<(Geometry, Vec<Option<Edge>>)> {
+        let on = &self.config.nodes[node].on;
+        let is_there = |edge: &&vblk_config::Edge| self.geometry(node, **edge).is_ok();
+        if let Some(last) = self.nodes[node].shape
+            && (1..on.len()).contains(&on.iter().filter(is_there).count())
+        {
+            return Ok((
+                last,
+                on.iter().map(|it| Some(grant(*it, self.geometry(node, *it).ok()?))).collect(),
+            ));
+        }
+        let below = self.only_geometry(node)?;
         let (mut nodes, mut block_size) = (Vec::new(), disk.block_size.unwrap_or(0));
         for &edge in on {
             let name = self.config.edge_name(edge);
@@ -136,7 +147,7 @@ impl Supervisor {
                 child.block_size
             );
             block_size = block_size.max(child.block_size);
-            nodes.push(grant(edge, child));
+            nodes.push(Some(grant(edge, child)));
         }
         let size = below.size - below.size % u64::from(block_size);
         ensure!(size > 0, "{} is smaller than one block", self.config.edge_name(on[0]));
@@ -196,7 +207,9 @@ impl Supervisor {
     /// Opens a disk, or brings one that is open up to date.
     pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
         self.shape(node, config)?;
-        self.choose_first_classifier(node)?;
+        if self.choose_classifier(node)? && self.reload.is_none() {
+            self.save_classifier(node);
+        }
         let name = self.config.nodes[node].name.clone();
         for wanted in endpoints(&name, config, config.uuid.unwrap_or_else(|| self.uuid_of(&name))) {
             if !self.nodes[node].listeners.iter().any(|old| old.wanted.is(&wanted)) {
@@ -209,8 +222,9 @@ impl Supervisor {
 
     fn serve_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
         let (geometry, nodes) = self.shape(node, config)?;
-        let (edge, share) =
+        let (edge, mut share) =
             (grant(self.config.nodes[node].on[0], geometry), share::of(&self.config, node));
+        share.writes_zeros = share.weight.is_some() && !geometry.unmaps;
         self.tell_router(node, &Order::SetDisk { node, edge, nodes, share }, &[]);
         self.send_classifier(node);
         let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry;
@@ -241,9 +255,14 @@ impl Supervisor {
         );
         let state = &mut self.nodes[node];
         (state.phase, state.size, state.listeners) = (Phase::Starting, Some(size), sockets);
-        state
-            .counted_since
-            .get_or_insert_with(|| UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs()));
+        state.shape = Some(geometry);
+        if state.counted_since.is_none() {
+            // One that replaces another within a second must still be told from it.
+            let earliest = self.last_counted + u64::from(self.reload.is_some());
+            self.last_counted = UNIX_EPOCH.elapsed().map_or(0, |it| it.as_secs()).max(earliest);
+            state.counted_since = Some(self.last_counted);
+        }
+
         Ok(())
     }
 

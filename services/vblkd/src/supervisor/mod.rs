@@ -44,7 +44,7 @@ use vblk_function::control::Report;
 use vblk_function::{Geometry, Health};
 use vblk_os::{process, scheme};
 
-pub use classifier::check_classifiers;
+pub use classifier::Objects;
 pub use key::Passphrase;
 pub(crate) use launch::run_bare;
 pub use launch::{open_for, run};
@@ -170,6 +170,8 @@ struct Node {
     classifier: classifier::State,
     /// For a disk: when its counts began, in seconds since 1970.
     counted_since: Option<u64>,
+    /// For a disk: what its clients were last told.
+    shape: Option<Geometry>,
     given: Option<refresh::Given>,
     /// What it sat on when it last opened. A mirror needs a leg until it has opened without it.
     children: Vec<(String, vblk_config::Edge)>,
@@ -194,6 +196,10 @@ struct Supervisor {
     /// The slots of the config's nodes, children first, and of those that it has lost.
     order: Vec<usize>,
     leaving: Vec<usize>,
+    /// The config's classifiers.
+    objects: Objects,
+    /// The latest `counted_since`.
+    last_counted: u64,
     server: control::Server,
     job: Job,
     nodes: Vec<Node>,
@@ -260,6 +266,8 @@ impl Supervisor {
 
         Ok(Self {
             server: control::Server::new(config.clone(), events.clone()),
+            objects: Objects::read(&config),
+            last_counted: 0,
             config,
             job,
             order: (0..nodes.len()).collect(),

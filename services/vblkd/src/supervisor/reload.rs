@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vblk_config::{Config, Kind};
 
+use super::Objects;
 use super::plan::Plan;
 use super::stop::STOP_TIMEOUT;
 use super::upgrade::Survey;
-use super::{Answer, Node, Phase, Supervisor, above, check_classifiers};
+use super::{Answer, Node, Phase, Supervisor, above};
 use crate::protocol::Order;
 
 pub struct Request {
@@ -57,6 +58,8 @@ pub struct Reload {
     stage: Stage,
     /// The config to go back to if one of the `vital` nodes fails.
     undo: Option<Arc<Config>>,
+    /// The classifiers of the config that is not in force: the new one, and then `undo`.
+    objects: Objects,
     vital: BTreeSet<usize>,
     /// The kept nodes that have not been looked at.
     stale: BTreeSet<usize>,
@@ -108,7 +111,15 @@ impl Supervisor {
             replaced.extend(self.order.iter().filter(|node| self.is_a_lost_leg(**node)));
         }
         let plan = self.plan(&request.config, replaced);
-        if let Err(error) = self.check_plan(&request, &plan, interlude.is_some()) {
+        let (objects, checked) = match interlude {
+            Some(_) => (self.objects.clone(), Ok(())),
+            None => {
+                let objects = Objects::read(&request.config);
+                let checked = objects.check();
+                (objects, checked)
+            }
+        };
+        if let Err(error) = checked.and_then(|()| self.check_plan(&request, &plan)) {
             return drop(answer.send(Err(format!("{error:#}; nothing was changed"))));
         }
         let may_hang_up = !request.force && !self.doomed_endpoints(&plan).is_empty();
@@ -122,6 +133,7 @@ impl Supervisor {
             interlude,
             stage,
             undo,
+            objects,
             vital,
             stale,
             patient_until,
@@ -132,7 +144,7 @@ impl Supervisor {
     }
 
     /// Finds what mistakes it can while nothing has been touched.
-    fn check_plan(&self, request: &Request, plan: &Plan, is_interlude: bool) -> anyhow::Result<()> {
+    fn check_plan(&self, request: &Request, plan: &Plan) -> anyhow::Result<()> {
         let is_idle = self.restart.is_none() && self.reload.is_none() && self.router.is_some();
         ensure!(
             is_idle && self.settled && self.stopping.is_none(),
@@ -155,9 +167,7 @@ impl Supervisor {
                 error.context(format!("{} \"{}\"", node.kind.name(), node.name))
             })?;
         }
-        if !is_interlude {
-            check_classifiers(&request.config)?;
-        }
+
         for &slot in &plan.leaving {
             ensure!(
                 request.force || !self.waits_for_its_server(slot),
@@ -281,6 +291,7 @@ impl Supervisor {
         reload.changes.removed.extend(leaving.iter().map(|slot| graph.nodes[*slot].name.clone()));
         (self.config, self.order, self.leaving) = (Arc::new(graph), order, leaving);
         self.server.set_config(reload.request.config.clone());
+        std::mem::swap(&mut self.objects, &mut reload.objects);
         self.locks_released = Instant::now();
         // Another disk may want their addresses.
         for slot in self.order.clone() {

@@ -115,9 +115,8 @@ impl Supervisor {
             Some(Notice::Classified { node, serial, result }) => {
                 self.classifier_taken(node, serial, result)
             }
-            Some(Notice::Router(RouterEvent::ClassifierStopped { node, reason })) => {
-                self.classifier_stopped(node, &reason)
-            }
+            // The worker sends that as `Classified`.
+            Some(Notice::Router(RouterEvent::ClassifierStopped { .. })) => {}
             Some(Notice::Router(RouterEvent::Fenced { node })) => {
                 self.nodes[node].function.fenced()
             }

@@ -42,5 +42,5 @@ pub fn of(config: &Config, node: usize) -> Share {
     let competitors = competitors(config, node);
     let backend = competitors.first().filter(|_| competitors.len() > 1);
     let weight = backend.map(|first| (*first, disk.weight.unwrap_or(USUAL_WEIGHT)));
-    Share { iops: disk.iops, bandwidth: disk.bandwidth, weight }
+    Share { iops: disk.iops, bandwidth: disk.bandwidth, weight, writes_zeros: false }
 }

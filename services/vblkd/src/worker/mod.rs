@@ -16,7 +16,9 @@ use vblk_front::{FrontEnd, News, Port, Request};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, process, shm};
 use vblk_ring::{Op, Status};
-use vblk_router::{Attachment, Client, Completion, Files, Loan, POOL_BYTES, Router, Submission};
+use vblk_router::{
+    Attachment, Client, Completion, Event, Files, Loan, POOL_BYTES, Router, Submission,
+};
 
 use crate::counters::Counters;
 use crate::protocol::{Boot, Notice, Order, Seat};
@@ -228,8 +230,14 @@ impl Worker {
                 self.hold()?;
                 continue;
             }
+            let pace = self.pacer.end(worked);
+            if pace != Pace::Poll
+                && self.core.router.pardon(|client| is_abandoned(&self.fronts, client))
+            {
+                continue;
+            }
             let mut fronts = self.fronts.iter_mut().flatten().map(|front| &mut front.front_end);
-            match self.pacer.end(worked) {
+            match pace {
                 Pace::Poll if !fronts.any(|front| front.needs_events()) => {}
                 Pace::Poll | Pace::Look => {
                     self.core.poller.wait(&mut ready, Some(Duration::ZERO))?
@@ -273,9 +281,9 @@ impl Worker {
 
     /// Moves everything on that can be. Returns whether anything could.
     fn turn(&mut self) -> anyhow::Result<bool> {
-        let mut worked = false;
+        let mut worked = self.core.router.resume();
         self.each_front(|front, port| worked |= front.poll(port));
-        worked |= self.core.router.admit(|client| is_abandoned(&self.fronts, client));
+        worked |= self.core.router.admit();
         // Early, so that the functions work on these while we see to their answers.
         self.publish_to_rings();
         worked |= self.core.router.poll();
@@ -310,7 +318,13 @@ impl Worker {
         if !self.leaving.is_empty() {
             self.remove_the_drained();
         }
-        let events = self.core.router.events.drain(..).map(Notice::Router);
+        let events = self.core.router.events.drain(..).map(|event| match event {
+            Event::ClassifierStopped { node, reason } => {
+                let serial = self.classifiers.get(&node).copied().unwrap_or(0);
+                Notice::Classified { node, serial, result: Err(reason) }
+            }
+            event => Notice::Router(event),
+        });
         for notice in events.chain(self.core.questions.drain(..)) {
             self.link.send(&notice, &[])?;
         }
@@ -442,7 +456,7 @@ impl Worker {
             }
             Order::SetDisk { node, edge, nodes, share } => {
                 let copies = (nodes.len() > 1).then(|| Slice::anonymous(POOL_BYTES)).transpose()?;
-                router.set_disk(node, edge, &nodes, share, copies);
+                router.set_disk(node, edge, nodes, share, copies);
             }
             Order::Classify { node, serial, program } => {
                 self.classify(node, serial, program, handles)?

@@ -110,6 +110,11 @@ impl Connection {
         (self.input, self.stirred) = (Input::Header, true);
     }
 
+    /// Whether it has sent its last request.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.input, Input::Ended)
+    }
+
     /// Whether the client has left, and writes of its may be yet to land. One that has closed only
     /// its sending side and is not reading has not left, and must not stop others.
     pub fn has_orphaned_writes(&self) -> bool {

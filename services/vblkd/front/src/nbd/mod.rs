@@ -157,7 +157,9 @@ impl FrontEnd for Nbd {
     }
 
     fn is_abandoned(&self, token: u64) -> bool {
-        self.connections.get((token >> 32) as usize).is_none_or(Connection::has_orphaned_writes)
+        self.connections
+            .get((token >> 32) as usize)
+            .is_none_or(|it| it.has_ended() || it.has_orphaned_writes())
     }
 
     fn publish(&mut self, port: &mut dyn Port) {

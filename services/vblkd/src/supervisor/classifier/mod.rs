@@ -1,5 +1,6 @@
 //! Chooses a disk's classifier, owns its maps, and hands both to each router.
 
+mod object;
 mod record;
 
 use std::io;
@@ -9,14 +10,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use serde_json::{Value, json};
-use vblk_config::{Config, Disk, Kind};
+use vblk_config::Kind;
 use vblk_function::Health;
 use vblk_os::{Words, shm};
 use vblk_router::Classifier;
 
 use super::{Answer, Phase, Supervisor};
 use crate::protocol::{Order, Program};
-pub use record::Object;
+pub use object::{Object, Objects};
 use record::{Command, Record};
 
 /// The most words that one call reads.
@@ -112,29 +113,20 @@ impl Supervisor {
         record::path(&self.config.run_dir, &self.config.nodes[disk].name)
     }
 
-    pub(super) fn choose_first_classifier(&mut self, disk: usize) -> anyhow::Result<()> {
-        if self.nodes[disk].classifier.record.is_none() {
-            self.choose_classifier(disk)?;
-            if self.reload.is_none() {
-                self.save_classifier(disk);
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads the config's classifier. That runs, unless a command has said otherwise since it or
+    /// The config's classifier runs, unless a command has said otherwise since it or
     /// `on` last changed. Returns whether the router has to be told.
     pub(super) fn choose_classifier(&mut self, disk: usize) -> anyhow::Result<bool> {
         let node = &self.config.nodes[disk];
         let Kind::Disk(config) = &node.kind else { return Ok(false) };
-        let configured = config.classifier.as_deref().map(Object::read).transpose()?;
+        let configured =
+            config.classifier.as_deref().map(|path| self.objects.get(path)).transpose()?;
         let on: Vec<_> = node.on.iter().map(|edge| self.config.edge_name(*edge)).collect();
         let config = record::fingerprint(&on, configured.as_ref());
         // A drive's server has no run directory.
         let stored =
             matches!(self.job, super::Job::Serve).then(|| Record::read(&self.record_path(disk)));
         let mut record = stored.transpose()?.unwrap_or_default();
-        record.command.take_if(|_| record.config != config);
+        let is_overruled = record.command.take_if(|_| record.config != config).is_some();
         record.config = config;
         let object = match record.command.clone() {
             Some(Command::Load(object)) => Some(object),
@@ -153,6 +145,12 @@ impl Supervisor {
                 .as_ref()
                 .map_or("no classifier".into(), |it| format!("the classifier {}", it.object.file));
             self.say(format!("{} has {what}, as `vblk classifier` left it", self.title(disk)));
+        }
+        if is_overruled {
+            self.say(format!(
+                "{} goes by the config again, which has changed since `vblk classifier` was used",
+                self.title(disk)
+            ));
         }
         self.install(disk, loaded, record);
         Ok(true)
@@ -215,12 +213,8 @@ impl Supervisor {
         }
     }
 
-    pub(super) fn classifier_stopped(&mut self, disk: usize, reason: &str) {
-        let state = &mut self.nodes[disk].classifier;
-        // With a swap under way, this is the last one's end.
-        let Some(loaded) = state.loaded.as_mut().filter(|_| state.waiting.is_empty()) else {
-            return;
-        };
+    fn classifier_stopped(&mut self, disk: usize, reason: &str) {
+        let Some(loaded) = &mut self.nodes[disk].classifier.loaded else { return };
         loaded.is_stopped = true;
         let detail = format!(
             "its classifier was stopped at {}; requests fail until `vblk classifier load`",
@@ -298,16 +292,6 @@ impl Supervisor {
         self.install(disk, loaded, record);
         Ok(None)
     }
-}
-
-/// Reads each classifier that a config names, and says what is wrong with it.
-pub fn check_classifiers(config: &Config) -> anyhow::Result<()> {
-    for node in &config.nodes {
-        if let Kind::Disk(Disk { classifier: Some(path), .. }) = &node.kind {
-            Object::read(path).with_context(|| format!("disk \"{}\"", node.name))?;
-        }
-    }
-    Ok(())
 }
 
 /// Forgets what was set in maps that are gone.

@@ -3,35 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, ensure};
+use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vblk_os::process;
-use vblk_router::Classifier;
 
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Object {
-    pub file: String,
-    pub bytes: Vec<u8>,
-}
-
-impl Object {
-    /// Reads and checks it.
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let read = || {
-            // Opening a pipe would wait for its writer.
-            ensure!(path.metadata()?.is_file(), "it is not a file");
-            let mut bytes = Vec::new();
-            File::open(path)?.take(vblk_bpf::MAX_OBJECT as u64 + 1).read_to_end(&mut bytes)?;
-            Classifier::load(&bytes).map_err(anyhow::Error::msg)?;
-            Ok(Self { file: path.display().to_string(), bytes })
-        };
-        read().with_context(|| format!("the classifier {} is refused", path.display()))
-    }
-}
+use super::Object;
 
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
 pub struct Record {
