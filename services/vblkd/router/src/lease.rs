@@ -1,10 +1,28 @@
 //! A node's lease table: where reads and writes of an extent go without asking the function.
 
+use std::cell::Cell;
+
 use rangemap::RangeMap;
 use vblk_ring::{Extent, Legs};
 
 /// About 40 MiB when full. Neighbours that continue each other count as one.
 pub(crate) const CAPACITY: usize = 1 << 19;
+
+/// A search of a larger table misses the CPU's cache several times, and a [`Hint`] only once.
+const WORTH_HINTS: usize = 256;
+/// 2 MiB, which tell apart 2 GiB by the cluster.
+const HINTS: u64 = 1 << 15;
+
+/// The lease that was last found near an offset.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+struct Hint {
+    start: u64,
+    end: u64,
+    legs: Legs,
+    /// The table in its low 17 bits, and above those the `epoch`.
+    stamp: u64,
+}
 
 #[derive(Default)]
 pub(crate) struct Leases {
@@ -15,6 +33,9 @@ pub(crate) struct Leases {
     capacity: usize,
     /// Where the next eviction looks.
     hand: u64,
+    hints: Vec<Cell<Hint>>,
+    /// Moves on whenever a lease ends or changes, which voids every hint.
+    epoch: u64,
 }
 
 fn table(export: u16, writes: bool) -> usize {
@@ -28,9 +49,20 @@ impl Leases {
 
     /// The lease at the start of `extent`: how far it reaches, and the legs for that start.
     pub fn find(&self, writes: bool, extent: Extent) -> Option<(u64, Legs)> {
-        let table = self.tables.get(table(extent.export, writes))?;
-        let (range, legs) = table.get_key_value(&extent.offset)?;
-        Some((range.end - extent.offset, legs.shifted(extent.offset)))
+        let (number, offset) = (table(extent.export, writes), extent.offset);
+        let (table, stamp) = (self.tables.get(number)?, self.epoch << 17 | number as u64);
+        let place = ((offset >> 16) + number as u64 * 0x4f1b) % HINTS;
+        let slot = self.hints.get(place as usize).filter(|_| table.len() >= WORTH_HINTS);
+        let Hint { end, legs, .. } = match slot.map(Cell::get) {
+            Some(hint) if hint.stamp == stamp && (hint.start..hint.end).contains(&offset) => hint,
+            _ => {
+                let (range, legs) = table.get_key_value(&offset)?;
+                let hint = Hint { start: range.start, end: range.end, legs: *legs, stamp };
+                slot.inspect(|slot| slot.set(hint));
+                hint
+            }
+        };
+        Some((end - offset, legs.shifted(offset)))
     }
 
     /// Replaces what covered `extent` with `legs`, or with nothing.
@@ -39,6 +71,7 @@ impl Leases {
         let table = self.tables.get_mut(table(extent.export, writes));
         let Some(table) = table.filter(|_| !range.is_empty()) else { return };
         self.count -= table.len();
+        self.epoch += u64::from(table.overlaps(&range));
         match legs {
             Some(legs) => table.insert(range, legs.shifted(extent.offset.wrapping_neg())),
             // Far quicker than one by one, and a snapshot waits for it.
@@ -46,6 +79,9 @@ impl Leases {
             None => table.remove(range),
         }
         self.count += table.len();
+        if table.len() >= WORTH_HINTS && self.hints.is_empty() {
+            self.hints = (0..HINTS).map(|_| Cell::default()).collect();
+        }
         while self.count > self.capacity {
             self.evict();
         }
@@ -53,7 +89,7 @@ impl Leases {
 
     pub fn clear(&mut self) {
         self.tables.iter_mut().for_each(RangeMap::clear);
-        self.count = 0;
+        (self.count, self.epoch) = (0, self.epoch + 1);
     }
 
     fn evict(&mut self) {
@@ -62,7 +98,7 @@ impl Leases {
         let Some(range) = next.map(|(range, _)| range.clone()) else { return };
         self.hand = range.end;
         table.remove(range);
-        self.count -= 1;
+        (self.count, self.epoch) = (self.count - 1, self.epoch + 1);
     }
 }
 
@@ -85,6 +121,25 @@ mod tests {
         assert_eq!(leases.find(false, extent(120, 1)), Some((10, Legs::one(0, 30))));
         assert_eq!(leases.find(false, extent(135, 1)), None);
         assert_eq!(leases.find(false, extent(140, 1)), Some((60, Legs::one(0, 50))));
+    }
+
+    #[test]
+    fn hints_never_outlive_what_the_table_says() {
+        let (mut leases, mut rng) = (Leases::new(2, 1500), fastrand::Rng::with_seed(1));
+        for step in 0..200_000 {
+            let (offset, writes) = (rng.u64(..4000) << 14, rng.bool());
+            let at = Extent { export: rng.u16(..2), offset, len: rng.u64(1..4) << 14 };
+            match rng.u8(..50) {
+                _ if step % 70_000 == 0 => leases.clear(),
+                0 => leases.set(writes, at, None),
+                1..10 => leases.set(writes, at, Some(Legs::one(0, rng.u64(..1 << 40)))),
+                _ => {}
+            }
+            let want = leases.tables[table(at.export, writes)].get_key_value(&offset);
+            let want = want.map(|(range, legs)| (range.end - offset, legs.shifted(offset)));
+            assert_eq!(leases.find(writes, at), want, "step {step}");
+        }
+        assert!(leases.hints.iter().any(|hint| hint.get().end > 0));
     }
 
     #[test]
