@@ -219,6 +219,10 @@ impl Files for Devices {
         None
     }
 
+    fn reads_at_once(&self, _: u32, _: u64) -> bool {
+        self.immediate
+    }
+
     fn is_whole(&mut self, _: u32) -> bool {
         true
     }

@@ -128,6 +128,12 @@ impl FileIo {
         self.files[file as usize].size = size;
     }
 
+    /// Whether [`Self::submit`] returns the result of a request of this length.
+    #[inline]
+    pub fn serves_at_once(&self, file: u32, len: u64) -> bool {
+        !self.files[file as usize].in_ring && len <= AT_ONCE
+    }
+
     /// Returns the result if there is one at once. Otherwise [`Self::poll`] gives it later.
     pub fn submit(
         &mut self,
@@ -137,11 +143,12 @@ impl FileIo {
         range: Range<u64>,
         data: impl Iterator<Item = Slice>,
     ) -> Option<io::Result<()>> {
+        let is_at_once = self.serves_at_once(file, range.end - range.start);
         let open = &mut self.files[file as usize];
         if !op.has_data() {
             open.data = 0..0;
         }
-        if !open.in_ring && range.end - range.start <= AT_ONCE {
+        if is_at_once {
             self.plain.start(op, range.start, range.end - range.start, data);
             loop {
                 let result = self.plain.call(open.handle.as_fd());

@@ -50,6 +50,10 @@ impl FileIo {
         Some(plain::transfer(self.0[file as usize].0.as_fd(), op, range, data))
     }
 
+    pub fn serves_at_once(&self, _file: u32, _len: u64) -> bool {
+        true
+    }
+
     pub fn has_unsent(&mut self) -> bool {
         false
     }

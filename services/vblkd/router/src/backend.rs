@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 
 use vblk_os::Slice;
-use vblk_ring::{Op, Status};
+use vblk_ring::{Legs, Op, Status};
 
 use crate::data::{Data, Lists};
 use crate::flow::Request;
@@ -23,6 +23,11 @@ pub trait Files {
         range: Range<u64>,
         data: impl Iterator<Item = Slice>,
     ) -> Option<io::Result<()>>;
+
+    /// Whether [`Self::submit`] is sure to return the result of a read of this length.
+    fn reads_at_once(&self, _file: u32, _len: u64) -> bool {
+        false
+    }
 
     /// Whether the file is still as long as it was.
     fn is_whole(&mut self, file: u32) -> bool;
@@ -84,6 +89,30 @@ impl<F: Files> Router<F> {
     pub fn file_finished(&mut self, token: u32, result: io::Result<()>) {
         self.take_result(token, result);
         self.settle();
+    }
+
+    /// Serves a leased read from a file that answers at once. No revoke can come in between, so it
+    /// needs no leg. Returns false if anything is amiss, which a leg then finds out properly.
+    #[inline]
+    pub(crate) fn read_at_once(&mut self, id: Id, legs: &Legs) -> bool {
+        let request = &self.requests[id as usize];
+        let (node, len) = (&self.nodes[request.node], request.extent.len);
+        if let (Op::Read, None, 1, Some(leg)) =
+            (request.op, &node.upper, legs.len(), legs.iter().next())
+            && let Ok(edge) = node.child(leg.child)
+            && let Some(Node { state: State::Serving, file: Some(file), .. }) =
+                self.nodes.get(edge.node)
+            && self.files.reads_at_once(file.number, len)
+            && edge.stops(Op::Read, leg.offset, len).is_none()
+            && file.suits(&self.lists, request)
+        {
+            let data = || self.lists.slices(&request.data, len);
+            let result =
+                self.files.submit(file.number, id, Op::Read, leg.offset..leg.offset + len, data());
+            return result.expect("it reads at once").is_ok()
+                && (!data().any(|it| has_zeros(&it)) || self.files.is_whole(file.number));
+        }
+        false
     }
 
     pub(crate) fn serve_from_file(&mut self, id: Id) {

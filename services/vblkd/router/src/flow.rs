@@ -217,8 +217,9 @@ impl<F: Files> Router<F> {
             }
         }
         match lease {
-            Some(legs) => self.route(id, Route { legs, ..Route::default() }),
             None if node.barred.contains(&extent.export) => self.end(id, Status::Io),
+            Some(legs) if self.read_at_once(id, &legs) => self.end(id, Status::Ok),
+            Some(legs) => self.route(id, Route { legs, ..Route::default() }),
             None => self.call(id, None),
         }
     }

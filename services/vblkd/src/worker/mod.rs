@@ -80,6 +80,10 @@ impl Files for HostFiles {
         self.0.submit(file, token, op, range, data)
     }
 
+    fn reads_at_once(&self, file: u32, len: u64) -> bool {
+        self.0.serves_at_once(file, len)
+    }
+
     fn is_whole(&mut self, file: u32) -> bool {
         self.0.is_whole(file)
     }

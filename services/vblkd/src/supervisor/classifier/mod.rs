@@ -61,10 +61,15 @@ struct Map {
     words: Words,
 }
 
+/// Shared memory for `len` bytes, in whole pages, as Redox maps nothing less.
+fn pages(name: &str, len: usize) -> io::Result<OwnedFd> {
+    shm::create(name, len.max(1).next_multiple_of(4096))
+}
+
 impl Map {
     fn new(name: &str, words: usize, memory: Option<OwnedFd>) -> io::Result<Self> {
         let len = words * size_of::<u64>();
-        let memory = memory.map_or_else(|| shm::create("vblk-map", len.max(1)), Ok)?;
+        let memory = memory.map_or_else(|| pages("vblk-map", len), Ok)?;
         Ok(Self { name: name.into(), words: shm::map(&memory)?.slice(0, len).into_words(), memory })
     }
 
@@ -77,7 +82,7 @@ impl Loaded {
     /// A map that `old` has by the same name and length lives on.
     fn new(object: Object, old: Option<&Self>, record: &Record) -> anyhow::Result<Self> {
         let classifier = Classifier::load(&object.bytes).map_err(anyhow::Error::msg)?;
-        let code = shm::create("vblk-classifier", object.bytes.len())?;
+        let code = pages("vblk-classifier", object.bytes.len())?;
         shm::map(&code)?.write(0, &object.bytes);
         let mut maps = Vec::new();
         for new in classifier.maps() {
