@@ -126,6 +126,8 @@ impl Client {
         }
         let has_messages = self.has_messages(namespace);
         if has_messages {
+            // Before the answer to a reset, which a read of the status may follow at once.
+            self.function.end_reset(namespace);
             self.converse(namespace, warnings, port)?;
         }
         Ok(self.function.poll(namespace, port) || has_messages)

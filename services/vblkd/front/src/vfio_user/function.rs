@@ -85,7 +85,7 @@ impl Function {
     }
 
     #[inline]
-    fn end_reset(&mut self, namespace: &Namespace<Tag>) {
+    pub fn end_reset(&mut self, namespace: &Namespace<Tag>) {
         if self.controller.is_resetting() && !namespace.has_orphans() {
             self.controller.has_drained();
         }
