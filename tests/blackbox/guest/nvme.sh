@@ -2,6 +2,8 @@
 # Uses ext4 on the only NVMe disk, over two boots. The test defines `attach` ahead of this.
 export PATH=/host:"$PATH"
 disk=/dev/nvme0n1
+# Linux sends from the process that makes a request, and signals it if the target has just gone.
+trap '' PIPE
 attach
 until [ -b $disk ]; do sleep 0.1; done
 

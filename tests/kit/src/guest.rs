@@ -66,8 +66,9 @@ impl Machine<'_> {
             // Without no_timer_check a busy host panics the kernel. Its messages stay off the
             // console, where they would break into the script's lines.
             .arg(format!(
-                "console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off {}",
-                self.kernel_args
+                "console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off tsc_early_khz={:.0} {}",
+host_tsc_khz(),
+ self.kernel_args
             ));
         Guest { qemu: self.attach_disks(qemu).spawn(), _dir: dir }
     }
@@ -150,4 +151,13 @@ fn said(console: &str, word: &str) -> Vec<String> {
     // The last line may still be arriving.
     let lines = console.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
     lines.filter_map(|line| Some(line.strip_prefix(word)?.strip_prefix(' ')?.into())).collect()
+}
+
+/// An emulated CPU has the host's time-stamp counter. A guest that measures its rate on a busy host
+/// can be wrong tenfold, and then sees timeouts everywhere.
+fn host_tsc_khz() -> f64 {
+    let text = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let line = text.lines().find(|line| line.starts_with("bogomips")).expect("an x86 host");
+    // Linux gives twice the rate there, in MHz.
+    line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() * 500.0
 }
