@@ -90,6 +90,8 @@ fn no_nbd_server_harms_the_client() {
         option(3, &[0, 3, 0, 0, 0, 1, 0, 0, 16, 0, 2, 0, 0, 0]),
         option(1, &[]),
         reply(512),
+        // The flush of a first connection, and the write.
+        reply(0),
         reply(0),
     ];
     never_panics_or_hangs(&script.map(|it| (0, it)).into(), |sockets| nbd::Dial {

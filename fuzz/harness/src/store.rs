@@ -89,7 +89,9 @@ impl Store {
         worked |= self.router.poll();
         self.router.publish(|_| ());
         let reports = self.runner.take_reports().into_iter();
-        self.reports.extend(reports.filter(|report| !matches!(report, Report::Health(..))));
+        self.reports.extend(
+            reports.filter(|report| !matches!(report, Report::Health(..) | Report::Space(_))),
+        );
         for event in self.router.events.drain(..) {
             assert!(matches!(event, Event::Failed { .. }), "{event:?}");
         }
