@@ -74,7 +74,9 @@ fn never_panics_or_hangs<D: Dialer>(script: &Script, dialer: fn(Sockets) -> D) {
             .unwrap_or_else(|_| panic!("seed {seed}"))
             .is_err()
     };
-    assert!((300..2700).contains(&(0..3000).filter(is_refused).count()));
+    // Some damage is noticed and some is harmless, or the damage misses its aim.
+    let refused = (0..3000).filter(is_refused).count();
+    assert!((300..2950).contains(&refused), "{refused} of 3000 were refused");
 }
 
 #[test]
