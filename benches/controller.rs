@@ -12,7 +12,7 @@ use vblk_nvmed_core::{
 };
 use vblk_os::SharedWords;
 use vblk_ring::{Op, Status};
-use vblk_testkit::bench::{Cell, Rounds, prefill};
+use vblk_testkit::bench::{Cell, Mix, Rounds, prefill};
 use vblk_testkit::vfio_user::{BAR, RAM, Vmm};
 use vblk_testkit::{MIB, Stack, noise};
 
@@ -101,7 +101,7 @@ fn drive(
     cell: Cell,
     time: f64,
 ) -> (f64, f64) {
-    let (op, start) = (if cell.write { Op::Write } else { Op::Read }, Instant::now());
+    let (op, start) = (if cell.mix == Mix::Write { Op::Write } else { Op::Read }, Instant::now());
     let (mut free, mut count): (Vec<_>, u32) = ((0..cell.depth as u64).collect(), 0);
     loop {
         let now = machine.now();
@@ -155,7 +155,7 @@ fn compare(name: &str, changes: &str) {
             virtio.add(cell.measure(&mut vhost, SECONDS));
         }
         let (kind, ratio) = (
-            if cell.write { "write" } else { "read" },
+            if cell.mix == Mix::Write { "write" } else { "read" },
             nvme.median().unwrap() / virtio.median().unwrap(),
         );
         let traps = (machine.traps.get() - traps) as f64 / requests * 1e3;

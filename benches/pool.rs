@@ -189,7 +189,8 @@ fn reads(args: &Args) {
     );
     for depth in [1, DEPTH] {
         let [(none, _), (many, _)] = &mut sides;
-        let ([many, none], ratio) = take_turns(Cell { write: false, depth }, [many, none]);
+        let ([many, none], ratio) =
+            take_turns(Cell::parse(&format!("read-{depth}")).unwrap(), [many, none]);
         let change = 100.0 * (ratio - 1.0);
         println!("| {depth} | {} | {} | {change:+.1}% |", none.summary(), many.summary());
     }

@@ -15,11 +15,12 @@ mod lab;
 mod load;
 mod nbd;
 pub mod nvme_host;
-pub mod peer;
+
 mod process;
 mod procfs;
 mod stack;
 mod tool;
+mod traffic;
 pub mod vfio_user;
 mod vhost;
 pub mod virtio;

@@ -87,6 +87,11 @@ impl Proc {
         self.numbers("task").map(Self).filter_map(of).collect()
     }
 
+    /// A line of one of its files that counts kibibytes, in bytes.
+    pub fn bytes(self, entry: &str, key: &str) -> usize {
+        self.field(entry, key).expect(key).trim_end_matches(" kB").parse::<usize>().unwrap() * 1024
+    }
+
     /// What each descriptor refers to: a path, `socket:[INODE]`, `anon_inode:[eventfd]`.
     pub fn handles(self) -> BTreeMap<u32, String> {
         let target = |number| fs::read_link(self.path(&format!("fd/{number}"))).ok();

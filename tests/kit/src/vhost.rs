@@ -1,4 +1,4 @@
-//! A vhost-user-blk client on libblkio: one queue, sleeping on its completion eventfd.
+//! A vhost-user-blk client on libblkio: it sleeps on its completion eventfd.
 //!
 //! The shared memory is cut into slots, each the buffer of at most one request. The device may
 //! write to a slot while its request is in flight, so only idle slots are ever lent out.
@@ -11,6 +11,7 @@ use std::path::Path;
 
 use blkio::{Blkio, Blkioq, Completion, MemoryRegion, ReqFlags};
 
+use crate::traffic::Lane;
 use crate::wait::bounded;
 use crate::{DEADLINE, MIB};
 
@@ -27,8 +28,9 @@ pub enum Op {
 }
 
 pub struct Vhost {
-    // Before `blkio`, which owns the memory that the queue points into.
-    queue: Blkioq,
+    // Before `blkio`, which owns the memory that the queues point into. Only benchmarks use
+    // any but the first.
+    queues: Vec<Blkioq>,
     blkio: Blkio,
     memory: MemoryRegion,
     busy: [bool; Self::SLOTS],
@@ -39,36 +41,52 @@ pub struct Vhost {
 impl Vhost {
     /// The most requests in flight.
     pub const SLOTS: usize = 64;
+    pub const QUEUES: usize = 4;
     /// The longest single read or write.
     pub const SLOT_LEN: usize = MIB;
     /// An odd number of pages, or the slots' first pages would all compete for the same cache sets.
     const STRIDE: usize = Self::SLOT_LEN + 4096;
 
     pub fn connect(socket: &Path) -> io::Result<Self> {
-        Self::open(VHOST_USER, socket, ("read-only", false))
+        Self::open(VHOST_USER, socket, ("read-only", false), None)
+    }
+
+    /// With up to this many queues, each long enough for any benchmark.
+    pub fn with_queues(socket: &Path, queues: usize) -> io::Result<Self> {
+        Self::open(VHOST_USER, socket, ("read-only", false), Some(queues))
     }
 
     /// The same client on a block device, through io_uring and past the page cache.
     pub fn on_device(path: &Path) -> io::Result<Self> {
-        Self::open("io_uring", path, ("direct", true))
+        Self::open("io_uring", path, ("direct", true), None)
     }
 
     /// libblkio refuses a read-only disk unless it is asked for one.
     pub fn connect_read_only(socket: &Path) -> io::Result<Self> {
-        Self::open(VHOST_USER, socket, ("read-only", true))
+        Self::open(VHOST_USER, socket, ("read-only", true), None)
     }
 
-    fn open(driver: &'static str, socket: &Path, flag: (&'static str, bool)) -> io::Result<Self> {
+    fn open(
+        driver: &'static str,
+        socket: &Path,
+        flag: (&'static str, bool),
+        queues: Option<usize>,
+    ) -> io::Result<Self> {
         let socket = socket.to_str().unwrap().to_owned();
         let handshake = move || -> blkio::Result<Self> {
             let mut blkio = Blkio::new(driver)?;
             blkio.set_str("path", &socket)?;
             blkio.set_bool(flag.0, flag.1)?;
             blkio.connect()?;
-            let queue = blkio.start()?.queues.remove(0);
+            if let Some(queues) = queues {
+                let most = blkio.get_i32("max-queues")?;
+                blkio.set_i32("num-queues", most.min(queues.try_into().unwrap()))?;
+                blkio.set_i32("queue-size", 512)?;
+            }
+            let queues = blkio.start()?.queues;
             let memory = blkio.alloc_mem_region(Self::SLOTS * Self::STRIDE)?;
             blkio.map_mem_region(&memory)?;
-            Ok(Self { queue, blkio, memory, busy: [false; Self::SLOTS], skew: 0 })
+            Ok(Self { queues, blkio, memory, busy: [false; Self::SLOTS], skew: 0 })
         };
         bounded("the vhost-user handshake", handshake).map_err(io::Error::other)
     }
@@ -145,6 +163,22 @@ impl Vhost {
         unsafe { std::slice::from_raw_parts_mut(self.idle_slot(slot), Self::SLOT_LEN) }
     }
 
+    pub fn queues(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// Its first queues, with the memory shared out among them.
+    pub(crate) fn lanes(&mut self, count: usize) -> impl Iterator<Item = Lane<'_>> {
+        assert!(self.is_idle());
+        let (disk_size, MemoryRegion { addr, len, .. }) = (self.size(), self.memory);
+        // SAFETY: as in `buffer`. A lane's user waits for each request before it uses the buffer.
+        let memory = unsafe { std::slice::from_raw_parts_mut(addr as *mut u8, len) };
+        let parts = self.queues[..count]
+            .iter_mut()
+            .zip(memory.chunks_mut(Self::SLOTS / count * Self::STRIDE));
+        parts.map(move |(queue, memory)| Lane { queue, memory, disk_size })
+    }
+
     fn idle_slot(&self, slot: usize) -> *mut u8 {
         assert!(!self.busy[slot], "slot {slot} is in flight");
         (self.memory.addr + slot * Self::STRIDE + self.skew) as *mut u8
@@ -157,7 +191,7 @@ impl Vhost {
             assert!(len <= Self::SLOT_LEN);
         }
         self.busy[slot] = true;
-        let (queue, plain) = (&mut self.queue, ReqFlags::empty());
+        let (queue, plain) = (&mut self.queues[0], ReqFlags::empty());
         match op {
             Op::Read(offset, len) => queue.read(offset as u64, buffer, len, slot, plain),
             Op::Write(offset, len) => queue.write(offset as u64, buffer, len, slot, plain),
@@ -172,13 +206,13 @@ impl Vhost {
 
     /// Sends what is queued, and leaves it in flight.
     pub fn send(&mut self) {
-        self.queue.do_io(&mut [], 0, None, None).unwrap();
+        self.queues[0].do_io(&mut [], 0, None, None).unwrap();
     }
 
     /// Sleeps until a request finishes, and appends the slot and result of all that have.
     pub fn complete(&mut self, done: &mut Vec<(usize, io::Result<()>)>) {
         let mut entries = [const { MaybeUninit::<Completion>::uninit() }; Self::SLOTS];
-        let count = self.queue.do_io(&mut entries, 1, Some(&mut { DEADLINE }), None);
+        let count = self.queues[0].do_io(&mut entries, 1, Some(&mut { DEADLINE }), None);
         for entry in &entries[..count.expect("no request completed")] {
             // SAFETY: `do_io` has filled in as many entries as it returned.
             let Completion { user_data: slot, ret, .. } = *unsafe { entry.assume_init_ref() };

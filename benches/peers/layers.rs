@@ -1,0 +1,88 @@
+//! The stacks and the places that are compared, and vblk's side of them.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use vblk_testkit::{Proc, Stack, Vhost};
+
+use crate::Args;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Layers {
+    Plain,
+    Crypt,
+    Snap,
+    Mirror,
+    /// Crypt on snap on a mirror
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Medium {
+    Tmpfs,
+    /// The file system of `--dir`, with O_DIRECT
+    Direct,
+}
+
+impl Layers {
+    pub fn has(self, layer: Self) -> bool {
+        self == layer || self == Self::All
+    }
+
+    pub fn name(self) -> &'static str {
+        ["plain", "crypt", "snap", "mirror", "all three"][self as usize]
+    }
+}
+
+impl Medium {
+    pub fn name(self) -> &'static str {
+        ["tmpfs", "O_DIRECT"][self as usize]
+    }
+
+    pub fn dir(self, args: &Args) -> PathBuf {
+        if self == Self::Tmpfs { "/dev/shm".into() } else { args.dir.clone() }
+    }
+}
+
+/// Starts vblk with one empty disk of `mib` mebibytes, on `web.vhost` and `web.nbd`.
+pub fn start(args: &Args, layers: Layers, medium: Medium, mut mib: usize) -> Stack {
+    let (direct, queues) = (medium == Medium::Direct, Vhost::QUEUES);
+    let (mut config, mut node) = ("disk.web = { on = BELOW, ".to_owned(), "");
+    writeln!(config, "vhost_user = 'web.vhost', nbd = 'web.nbd', queues = {queues} }}").unwrap();
+    let mut add = |on: &str, line: String| config = config.replace("BELOW", on) + &line + "\n";
+    if layers.has(Layers::Crypt) {
+        add("'secret'", "crypt.secret = { on = BELOW, key_file = 'key', pbkdf = 'pbkdf2' }".into());
+        mib += 16;
+    }
+    if layers.has(Layers::Snap) {
+        add("'pool/web'", format!("snap.pool = {{ on = BELOW, volumes.web = '{mib}M' }}"));
+        // Sparse, with room for many snapshots.
+        mib *= 16;
+    }
+    if layers.has(Layers::Mirror) {
+        add("'safe'", "mirror.safe.on = BELOW".into());
+        (mib, node) = (mib + 1, "b");
+    }
+    let file = |name| {
+        format!("file.{name} = {{ path = '{name}.img', size = '{mib}M', direct = {direct} }}\n")
+    };
+    match node {
+        "" => add("'a'", file("a")),
+        second => add("['a', 'b']", file("a") + &file(second)),
+    }
+    let mut stack = Stack::new_in(&medium.dir(args), &args.vblk, &config);
+    stack.up();
+    stack
+}
+
+/// All of a stack's processes.
+pub fn processes(stack: &mut Stack) -> Vec<Proc> {
+    let status = stack.status();
+    let nodes = status["nodes"].as_array().unwrap().iter().chain([&status["router"]]);
+    let pids = nodes.filter_map(|node| node["pid"].as_u64()?.try_into().ok());
+    let mut all: Vec<_> = pids.chain([stack.supervisor().pid()]).map(Proc).collect();
+    all.sort();
+    all.dedup();
+    all
+}

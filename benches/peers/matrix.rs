@@ -1,0 +1,146 @@
+//! NVMetro's loads on each stack, medium and kind of client.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use vblk_testkit::bench::{Cell, prefill};
+use vblk_testkit::{MIB, Proc, Vhost};
+
+use crate::Args;
+use crate::layers::{self, Layers, Medium};
+use crate::qemu::{Qemu, Tuning};
+use crate::side::{Figures, Server, bare_loop};
+
+pub const QEMU: &str = "qemu-storage-daemon";
+pub const BARE: &str = "bare loop";
+
+pub struct Row {
+    pub medium: Medium,
+    pub layers: Layers,
+    pub cell: Cell,
+    /// vblk, qemu-storage-daemon, and then any others.
+    pub sides: Vec<Figures>,
+}
+
+pub fn cells() -> Vec<Cell> {
+    let (random, sequential) = (&["read", "write", "mixed"][..], &["read", "write"][..]);
+    let groups = [
+        ("512", random, &["1", "32", "128"][..]),
+        ("4k", random, &["1", "32", "128", "32x4"]),
+        ("16k", sequential, &["1", "32", "128"]),
+        ("128k", sequential, &["1", "8", "32", "128"]),
+        ("4k", sequential, &["1@10000"]),
+    ];
+    let mut cells = Vec::new();
+    for (len, mixes, depths) in groups {
+        for mix in mixes {
+            cells
+                .extend(depths.iter().map(|it| Cell::parse(&format!("{len}-{mix}-{it}")).unwrap()));
+        }
+    }
+    cells
+}
+
+/// The least that a cell's ratio to qemu-storage-daemon should be, if there is a goal for it.
+pub fn goal(medium: Medium, layers: Layers, cell: Cell) -> Option<u8> {
+    let goals = if layers.has(Layers::Crypt) { [2, 5, 5] } else { [2, 3, 1] };
+    let column =
+        [(4096, 1), (4096, 32), (128 << 10, 8)].iter().position(|it| *it == (cell.len, cell.depth));
+    let is_usual = cell.queues == 1 && cell.rate.is_none() && !cell.polls;
+    let is_pure = cell.mix != vblk_testkit::bench::Mix::Mixed;
+    Some(goals[column?]).filter(|_| medium == Medium::Tmpfs && is_usual && is_pure)
+}
+
+struct Daemon {
+    server: Option<Server>,
+    qemu: Qemu,
+}
+
+impl Daemon {
+    fn with(&mut self, tuning: Tuning) -> &mut Server {
+        if self.server.is_none() || !self.qemu.runs_with(tuning) {
+            self.server = None;
+            let processes = vec![Proc(self.qemu.start(tuning).unwrap())];
+            self.server = Some(Server { client: self.qemu.connect(), processes });
+        }
+        self.server.as_mut().unwrap()
+    }
+
+    /// For each cell, the tuning that had the best of two short rounds.
+    fn audition(&mut self, tunings: &[Tuning], cells: &[Cell], seconds: f64) -> Vec<Tuning> {
+        let mut best = vec![(0.0, tunings[0]); cells.len()];
+        for &tuning in tunings.iter().chain(tunings) {
+            for (&cell, best) in cells.iter().zip(&mut best) {
+                let score = self.with(tuning).round(cell, seconds, &mut Figures::default());
+                *best = if score > best.0 { (score, tuning) } else { *best };
+            }
+        }
+        best.into_iter().map(|(_, tuning)| tuning).collect()
+    }
+}
+
+fn connect_to_other(socket: &Path) -> Server {
+    let probe =
+        UnixStream::connect(socket).unwrap_or_else(|why| panic!("{}: {why}", socket.display()));
+    let pid = rustix::net::sockopt::socket_peercred(probe).unwrap().pid.as_raw_pid();
+    // Some servers turn a client away while they still clear up after the one before.
+    let mut client =
+        vblk_testkit::wait_for("the server", || Vhost::with_queues(socket, Vhost::QUEUES).ok());
+    let size = client.size();
+    prefill(&mut client, size);
+    Server { client, processes: vec![Proc(pid.cast_unsigned())] }
+}
+
+pub fn run(args: &Args) -> Vec<Row> {
+    let cells = if args.cell.is_empty() { cells() } else { args.cell.clone() };
+    let with_client = |polls| cells.iter().map(move |cell| Cell { polls, ..*cell });
+    let cells: Vec<_> = args.client.iter().flat_map(|it| with_client(it == "polls")).collect();
+    let mut others: Vec<_> =
+        args.peer.iter().map(|(name, it)| (name, connect_to_other(it))).collect();
+    let mut rows = Vec::new();
+    for (&medium, &layers) in
+        args.medium.iter().flat_map(|it| args.stack.iter().map(move |on| (it, on)))
+    {
+        let mut stack = layers::start(args, layers, medium, args.mib);
+        let client = Vhost::with_queues(&stack.path("web.vhost"), Vhost::QUEUES).unwrap();
+        let mut vblk = Server { client, processes: layers::processes(&mut stack) };
+        prefill(&mut vblk.client, args.mib * MIB);
+        let mut peer = (!args.alone).then(|| {
+            let mut qemu = Qemu::create(args, layers, medium, args.mib, false);
+            let (tunings, mut daemon) = (qemu.tunings(), Daemon { server: None, qemu });
+            prefill(&mut daemon.with(tunings[0]).client, args.mib * MIB);
+            (daemon.audition(&tunings, &cells, args.seconds / 2.0), daemon)
+        });
+
+        for (index, &cell) in cells.iter().enumerate() {
+            let mut servers = vec![(Figures::named("vblk"), &mut vblk)];
+            if let Some((tunings, daemon)) = &mut peer {
+                let figures = Figures { tuning: tunings[index].name, ..Figures::named(QEMU) };
+                servers.push((figures, daemon.with(tunings[index])));
+            }
+            let able = others.iter_mut().filter(|(_, it)| it.client.queues() >= cell.queues);
+            servers.extend(able.map(|(name, server)| (Figures::named(name), server)));
+            // A loop has no depth, and so says something only where it is the same work.
+            let has_limit = layers == Layers::Plain && medium == Medium::Tmpfs && cell.depth > 1;
+            let mut bare = has_limit.then(|| Figures::named(BARE));
+
+            let rounds = args.rounds * if goal(medium, layers, cell).is_some() { 3 } else { 1 };
+            for _ in 0..rounds {
+                let mut ours = None;
+                for (figures, server) in &mut servers {
+                    let score = server.round(cell, args.seconds, figures);
+                    figures.ratio.add(*ours.get_or_insert(score) / score);
+                }
+                if let Some(bare) = &mut bare {
+                    let iops = bare_loop(&stack.path("a.img"), medium, cell, args.seconds);
+                    bare.iops.add(iops);
+                    bare.ratio.add(ours.unwrap() / iops);
+                }
+            }
+            let sides = servers.into_iter().map(|(figures, _)| figures).chain(bare).collect();
+            rows.push(Row { medium, layers, cell, sides });
+            eprintln!("{}", crate::tables::progress(&rows[rows.len() - 1]));
+        }
+    }
+    rows
+}
