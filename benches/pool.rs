@@ -237,9 +237,8 @@ fn open(args: &Args) {
         let mut checked = 0.0;
         let longest =
             during(&mut client, 1, read, || checked = milliseconds(|| check(&stack))).wait;
-        let peak: f64 =
-            stack.proc("pool").status("VmHWM")[0].trim_end_matches(" kB").parse().unwrap();
-        let (clean, killed, peak) = (spread(clean), spread(killed), peak / 1024.0);
+        let peak = stack.proc("pool").bytes("status", "VmHWM") as f64 / MIB as f64;
+        let (clean, killed) = (spread(clean), spread(killed));
         println!(
             "| {gib} | {clean} | {killed} | {listed:.0} | {checked:.0} | {longest:.1} | {peak:.0} |"
         );

@@ -89,6 +89,11 @@ fn pairs(rounds: u32, mut round: impl FnMut() -> [f64; 2]) -> ([Rounds; 2], Roun
     ([first, second], ratios)
 }
 
+/// Tries each choice once.
+fn best<T: Copy>(choices: &[T], mut rate: impl FnMut(T) -> f64) -> T {
+    choices.iter().map(|&it| (rate(it), it)).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1
+}
+
 fn main() {
     let args = Args::parse();
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");

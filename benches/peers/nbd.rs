@@ -6,9 +6,9 @@ use std::path::Path;
 use vblk_testkit::bench::{Cell, Mix, Order, Rounds, prefill};
 use vblk_testkit::{MIB, tool, wait_until};
 
-use crate::Args;
 use crate::layers::{self, Layers, Medium};
 use crate::qemu::Qemu;
+use crate::{Args, best};
 
 const LOADS: [&str; 6] =
     ["read-1", "write-1", "read-32", "write-32", "128k-read-8", "128k-write-8"];
@@ -28,10 +28,6 @@ fn fio(socket: &Path, Cell { len, mix, order, depth, .. }: Cell) -> f64 {
     let report: serde_json::Value =
         serde_json::from_str(&output[output.find('{').unwrap()..]).unwrap();
     report["jobs"][0][op]["iops"].as_f64().unwrap()
-}
-
-fn best<T: Copy>(choices: &[T], mut rate: impl FnMut(T) -> f64) -> T {
-    choices.iter().map(|&it| (rate(it), it)).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1
 }
 
 pub fn run(args: &Args) -> String {

@@ -5,9 +5,9 @@ use std::fmt::Write;
 use vblk_testkit::bench::{Cell, Order, Rounds, prefill};
 use vblk_testkit::{MIB, Vhost, tool};
 
-use crate::Args;
 use crate::layers::{self, Layers, Medium};
 use crate::qemu::{Qemu, Tuning};
+use crate::{Args, best};
 
 const VOLUME_MIB: usize = 256;
 
@@ -69,8 +69,7 @@ pub fn run(args: &Args) -> String {
         for (name, state, load, flushes) in CASES {
             let cell =
                 Cell { order: Order::EachClusterOnce, flushes, ..Cell::parse(load).unwrap() };
-            let tried = tunings.iter().map(|&it| (theirs(args, medium, state, cell, it), it));
-            let (_, tuning) = tried.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+            let tuning = best(&tunings, |it| theirs(args, medium, state, cell, it));
             let pair =
                 || [ours(args, medium, state, cell), theirs(args, medium, state, cell, tuning)];
             let ([ours, theirs], ratio) = crate::pairs(args.rounds, pair);

@@ -203,7 +203,7 @@ fn so_it_does_with_small_transfers_one_queue_and_4k_blocks() {
 
 /// In MiB: how much is pinned for a drive.
 fn pinned(stack: &Stack) -> usize {
-    stack.proc("a").status("VmLck")[0].trim_end_matches(" kB").parse::<usize>().unwrap() / KIB
+    stack.proc("a").bytes("status", "VmLck") / MIB
 }
 
 /// Writes a block, and says whether the router copied anything for the driver.

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 use vblk_function::process::run as run_function;
-use vblk_testkit::{Load, MIB, Stack};
+use vblk_testkit::{KIB, Load, MIB, Stack};
 use vblkd::supervisor::{self, Job};
 
 const VBLK: &str = env!("CARGO_BIN_EXE_vblk");
@@ -44,8 +44,7 @@ fn beside_a_load<T>(stack: &Stack, attack: impl FnOnce() -> T) {
         assert_eq!((&stack.node(node)["state"], stack.restarts(node)), (&"ok".into(), 0), "{node}");
     }
     assert_eq!(stack.restarts("router"), 0);
-    let kib: usize =
-        stack.proc("router").status("RssAnon")[0].trim_end_matches(" kB").parse().unwrap();
+    let kib = stack.proc("router").bytes("status", "RssAnon") / KIB;
     assert!(kib < 128 << 10, "the router has grown to {kib} KiB");
 }
 

@@ -76,9 +76,7 @@ fn a_rollback_below_empties_it() {
 #[test]
 fn its_size_changes_under_load_and_bounds_its_memory() {
     let stack = started(small(&[CACHE, "file.a.size = '128M'"]));
-    let resident_kib = || -> usize {
-        stack.proc("hot").status("RssAnon")[0].trim_end_matches(" kB").parse().unwrap()
-    };
+    let resident_kib = || stack.proc("hot").bytes("status", "RssAnon") / KIB;
     let load = load(&stack);
     for size in ["1G", "1M", "16M"] {
         let changes = reload(&stack, &format!("cache.hot.size = '{size}'"));

@@ -15,7 +15,6 @@ mod lab;
 mod load;
 mod nbd;
 pub mod nvme_host;
-
 mod process;
 mod procfs;
 mod stack;
