@@ -1,7 +1,8 @@
 //! A driver that gets the virtual NVMe controller wrong is told the status that the specification
 //! names, and no other disk notices.
 
-use std::io::Read;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 
 use vblk_testkit::nvme_host::{CC, CSTS, Command, ENABLED, Host, RAM_BYTES};
 use vblk_testkit::vfio_user::{BAR, CONFIG, RAM};
@@ -89,6 +90,17 @@ pub fn wrong_queues() {
     });
 }
 
+/// The controller gets all the messages of `send` in the same turn.
+fn in_one_write(host: &mut Host, send: impl FnOnce(&mut Host)) {
+    let (recorder, mut recording) = UnixStream::pair().unwrap();
+    let socket = std::mem::replace(&mut host.vmm.socket, recorder);
+    send(host);
+    host.vmm.socket = socket;
+    let mut messages = Vec::new();
+    recording.read_to_end(&mut messages).unwrap();
+    host.vmm.socket.write_all(&messages).unwrap();
+}
+
 pub fn bad_doorbells() {
     with_a_host(|host| {
         for (shadowed, doorbell, value, event) in [
@@ -108,8 +120,14 @@ pub fn bad_doorbells() {
             host.vmm.write(BAR, 0x1000 + doorbell * 4, value.into());
             let completion = host.take(0);
             assert_eq!((completion.id, completion.status, completion.result), (request, 0, event));
-            let log = host.fetch(Command::new(0x02, !0, &[15 << 16 | 1]));
-            assert_eq!(log[8..12], [0xff; 4], "the error is of no command");
+            // Reading the log settles this mistake too, so the next case must not hear of it.
+            let page = host.pages(4096);
+            in_one_write(host, |host| {
+                host.vmm.write(BAR, 0x1000 + doorbell * 4, value.into());
+                host.submit(0, Command::new(0x02, !0, &[15 << 16 | 1]).prps(page, 0));
+            });
+            assert_eq!(host.take(0).status, 0);
+            assert_eq!(host.get(page + 8, 4), [0xff; 4], "the error is of no command");
             assert_eq!(
                 [0x00, 0x04].map(|opcode| host.status(0, Command::new(opcode, 0, &[1]))),
                 [0, 0]

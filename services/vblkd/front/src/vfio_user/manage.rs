@@ -41,6 +41,11 @@ impl Function {
             self.deleting = None;
             self.complete(Tag::Command { queue: 0, id }, Ok(0));
         }
+        // Before the commands, or a read of the log would miss a mistake that came ahead of it.
+        if let Some(event) = self.queues.mistake.take() {
+            self.controller.events.log_error(u16::MAX, u16::MAX, Status::INVALID_FIELD);
+            self.controller.events.raise(event);
+        }
         for _ in 0..BATCH {
             let is_next = self.deleting.is_none() && self.queues.waiting(0) > 0;
             let Some(command) = is_next.then(|| self.queues.take(0)).flatten() else { break };
@@ -52,10 +57,6 @@ impl Function {
             if let Some(outcome) = outcome.transpose() {
                 self.complete(Tag::Command { queue: 0, id: command.id.get() }, outcome);
             }
-        }
-        if let Some(event) = self.queues.mistake.take() {
-            self.controller.events.log_error(u16::MAX, u16::MAX, Status::INVALID_FIELD);
-            self.controller.events.raise(event);
         }
         self.answer_event_requests();
     }
