@@ -32,8 +32,8 @@ use serde_json::{Value, from_value, to_value};
 use vblk_function::control::Space;
 use vblk_function::store::Uuid;
 use vblk_function::{
-    Call, Context, Extent, Function, Health, Lock, Offer, Op, Reply, Signal, Start, Status, Ticket,
-    join_all,
+    Call, Context, Extent, Function, Health, Legs, Lock, Offer, Op, Reply, Signal, Start, Status,
+    Ticket, join_all,
 };
 
 pub use check::Checked;
@@ -136,6 +136,7 @@ impl Function for Snap {
         let whole_clusters = call.extent.len.is_multiple_of(self.layout.cluster_size);
         let reply = match (call.op, call.outcome) {
             (_, Some(outcome)) => Ok(Reply::Done(outcome.status())),
+            (Op::Flush, None) if self.is_committed() => Ok(Reply::Route(Legs::one(0, 0))),
             (Op::Flush, None) => self.commit().await.map(|()| Reply::Done(Status::Ok)),
             (Op::Discard | Op::Unmap, None) if whole_clusters => self.unmap(call, volume).await,
             (Op::Discard, None) => Ok(Reply::Done(Status::Ok)),

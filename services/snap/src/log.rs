@@ -142,6 +142,12 @@ impl Snap {
         }
     }
 
+    /// Whether a flush of the child is all that [`Self::commit`] would do.
+    pub(crate) fn is_committed(&self) -> bool {
+        let log = self.log.borrow();
+        log.committed >= log.written && !self.broken.get()
+    }
+
     /// Makes every write and change that has been acknowledged durable.
     pub(crate) async fn commit(&self) -> Result<(), Error> {
         self.check_writable()?;
