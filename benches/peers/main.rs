@@ -48,6 +48,9 @@ struct Args {
     /// Another server's vhost-user socket, for each cell of the matrix. ITS DISK IS OVERWRITTEN
     #[arg(long, value_name = "NAME=SOCKET", value_parser = named_socket)]
     peer: Vec<(String, PathBuf)>,
+    /// Keep those servers stopped outside their turns: for one that polls even when it is idle
+    #[arg(long, requires = "peer")]
+    pause_peers: bool,
     /// Leave qemu-storage-daemon out of the matrix, and print no tables of it
     #[arg(long)]
     alone: bool,

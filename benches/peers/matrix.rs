@@ -4,12 +4,12 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use vblk_testkit::bench::{Cell, prefill};
-use vblk_testkit::{MIB, Proc, Vhost};
+use vblk_testkit::{MIB, Proc, Signal, Vhost};
 
-use crate::Args;
 use crate::layers::{self, Layers, Medium};
 use crate::qemu::{Qemu, Tuning};
 use crate::side::{Figures, Server, bare_loop};
+use crate::{Args, best};
 
 pub const QEMU: &str = "qemu-storage-daemon";
 pub const BARE: &str = "bare loop";
@@ -61,25 +61,27 @@ impl Daemon {
         if self.server.is_none() || !self.qemu.runs_with(tuning) {
             self.server = None;
             let processes = vec![Proc(self.qemu.start(tuning).unwrap())];
-            self.server = Some(Server { client: self.qemu.connect(), processes });
+            self.server = Some(Server::new(self.qemu.connect(), processes));
         }
         self.server.as_mut().unwrap()
     }
 
-    /// For each cell, the tuning that had the best of two short rounds.
-    fn audition(&mut self, tunings: &[Tuning], cells: &[Cell], seconds: f64) -> Vec<Tuning> {
-        let mut best = vec![(0.0, tunings[0]); cells.len()];
-        for &tuning in tunings.iter().chain(tunings) {
-            for (&cell, best) in cells.iter().zip(&mut best) {
-                let score = self.with(tuning).round(cell, seconds, &mut Figures::default());
-                *best = if score > best.0 { (score, tuning) } else { *best };
+    /// For each cell, the tuning that does best over several short rounds. Some tunings swing
+    /// between two rates, so one lucky round must not decide.
+    fn audition(&mut self, tunings: &[Tuning], cells: &[(Cell, u32)], seconds: f64) -> Vec<Tuning> {
+        let mut scores = vec![vec![0.0; tunings.len()]; cells.len()];
+        for (index, &tuning) in tunings.iter().enumerate().cycle().take(2 * tunings.len()) {
+            for (&(cell, weight), scores) in cells.iter().zip(&mut scores) {
+                let round = |_| self.with(tuning).round(cell, seconds, &mut Figures::default());
+                scores[index] += (0..2 * weight - 1).map(round).sum::<f64>();
             }
         }
-        best.into_iter().map(|(_, tuning)| tuning).collect()
+        let indices: Vec<_> = (0..tunings.len()).collect();
+        scores.iter().map(|scores| tunings[best(&indices, |index| scores[index])]).collect()
     }
 }
 
-fn connect_to_other(socket: &Path) -> Server {
+fn connect_to_other(socket: &Path, is_paused: bool) -> Server {
     let probe =
         UnixStream::connect(socket).unwrap_or_else(|why| panic!("{}: {why}", socket.display()));
     let pid = rustix::net::sockopt::socket_peercred(probe).unwrap().pid.as_raw_pid();
@@ -88,7 +90,9 @@ fn connect_to_other(socket: &Path) -> Server {
         vblk_testkit::wait_for("the server", || Vhost::with_queues(socket, Vhost::QUEUES).ok());
     let size = client.size();
     prefill(&mut client, size);
-    Server { client, processes: vec![Proc(pid.cast_unsigned())] }
+    let server = Server { client, processes: vec![Proc(pid.cast_unsigned())], is_paused };
+    server.signal(Signal::STOP);
+    server
 }
 
 pub fn run(args: &Args) -> Vec<Row> {
@@ -96,14 +100,17 @@ pub fn run(args: &Args) -> Vec<Row> {
     let with_client = |polls| cells.iter().map(move |cell| Cell { polls, ..*cell });
     let cells: Vec<_> = args.client.iter().flat_map(|it| with_client(it == "polls")).collect();
     let mut others: Vec<_> =
-        args.peer.iter().map(|(name, it)| (name, connect_to_other(it))).collect();
+        args.peer.iter().map(|(name, it)| (name, connect_to_other(it, args.pause_peers))).collect();
     let mut rows = Vec::new();
     for (&medium, &layers) in
         args.medium.iter().flat_map(|it| args.stack.iter().map(move |on| (it, on)))
     {
         let mut stack = layers::start(args, layers, medium, args.mib);
         let client = Vhost::with_queues(&stack.path("web.vhost"), Vhost::QUEUES).unwrap();
-        let mut vblk = Server { client, processes: layers::processes(&mut stack) };
+        let mut vblk = Server::new(client, layers::processes(&mut stack));
+        // A cell with a goal gets more rounds.
+        let weight = |cell| if goal(medium, layers, cell).is_some() { 3 } else { 1 };
+        let cells: Vec<_> = cells.iter().map(|&cell| (cell, weight(cell))).collect();
         prefill(&mut vblk.client, args.mib * MIB);
         let mut peer = (!args.alone).then(|| {
             let mut qemu = Qemu::create(args, layers, medium, args.mib, false);
@@ -112,7 +119,9 @@ pub fn run(args: &Args) -> Vec<Row> {
             (daemon.audition(&tunings, &cells, args.seconds / 2.0), daemon)
         });
 
-        for (index, &cell) in cells.iter().enumerate() {
+        // Until it has been busy for a moment, vblk reaches a file in memory by system calls.
+        Cell::parse("mixed-32").unwrap().run([&mut vblk.client], 2.0);
+        for (index, &(cell, weight)) in cells.iter().enumerate() {
             let mut servers = vec![(Figures::named("vblk"), &mut vblk)];
             if let Some((tunings, daemon)) = &mut peer {
                 let figures = Figures { tuning: tunings[index].name, ..Figures::named(QEMU) };
@@ -124,15 +133,14 @@ pub fn run(args: &Args) -> Vec<Row> {
             let has_limit = layers == Layers::Plain && medium == Medium::Tmpfs && cell.depth > 1;
             let mut bare = has_limit.then(|| Figures::named(BARE));
 
-            let rounds = args.rounds * if goal(medium, layers, cell).is_some() { 3 } else { 1 };
-            for _ in 0..rounds {
+            for _ in 0..args.rounds * weight {
                 let mut ours = None;
                 for (figures, server) in &mut servers {
                     let score = server.round(cell, args.seconds, figures);
                     figures.ratio.add(*ours.get_or_insert(score) / score);
                 }
                 if let Some(bare) = &mut bare {
-                    let iops = bare_loop(&stack.path("a.img"), medium, cell, args.seconds);
+                    let iops = bare_loop(&stack.path("a.img"), cell, args.seconds);
                     bare.iops.add(iops);
                     bare.ratio.add(ours.unwrap() / iops);
                 }

@@ -39,14 +39,19 @@ pub fn run(args: &Args) -> String {
     let mut table = "| Figure | Measured | Goal |\n|---|--:|--:|\n".to_owned();
     let (mut plain, mut snap, mut many) =
         (filled(args, Layers::Plain), filled(args, Layers::Snap), many(args));
+    // Until it has been busy for a moment, vblk reaches a file in memory by system calls.
+    let warm = |clients: &mut [Vhost]| Cell::parse("mixed-32").unwrap().run(clients, 2.0);
     let rate = |cell: Cell, clients: &mut [Vhost]| {
         cell.run(&mut *clients, args.seconds / 2.0);
         cell.run(clients, args.seconds).iops()
     };
     let [plain, snap] = [&mut plain.0, &mut snap.0].map(std::slice::from_mut);
     for cell in ["read-32", "write-32"].map(|it| Cell::parse(it).unwrap()) {
+        warm(plain);
+        warm(snap);
         let (_, ratio) = pairs(6 * args.rounds, || [rate(cell, snap), rate(cell, plain)]);
         writeln!(table, "| Warm snap over plain: {cell} | {} | 0.95 |", ratio.ratios()).unwrap();
+        warm(&mut many.0);
         let (_, ratio) = pairs(3 * args.rounds, || [rate(cell, &mut many.0), rate(cell, snap)]);
         writeln!(table, "| {DISKS} disks on a pool over one: {cell} | {} | 0.8 |", ratio.ratios())
             .unwrap();

@@ -1,14 +1,12 @@
 //! One side of a comparison, and what is noted of its rounds.
 
 use std::fs::OpenOptions;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use vblk_testkit::bench::{Cell, Mix, Order, Rounds};
-use vblk_testkit::{Proc, Vhost};
-
-use crate::layers::Medium;
+use vblk_testkit::{Proc, Signal, Vhost};
 
 #[derive(Clone, Default)]
 pub struct Figures {
@@ -32,6 +30,14 @@ impl Figures {
 pub struct Server {
     pub client: Vhost,
     pub processes: Vec<Proc>,
+    /// It is stopped outside its rounds, because it would keep a core from the other sides.
+    pub is_paused: bool,
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.signal(Signal::CONT);
+    }
 }
 
 pub fn cpu_time(processes: &[Proc]) -> Duration {
@@ -39,12 +45,22 @@ pub fn cpu_time(processes: &[Proc]) -> Duration {
 }
 
 impl Server {
+    pub fn new(client: Vhost, processes: Vec<Proc>) -> Self {
+        Self { client, processes, is_paused: false }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.processes.iter().filter(|_| self.is_paused).for_each(|it| it.signal(signal));
+    }
+
     /// Returns the round's score, of which more is better.
     pub fn round(&mut self, cell: Cell, seconds: f64, figures: &mut Figures) -> f64 {
+        self.signal(Signal::CONT);
         cell.run([&mut self.client], seconds / 5.0);
         let before = cpu_time(&self.processes);
         let sample = cell.run([&mut self.client], seconds);
         let cpu = cpu_time(&self.processes).saturating_sub(before);
+        self.signal(Signal::STOP);
         figures.iops.add(sample.iops());
         figures.cpu.add(cpu.as_secs_f64() * 1e6 / f64::from(sample.requests));
         let Some((median, p99)) = sample.percentile(50).zip(sample.percentile(99)) else {
@@ -57,9 +73,8 @@ impl Server {
 }
 
 /// The rate of one thread that does nothing but `pread` and `pwrite`, with one buffer.
-pub fn bare_loop(path: &Path, medium: Medium, cell: Cell, seconds: f64) -> f64 {
-    let flags = if medium == Medium::Direct { libc::O_DIRECT } else { 0 };
-    let file = OpenOptions::new().read(true).write(true).custom_flags(flags).open(path).unwrap();
+pub fn bare_loop(path: &Path, cell: Cell, seconds: f64) -> f64 {
+    let file = OpenOptions::new().read(true).write(true).open(path).unwrap();
     let mut memory = vblk_testkit::noise(1, cell.len + 4096);
     let aligned = memory.as_ptr().align_offset(4096);
     let (buffer, len) = (&mut memory[aligned..][..cell.len], cell.len as u64);
