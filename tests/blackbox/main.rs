@@ -35,6 +35,7 @@ mod restart;
 mod sharing;
 mod snap;
 mod space;
+mod tmpfs;
 mod upgrade;
 mod vdisk;
 

@@ -7,6 +7,10 @@ use vblk_ring::Spin;
 /// How often a loop that never sleeps still asks its poller for control messages.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 
+/// How often a loop that waits only for clients offers its core. An offer takes a microsecond, in
+/// which a request would go unseen.
+const OFFER_EVERY: Duration = Duration::from_micros(20);
+
 /// What to do between two turns of the loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
@@ -23,6 +27,10 @@ pub struct Pacer {
     epoch: Instant,
     turn: Duration,
     looked: Duration,
+    /// Zero after work, because whoever that has woken may be on this core.
+    next_offer: Duration,
+    /// Whether no other process of ours is expected to need the core.
+    pub is_alone: bool,
 }
 
 impl Default for Pacer {
@@ -33,6 +41,8 @@ impl Default for Pacer {
             epoch: Instant::now(),
             turn: Duration::ZERO,
             looked: Duration::ZERO,
+            next_offer: Duration::ZERO,
+            is_alone: false,
         }
     }
 }
@@ -54,8 +64,12 @@ impl Pacer {
         let now = if self.slowness == 1 { self.turn } else { self.turn / self.slowness };
         if worked {
             self.spin.busy(now);
+            self.next_offer = Duration::ZERO;
         } else if self.spin.idle(now) {
-            std::thread::yield_now();
+            if !self.is_alone || now >= self.next_offer {
+                self.next_offer = now + OFFER_EVERY;
+                std::thread::yield_now();
+            }
         } else {
             self.looked = self.turn;
             return Pace::Sleep;

@@ -12,7 +12,6 @@ pub mod process;
 pub mod sandbox;
 pub mod scheme;
 pub mod shm;
-mod transfer;
 
 pub use file_io::FileIo;
 pub use interrupt::ring as ring_for_client;

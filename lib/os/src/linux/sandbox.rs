@@ -56,7 +56,7 @@ const DRIVER: &[c_long] = &[SYS_fstat, SYS_epoll_ctl, SYS_clock_nanosleep, SYS_s
 const ROUTER: &[c_long] = &[
     // The files that it was given. Its io_uring is restricted in the same way.
     SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_fdatasync, SYS_fallocate, SYS_lseek,
-    SYS_fstatfs, SYS_io_uring_enter, SYS_io_uring_register,
+    SYS_fstatfs, SYS_mincore, SYS_io_uring_enter, SYS_io_uring_register,
     // Clients of the sockets that it was given.
     SYS_accept4, SYS_readv, SYS_writev, SYS_setsockopt, SYS_shutdown, SYS_epoll_ctl, SYS_ppoll,
     SYS_getsockname,
@@ -158,6 +158,12 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
         rules.entry(SYS_ioctl).or_default().push(when(1, SeccompCmpOp::Eq, *request)?);
     }
     rules.insert(SYS_fcntl, fcntl.iter().map(|command| is(1, *command)).collect::<Result<_, _>>()?);
+
+    if policy == Policy::Router {
+        // Of a file that it holds, never of a path.
+        let no_path = SeccompCondition::new(1, SeccompCmpArgLen::Qword, SeccompCmpOp::Eq, 0)?;
+        rules.insert(SYS_utimensat, vec![SeccompRule::new(vec![no_path])?]);
+    }
 
     let arch = std::env::consts::ARCH.try_into()?;
     SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, arch)?.try_into()

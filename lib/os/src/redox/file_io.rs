@@ -58,6 +58,14 @@ impl FileIo {
         false
     }
 
+    pub fn foresee(&mut self, _file: u32, _offset: u64) {}
+
+    pub fn prefetch(&mut self) {}
+
+    pub fn rest(&mut self, _now: std::time::Duration) -> Option<std::time::Duration> {
+        None
+    }
+
     pub fn poll(&mut self, _finished: impl FnMut(u32, io::Result<()>)) {}
 
     /// Whether the file is still as long as it was.

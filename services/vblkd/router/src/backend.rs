@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 
 use vblk_os::Slice;
-use vblk_ring::{Legs, Op, Status};
+use vblk_ring::{Extent, Legs, Op, Status};
 
 use crate::data::{Data, Lists};
 use crate::flow::Request;
@@ -21,13 +21,16 @@ pub trait Files {
         token: u32,
         op: Op,
         range: Range<u64>,
-        data: impl Iterator<Item = Slice>,
+        data: impl Iterator<Item = Slice> + Clone,
     ) -> Option<io::Result<()>>;
 
     /// Whether [`Self::submit`] is sure to return the result of a read of this length.
     fn reads_at_once(&self, _file: u32, _len: u64) -> bool {
         false
     }
+
+    /// A hint that a read from here is about to be submitted.
+    fn foresee(&mut self, _file: u32, _offset: u64) {}
 
     /// Whether the file is still as long as it was.
     fn is_whole(&mut self, file: u32) -> bool;
@@ -89,6 +92,23 @@ impl<F: Files> Router<F> {
     pub fn file_finished(&mut self, token: u32, result: io::Result<()>) {
         self.take_result(token, result);
         self.settle();
+    }
+
+    /// Follows the leases that a read of a disk is about to take, to give its file a head start.
+    #[inline]
+    pub fn foresee(&mut self, disk: usize, mut offset: u64) -> Option<()> {
+        let mut edge = self.nodes.get(disk)?.children.first()?.as_ref()?;
+        loop {
+            let node = self.nodes.get(edge.node).filter(|_| offset < edge.size)?;
+            if let Some(file) = &node.file {
+                self.files.foresee(file.number, offset);
+                return Some(());
+            }
+            let (_, legs) =
+                node.leases.find(false, Extent { export: edge.export, offset, len: 0 })?;
+            let leg = legs.iter().next()?;
+            (edge, offset) = (node.children.get(usize::from(leg.child))?.as_ref()?, leg.offset);
+        }
     }
 
     /// Serves a leased read from a file that answers at once. No revoke can come in between, so it

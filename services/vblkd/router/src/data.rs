@@ -95,7 +95,11 @@ impl Lists {
         room
     }
 
-    pub fn slices<'a>(&'a self, data: &'a Data, len: u64) -> impl Iterator<Item = Slice> + 'a {
+    pub fn slices<'a>(
+        &'a self,
+        data: &'a Data,
+        len: u64,
+    ) -> impl Iterator<Item = Slice> + Clone + 'a {
         let all = match &data.source {
             Source::Nothing => &[],
             Source::One(slice) => std::slice::from_ref(slice),

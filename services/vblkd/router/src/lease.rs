@@ -8,10 +8,11 @@ use vblk_ring::{Extent, Legs};
 /// About 40 MiB when full. Neighbours that continue each other count as one.
 pub(crate) const CAPACITY: usize = 1 << 19;
 
-/// A search of a larger table misses the CPU's cache several times, and a [`Hint`] only once.
-const WORTH_HINTS: usize = 256;
+/// A search of a table misses the CPU's cache several times, and a [`Hint`] only once. These are
 /// 2 MiB, which tell apart 2 GiB by the cluster.
-const HINTS: u64 = 1 << 15;
+const HINTS: usize = 1 << 15;
+/// Fewer leases than this are mostly long. They get as many hints, 4 MiB apart, which stay cached.
+const FEW: usize = 512;
 
 /// The lease that was last found near an offset.
 #[derive(Clone, Copy, Default)]
@@ -51,8 +52,9 @@ impl Leases {
     pub fn find(&self, writes: bool, extent: Extent) -> Option<(u64, Legs)> {
         let (number, offset) = (table(extent.export, writes), extent.offset);
         let (table, stamp) = (self.tables.get(number)?, self.epoch << 17 | number as u64);
-        let place = ((offset >> 16) + number as u64 * 0x4f1b) % HINTS;
-        let slot = self.hints.get(place as usize).filter(|_| table.len() >= WORTH_HINTS);
+        let place = (offset >> if table.len() < FEW { 22 } else { 16 }) + number as u64 * 0x4f1b;
+        let place = usize::try_from(place).unwrap_or(0) & self.hints.len().wrapping_sub(1);
+        let slot = self.hints.get(place);
         let Hint { end, legs, .. } = match slot.map(Cell::get) {
             Some(hint) if hint.stamp == stamp && (hint.start..hint.end).contains(&offset) => hint,
             _ => {
@@ -79,9 +81,8 @@ impl Leases {
             None => table.remove(range),
         }
         self.count += table.len();
-        if table.len() >= WORTH_HINTS && self.hints.is_empty() {
-            self.hints = (0..HINTS).map(|_| Cell::default()).collect();
-        }
+        let hints = if self.count < FEW { FEW } else { HINTS };
+        self.hints.resize_with(hints.max(self.hints.len()), Cell::default);
         while self.count > self.capacity {
             self.evict();
         }

@@ -1,34 +1,34 @@
-//! The router's process. Each worker is one thread that ties a [`Router`] to front ends, files
+//! The router's process. Each worker is one thread that ties a router to front ends, files
 //! and doorbells, and shares nothing with the others.
 
 mod classifier;
 mod disks;
+mod port;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use vblk_front::{FrontEnd, News, Port, Request};
+use vblk_front::{FrontEnd, News, Port};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, process, shm};
-use vblk_ring::{Op, Status};
-use vblk_router::{
-    Attachment, Client, Completion, Event, Files, Loan, POOL_BYTES, Router, Submission,
-};
+use vblk_router::{Attachment, Client, Completion, Event, Loan, POOL_BYTES};
 
 use crate::counters::Counters;
 use crate::protocol::{Boot, Notice, Order, Seat};
 use disks::Front;
+use port::{Core, DiskPort};
 
 /// Poller keys. Those of a front end have its number, plus one, in the upper half.
 const LINK: u64 = 0;
 const WAKE_ONLY: u64 = 1;
 /// The client that flushes a closed disk.
 const CLOSER: u32 = u32::MAX;
+/// A process that has been called may want the core for this long.
+const COMPANY: Duration = Duration::from_millis(1);
 
 /// The `main` of the router.
 pub fn run() -> anyhow::Result<()> {
@@ -66,91 +66,6 @@ pub fn run() -> anyhow::Result<()> {
     })
 }
 
-struct HostFiles(FileIo);
-
-impl Files for HostFiles {
-    fn submit(
-        &mut self,
-        file: u32,
-        token: u32,
-        op: Op,
-        range: Range<u64>,
-        data: impl Iterator<Item = Slice>,
-    ) -> Option<io::Result<()>> {
-        self.0.submit(file, token, op, range, data)
-    }
-
-    fn reads_at_once(&self, file: u32, len: u64) -> bool {
-        self.0.serves_at_once(file, len)
-    }
-
-    fn is_whole(&mut self, file: u32) -> bool {
-        self.0.is_whole(file)
-    }
-
-    fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
-        self.0.first_hole(file, range)
-    }
-
-    fn close(&mut self, file: u32) {
-        self.0.close(file);
-    }
-}
-
-/// The part of a worker that front ends call into.
-struct Core {
-    router: Router<HostFiles>,
-    poller: Poller,
-    /// By node: whether it is a disk that is open.
-    is_open: Vec<bool>,
-    questions: Vec<Notice>,
-}
-
-struct DiskPort<'a> {
-    core: &'a mut Core,
-    /// `None` for the schemes, which have every disk.
-    node: Option<usize>,
-    id: u32,
-}
-
-impl Port for DiskPort<'_> {
-    fn submit(&mut self, request: Request, data: &mut Vec<Slice>) {
-        self.submit_to(self.node.unwrap_or(usize::MAX), request, data);
-    }
-
-    fn submit_to(&mut self, disk: usize, request: Request, data: &mut Vec<Slice>) {
-        let Request { token, op, offset, len, write_through, volatile } = request;
-        let (client, router) = (Client { id: self.id, token }, &mut self.core.router);
-        if self.core.is_open.get(disk) == Some(&true) {
-            router.submit_to(
-                disk,
-                Submission { client, op, offset, len, write_through, volatile },
-                data,
-            );
-        } else {
-            data.clear();
-            router.completions.push(Completion {
-                client,
-                status: Status::Io,
-                holes: Vec::new(),
-                visit: None,
-            });
-        }
-    }
-
-    fn ask(&mut self, question: usize, method: &str) {
-        self.core.questions.push(Notice::Question { question, method: method.into() });
-    }
-
-    fn poller(&self) -> &Poller {
-        &self.core.poller
-    }
-
-    fn key(&self, id: u32) -> u64 {
-        u64::from(self.id + 1) << 32 | u64::from(id)
-    }
-}
-
 struct Bells {
     node: usize,
     theirs: Doorbell,
@@ -184,6 +99,8 @@ struct Worker {
     /// The serial number of each disk's classifier.
     classifiers: BTreeMap<usize, u64>,
     pacer: Pacer,
+    has_called: bool,
+    last_call: Duration,
     finished: Vec<(u32, io::Result<()>)>,
     tick_is_coming: bool,
     held: bool,
@@ -196,12 +113,7 @@ impl Worker {
         if let Some(completions) = files.handle() {
             poller.add(completions, WAKE_ONLY, Interest::Level)?;
         }
-        let core = Core {
-            router: Router::new(HostFiles(files)),
-            poller,
-            is_open: Vec::new(),
-            questions: Vec::new(),
-        };
+        let core = Core::new(files, poller);
         let counters = Counters::map(counters)?;
         Ok(Self {
             number,
@@ -214,6 +126,8 @@ impl Worker {
             counters,
             classifiers: BTreeMap::new(),
             pacer: Pacer::default(),
+            has_called: false,
+            last_call: Duration::ZERO,
             finished: Vec::new(),
             tick_is_coming: false,
             held: false,
@@ -234,6 +148,10 @@ impl Worker {
                 self.hold()?;
                 continue;
             }
+            if std::mem::take(&mut self.has_called) {
+                self.last_call = now;
+            }
+            self.pacer.is_alone = now > self.last_call + COMPANY;
             let pace = self.pacer.end(worked);
             if pace != Pace::Poll
                 && self.core.router.pardon(|client| is_abandoned(&self.fronts, client))
@@ -256,6 +174,7 @@ impl Worker {
                         let timeout = dues
                             .map(|due| due.saturating_duration_since(Instant::now()))
                             .chain(limit)
+                            .chain(self.core.router.files.0.rest(now))
                             .min();
                         self.core.poller.wait(&mut ready, timeout)?;
                     }
@@ -379,7 +298,7 @@ impl Worker {
             let calls = self.core.router.calls(bells.node);
             if calls != bells.counted {
                 self.counters.add_calls(bells.node, calls - bells.counted);
-                bells.counted = calls;
+                (bells.counted, self.has_called) = (calls, true);
             }
         }
         self.core.router.publish(|node| ring(&self.bells, node));

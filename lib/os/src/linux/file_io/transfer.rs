@@ -54,7 +54,12 @@ impl Transfer {
         self.use_buffers(data);
     }
 
-    fn clear(&mut self) {
+    pub fn data(&self) -> &[Slice] {
+        &self.slices
+    }
+
+    /// Lets go of the request's memory.
+    pub fn clear(&mut self) {
         self.slices.clear();
         self.vectors.clear();
         self.done = 0;
@@ -97,6 +102,15 @@ impl Transfer {
             }
         };
         result.try_into().map_err(|_| io::Error::last_os_error())
+    }
+
+    /// Makes all the system calls that are left.
+    pub fn finish(&mut self, file: BorrowedFd, zeros: &Slice) -> io::Result<()> {
+        loop {
+            if let Some(result) = self.advance(self.call(file), zeros) {
+                return result;
+            }
+        }
     }
 
     /// The next system call for io_uring. It points into `self`, which must be neither changed

@@ -1,15 +1,22 @@
 //! I/O on the files of one router worker.
 //!
-//! A file in memory is served by plain system calls, which there are twice as fast as io_uring
-//! and never wait. Any other goes through an io_uring that can do nothing but read, write,
+//! A file in memory is served through [`Windows`] or by plain system calls, which there are twice
+//! as fast as io_uring and never wait. Any other goes through an io_uring that can do nothing but read, write,
 //! sync and zero these files; where io_uring is forbidden, plain calls serve those too.
 
 #![allow(unsafe_code)]
+
+mod staging;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod windows;
 
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use io_uring::register::Restriction;
 use io_uring::{IoUring, opcode, squeue, types};
@@ -18,7 +25,9 @@ use rustix::io::Errno;
 use slab::Slab;
 use vblk_ring::Op;
 
-use super::transfer::Transfer;
+use self::staging::Staging;
+use self::transfer::Transfer;
+use self::windows::Windows;
 use crate::Slice;
 
 const DEPTH: u32 = 256;
@@ -33,6 +42,9 @@ struct Open {
     handle: OwnedFd,
     size: u64,
     in_ring: bool,
+    has_windows: bool,
+    /// It has been written through a window, which leaves its time of change as it was.
+    is_unstamped: bool,
     /// The last run of data that a scan found. If stale, a hole goes unreported, which is safe.
     data: Range<u64>,
 }
@@ -41,6 +53,8 @@ struct Open {
 struct Job {
     file: u32,
     token: u32,
+    range: Range<u64>,
+    is_write: bool,
     transfer: Transfer,
 }
 
@@ -53,6 +67,11 @@ pub struct FileIo {
     waiting: VecDeque<usize>,
     /// Jobs for plain calls.
     slow: VecDeque<usize>,
+    /// Small writes to files that have windows, and those of them that are in `staging`.
+    small: VecDeque<usize>,
+    staged: Vec<usize>,
+    staging: Staging,
+    windows: Windows,
     in_ring: u32,
     plain: Transfer,
     zeros: Slice,
@@ -88,6 +107,10 @@ impl FileIo {
             free: Vec::new(),
             waiting: VecDeque::new(),
             slow: VecDeque::new(),
+            small: VecDeque::new(),
+            staged: Vec::new(),
+            staging: Staging::new()?,
+            windows: Windows::default(),
             in_ring: 0,
             plain: Transfer::default(),
             zeros: Slice::anonymous(1 << 20)?,
@@ -111,7 +134,8 @@ impl FileIo {
                 && ring.submitter().register_files_update(number, &[handle.as_raw_fd()]).is_ok()
         });
         let size = fs::seek(&handle, SeekFrom::End(0))?;
-        self.files.insert(Open { handle, size, in_ring, data: 0..0 });
+        let (has_windows, data) = (in_memory && Windows::suit(handle.as_fd()), 0..0);
+        self.files.insert(Open { handle, size, in_ring, has_windows, is_unstamped: false, data });
         Ok(number)
     }
 
@@ -120,6 +144,7 @@ impl FileIo {
         if let Some(ring) = self.ring.as_ref().filter(|_| self.files[file as usize].in_ring) {
             let _ = ring.submitter().register_files_update(file, &[-1]);
         }
+        self.windows.close(file);
         self.files.remove(file as usize);
     }
 
@@ -128,10 +153,20 @@ impl FileIo {
         self.files[file as usize].size = size;
     }
 
-    /// Whether [`Self::submit`] returns the result of a request of this length.
+    /// Whether [`Self::submit`] returns the result of a read of this length.
     #[inline]
     pub fn serves_at_once(&self, file: u32, len: u64) -> bool {
         !self.files[file as usize].in_ring && len <= AT_ONCE
+    }
+
+    /// Notes, for [`Self::prefetch`], that a request for this place is about to be served.
+    #[inline]
+    pub fn foresee(&mut self, file: u32, offset: u64) {
+        self.windows.foresee(file, offset);
+    }
+
+    pub fn prefetch(&mut self) {
+        self.windows.prefetch();
     }
 
     /// Returns the result if there is one at once. Otherwise [`Self::poll`] gives it later.
@@ -141,48 +176,122 @@ impl FileIo {
         token: u32,
         op: Op,
         range: Range<u64>,
-        data: impl Iterator<Item = Slice>,
+        data: impl Iterator<Item = Slice> + Clone,
     ) -> Option<io::Result<()>> {
-        let is_at_once = self.serves_at_once(file, range.end - range.start);
+        let len = range.end - range.start;
+        let is_at_once = self.serves_at_once(file, len);
         let open = &mut self.files[file as usize];
         if !op.has_data() {
             open.data = 0..0;
         }
-        if is_at_once {
-            self.plain.start(op, range.start, range.end - range.start, data);
-            loop {
-                let result = self.plain.call(open.handle.as_fd());
-                if let Some(result) = self.plain.advance(result, &self.zeros) {
-                    return Some(result);
-                }
+        if op == Op::Flush && std::mem::take(&mut open.is_unstamped) {
+            let now = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+            let times = fs::Timestamps { last_access: now, last_modification: now };
+            let _ = fs::futimens(&open.handle, &times);
+        }
+        if (op, open.has_windows, is_at_once) == (Op::Read, true, true)
+            && let Some(bytes) = self.windows.find(file, open.handle.as_fd(), &range)
+        {
+            data.clone().fold(0, |at, slice| {
+                slice.copy_from(0, &bytes.slice(at, slice.len()));
+                at + slice.len()
+            });
+            if self.windows.have_held() {
+                return Some(Ok(()));
             }
+        }
+        let is_small = op == Op::Write && open.has_windows && len <= staging::LONGEST;
+        if is_at_once && !is_small {
+            self.plain.start(op, range.start, len, data);
+            let result = self.plain.finish(open.handle.as_fd(), &self.zeros);
+            if open.has_windows && op.writes() {
+                self.windows.note(file, &range, op == Op::Write && result.is_ok());
+            }
+            return Some(result);
         }
         let index = self.free.pop().unwrap_or_else(|| {
             self.jobs.push(Job::default());
             self.jobs.len() - 1
         });
         let job = &mut self.jobs[index];
-        (job.file, job.token) = (file, token);
-        job.transfer.start(op, range.start, range.end - range.start, data);
-        if open.in_ring { &mut self.waiting } else { &mut self.slow }.push_back(index);
+        job.transfer.start(op, range.start, len, data);
+        (job.file, job.token, job.range, job.is_write) = (file, token, range, op == Op::Write);
+        match (open.in_ring, is_small) {
+            (true, _) => self.waiting.push_back(index),
+            (_, true) => self.small.push_back(index),
+            _ => self.slow.push_back(index),
+        }
         None
     }
 
     /// Whether [`Self::poll`] has something to hand to the kernel.
     pub fn has_unsent(&mut self) -> bool {
         !self.slow.is_empty()
+            || !self.small.is_empty()
             || (!self.waiting.is_empty() && self.in_ring < DEPTH)
             || self.ring.as_mut().is_some_and(|ring| !ring.submission().is_empty())
     }
 
+    /// Precedes a sleep, and returns how long that may be.
+    pub fn rest(&mut self, now: Duration) -> Option<Duration> {
+        self.windows.rest(now)
+    }
+
+    /// Makes as many of the small writes as fit into one system call.
+    fn write_small(&mut self, finished: &mut impl FnMut(u32, io::Result<()>)) {
+        let is_worth_it = self.small.len() > 1;
+        for job in self.small.iter().take(32).map(|index| &self.jobs[*index]) {
+            self.windows.foresee(job.file, job.range.start);
+        }
+        self.windows.prefetch();
+        while !self.staging.is_full()
+            && let Some(index) = self.small.pop_front()
+        {
+            let Job { file, range, transfer, .. } = &self.jobs[index];
+            let open = &mut self.files[*file as usize];
+            let find = || self.windows.find(*file, open.handle.as_fd(), range);
+            if let Some(target) = is_worth_it.then(find).flatten() {
+                self.staging.add(target, transfer.data());
+                self.staged.push(index);
+                open.is_unstamped = true;
+            } else {
+                self.write_plainly(index, finished);
+            }
+        }
+        let is_done = !self.staged.is_empty() && self.staging.write() & self.windows.have_held();
+        for position in 0..self.staged.len() {
+            let index = self.staged[position];
+            if is_done {
+                self.jobs[index].transfer.clear();
+                self.free.push(index);
+                finished(self.jobs[index].token, Ok(()));
+            } else {
+                self.write_plainly(index, finished);
+            }
+        }
+        self.staged.clear();
+    }
+
+    fn write_plainly(&mut self, index: usize, finished: &mut impl FnMut(u32, io::Result<()>)) {
+        let job = &mut self.jobs[index];
+        let result = job.transfer.finish(self.files[job.file as usize].handle.as_fd(), &self.zeros);
+        self.windows.note(job.file, &job.range, result.is_ok());
+        self.free.push(index);
+        finished(job.token, result);
+    }
+
     /// Hands the kernel what was submitted, in one call, and reports what has finished.
     pub fn poll(&mut self, mut finished: impl FnMut(u32, io::Result<()>)) {
+        while !self.small.is_empty() {
+            self.write_small(&mut finished);
+        }
         if let Some(index) = self.slow.pop_front() {
             let job = &mut self.jobs[index];
             let result = job.transfer.call(self.files[job.file as usize].handle.as_fd());
             match job.transfer.advance(result, &self.zeros) {
                 None => self.slow.push_back(index),
                 Some(result) => {
+                    self.windows.note(job.file, &job.range, job.is_write && result.is_ok());
                     self.free.push(index);
                     finished(job.token, result);
                 }
@@ -261,71 +370,5 @@ impl Drop for FileIo {
         if self.in_ring > 0 {
             std::mem::forget(std::mem::take(&mut self.jobs));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::FileExt;
-
-    use super::*;
-
-    fn run(io: &mut FileIo, op: Op, range: Range<u64>, data: &[Slice]) -> io::Result<()> {
-        let mut result = io.submit(0, 7, op, range, data.iter().cloned());
-        while result.is_none() {
-            io.poll(|token, outcome| result = Some(outcome).filter(|_| token == 7));
-        }
-        result.unwrap()
-    }
-
-    #[test]
-    fn every_engine_scatters_zeroes_and_finds_holes() {
-        const MIB: u64 = 1 << 20;
-        let (disk, memory) = (std::env::temp_dir(), "/dev/shm".into());
-        for (mut io, folder) in [
-            (FileIo::new().unwrap(), &disk),
-            (FileIo::with_ring(None).unwrap(), &disk),
-            (FileIo::new().unwrap(), &memory),
-        ] {
-            let file = tempfile::tempfile_in(folder).unwrap();
-            file.set_len(8 * MIB).unwrap();
-            io.add(file.try_clone().unwrap().into()).unwrap();
-            let mut expected: Vec<u8> =
-                (0..3 << 20).map(|at| (at % 251 + 1u32).to_le_bytes()[0]).collect();
-            let buffer = Slice::anonymous(expected.len()).unwrap();
-            buffer.write(0, &expected);
-            // More pieces than one system call takes.
-            let pieces: Vec<_> = (0..3072).map(|piece| buffer.slice(piece * 1024, 1024)).collect();
-            run(&mut io, Op::Write, MIB..4 * MIB, &pieces).unwrap();
-            assert_eq!(io.first_hole(0, 0..8 * MIB), Some(0..MIB));
-            assert_eq!(io.first_hole(0, MIB..8 * MIB), Some(4 * MIB..8 * MIB));
-
-            run(&mut io, Op::Zero, MIB + 512..2 * MIB + 1024, &[]).unwrap();
-            run(&mut io, Op::Unmap, 3 * MIB + 512..3 * MIB + 9216, &[]).unwrap();
-            run(&mut io, Op::Flush, 0..0, &[]).unwrap();
-            expected[512..(1 << 20) + 1024].fill(0);
-            expected[(2 << 20) + 512..(2 << 20) + 9216].fill(0);
-            let mut stored = vec![0; expected.len()];
-            file.read_exact_at(&mut stored, MIB).unwrap();
-            assert!(stored == expected);
-
-            file.set_len(2 * MIB).unwrap();
-            let short = run(&mut io, Op::Read, MIB..4 * MIB, &pieces).unwrap_err();
-            assert_eq!(short.kind(), io::ErrorKind::UnexpectedEof);
-            assert_eq!(io.first_hole(0, 3 * MIB..8 * MIB), None);
-        }
-    }
-
-    #[test]
-    fn ring_refuses_to_open_a_file() {
-        // Without io_uring there is no ring to escape through.
-        let Ok(mut ring) = restricted_ring() else {
-            return assert!(FileIo::new().unwrap().handle().is_none());
-        };
-        let open = opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c"/dev/null".as_ptr()).build();
-        // SAFETY: the path is a static string.
-        unsafe { ring.submission().push(&open) }.unwrap();
-        ring.submit_and_wait(1).unwrap();
-        assert_eq!(ring.completion().next().unwrap().result(), -libc::EACCES);
     }
 }

@@ -1,0 +1,187 @@
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use super::*;
+
+const MIB: u64 = 1 << 20;
+const PAGE: u64 = 4096;
+
+fn run(io: &mut FileIo, op: Op, range: Range<u64>, data: &[Slice]) -> io::Result<()> {
+    let mut result = io.submit(0, 7, op, range, data.iter().cloned());
+    while result.is_none() {
+        io.poll(|token, outcome| result = Some(outcome).filter(|_| token == 7));
+    }
+    result.unwrap()
+}
+
+#[test]
+fn every_engine_scatters_zeroes_and_finds_holes() {
+    let (disk, memory) = (std::env::temp_dir(), "/dev/shm".into());
+    for (mut io, folder) in [
+        (FileIo::new().unwrap(), &disk),
+        (FileIo::with_ring(None).unwrap(), &disk),
+        (FileIo::new().unwrap(), &memory),
+    ] {
+        let file = tempfile::tempfile_in(folder).unwrap();
+        file.set_len(8 * MIB).unwrap();
+        io.add(file.try_clone().unwrap().into()).unwrap();
+        let mut expected: Vec<u8> =
+            (0..3 << 20).map(|at| (at % 251 + 1u32).to_le_bytes()[0]).collect();
+        let buffer = Slice::anonymous(expected.len()).unwrap();
+        buffer.write(0, &expected);
+        // More pieces than one system call takes.
+        let pieces: Vec<_> = (0..3072).map(|piece| buffer.slice(piece * 1024, 1024)).collect();
+        run(&mut io, Op::Write, MIB..4 * MIB, &pieces).unwrap();
+        assert_eq!(io.first_hole(0, 0..8 * MIB), Some(0..MIB));
+        assert_eq!(io.first_hole(0, MIB..8 * MIB), Some(4 * MIB..8 * MIB));
+
+        run(&mut io, Op::Zero, MIB + 512..2 * MIB + 1024, &[]).unwrap();
+        run(&mut io, Op::Unmap, 3 * MIB + 512..3 * MIB + 9216, &[]).unwrap();
+        run(&mut io, Op::Flush, 0..0, &[]).unwrap();
+        expected[512..(1 << 20) + 1024].fill(0);
+        expected[(2 << 20) + 512..(2 << 20) + 9216].fill(0);
+        let mut stored = vec![0; expected.len()];
+        file.read_exact_at(&mut stored, MIB).unwrap();
+        assert!(stored == expected);
+
+        file.set_len(2 * MIB).unwrap();
+        let short = run(&mut io, Op::Read, MIB..4 * MIB, &pieces).unwrap_err();
+        assert_eq!(short.kind(), io::ErrorKind::UnexpectedEof);
+        assert_eq!(io.first_hole(0, 3 * MIB..8 * MIB), None);
+    }
+}
+
+#[test]
+fn ring_refuses_to_open_a_file() {
+    // Without io_uring there is no ring to escape through.
+    let Ok(mut ring) = restricted_ring() else {
+        return assert!(FileIo::new().unwrap().handle().is_none());
+    };
+    let open = opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c"/dev/null".as_ptr()).build();
+    // SAFETY: the path is a static string.
+    unsafe { ring.submission().push(&open) }.unwrap();
+    ring.submit_and_wait(1).unwrap();
+    assert_eq!(ring.completion().next().unwrap().result(), -libc::EACCES);
+}
+
+/// A MiB on tmpfs that straddles two windows and is reached through them. Its first half has
+/// ones, and the rest is a hole.
+struct Busy {
+    io: FileIo,
+    file: File,
+}
+
+impl Busy {
+    const START: u64 = 128 * MIB - MIB / 4;
+
+    fn new() -> Self {
+        let (mut io, file) = (FileIo::new().unwrap(), tempfile::tempfile_in("/dev/shm").unwrap());
+        file.set_len(Self::START + MIB).unwrap();
+        file.write_all_at(&vec![1; 1 << 19], Self::START).unwrap();
+        io.add(file.try_clone().unwrap().into()).unwrap();
+        let mut busy = Self { io, file };
+        (0..MIB / PAGE).chain(0..MIB / PAGE).for_each(|page| _ = busy.read(page * PAGE, 512));
+        let first = Self::START..Self::START + PAGE;
+        assert!(busy.io.windows.find(0, busy.file.as_fd(), &first).is_some());
+        busy
+    }
+
+    fn read(&mut self, offset: u64, len: usize) -> io::Result<Vec<u8>> {
+        let (buffer, start) = (Slice::anonymous(len).unwrap(), Self::START + offset);
+        let mut bytes = vec![0xa5; len];
+        buffer.write(0, &bytes);
+        let pieces = [buffer.slice(0, 100), buffer.slice(100, len - 100)];
+        run(&mut self.io, Op::Read, start..start + len as u64, &pieces)?;
+        buffer.read(0, &mut bytes);
+        Ok(bytes)
+    }
+
+    /// All in one turn.
+    fn write(&mut self, writes: &[(u64, Vec<u8>)]) {
+        let mut left = 0;
+        for (offset, bytes) in writes {
+            let (buffer, start) = (Slice::anonymous(bytes.len()).unwrap(), Self::START + offset);
+            buffer.write(0, bytes);
+            let pieces = [buffer.slice(0, 100), buffer.slice(100, bytes.len() - 100)];
+            let range = start..start + bytes.len() as u64;
+            match self.io.submit(0, 7, Op::Write, range, pieces.into_iter()) {
+                Some(result) => result.unwrap(),
+                None => left += 1,
+            }
+        }
+        self.io.poll(|_, result| left -= result.map(|()| 1).unwrap());
+        assert_eq!(left, 0);
+    }
+
+    fn stored(&self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.file.read_exact_at(&mut bytes, Self::START).unwrap();
+        bytes
+    }
+
+    fn blocks(&self) -> u64 {
+        self.file.metadata().unwrap().blocks()
+    }
+}
+
+#[test]
+fn windows_agree_with_the_file_and_fill_no_hole() {
+    let (mut busy, mut rng) = (Busy::new(), fastrand::Rng::with_seed(1));
+    let mut model = [vec![1; 1 << 19], vec![0; 1 << 19]].concat();
+    assert_eq!(busy.blocks(), MIB / 2 / 512);
+    for step in 0..400 {
+        // One in each 32 KiB, so that none overlap.
+        let mut writes = Vec::new();
+        for slot in (0..32).skip(rng.usize(..32)).step_by(rng.usize(1..4)) {
+            let at = (slot << 15) + rng.usize(..24) * 512;
+            let mut bytes = vec![0; rng.usize(1..40) * 512];
+            rng.fill(&mut bytes);
+            model[at..][..bytes.len()].copy_from_slice(&bytes);
+            writes.push((at as u64, bytes));
+        }
+        busy.write(&writes);
+        let (at, len) = (rng.usize(..1536) * 512, rng.usize(1..512) * 512);
+        let start = Busy::START + at as u64;
+        run(&mut busy.io, Op::Unmap, start..start + len as u64, &[]).unwrap();
+        model[at..][..len].fill(0);
+
+        let before = busy.blocks();
+        for _ in 0..20 {
+            let (at, len) = (rng.usize(..2000) * 512, rng.usize(1..48) * 512);
+            assert!(busy.read(at as u64, len).unwrap() == model[at..][..len], "step {step}");
+        }
+        assert_eq!(busy.blocks(), before, "step {step}");
+    }
+    assert!(busy.stored(model.len()) == model);
+}
+
+#[test]
+fn a_file_that_is_cut_short_under_its_windows_gives_an_error_and_loses_no_write() {
+    let mut busy = Busy::new();
+    busy.file.set_len(Busy::START + PAGE).unwrap();
+    assert_eq!(busy.read(PAGE, 512).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+
+    let mut busy = Busy::new();
+    busy.file.set_len(Busy::START).unwrap();
+    busy.write(&[(0, vec![2; 4096]), (PAGE, vec![3; 4096])]);
+    assert!(busy.stored(8192) == [[2; 4096], [3; 4096]].concat());
+}
+
+#[test]
+fn a_flush_stamps_a_file_that_was_written_through_a_window() {
+    let mut busy = Busy::new();
+    busy.file.set_modified(std::time::UNIX_EPOCH).unwrap();
+    busy.write(&[(0, vec![2; 4096]), (PAGE, vec![3; 4096])]);
+    run(&mut busy.io, Op::Flush, 0..0, &[]).unwrap();
+    assert!(busy.file.metadata().unwrap().mtime() > 0);
+}
+
+#[test]
+fn windows_close_one_by_one_under_a_light_load() {
+    let mut busy = Busy::new();
+    let waits = [0, 3, 5, 5, 6].map(|now| {
+        assert_eq!(busy.read(0, 512).unwrap(), [1; 512]);
+        busy.io.rest(Duration::from_secs(now)).map(|wait| wait.as_secs())
+    });
+    assert_eq!(waits, [Some(5), Some(2), Some(0), None, None]);
+}

@@ -1,0 +1,138 @@
+//! What a worker's router has on either side: the port that front ends call, and the files.
+
+use std::io;
+use std::ops::Range;
+
+use vblk_front::{Port, Request};
+use vblk_os::{FileIo, Poller, Slice};
+use vblk_ring::{Op, Status};
+use vblk_router::{Client, Completion, Files, Router, Submission};
+
+use crate::protocol::Notice;
+
+const BATCH: usize = 16;
+
+pub struct HostFiles(pub FileIo);
+
+impl Files for HostFiles {
+    fn submit(
+        &mut self,
+        file: u32,
+        token: u32,
+        op: Op,
+        range: Range<u64>,
+        data: impl Iterator<Item = Slice> + Clone,
+    ) -> Option<io::Result<()>> {
+        self.0.submit(file, token, op, range, data)
+    }
+
+    fn reads_at_once(&self, file: u32, len: u64) -> bool {
+        self.0.serves_at_once(file, len)
+    }
+
+    #[inline]
+    fn foresee(&mut self, file: u32, offset: u64) {
+        self.0.foresee(file, offset);
+    }
+
+    fn is_whole(&mut self, file: u32) -> bool {
+        self.0.is_whole(file)
+    }
+
+    fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
+        self.0.first_hole(file, range)
+    }
+
+    fn close(&mut self, file: u32) {
+        self.0.close(file);
+    }
+}
+
+/// The part of a worker that front ends call into.
+pub struct Core {
+    pub router: Router<HostFiles>,
+    pub poller: Poller,
+    /// By node: whether it is a disk that is open.
+    pub is_open: Vec<bool>,
+    pub questions: Vec<Notice>,
+    /// Requests are gathered here, each with its disk, so that the CPU can look up all of their
+    /// pages side by side. The vectors are reused.
+    batch: Vec<(usize, Submission)>,
+    buffers: [Vec<Slice>; BATCH],
+}
+
+impl Core {
+    pub fn new(files: FileIo, poller: Poller) -> Self {
+        let (is_open, questions, batch, buffers) = Default::default();
+        let router = Router::new(HostFiles(files));
+        Self { router, poller, is_open, questions, batch, buffers }
+    }
+
+    fn submit_batch(&mut self) {
+        if self.batch.len() > 1 {
+            for (disk, read) in self.batch.iter().filter(|(_, it)| it.op == Op::Read) {
+                self.router.foresee(*disk, read.offset);
+            }
+            self.router.files.0.prefetch();
+        }
+        for ((disk, submission), buffers) in self.batch.drain(..).zip(&mut self.buffers) {
+            self.router.submit_to(disk, submission, buffers);
+        }
+    }
+}
+
+/// The router has had every request by the time that this is dropped.
+pub struct DiskPort<'a> {
+    pub core: &'a mut Core,
+    /// `None` for the schemes, which have every disk.
+    pub node: Option<usize>,
+    pub id: u32,
+}
+
+impl Drop for DiskPort<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.core.batch.is_empty() {
+            self.core.submit_batch();
+        }
+    }
+}
+
+impl Port for DiskPort<'_> {
+    fn submit(&mut self, request: Request, data: &mut Vec<Slice>) {
+        self.submit_to(self.node.unwrap_or(usize::MAX), request, data);
+    }
+
+    fn submit_to(&mut self, disk: usize, request: Request, data: &mut Vec<Slice>) {
+        let Request { token, op, offset, len, write_through, volatile } = request;
+        let (client, core) = (Client { id: self.id, token }, &mut *self.core);
+        if core.is_open.get(disk) == Some(&true) {
+            core.buffers[core.batch.len()].append(data);
+            core.batch
+                .push((disk, Submission { client, op, offset, len, write_through, volatile }));
+            if core.batch.len() == BATCH {
+                core.submit_batch();
+            }
+        } else {
+            data.clear();
+            core.router.completions.push(Completion {
+                client,
+                status: Status::Io,
+                holes: Vec::new(),
+                visit: None,
+            });
+        }
+    }
+
+    fn ask(&mut self, question: usize, method: &str) {
+        self.core.questions.push(Notice::Question { question, method: method.into() });
+    }
+
+    fn poller(&self) -> &Poller {
+        &self.core.poller
+    }
+
+    fn key(&self, id: u32) -> u64 {
+        u64::from(self.id + 1) << 32 | u64::from(id)
+    }
+}
