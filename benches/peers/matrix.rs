@@ -86,8 +86,9 @@ fn connect_to_other(socket: &Path, is_paused: bool) -> Server {
         UnixStream::connect(socket).unwrap_or_else(|why| panic!("{}: {why}", socket.display()));
     let pid = rustix::net::sockopt::socket_peercred(probe).unwrap().pid.as_raw_pid();
     // Some servers turn a client away while they still clear up after the one before.
-    let mut client =
-        vblk_testkit::wait_for("the server", || Vhost::with_queues(socket, Vhost::QUEUES).ok());
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    let mut client = Vhost::with_queues(socket, Vhost::QUEUES)
+        .unwrap_or_else(|why| panic!("{}: {why}", socket.display()));
     let size = client.size();
     prefill(&mut client, size);
     let server = Server { client, processes: vec![Proc(pid.cast_unsigned())], is_paused };
