@@ -34,27 +34,47 @@ fn the_full_stack_keeps_its_data_and_lets_go_of_the_files_when_idle() {
     model.verify(&stack.vhost("web.vhost").read(0, model.span()).unwrap());
 }
 
-#[test]
-fn a_killed_router_tears_no_sector() {
+const PLAIN: &str = "file.a = { path = 'a.img', size = '1M' }
+    disk.web = { on = 'a', vhost_user = 'web.vhost' }";
+
+fn drain(client: &mut Vhost) {
+    let mut done = Vec::new();
+    while !client.is_idle() {
+        client.complete(&mut done);
+    }
+    done.into_iter().for_each(|(_, result)| result.unwrap());
+}
+
+/// Overwrites the disk again and again, each time with another byte that is not zero, until the
+/// router has long been using a mapping for it. The last pass is left in flight.
+fn keep_busy(stack: &Stack) -> Vhost {
     const LEN: usize = 16 * KIB;
-    let config = "file.a = { path = 'a.img', size = '1M' }
-        disk.web = { on = 'a', vhost_user = 'web.vhost' }";
-    let mut stack = start(config);
-    for round in 0..30 {
-        let mut client = stack.vhost("web.vhost");
-        let router = stack.proc("router");
-        for pass in 0..40u8 {
-            let mut done = Vec::new();
-            while !client.is_idle() {
-                client.complete(&mut done);
-            }
+    let (mut client, mut was_mapped) = (stack.vhost("web.vhost"), false);
+    let mut bytes = (1..=u8::MAX).cycle();
+    wait_until("a mapping", || {
+        for byte in bytes.by_ref().take(10) {
+            drain(&mut client);
             for slot in 0..Vhost::SLOTS {
-                client.buffer(slot)[..LEN].fill(pass);
+                client.buffer(slot)[..LEN].fill(byte);
                 client.submit(slot, Op::Write(slot * LEN, LEN));
             }
             client.send();
         }
-        // The router is most likely at those writes, and the first of them end before the last.
+        was_mapped || {
+            was_mapped = maps_the_file(stack);
+            false
+        }
+    });
+    client
+}
+
+#[test]
+fn a_killed_router_tears_no_sector() {
+    let mut stack = start(PLAIN);
+    for round in 0..30 {
+        let router = stack.proc("router");
+        let mut client = keep_busy(&stack);
+        // The first writes end before the last, so the router is most likely at those.
         client.complete(&mut Vec::new());
         router.kill();
         wait_until("a new router", || stack.restarts("router") > 0);
@@ -64,4 +84,14 @@ fn a_killed_router_tears_no_sector() {
         drop(client);
         stack.restart();
     }
+}
+
+#[test]
+fn a_file_that_is_cut_inside_a_sector_fails() {
+    let stack = start(PLAIN);
+    let mut client = keep_busy(&stack);
+    drain(&mut client);
+    stack.open("a.img").set_len(MIB as u64 - 100).unwrap();
+    client.read(MIB - 4096, 4096).unwrap_err();
+    stack.wait_for_state("a", "failed");
 }

@@ -68,9 +68,10 @@ impl File {
     }
 }
 
-/// Samples one word of each sector.
+/// Samples one word of each sector, and the last byte: a mapping pads a file's last page with zeros.
 fn has_zeros(slice: &Slice) -> bool {
     (0..slice.len()).step_by(512).any(|at| slice.len() - at < 8 || slice.load::<u64>(at) == 0)
+        || slice.len().checked_sub(1).is_some_and(|last| slice.load::<u8>(last) == 0)
 }
 
 impl<F: Files> Router<F> {

@@ -54,7 +54,8 @@ struct Job {
     file: u32,
     token: u32,
     range: Range<u64>,
-    is_write: bool,
+    /// `None` until it is first used.
+    op: Option<Op>,
     transfer: Transfer,
 }
 
@@ -203,6 +204,15 @@ impl FileIo {
         let is_small = op == Op::Write && open.has_windows && len <= staging::LONGEST;
         if is_at_once && !is_small {
             self.plain.start(op, range.start, len, data);
+            if let (Op::Write, true, [only]) = (op, open.has_windows, self.plain.data())
+                && let Some(origin) = only.origin().filter(|(_, offset)| offset % 512 == 0)
+                && let Some(target) = self.windows.find(file, open.handle.as_fd(), &range)
+                && staging::write_from(origin, &target) & self.windows.have_held()
+            {
+                open.is_unstamped = true;
+                self.plain.clear();
+                return Some(Ok(()));
+            }
             let result = self.plain.finish(open.handle.as_fd(), &self.zeros);
             if open.has_windows && op.writes() {
                 self.windows.note(file, &range, op == Op::Write && result.is_ok());
@@ -215,7 +225,7 @@ impl FileIo {
         });
         let job = &mut self.jobs[index];
         job.transfer.start(op, range.start, len, data);
-        (job.file, job.token, job.range, job.is_write) = (file, token, range, op == Op::Write);
+        (job.file, job.token, job.range, job.op) = (file, token, range, Some(op));
         match (open.in_ring, is_small) {
             (true, _) => self.waiting.push_back(index),
             (_, true) => self.small.push_back(index),
@@ -291,7 +301,9 @@ impl FileIo {
             match job.transfer.advance(result, &self.zeros) {
                 None => self.slow.push_back(index),
                 Some(result) => {
-                    self.windows.note(job.file, &job.range, job.is_write && result.is_ok());
+                    if let Some(op) = job.op.filter(|op| op.writes()) {
+                        self.windows.note(job.file, &job.range, op == Op::Write && result.is_ok());
+                    }
                     self.free.push(index);
                     finished(job.token, result);
                 }

@@ -1,12 +1,12 @@
-//! Makes many small writes to windows with one system call.
+//! Writes to windows.
 //!
-//! A plain copy would be quicker, but a kill could stop it in the middle of a sector. The
-//! kernel's never stops there. So the data is gathered in a file of our own, and read from that.
+//! A plain copy would be quicker, but a kill could stop it in the middle of a sector. The kernel's
+//! never stops there. So the data is read from a file: its own, or one that gathers small writes.
 
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use crate::{Slice, shm};
 
@@ -14,6 +14,23 @@ use crate::{Slice, shm};
 pub(super) const LONGEST: u64 = 16 << 10;
 /// Little enough to stay in the CPU's cache.
 const BYTES: usize = 128 << 10;
+
+/// Reads a byte in each 64 KiB: a fault on reading maps that much, and one on writing a page.
+#[inline]
+fn touch(target: &Slice) {
+    for at in (0..target.len()).step_by(64 << 10).chain(target.len().checked_sub(1)) {
+        std::hint::black_box(target.load::<u8>(at));
+    }
+}
+
+/// Fills `target` from a file in which the data starts at a sector. Returns whether it has.
+pub(super) fn write_from((file, offset): (BorrowedFd, u64), target: &Slice) -> bool {
+    touch(target);
+    let (file, start, len) = (file.as_raw_fd(), target.as_ptr().cast(), target.len());
+    // SAFETY: `target` keeps its range mapped, and no reference to such memory exists.
+    let moved = unsafe { libc::pread(file, start, len, offset.cast_signed()) };
+    usize::try_from(moved) == Ok(len)
+}
 
 pub(super) struct Staging {
     file: OwnedFd,
@@ -38,8 +55,7 @@ impl Staging {
     /// `data` is as long as `target`.
     #[inline]
     pub fn add(&mut self, target: Slice, data: &[Slice]) {
-        // A fault on reading maps the neighbours too, and one on writing does not.
-        std::hint::black_box(target.load::<u8>(0));
+        touch(&target);
         for slice in data {
             self.memory.copy_from(self.used, slice);
             self.used += slice.len();

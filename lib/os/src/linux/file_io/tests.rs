@@ -2,6 +2,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use super::*;
+use crate::shm;
 
 const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
@@ -81,9 +82,12 @@ impl Busy {
         io.add(file.try_clone().unwrap().into()).unwrap();
         let mut busy = Self { io, file };
         (0..MIB / PAGE).chain(0..MIB / PAGE).for_each(|page| _ = busy.read(page * PAGE, 512));
-        let first = Self::START..Self::START + PAGE;
-        assert!(busy.io.windows.find(0, busy.file.as_fd(), &first).is_some());
+        assert!(busy.has_its_start_in_a_window());
         busy
+    }
+
+    fn has_its_start_in_a_window(&mut self) -> bool {
+        self.io.windows.find(0, self.file.as_fd(), &(Self::START..Self::START + PAGE)).is_some()
     }
 
     fn read(&mut self, offset: u64, len: usize) -> io::Result<Vec<u8>> {
@@ -100,9 +104,13 @@ impl Busy {
     fn write(&mut self, writes: &[(u64, Vec<u8>)]) {
         let mut left = 0;
         for (offset, bytes) in writes {
-            let (buffer, start) = (Slice::anonymous(bytes.len()).unwrap(), Self::START + offset);
+            let pool = shm::map_lendable(shm::create("pool", 1 << 16).unwrap()).unwrap();
+            let (buffer, start) = (pool.slice(512, bytes.len()), Self::START + offset);
             buffer.write(0, bytes);
-            let pieces = [buffer.slice(0, 100), buffer.slice(100, bytes.len() - 100)];
+            let pieces = match bytes[0] % 2 {
+                0 => vec![buffer],
+                _ => vec![buffer.slice(0, 100), buffer.slice(100, bytes.len() - 100)],
+            };
             let range = start..start + bytes.len() as u64;
             match self.io.submit(0, 7, Op::Write, range, pieces.into_iter()) {
                 Some(result) => result.unwrap(),
@@ -161,10 +169,21 @@ fn a_file_that_is_cut_short_under_its_windows_gives_an_error_and_loses_no_write(
     busy.file.set_len(Busy::START + PAGE).unwrap();
     assert_eq!(busy.read(PAGE, 512).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
 
+    for len in [4096, 32 << 10] {
+        let mut busy = Busy::new();
+        busy.file.set_len(Busy::START).unwrap();
+        busy.write(&[(0, vec![2; len]), (len as u64, vec![3; len])]);
+        assert!(busy.stored(2 * len) == [vec![2; len], vec![3; len]].concat());
+    }
+}
+
+#[test]
+fn a_long_read_leaves_windows_in_use() {
     let mut busy = Busy::new();
-    busy.file.set_len(Busy::START).unwrap();
-    busy.write(&[(0, vec![2; 4096]), (PAGE, vec![3; 4096])]);
-    assert!(busy.stored(8192) == [[2; 4096], [3; 4096]].concat());
+    let (range, buffer) =
+        (Busy::START - MIB..Busy::START + MIB, Slice::anonymous(2 << 20).unwrap());
+    run(&mut busy.io, Op::Read, range, &[buffer]).unwrap();
+    assert!(busy.has_its_start_in_a_window());
 }
 
 #[test]

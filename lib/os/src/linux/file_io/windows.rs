@@ -2,7 +2,7 @@
 //! the kernel having to look each one up.
 //!
 //! Only pages that are known to exist are reached so, because touching a hole would fill it.
-//! If one has gone after all, the request is done again by system calls, which tell why.
+//! If a fault finds the file cut short or its file system full, system calls do the request again.
 
 #![allow(unsafe_code)]
 
@@ -24,13 +24,13 @@ const MAX_OFFSET: u64 = 1 << 42;
 const BUSY: u32 = 64;
 /// Windows are closed when it has not been for this long.
 const LINGER: Duration = Duration::from_secs(5);
-/// Faulting a run in costs about as much as the window saves on this many requests.
-const WARM: u8 = 16;
+/// Faulting a run in costs about as much as the window saves on this many small requests.
+const WARM: u32 = 16;
 
 #[derive(Clone, Copy)]
 enum Run {
-    /// Left to system calls so far, for this many requests.
-    Cold(u8),
+    /// Left to system calls so far, for this many requests. A large one counts as several.
+    Cold(u32),
     /// Which of its pages exist.
     Warm(u64),
 }
@@ -101,8 +101,7 @@ impl Windows {
             let (known, at) = (&mut window.runs[index(run)], index(run * RUN * PAGE));
             match known {
                 Run::Warm(_) => {}
-                // From half a run on, one request is worth the faults.
-                Run::Cold(count) if *count < WARM && len < RUN * PAGE / 2 => *count += 1,
+                Run::Cold(count) if *count < WARM => *count += 1 + wanted.count_ones() / 8,
                 _ => *known = Run::Warm(existing(&window.memory.slice(at, index(RUN * PAGE)))),
             }
             matches!(known, Run::Warm(pages) if *pages & wanted == wanted)
@@ -163,8 +162,10 @@ impl Windows {
         const RUNS: u64 = WINDOW / PAGE / RUN;
         for (run, pages) in runs(range) {
             let window = self.window(file, index(run / RUNS));
-            if let Some(Run::Warm(known)) = window.map(|it| &mut it.runs[index(run % RUNS)]) {
-                *known = if exist { *known | pages } else { *known & !pages };
+            match window.map(|window| &mut window.runs[index(run % RUNS)]) {
+                Some(Run::Warm(known)) if exist => *known |= pages,
+                Some(known) if !exist => *known = Run::Cold(0),
+                _ => {}
             }
         }
     }
