@@ -59,6 +59,11 @@ impl Pacer {
         self.epoch.elapsed()
     }
 
+    /// Says whether something of the loop's own is in flight.
+    pub fn await_answer(&mut self, awaits: bool) {
+        self.spin.awaits_answer = awaits;
+    }
+
     /// Ends a turn. While it polls without work, it offers the core to any other process.
     pub fn end(&mut self, worked: bool) -> Pace {
         let now = if self.slowness == 1 { self.turn } else { self.turn / self.slowness };

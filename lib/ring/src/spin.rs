@@ -3,6 +3,9 @@
 //! Polling must pay for itself. The budget grows while sleeps turn out short, shrinks while
 //! they turn out long, and is suspended when a busy process takes the core from under us:
 //! the scheduler lets a sleeper back in sooner than a poller that has yielded.
+//!
+//! Waiting for an answer has a budget of its own. Under a light load, answers come soon and new
+//! work does not, and one budget would poll in vain for both.
 
 use core::time::Duration;
 
@@ -16,7 +19,12 @@ const SUSPENSION: Duration = Duration::from_millis(10);
 /// All times are readings of one monotonic clock. On a slow machine, pass it a slow one.
 #[derive(Debug, Default)]
 pub struct Spin {
-    budget: Duration,
+    /// Set by the owner: something of its own is in flight.
+    pub awaits_answer: bool,
+    /// For new work, and for an answer.
+    budgets: [Duration; 2],
+    /// Which of them the present wait has.
+    kind: usize,
     idle_since: Option<Duration>,
     last_turn: Duration,
     slept: bool,
@@ -27,8 +35,11 @@ impl Spin {
     /// Notes a turn without work. Returns true to yield and poll again, false to sleep.
     pub fn idle(&mut self, now: Duration) -> bool {
         self.note_turn(now);
+        if self.idle_since.is_none() {
+            self.kind = self.awaits_answer.into();
+        }
         let idle = now.saturating_sub(*self.idle_since.get_or_insert(now));
-        self.slept |= idle >= self.budget || now < self.suspended_until;
+        self.slept |= idle >= self.budgets[self.kind] || now < self.suspended_until;
         !self.slept
     }
 
@@ -39,10 +50,11 @@ impl Spin {
             return;
         };
         if core::mem::take(&mut self.slept) {
-            self.budget = if now.saturating_sub(since) < LONGEST {
-                (self.budget * 2).clamp(SHORTEST, LONGEST)
+            let budget = &mut self.budgets[self.kind];
+            *budget = if now.saturating_sub(since) < LONGEST {
+                (*budget * 2).clamp(SHORTEST, LONGEST)
             } else {
-                self.budget / 2
+                *budget / 2
             };
         }
     }
@@ -78,6 +90,18 @@ mod tests {
         let (mut spin, mut clock) = (Spin::default(), 0);
         assert_eq!(polled(&mut spin, &mut clock, &[50; 6]), 50);
         assert_eq!(polled(&mut spin, &mut clock, &[900; 20]), 0);
+    }
+
+    #[test]
+    fn under_a_light_load_it_polls_for_answers_only() {
+        let (mut spin, mut clock) = (Spin::default(), 0);
+        let mut request = || {
+            [(true, 30), (false, 900)].map(|(awaits_answer, gap)| {
+                spin.awaits_answer = awaits_answer;
+                polled(&mut spin, &mut clock, &[gap])
+            })
+        };
+        assert_eq!([(); 6].map(|()| request())[5], [30, 0]);
     }
 
     #[test]

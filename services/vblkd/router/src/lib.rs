@@ -181,6 +181,11 @@ impl<F: Files> Router<F> {
         self.settle();
     }
 
+    /// Whether no request is in flight.
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
     /// How many requests have been passed to this node's process.
     pub fn calls(&self, node: usize) -> u64 {
         self.nodes.get(node).map_or(0, |node| node.calls)

@@ -152,6 +152,7 @@ impl Worker {
                 self.last_call = now;
             }
             self.pacer.is_alone = now > self.last_call + COMPANY;
+            self.pacer.await_answer(!self.core.router.is_empty());
             let pace = self.pacer.end(worked);
             if pace != Pace::Poll
                 && self.core.router.pardon(|client| is_abandoned(&self.fronts, client))
