@@ -64,7 +64,7 @@ fn runs(range: &Range<u64>) -> impl Iterator<Item = (u64, u64)> {
 
 /// Which of the first pages of `memory`, at most a run of them, exist.
 fn existing(memory: &Slice) -> u64 {
-    let mut pages = [0u8; RUN as usize];
+    let mut pages = [0u8; u64::BITS as usize];
     let len = memory.len().min(index(RUN * PAGE));
     // SAFETY: the range is mapped, and the kernel writes a byte for each of its pages, which are
     // no smaller than PAGE. If it fails, they are left as zeros.
