@@ -1,5 +1,5 @@
-//! What a classifier costs, and how well limits and weights hold. Arguments choose among
-//! `classifier`, `limits`, `weights` and `neighbour`.
+//! What a classifier and a trace cost, and how well limits and weights hold. Arguments choose among
+//! `classifier`, `trace`, `limits`, `weights` and `neighbour`.
 
 use std::io;
 use std::ops::Range;
@@ -7,7 +7,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use vblk_os::Slice;
-use vblk_router::{Classifier, Client, Edge, Files, POOL_BYTES, Router, Share, Submission};
+use vblk_router::{
+    Classifier, Client, Counters, Edge, Files, Meters, POOL_BYTES, Router, Share, Submission,
+    Traces,
+};
 use vblk_testkit::bench::{Rounds, prefill};
 use vblk_testkit::classifier::example;
 use vblk_testkit::{KIB, MIB, Op, Stack, Vhost};
@@ -41,8 +44,15 @@ impl Files for Instantly {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Watch {
+    Nothing,
+    Counts,
+    Trace,
+}
+
 /// Nanoseconds for a write through the real router, to a file that answers at once.
-fn route(object: Option<&[u8]>) -> f64 {
+fn route(object: Option<&[u8]>, watch: Watch) -> f64 {
     const REQUESTS: u32 = 2_000_000;
     let memory = |len| Slice::anonymous(len).unwrap();
     let (mut router, buffer, mut data) = (Router::new(Instantly), memory(4096), Vec::new());
@@ -58,9 +68,18 @@ fn route(object: Option<&[u8]>) -> f64 {
             classifier.with_maps(maps)
         }),
     );
+    let shared = memory(Traces::bytes_for(1));
+    let [switch, traces] = [shared.clone(), shared].map(Traces::new);
+    let counters = Counters::new(memory(Counters::bytes_for(2)));
+    router.meters =
+        (watch != Watch::Nothing).then(|| Meters::new(counters, traces, 0, vblk_os::now));
     let (start, client, op) = (Instant::now(), Client { id: 0, token: 0 }, vblk_ring::Op::Write);
     for number in 0..u64::from(REQUESTS) {
-        router.begin(Duration::ZERO);
+        // Anew before it is full.
+        if watch == Watch::Trace && number % 8192 == 0 {
+            switch.start(number + 1, None);
+        }
+        router.begin(Duration::from_micros(2 * number));
         data.push(buffer.clone());
         let write = Submission {
             client,
@@ -71,31 +90,46 @@ fn route(object: Option<&[u8]>) -> f64 {
             volatile: true,
         };
         router.submit_to(1, write, &mut data);
-        assert_eq!(router.completions.pop().unwrap().status, vblk_ring::Status::Ok);
+        let done = router.completions.pop().unwrap();
+        assert_eq!(done.status, vblk_ring::Status::Ok);
+        if let (Some(visit), Some(meters)) = (done.visit, &router.meters) {
+            meters.counters.count(&visit, done.status, visit.arrived);
+        }
     }
     start.elapsed().as_secs_f64() * 1e9 / f64::from(REQUESTS)
 }
 
-fn classifiers() {
-    let (stack, names) = (Stack::new(VBLK, ""), ["none", "pass", "protect"]);
-    let objects = names.map(|name| {
-        (name != "none").then(|| {
-            example(&stack, name);
-            stack.read(&format!("{name}.o"))
-        })
-    });
-    let mut rounds = names.map(|_| Rounds::default());
+fn compare(heading: &str, sides: &[(&str, Option<&[u8]>, Watch)]) {
+    let mut rounds: Vec<_> = sides.iter().map(|_| Rounds::default()).collect();
     for _ in 0..7 {
-        objects
-            .iter()
-            .zip(&mut rounds)
-            .for_each(|(object, it)| it.add(route(object.as_deref()) * 1e3));
+        for ((_, object, watch), it) in sides.iter().zip(&mut rounds) {
+            it.add(route(*object, *watch) * 1e3);
+        }
     }
-    println!("| Classifier | Nanoseconds in the router | More than without |\n|---|--:|--:|");
-    for (name, it) in names.iter().zip(&rounds) {
+    println!("| {heading} | Nanoseconds in the router | More than the first |\n|---|--:|--:|");
+    for ((name, ..), it) in sides.iter().zip(&rounds) {
         let more = (it.median().unwrap() - rounds[0].median().unwrap()) / 1e3;
         println!("| {name} | {} | {more:.0} |", it.summary());
     }
+}
+
+fn classifiers() {
+    let stack = Stack::new(VBLK, "");
+    let [pass, protect] = ["pass", "protect"].map(|name| {
+        example(&stack, name);
+        stack.read(&format!("{name}.o"))
+    });
+    let sides = [("none", None), ("pass", Some(&*pass)), ("protect", Some(&*protect))];
+    compare("Classifier", &sides.map(|(name, object)| (name, object, Watch::Counts)));
+}
+
+fn traces() {
+    let sides = [
+        ("nothing, which no stack runs with", None, Watch::Nothing),
+        ("counts and samples, with the trace off", None, Watch::Counts),
+        ("a trace", None, Watch::Trace),
+    ];
+    compare("Recorded", &sides);
 }
 
 /// Two disks on slices of one file.
@@ -237,8 +271,9 @@ fn neighbour() {
 
 fn main() {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
-    let parts: [(_, fn()); 4] = [
+    let parts: [(_, fn()); 5] = [
         ("classifier", classifiers),
+        ("trace", traces),
         ("limits", limits),
         ("weights", weights),
         ("neighbour", neighbour),

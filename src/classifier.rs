@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
-use crate::commands::{call, pretty, print};
-use crate::render::{row, table};
+use crate::client::call;
+use crate::render::{pretty, print, row, table};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -17,6 +17,7 @@ pub enum Command {
     /// Show a disk's classifier and its maps
     Show {
         disk: String,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -28,6 +29,7 @@ pub enum Command {
         index: Option<usize>,
         /// [default: 1]
         count: Option<usize>,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },

@@ -1,18 +1,113 @@
-//! What each command does. Most are thin clients of the control socket.
+//! The commands and their arguments. Most are thin clients of the control socket.
 
-use std::io::{self, ErrorKind, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context as _, ensure};
-use serde_json::{Value, json};
-use vblk_config::{Config, Kind};
-use vblkd::control;
-use vblkd::supervisor::{self, Job, Passphrase};
+use anyhow::Context as _;
+use clap::{CommandFactory, Parser, Subcommand};
+use serde_json::json;
+use vblk_config::Config;
+use vblkd::supervisor::{self, Job};
 
-use crate::{Arguments, Command, classifier, crypt, mirror, nvme, render, snap, vm};
+use crate::client::{call, misuse};
+use crate::render::print;
+use crate::{
+    check, classifier, crypt, format, metrics, mirror, nvme, reload, snap, status, top, trace, vm,
+};
 
-pub fn misuse(message: String) -> anyhow::Error {
-    control::Error::misuse(message).into()
+const EXIT_STATUS: &str =
+    "The exit status is 0 for done, 1 for failed, and 2 for bad usage or a bad config.";
+
+/// Virtual disks from sandboxed processes: encryption, snapshots and mirroring.
+#[derive(Parser)]
+#[command(name = "vblk", version, after_long_help = EXIT_STATUS)]
+pub struct Arguments {
+    /// The config, which also says which running stack is meant [default: ./vblk.toml, then /etc/vblk.toml]
+    #[arg(short, long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the stack in the foreground
+    Up,
+    /// Flush and stop the running stack
+    Down,
+    /// Validate the config and draw its graph; touches nothing
+    Check {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the graph with each node's health and space, and what to do next
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Watch each disk's and node's rates, latencies and lease hits
+    Top(top::Options),
+    /// Record requests, and show where their time goes, hop by hop
+    Trace(trace::Options),
+    /// Print every count in Prometheus's text format
+    Metrics,
+    /// Make a node and the nodes above it anew, destroying what they hold
+    Format {
+        /// The lowest node to make anew
+        node: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Switch the running stack to the changed config; a bad one changes nothing
+    Reload {
+        /// Hang up on the clients of disks and endpoints that are removed or replaced
+        #[arg(long)]
+        force: bool,
+        /// Let a mirror take this leg although it holds other data, which is destroyed
+        #[arg(long, value_name = "LEG")]
+        overwrite: Vec<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Replace a node's process, or the router, from the executable that is on disk now
+    Restart {
+        /// A node, or "router"
+        node: String,
+    },
+    /// Take, clone, compare and delete snapshots, and check a pool
+    #[command(subcommand)]
+    Snap(snap::Command),
+    /// Look after a mirror
+    #[command(subcommand)]
+    Mirror(mirror::Command),
+    /// Add, change and remove passphrases
+    #[command(subcommand)]
+    Crypt(crypt::Command),
+    /// Swap a disk's eBPF classifier, and read and write its maps
+    #[command(subcommand)]
+    Classifier(classifier::Command),
+    /// Find NVMe drives, take them from the kernel, and ask them
+    #[command(subcommand)]
+    Nvme(nvme::Command),
+    /// Boot a guest on these disks in the system's VMM
+    Vm(vm::Options),
+    /// Print a script that completes commands in this shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into this folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.trim_end_matches('s').parse().ok().filter(|it| (0.001..=86_400.0).contains(it));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("expected seconds from 0.001 to 86400, such as 2 or 0.5")
 }
 
 pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
@@ -23,150 +118,33 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
         misuse("there is no ./vblk.toml and no /etc/vblk.toml; name a config with -c FILE".into())
     };
     let path = config.or_else(usual).ok_or_else(nowhere);
-    let (command, path) = match command {
-        Command::Nvme(command) => return nvme::run(command, path),
-        other => (other, &path?),
-    };
     match command {
-        Command::Nvme(_) => unreachable!("some of them need no config, and all were run above"),
-        Command::Up => supervisor::run(Config::load(path)?, Job::Serve),
-        Command::Vm { disks, args } => {
-            vm::run(|| Ok(serde_json::from_value(call(path, "status", json!({}))?)?), &disks, &args)
-        }
-        Command::Down => call(path, "down", json!({})).map(drop),
-        Command::Check { json } => {
-            let config = Config::load(path)?;
-            supervisor::Objects::read(&config)
-                .check()
-                .map_err(|error| misuse(format!("{error:#}")))?;
-            print(&if json {
-                pretty(&render::config_json(&config))
-            } else {
-                render::config(&config)
-            })
-        }
-        Command::Status { json } => {
-            let status = call(path, "status", json!({}))?;
-            print(&if json {
-                pretty(&status)
-            } else {
-                render::status(&serde_json::from_value(status)?)
-            })
-        }
-        Command::Format { node, yes } => format(Config::load(path)?, &node, yes),
-        Command::Reload { force, overwrite, json } => {
-            Config::load(path)?;
-            let changes = call(path, "reload", json!({"force": force, "overwrite": overwrite}))?;
-            print(&if json {
-                pretty(&changes)
-            } else {
-                render::changes(&serde_json::from_value(changes)?)
-            })
-        }
+        Command::Up => supervisor::run(Config::load(&path?)?, Job::Serve),
+        Command::Down => call(&path?, "down", json!({})).map(drop),
+        Command::Check { json } => check::run(&path?, json),
+        Command::Status { json } => status::run(&path?, json),
+        Command::Top(options) => top::run(&options, &path?),
+        Command::Trace(options) => trace::run(&options, &path?),
+        Command::Metrics => metrics::run(&path?),
+        Command::Format { node, yes } => format::run(Config::load(&path?)?, &node, yes),
+        Command::Reload { force, overwrite, json } => reload::run(&path?, force, &overwrite, json),
         Command::Restart { node } => {
-            call(path, "restart", json!({"node": node}))?;
+            call(&path?, "restart", json!({"node": node}))?;
             print(&format!("restarted {node}\n"))
         }
-        Command::Classifier(command) => classifier::run(command, path),
-        Command::Snap(command) => snap::run(command, path),
-        Command::Crypt(command) => crypt::run(command, path),
-        Command::Mirror(command) => mirror::run(command, path),
-    }
-}
-
-pub fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value> {
-    let socket = vblk_config::run_dir_of(config)?.join("control.sock");
-    let reply = control::call(&socket, method, params)?;
-    reply.with_context(|| {
-        format!("the stack of {} is not running (`vblk up` starts it)", config.display())
-    })
-}
-
-/// Calls a method of the control socket.
-pub type Call<'a> = &'a dyn Fn(&str, Value) -> anyhow::Result<Value>;
-
-/// Lets `talk` call the running stack. If there is none, this node and those below it are
-/// started for just that.
-pub fn with_node<T: Send>(
-    path: &Path,
-    kind: &str,
-    name: &str,
-    talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
-) -> anyhow::Result<T> {
-    with_unlocked_node(path, kind, name, None, talk)
-}
-
-/// The same. If the node has to be started, `key` takes the place of its `key_file`.
-pub fn with_unlocked_node<T: Send>(
-    path: &Path,
-    kind: &str,
-    name: &str,
-    key: Option<&Passphrase>,
-    talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
-) -> anyhow::Result<T> {
-    let socket = vblk_config::run_dir_of(path)?.join("control.sock");
-    if control::call(&socket, "status", json!({}))?.is_some() {
-        return talk(&|method, params| call(path, method, params));
-    }
-    let config = Config::load(path)?;
-    let node = control::find(&config, name, kind)?;
-    let talk = |server: &control::Server| talk(&|method, params| Ok(server.call(method, &params)?));
-    let key = key.cloned();
-    supervisor::open_for(talk, |server| supervisor::run(config, Job::Ask { node, key, server }))
-}
-
-pub fn pretty(value: &Value) -> String {
-    format!("{value:#}\n")
-}
-
-pub fn print(text: &str) -> anyhow::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        other => Ok(other?),
-    }
-}
-
-fn format(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
-    let node = config.find(name).ok_or_else(|| misuse(format!("the config has no node {name}")))?;
-    if let Kind::Disk(_) = config.nodes[node].kind {
-        return Err(misuse(format!("disk {name} stores nothing itself; name a node below it")));
-    }
-    ensure!(config.nodes[node].writes, "{name} is read-only");
-    let running = control::call(&config.control_socket(), "status", json!({}))?.is_some();
-    ensure!(!running, "the stack is in use; stop it with `vblk down` first");
-
-    let mut nodes = supervisor::above(&config, node);
-    eprintln!("This destroys all that is stored in:");
-    for node in nodes.iter().map(|node| &config.nodes[*node]) {
-        let on: Vec<_> = node.on.iter().map(|edge| config.edge_name(*edge)).collect();
-        let what = match &node.kind {
-            Kind::File(file) => file.path.display().to_string(),
-            Kind::Nvme(nvme) => format!("whatever the config uses of {}", nvme.pci),
-            Kind::Remote(remote) => remote.url.clone(),
-            Kind::Snap(_) => {
-                format!("every volume and snapshot, and whatever else is on {}", on.join(", "))
-            }
-            Kind::Disk(_) | Kind::Slice(_) | Kind::Cache(_) => "all that it shows".into(),
-            Kind::Mirror(_) | Kind::Crypt(_) | Kind::Stripe(_) | Kind::Function(_) => {
-                format!("whatever is on {}", on.join(" and "))
-            }
-        };
-        eprintln!("  {} \"{}\": {what}", node.kind.name(), node.name);
-    }
-    if !yes {
-        eprint!("Type yes to go on: ");
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        if !io::stdin().is_terminal() {
-            eprintln!();
+        Command::Snap(command) => snap::run(command, &path?),
+        Command::Mirror(command) => mirror::run(command, &path?),
+        Command::Crypt(command) => crypt::run(command, &path?),
+        Command::Classifier(command) => classifier::run(command, &path?),
+        // Some of them need no config.
+        Command::Nvme(command) => nvme::run(command, path),
+        Command::Vm(options) => vm::run(&options, &path?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "vblk", &mut script);
+            print(&String::from_utf8(script)?)
         }
-        ensure!(
-            matches!(answer.trim().to_lowercase().as_str(), "yes" | "y"),
-            "nothing was changed (--yes skips the question)"
-        );
+        Command::Man { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
+            .with_context(|| format!("{} cannot be written to", folder.display())),
     }
-    nodes.retain(|node| {
-        config.nodes[*node].writes && !matches!(config.nodes[*node].kind, Kind::Disk(_))
-    });
-    supervisor::run(config, Job::Format(nodes))
 }

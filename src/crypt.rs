@@ -18,7 +18,8 @@ use vblkd::supervisor::Passphrase;
 use vblkd::{control, terminal};
 use zeroize::Zeroizing;
 
-use crate::commands::{Call, misuse, print, with_unlocked_node};
+use crate::client::{Call, misuse, with_unlocked_node};
+use crate::render::print;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -2,97 +2,30 @@
 
 #![forbid(unsafe_code)]
 
+mod check;
 mod classifier;
+mod client;
 mod commands;
 mod crypt;
+mod format;
+mod metrics;
 mod mirror;
 mod nvme;
+mod progress;
+mod reload;
 mod render;
 mod snap;
+mod status;
+mod top;
+mod trace;
 mod vm;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::Parser;
 use vblk_function::process::run as run_function;
 use vblkd::console::Logger;
 use vblkd::control;
-
-/// Virtual disks from sandboxed processes: encryption, snapshots and mirroring.
-#[derive(Parser)]
-#[command(version)]
-struct Arguments {
-    /// The config, which also says which running stack is meant [default: ./vblk.toml, then /etc/vblk.toml]
-    #[arg(short, long, global = true, value_name = "FILE")]
-    config: Option<PathBuf>,
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run the stack in the foreground
-    Up,
-    /// Flush and stop the running stack
-    Down,
-    /// Validate the config and draw its graph; touches nothing
-    Check {
-        #[arg(long)]
-        json: bool,
-    },
-    /// Show the graph with each node's health
-    Status {
-        #[arg(long)]
-        json: bool,
-    },
-    /// Make a node and the nodes above it anew, destroying what they hold
-    Format {
-        node: String,
-        /// Do not ask
-        #[arg(long)]
-        yes: bool,
-    },
-    /// Switch the running stack to the changed config; a bad one changes nothing
-    Reload {
-        /// Hang up on the clients of disks and endpoints that are removed or replaced
-        #[arg(long)]
-        force: bool,
-        /// Let a mirror take this leg although it holds other data, which is destroyed
-        #[arg(long, value_name = "LEG")]
-        overwrite: Vec<String>,
-        #[arg(long)]
-        json: bool,
-    },
-    /// Replace a node's process, or the router, from the executable that is on disk now
-    Restart {
-        /// A node, or "router"
-        node: String,
-    },
-    /// Take, clone, compare and delete snapshots, and check a pool
-    #[command(subcommand)]
-    Snap(snap::Command),
-    /// Look after a mirror
-    #[command(subcommand)]
-    Mirror(mirror::Command),
-    /// Add, change and remove passphrases
-    #[command(subcommand)]
-    Crypt(crypt::Command),
-    /// Swap a disk's eBPF classifier, and read and write its maps
-    #[command(subcommand)]
-    Classifier(classifier::Command),
-    /// Find NVMe drives, take them from the kernel, and ask them
-    #[command(subcommand)]
-    Nvme(nvme::Command),
-    /// Boot a guest on these disks in the system's VMM
-    Vm {
-        #[arg(required = true, value_name = "DISK")]
-        disks: Vec<String>,
-        /// For the VMM
-        #[arg(last = true)]
-        args: Vec<std::ffi::OsString>,
-    },
-}
 
 fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
@@ -110,7 +43,7 @@ fn main() -> ExitCode {
             if log::set_logger(&Logger).is_ok() {
                 log::set_max_level(log::LevelFilter::Info);
             }
-            commands::run(Arguments::parse())
+            commands::run(commands::Arguments::parse())
         }
     };
     let result = result.inspect_err(|error| log::error!("{error:#}"));

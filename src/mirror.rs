@@ -2,28 +2,32 @@
 
 use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use clap::Subcommand;
-
 use serde_json::json;
 use vblk_config::{Config, format_size};
+use vblk_function::Health;
 use vblk_mirror::Scrubbed;
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
-use crate::commands::{misuse, pretty, print, with_node};
-use crate::render::{row, table};
+use crate::client::{misuse, status, with_node};
+use crate::progress::{self, Line};
+use crate::render::{pretty, print, row, table};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Declare one leg the truth; the others are overwritten with it
     Force { name: String, leg: String },
+    /// Wait until a resync has ended; fails if the mirror is not whole then
+    Wait { name: String },
     /// Compare the legs; fails if they differ and are not repaired
     Scrub {
         name: String,
         /// Write what most legs have, or else what has been read so far, over the rest
         #[arg(long)]
         repair: bool,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -32,9 +36,12 @@ pub enum Command {
 pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     match command {
         Command::Force { name, leg } => force(Config::load(path)?, &name, &leg),
+        Command::Wait { name } => wait(path, &name),
         Command::Scrub { name, repair, json } => {
             let params = json!({"mirror": name, "repair": repair});
-            let reply = with_node(path, "mirror", &name, |call| call("mirror.scrub", params))?;
+            let reply = with_node(path, "mirror", &name, |call| {
+                progress::during(call, &name, || call("mirror.scrub", params))
+            })?;
             let found = serde_json::from_value::<Scrubbed>(reply.clone())?;
             print(&if json { pretty(&reply) } else { render(&found) })?;
             let hint = if repair { "not all could be repaired" } else { "--repair mends that" };
@@ -42,6 +49,25 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
             Ok(())
         }
     }
+}
+
+fn wait(path: &Path, name: &str) -> anyhow::Result<()> {
+    let line = Line::default();
+    loop {
+        let mut nodes = status(path, "status")?.nodes.into_iter();
+        let mirror = nodes.find(|node| node.name == name && node.kind == "mirror");
+        let mirror = mirror.ok_or_else(|| misuse(format!("the config has no [mirror.{name}]")))?;
+        match mirror.state {
+            Health::Ok => break,
+            Health::Resyncing | Health::Restarting => {}
+            Health::Degraded if mirror.progress.is_some() => {}
+            state => bail!("mirror \"{name}\" is {state}: {}", mirror.detail),
+        }
+        line.show(&mirror);
+        std::thread::sleep(progress::EVERY);
+    }
+    drop(line);
+    print(&format!("mirror \"{name}\" is whole\n"))
 }
 
 fn render(found: &Scrubbed) -> String {

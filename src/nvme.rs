@@ -9,13 +9,14 @@ use vblk_nvmed::{Health, Identity};
 use vblk_os::pci::{Drive, host};
 use vblkd::control;
 
-use crate::commands::{Call, pretty, print, with_node};
-use crate::render::{row, table};
+use crate::client::{Call, with_node};
+use crate::render::{pretty, print, row, table};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// List the machine's drives, and who has each
     List {
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -35,12 +36,14 @@ pub enum Command {
     /// Show what the config's [nvme.NAME] is, with its namespaces and partitions
     Identify {
         name: String,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Show the health log of the config's [nvme.NAME]
     Health {
         name: String,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },

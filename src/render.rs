@@ -1,9 +1,20 @@
-//! Results as text for people.
+//! Results as text: tables, trees and figures for people, and JSON for programs.
 
-use serde_json::{Value, json};
-use vblk_config::{Address, Config, Kind, format_size};
+use std::collections::HashSet;
+use std::io::{self, ErrorKind, Write};
 
-use vblkd::supervisor::{Changes, Status};
+use serde_json::Value;
+
+pub fn pretty(value: &Value) -> String {
+    format!("{value:#}\n")
+}
+
+pub fn print(text: &str) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => Ok(other?),
+    }
+}
 
 /// Lines up columns.
 pub fn table(rows: &[Vec<String>]) -> String {
@@ -23,21 +34,23 @@ pub fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
     cells.map(str::to_owned).into()
 }
 
+/// The node in a name such as `pool/web`.
+pub fn node_of(edge: &str) -> &str {
+    edge.split('/').next().unwrap_or(edge)
+}
+
 /// A node to draw: its name, what it sits on, and its further columns.
-struct Drawn<'a> {
-    name: &'a str,
-    on: Vec<String>,
-    cells: Vec<String>,
+pub struct Drawn<'a> {
+    pub name: &'a str,
+    pub on: Vec<String>,
+    pub cells: Vec<String>,
 }
 
 /// Draws each node under those that sit on it. One that has several is expanded only once.
-fn tree(heading: Vec<String>, nodes: &[Drawn]) -> String {
-    let node_of =
-        |edge: &str| nodes.iter().position(|node| edge.split('/').next() == Some(node.name));
-    let is_top = |index: &usize| {
-        !nodes.iter().flat_map(|node| &node.on).any(|edge| node_of(edge) == Some(*index))
-    };
-    let tops = (0..nodes.len()).filter(is_top).rev();
+pub fn tree(heading: Vec<String>, nodes: &[Drawn]) -> String {
+    let below: HashSet<_> = nodes.iter().flat_map(|node| &node.on).map(|it| node_of(it)).collect();
+    let index_of = |edge: &str| nodes.iter().position(|node| node.name == node_of(edge));
+    let tops = (0..nodes.len()).filter(|index| !below.contains(nodes[*index].name)).rev();
     let mut todo: Vec<_> = tops.map(|top| (top, nodes[top].name, String::new(), "")).collect();
     let (mut rows, mut drawn) = (vec![heading], vec![false; nodes.len()]);
     while let Some((index, label, indent, branch)) = todo.pop() {
@@ -53,7 +66,7 @@ fn tree(heading: Vec<String>, nodes: &[Drawn]) -> String {
             for (position, edge) in nodes[index].on.iter().rev().enumerate() {
                 let branch = if position == 0 { "└─ " } else { "├─ " };
                 todo.extend(
-                    node_of(edge).map(|child| (child, edge.as_str(), indent.clone(), branch)),
+                    index_of(edge).map(|child| (child, edge.as_str(), indent.clone(), branch)),
                 );
             }
         }
@@ -61,109 +74,57 @@ fn tree(heading: Vec<String>, nodes: &[Drawn]) -> String {
     table(&rows)
 }
 
-pub fn config(config: &Config) -> String {
-    let nodes = config.nodes.iter().map(|node| {
-        let mut facts = match &node.kind {
-            Kind::File(file) => [file.path.display().to_string()]
-                .into_iter()
-                .chain(file.size.map(format_size))
-                .collect(),
-            Kind::Nvme(nvme) => vec![nvme.pci.clone()],
-            Kind::Remote(remote) => vec![remote.url.clone()],
-            Kind::Mirror(_) => vec![],
-            Kind::Slice(slice) => vec![format!(
-                "{} from {}",
-                slice.size.map_or("all".into(), format_size),
-                format_size(slice.offset)
-            )],
-            Kind::Stripe(stripe) => stripe
-                .chunk_size
-                .iter()
-                .map(|it| format!("chunks of {}", format_size((*it).into())))
-                .collect(),
-            Kind::Cache(cache) => vec![format_size(cache.size)],
-            Kind::Function(function) => vec![function.exec.display().to_string()],
-            Kind::Snap(snap) => snap
-                .volumes
-                .iter()
-                .map(|(name, size)| format!("{name} {}", format_size(*size)))
-                .collect(),
-            Kind::Crypt(crypt) => vec![
-                if crypt.plain {
-                    "plain"
-                } else if crypt.luks1 {
-                    "luks1"
-                } else {
-                    "luks2"
-                }
-                .into(),
-                crypt.key_file.as_ref().map_or("asks".into(), |it| it.display().to_string()),
-            ],
-            Kind::Disk(disk) => {
-                let nbd = disk.nbd.iter().map(|address| match address {
-                    Address::Unix(path) => format!("nbd {}", path.display()),
-                    Address::Tcp(address) => format!("nbd {address}"),
-                });
-                disk.vhost_user
-                    .iter()
-                    .map(|path| format!("vhost-user {}", path.display()))
-                    .chain(
-                        disk.vfio_user.iter().map(|path| format!("vfio-user {}", path.display())),
-                    )
-                    .chain(nbd)
-                    .chain(disk.nvme_tcp.map(|address| format!("nvme-tcp {address}")))
-                    .chain(disk.vdisk.iter().map(|path| format!("vdisk {}", path.display())))
-                    .chain(disk.iops.map(|iops| format!("{iops} IOPS")))
-                    .chain(disk.bandwidth.map(|rate| format!("{}/s", format_size(rate))))
-                    .chain(disk.weight.map(|weight| format!("weight {weight}")))
-                    .chain(
-                        disk.classifier.iter().map(|path| format!("classifier {}", path.display())),
-                    )
-                    .collect()
-            }
-        };
-        facts.extend((!node.writes).then(|| "read-only".into()));
-        let on = node.on.iter().map(|edge| config.edge_name(*edge)).collect();
-        Drawn { name: &node.name, on, cells: row([node.kind.name(), &facts.join(", ")]) }
-    });
-    tree(row(["NODE", "KIND", "DETAIL"]), &nodes.collect::<Vec<_>>())
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
 }
 
-pub fn config_json(config: &Config) -> Value {
-    let nodes = config.nodes.iter().map(|node| {
-        let on: Vec<_> = node.on.iter().map(|edge| config.edge_name(*edge)).collect();
-        json!({"name": node.name, "kind": node.kind.name(), "on": on})
-    });
-    json!({"nodes": nodes.collect::<Vec<_>>()})
+/// Three digits, and the first of `units`, each `step` times the last, that they are enough for.
+fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value >= 999.5 && unit + 1 < units.len() {
+        (value, unit) = (value / step, unit + 1);
+    }
+    let decimals =
+        if unit == 0 { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+    format!("{value:.decimals$}{}", units[unit])
 }
 
-pub fn status(status: &Status) -> String {
-    let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
-    let pid = |pid: Option<u32>| or_dash(pid.map(|pid| pid.to_string()));
-    let nodes = status.nodes.iter().map(|node| {
-        let restarts = or_dash(node.process.pid.map(|_| node.process.restarts.to_string()));
-        let size = or_dash(node.size.map(format_size));
-        let cells = row([
-            &node.kind,
-            &node.state.to_string(),
-            &size,
-            &pid(node.process.pid),
-            &restarts,
-            &node.detail,
-        ]);
-        Drawn { name: &node.name, on: node.on.clone(), cells }
-    });
-    let graph =
-        tree(row(["NODE", "KIND", "STATE", "SIZE", "PID", "RESTARTS"]), &nodes.collect::<Vec<_>>());
-    format!("{graph}router: pid {}, {} restarts\n", pid(status.router.pid), status.router.restarts)
+pub fn time(nanoseconds: u64) -> String {
+    scaled(nanoseconds as f64, 1000.0, &[" ns", " µs", " ms", " s"])
 }
 
-pub fn changes(Changes { added, removed, changed, notes }: &Changes) -> String {
-    let lists = [("removed", removed), ("added", added), ("changed", changed)];
-    let lists = lists.iter().filter(|(_, names)| !names.is_empty());
-    let summary =
-        lists.map(|(verb, names)| format!("{verb} {}", names.join(", "))).collect::<Vec<_>>();
-    let summary =
-        if summary.is_empty() { "nothing has changed".into() } else { summary.join("; ") };
-    notes.iter().chain([&summary]).map(|line| format!("{line}\n")).collect()
+pub fn count(value: f64) -> String {
+    scaled(value, 1000.0, &["", "k", "M"])
+}
+
+pub fn bytes(value: f64) -> String {
+    scaled(value, 1024.0, &["", " KiB", " MiB", " GiB"])
+}
+
+pub fn bar(percent: u64) -> String {
+    (0..20).map(|cell| if cell < percent / 5 { '█' } else { '░' }).collect()
+}
+
+/// The columns and rows of a terminal.
+pub fn screen(terminal: impl std::os::fd::AsFd) -> (usize, usize) {
+    let size =
+        rustix::termios::tcgetwinsize(terminal).ok().filter(|it| it.ws_col.min(it.ws_row) > 0);
+    size.map_or((80, 24), |size| (size.ws_col.into(), size.ws_row.into()))
+}
+
+/// A line that would wrap could not be drawn over.
+pub fn cut(line: &str, columns: usize) -> String {
+    line.chars().take(columns.saturating_sub(1)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_have_three_digits() {
+        let times = [0, 999, 1000, 9996, 999_499, 999_500, 12_345_678_901_234].map(time);
+        assert_eq!(times, ["0 ns", "999 ns", "1.00 µs", "10.0 µs", "999 µs", "1.00 ms", "12346 s"]);
+        assert_eq!([count(61_234.0), bytes(3_145_728.0)], ["61.2k", "3.00 MiB"]);
+    }
 }

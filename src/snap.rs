@@ -7,10 +7,10 @@ use clap::Subcommand;
 use serde_json::{Value, from_value, json};
 use vblk_config::{Config, Kind, format_size};
 use vblk_snap::{Checked, Difference, Listing, Page};
-use vblkd::control;
 
-use crate::commands::{Call, misuse, pretty, print, with_node};
-use crate::render::{row, table};
+use crate::client::{Call, misuse, try_call, with_node};
+use crate::progress;
+use crate::render::{pretty, print, row, table};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -44,6 +44,7 @@ pub enum Command {
     /// Verify a pool's maps, checksums and reference counts; exits 1 if it is damaged
     Check {
         pool: String,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -59,6 +60,7 @@ pub enum Command {
     List {
         /// Only this pool
         pool: Option<String>,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -118,8 +120,7 @@ fn list(path: &Path, pool: Option<String>) -> anyhow::Result<Value> {
     if let Some(pool) = pool {
         return of(&pool);
     }
-    let socket = vblk_config::run_dir_of(path)?.join("control.sock");
-    if let Some(pools) = control::call(&socket, "snap.list", json!({}))? {
+    if let Some(pools) = try_call(path, "snap.list", json!({}))? {
         return Ok(pools);
     }
     let config = Config::load(path)?;
@@ -153,7 +154,9 @@ fn diff(call: Call, from: &str, to: &str) -> anyhow::Result<()> {
 }
 
 fn check(path: &Path, pool: &str, json: bool) -> anyhow::Result<()> {
-    let found = with_node(path, "snap", pool, |call| call("snap.check", json!({"pool": pool})))?;
+    let found = with_node(path, "snap", pool, |call| {
+        progress::during(call, pool, || call("snap.check", json!({"pool": pool})))
+    })?;
     let Checked { problems } = from_value(found.clone())?;
     print(&match &problems[..] {
         _ if json => pretty(&found),

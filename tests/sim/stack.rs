@@ -283,7 +283,7 @@ impl Stack {
                 }
                 Event::Poison { .. } => self.poisoned = true,
                 Event::Failed { node, .. } => self.nodes[node].phase = Phase::Failed,
-                Event::Fenced { .. } | Event::Full { .. } => {}
+                Event::Fenced { .. } | Event::Full { .. } | Event::Faulted { .. } => {}
                 _ => panic!("{event:?}"),
             }
         }
@@ -315,7 +315,7 @@ impl Stack {
                     node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
                 }
                 Report::Reply { id, result } => self.replies.push((id, result)),
-                Report::Space(_) => {}
+                Report::Space(_) | Report::Progress(_) => {}
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);
                     self.router.detach(index, false);

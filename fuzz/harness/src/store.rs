@@ -89,11 +89,11 @@ impl Store {
         worked |= self.router.poll();
         self.router.publish(|_| ());
         let reports = self.runner.take_reports().into_iter();
-        self.reports.extend(
-            reports.filter(|report| !matches!(report, Report::Health(..) | Report::Space(_))),
-        );
+        self.reports.extend(reports.filter(|report| {
+            !matches!(report, Report::Health(..) | Report::Space(_) | Report::Progress(_))
+        }));
         for event in self.router.events.drain(..) {
-            assert!(matches!(event, Event::Failed { .. }), "{event:?}");
+            assert!(matches!(event, Event::Failed { .. } | Event::Faulted { .. }), "{event:?}");
         }
         // A new request is in the ring only now.
         if worked || !self.runner.prepare_to_sleep() {

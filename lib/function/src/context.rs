@@ -11,7 +11,7 @@ use vblk_os::{Slice, Words};
 use vblk_ring::{Channel, Extent, Fault, Leg, Legs, MAX_OWN, Op, Own, Side, Status, ToRouter};
 use zeroize::Zeroizing;
 
-use crate::control::{Health, Report, Space};
+use crate::control::{Health, Progress, Report, Space};
 use crate::task::{Scheduler, Signal, Ticket};
 
 const BUFFER_BYTES: u32 = 128 << 10;
@@ -47,6 +47,7 @@ pub(crate) struct Shared {
     secret: Cell<Option<Zeroizing<Vec<u8>>>>,
     random: fn(&mut [u8]),
     health: RefCell<(Health, String)>,
+    progress: Cell<Option<Progress>>,
 }
 
 #[derive(Clone)]
@@ -82,6 +83,7 @@ impl Context {
             secret: Cell::new(secret),
             random,
             health: RefCell::default(),
+            progress: Cell::default(),
         })))
     }
 
@@ -217,6 +219,14 @@ impl Context {
     /// Sets the figures that `vblk status --json` shows.
     pub fn report_space(&self, space: Space) {
         self.report(Report::Space(space));
+    }
+
+    /// Says how far a long job has come, or that there is none.
+    #[doc(hidden)]
+    pub fn set_progress(&self, progress: Option<Progress>) {
+        if self.0.progress.replace(progress) != progress {
+            self.report(Report::Progress(progress));
+        }
     }
 
     /// Goes back to healthy, if this is what was wrong.

@@ -150,6 +150,37 @@ pub struct Space {
     pub capacity: u64,
 }
 
+/// How far a long job has come.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Progress {
+    pub job: Job,
+    pub percent: u8,
+}
+
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Job {
+    Resync,
+    Scrub,
+    Check,
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Job {
+    /// It is 100% only when nothing is left.
+    pub fn with(self, left: u64, of: u64) -> Progress {
+        let left = (u128::from(left) * 100).div_ceil(of.max(1).into());
+        Progress { job: self, percent: 100u8.saturating_sub(left.try_into().unwrap_or(100)) }
+    }
+}
+
 /// The error with which crypt asks to be started again with a secret. It is about to make its
 /// store, so any will do.
 #[doc(hidden)]
@@ -195,6 +226,7 @@ pub enum Report {
     Locked,
     Health(Health, String),
     Space(Space),
+    Progress(Option<Progress>),
     Reply {
         id: u64,
         result: Result<Value, String>,

@@ -21,7 +21,7 @@ mod system;
 pub use device_memory::{Mmio, SharedWords};
 pub use events::{Doorbell, Interest, Interrupt, Ready};
 pub use memory::{Lendable, Slice, Words, is_bad_address};
-pub use pace::{Pace, Pacer};
+pub use pace::{Pace, Pacer, now};
 #[cfg(target_os = "linux")]
 pub use system::foreign::Alarm;
 pub use system::{FileIo, Link, Poller, file, is_listening, pci, sandbox, scheme, shm};

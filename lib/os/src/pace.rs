@@ -1,5 +1,6 @@
 //! Paces the main loop of a process that polls shared memory.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use vblk_ring::Spin;
@@ -10,6 +11,13 @@ const LOOK_EVERY: Duration = Duration::from_millis(1);
 /// How often a loop that waits only for clients offers its core. An offer takes a microsecond, in
 /// which a request would go unseen.
 const OFFER_EVERY: Duration = Duration::from_micros(20);
+
+/// The time by a clock that all of this process's threads share.
+#[inline]
+pub fn now() -> Duration {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed()
+}
 
 /// What to do between two turns of the loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +32,6 @@ pub struct Pacer {
     spin: Spin,
     /// How much slower than real hardware the CPU is. Sleeping costs as much more.
     slowness: u32,
-    epoch: Instant,
     turn: Duration,
     looked: Duration,
     /// Zero after work, because whoever that has woken may be on this core.
@@ -38,7 +45,6 @@ impl Default for Pacer {
         Self {
             spin: Spin::default(),
             slowness: crate::system::process::slowness(),
-            epoch: Instant::now(),
             turn: Duration::ZERO,
             looked: Duration::ZERO,
             next_offer: Duration::ZERO,
@@ -50,13 +56,8 @@ impl Default for Pacer {
 impl Pacer {
     /// Begins a turn, and returns the time.
     pub fn begin(&mut self) -> Duration {
-        self.turn = self.epoch.elapsed();
+        self.turn = now();
         self.turn
-    }
-
-    /// The time by the same clock.
-    pub fn now(&self) -> Duration {
-        self.epoch.elapsed()
     }
 
     /// Says whether something of the loop's own is in flight.

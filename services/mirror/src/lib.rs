@@ -22,6 +22,7 @@ use std::cell::{Cell, RefCell};
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use vblk_function::control::Job;
 use vblk_function::store::Uuid;
 use vblk_function::{
     Call, Context, Extent, Function, Geometry, Health, Legs, Lock, Offer, Op, Outcome, Reply,
@@ -229,5 +230,9 @@ impl Mirror {
             (status, _) => (Health::Failed, format!("no leg takes writes: {status}")),
         };
         self.cx.set_health(health, detail);
+        let resync = (health == Health::Resyncing || members.is_catching_up())
+            .then(|| Job::Resync.with(left as u64, self.layout.regions() as u64));
+        let scrub = self.scrubbing.get().map(|it| Job::Scrub.with(it.left, self.layout.size));
+        self.cx.set_progress(resync.or(scrub));
     }
 }

@@ -7,6 +7,7 @@
 use std::cell::{Cell, RefCell};
 
 use anyhow::{Context as _, ensure};
+use vblk_function::control::Job;
 use vblk_function::join_all;
 use vblk_function::store::{BLOCK_BYTES, WORDS};
 
@@ -56,6 +57,8 @@ pub struct Survey<'a> {
     pub alone: RefCell<Vec<u64>>,
     pub problems: RefCell<Vec<String>>,
     nodes: Cell<u64>,
+    /// How many clusters have been visited.
+    visited: Cell<u64>,
     effort: Cell<usize>,
 }
 
@@ -63,6 +66,7 @@ impl Drop for Survey<'_> {
     fn drop(&mut self) {
         self.snap.metadata.borrow_mut().close_view();
         self.snap.changed.notify();
+        self.snap.cx.set_progress(None);
     }
 }
 
@@ -71,8 +75,8 @@ impl<'a> Survey<'a> {
         let is_check = tally.is_some();
         let view = snap.metadata.borrow_mut().open_view(tally);
         let alone = vec![0; view.volumes.len()].into();
-        let (roots, problems, nodes, effort) = Default::default();
-        Self { snap, view, is_check, roots, alone, problems, nodes, effort }
+        let (roots, problems, nodes, visited, effort) = Default::default();
+        Self { snap, view, is_check, roots, alone, problems, nodes, visited, effort }
     }
 
     pub fn check_view(&self) -> anyhow::Result<()> {
@@ -140,6 +144,7 @@ impl<'a> Survey<'a> {
             return false;
         }
         if self.is_check {
+            self.visited.update(|count| count + 1);
             if let Some(tally) = self.snap.metadata.borrow_mut().tally() {
                 tally.add_references(cluster, held.references.into(), held.volume);
             }
@@ -164,6 +169,8 @@ impl<'a> Survey<'a> {
         self.effort.update(|sum| sum + effort);
         if self.effort.get() >= TURN {
             self.effort.set(0);
+            let left = self.view.used.saturating_sub(self.visited.get());
+            self.snap.cx.set_progress(self.is_check.then(|| Job::Check.with(left, self.view.used)));
             self.snap.give_way().await;
         }
     }

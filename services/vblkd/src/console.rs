@@ -64,11 +64,14 @@ pub(crate) struct LogLimit {
 }
 
 impl LogLimit {
-    pub fn allows(&mut self) -> bool {
+    pub fn allows(&mut self, source: &str) -> bool {
         if self.since.is_none_or(|since| since.elapsed() > Duration::from_secs(10)) {
             *self = Self { since: Some(Instant::now()), count: 0 };
         }
         self.count = self.count.saturating_add(1);
+        if self.count == 21 {
+            log::warn!("{source}: further lines are left out for up to ten seconds");
+        }
         self.count <= 20
     }
 }

@@ -4,7 +4,6 @@
 
 pub mod console;
 pub mod control;
-pub mod counters;
 pub mod drive_server;
 mod protocol;
 mod socket_file;

@@ -11,7 +11,7 @@ use vblk_router::{Edge, Event, Share};
 /// an older process would not understand.
 pub const VERSION: u32 = 1;
 
-/// The first message to a router. It comes with the memory of the counters, then a link for
+/// The first message to a router. It comes with the memory of the counters and of traces, then a link for
 /// each worker after the first, and then the source of shared memory if the system has one.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Boot {

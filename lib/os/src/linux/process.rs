@@ -5,7 +5,9 @@
 use std::ffi::{CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 pub use std::process::Child;
@@ -103,8 +105,18 @@ pub fn set_name(name: &str) -> io::Result<()> {
     Ok(rustix::thread::set_name(&CString::new(name)?)?)
 }
 
-/// Tells whoever started the stack that it is up. Here the line `ready` does that.
-pub fn notify_ready() {}
+/// Tells a service manager that the stack is up, as sd_notify(3) does.
+pub fn notify_ready() {
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    let address = match name.as_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
+        _ => SocketAddr::from_pathname(&name),
+    };
+    let send = |to| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &to);
+    if let Err(error) = address.and_then(send) {
+        log::warn!("the service manager cannot be told at {}: {error}", name.display());
+    }
+}
 
 /// The CPU is taken to be real.
 pub fn slowness() -> u32 {

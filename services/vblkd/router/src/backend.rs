@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::time::Duration;
 
 use vblk_os::Slice;
 use vblk_ring::{Extent, Legs, Op, Status};
@@ -10,7 +11,7 @@ use crate::data::{Data, Lists};
 use crate::flow::Request;
 use crate::node::{Node, State};
 use crate::pool::Pool;
-use crate::{Event, Id, Router};
+use crate::{Class, Event, Id, Router};
 
 /// The system's side of file I/O.
 pub trait Files {
@@ -44,6 +45,7 @@ pub trait Files {
 
 /// Overwrites succeed on a full file system too, so one success proves nothing.
 const WRITES_TO_RECOVER: u32 = 256;
+const BETWEEN_FAULTS: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct File {
@@ -52,6 +54,7 @@ pub(crate) struct File {
     misaligned: usize,
     /// While it counts as full: how many more writes must succeed for that to end.
     full: u32,
+    quiet_until: Duration,
     /// One flush runs at a time, because the kernel tells only one of them of an error. These
     /// are the requests that it answers, and those that came too late for it.
     flushing: Vec<Id>,
@@ -120,6 +123,7 @@ impl<F: Files> Router<F> {
         let (node, len) = (&self.nodes[request.node], request.extent.len);
         if let (Op::Read, None, 1, Some(leg)) =
             (request.op, &node.upper, legs.len(), legs.iter().next())
+            && !request.is_timed
             && let Ok(edge) = node.child(leg.child)
             && let Some(Node { state: State::Serving, file: Some(file), .. }) =
                 self.nodes.get(edge.node)
@@ -130,8 +134,12 @@ impl<F: Files> Router<F> {
             let data = || self.lists.slices(&request.data, len);
             let result =
                 self.files.submit(file.number, id, Op::Read, leg.offset..leg.offset + len, data());
-            return result.expect("it reads at once").is_ok()
+            let is_done = result.expect("it reads at once").is_ok()
                 && (!data().any(|it| has_zeros(&it)) || self.files.is_whole(file.number));
+            if let Some(meters) = self.meters.as_ref().filter(|_| is_done) {
+                meters.counters.count_arrival(edge.node, Class::Read, len, false);
+            }
+            return is_done;
         }
         false
     }
@@ -236,7 +244,11 @@ impl<F: Files> Router<F> {
                 Status::NoSpace
             }
             Err(error) => {
-                log::warn!("{op:?} at byte {} of a file failed: {error}", request.extent.offset);
+                if self.now >= file.quiet_until {
+                    file.quiet_until = self.now + BETWEEN_FAULTS;
+                    let what = format!("{op:?} at byte {} failed: {error}", request.extent.offset);
+                    self.events.push(Event::Faulted { node: index, what });
+                }
                 Status::Io
             }
         };

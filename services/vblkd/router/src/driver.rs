@@ -116,6 +116,7 @@ impl<F: Files> Router<F> {
             pool: Pool::new(),
             lower: Some(pool),
             calls: node.calls,
+            is_shared: true,
             watch: Watch::new(echoes),
             ..Node::default()
         };
@@ -168,6 +169,7 @@ impl<F: Files> Router<F> {
         driver.send(ToDriver::Command { tag: id, op, extent, last });
         request.stage = Stage::Called { error: false };
         node.calls += 1;
+        self.note_call(id);
     }
 
     pub(crate) fn poll_driver(&mut self, index: usize) -> Result<bool, Fault> {

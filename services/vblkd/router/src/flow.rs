@@ -59,6 +59,7 @@ pub(crate) struct Request {
     pub buffer: Option<Buffer>,
     /// How many of its function's crashes count against it.
     pub crashes: u8,
+    pub is_timed: bool,
     /// What a classifier has its legs do instead.
     pub sent_as: Option<Op>,
     pub route: Route,
@@ -81,6 +82,7 @@ impl Request {
             stage: Stage::Here,
             buffer: None,
             crashes: 0,
+            is_timed: false,
             sent_as: None,
             route: Route::default(),
             outcome: Outcome::default(),
@@ -133,7 +135,9 @@ impl<F: Files> Router<F> {
         let (offset, len) = if op == Op::Flush { (0, 0) } else { (offset, len) };
         let (parent, data) = self.adopt(submission, buffers);
         let extent = Extent { export: edge.export, offset, len };
+        let id = self.next_id();
         self.requests.insert(Request::new(parent, edge.node, op, extent, data));
+        self.meet(id);
     }
 
     #[inline]
@@ -167,8 +171,15 @@ impl<F: Files> Router<F> {
         self.requests.insert(Request::new(parent, node, op, Extent { export, offset, len }, data));
         match edge.map_or_else(Some, |edge| edge.stops(op, offset, len)) {
             Some(status) => self.end(id, status),
-            None => self.arrive(id),
+            None => self.start(id),
         }
+    }
+
+    /// Starts a request that is new to its node.
+    #[inline]
+    pub(crate) fn start(&mut self, id: Id) {
+        self.meet(id);
+        self.arrive(id);
     }
 
     /// Starts a request at its node, or starts it over.
@@ -216,8 +227,10 @@ impl<F: Files> Router<F> {
                 self.lists.gather(&request.data, &upper);
             }
         }
+        let (index, is_barred) = (request.node, node.barred.contains(&extent.export));
+        self.note_lookup(index, op, lease.is_some());
         match lease {
-            None if node.barred.contains(&extent.export) => self.end(id, Status::Io),
+            None if is_barred => self.end(id, Status::Io),
             Some(legs) if self.read_at_once(id, &legs) => self.end(id, Status::Ok),
             Some(legs) => self.route(id, Route { legs, ..Route::default() }),
             None => self.call(id, None),
@@ -248,7 +261,7 @@ impl<F: Files> Router<F> {
             let new =
                 Request::new(Parent::PieceOf(id), request.node, op, Extent { len, ..rest }, data);
             self.requests.insert(Request { crashes, ..new });
-            self.arrive(piece);
+            self.start(piece);
         }
     }
 
@@ -271,6 +284,7 @@ impl<F: Files> Router<F> {
             buffer,
             outcome,
         }));
+        self.note_call(id);
     }
 
     /// The function's last word on a request.
@@ -362,6 +376,7 @@ impl<F: Files> Router<F> {
             Some(ticket) => {
                 self.requests[id as usize].stage = Stage::Called { error: false };
                 self.nodes[index].send(ToFunction::Routed { ticket, outcome });
+                self.note_call(id);
             }
         }
         // Only now, so that the function hears of an error before a revoke that covers it ends.
@@ -389,6 +404,7 @@ impl<F: Files> Router<F> {
 
     pub(crate) fn end(&mut self, id: Id, status: Status) {
         self.requests[id as usize].stage = Stage::Here;
+        self.note_end(id);
         self.ended.push_back((id, status));
     }
 
@@ -405,9 +421,13 @@ impl<F: Files> Router<F> {
                 self.stall(id);
                 continue;
             }
-            let Request { parent, node, op, extent, .. } = self.requests.remove(id as usize);
+            let Request { parent, node, op, extent, is_timed, .. } =
+                self.requests.remove(id as usize);
             let status =
                 if status == Status::HasData && !op.is_query() { Status::Io } else { status };
+            if is_timed {
+                self.finish_timing(id, parent, status);
+            }
             match parent {
                 Parent::Client { client, then_flush, epoch } => {
                     let holes = self.lists.close(id, extent.offset);
@@ -422,9 +442,10 @@ impl<F: Files> Router<F> {
                             extent,
                             Data::default(),
                         ));
-                        self.arrive(id);
+                        self.start(id);
                     } else {
-                        let visit = self.gates.leave(id);
+                        let visit =
+                            self.gates.leave(id).inspect(|it| self.finish_visit(it, status));
                         self.completions.push(Completion { client, status, holes, visit });
                     }
                 }

@@ -287,6 +287,7 @@ impl<F: Files> Router<F> {
 
     pub(crate) fn take_back(&mut self, index: usize, tag: Id) -> Result<(), Fault> {
         self.nodes[index].errors -= usize::from(self.called(index, tag)?);
+        self.note_answer(tag);
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use vblk_ring::{Op, Status};
 
 use crate::fair::{A_REQUEST, Group, Standing};
 use crate::limit::Limit;
+use crate::meters::Mark;
 use crate::node::State;
 use crate::pool::Pool;
 use crate::{Client, Edge, Files, Id, Router, Submission};
@@ -30,12 +31,14 @@ pub struct Share {
 pub struct Visit {
     pub disk: usize,
     pub op: Op,
+    pub offset: u64,
     pub len: u64,
     pub arrived: Duration,
     /// How long it was held at the gate.
     pub waited: Duration,
     /// What it counts for in its disk's [`Standing`].
     cost: u64,
+    pub(crate) mark: Mark,
 }
 
 impl Visit {
@@ -132,6 +135,11 @@ impl Gates {
         }
     }
 
+    #[inline]
+    pub fn mark_of(&self, id: Id) -> Mark {
+        self.visits.get(id as usize).and_then(Option::as_ref).map(|it| it.mark).unwrap_or_default()
+    }
+
     /// Takes the record of a client's request that has ended.
     #[inline]
     pub fn leave(&mut self, id: Id) -> Option<Visit> {
@@ -173,12 +181,12 @@ impl<F: Files> Router<F> {
     /// Starts a request to a disk that has been set, as [`Self::submit`] does.
     pub fn submit_to(&mut self, disk: usize, submission: Submission, buffers: &mut Vec<Slice>) {
         let (id, Submission { client, op, offset, len, .. }) = (self.next_id(), submission);
+        let (mark, arrived, waited) = (self.mark_from(disk), self.now, Duration::ZERO);
         let Gates { by_disk, visits, waiting, .. } = &mut self.gates;
         if visits.len() <= id as usize {
             visits.resize(id as usize + 1, None);
         }
-        visits[id as usize] =
-            Some(Visit { disk, op, len, arrived: self.now, waited: Duration::ZERO, cost: 0 });
+        visits[id as usize] = Some(Visit { disk, op, offset, len, arrived, waited, cost: 0, mark });
         let gate = by_disk[disk].as_mut().expect("the disk has been set");
         let own = Edge { node: disk, export: 0, ..gate.edge };
         if gate.share != Share::default()
@@ -221,6 +229,9 @@ impl<F: Files> Router<F> {
     /// Begins a turn. `now` never goes back.
     pub fn begin(&mut self, now: Duration) {
         (self.now, self.turn) = (now, self.turn + 1);
+        if let Some(meters) = &mut self.meters {
+            meters.recorder.look_at_switch();
+        }
     }
 
     /// Starts what has waited and may go now. It follows a turn's submissions, so that it can

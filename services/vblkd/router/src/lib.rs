@@ -1,7 +1,7 @@
 //! The router: moves each request through the graph of nodes, like an MMU whose page-fault
 //! handlers are the functions.
 //!
-//! This crate makes no system call, reads no clock and starts no thread. Memory and files are
+//! This crate makes no system call, reads no clock and starts no thread. Memory, time and files are
 //! passed in, so the same code runs in a worker and under the simulator. One [`Router`] belongs
 //! to one worker. The life of a request is in `flow.rs`.
 
@@ -9,14 +9,17 @@
 
 mod backend;
 mod classifier;
+mod counters;
 mod data;
 mod driver;
 mod fair;
 mod flow;
 mod function;
 mod gate;
+mod histogram;
 mod lease;
 mod limit;
+mod meters;
 mod node;
 mod poison;
 mod pool;
@@ -24,6 +27,7 @@ mod removal;
 mod routed;
 mod stall;
 mod steer;
+mod trace;
 mod watchdog;
 
 use std::collections::VecDeque;
@@ -37,10 +41,14 @@ use vblk_ring::{Op, Status};
 
 pub use backend::Files;
 pub use classifier::Classifier;
+pub use counters::{Class, Counters, Flow, Tally, Traffic, Usage};
 pub use driver::Loan;
 pub use function::Attachment;
 pub use gate::{Share, Visit};
+pub use histogram::Histogram;
+pub use meters::Meters;
 pub use pool::POOL_BYTES;
+pub use trace::{Place, Span, Traces};
 pub use watchdog::PATIENCE;
 
 use data::Lists;
@@ -119,6 +127,8 @@ pub enum Event {
     Removed { node: usize },
     /// The host's file system ran out of space under this file, or has space again.
     Full { node: usize, full: bool },
+    /// A request to a file has failed. Not every one is told of.
+    Faulted { node: usize, what: String },
     /// The file may have lost data, and fails every request from now on.
     Failed { node: usize, reason: String },
 }
@@ -133,6 +143,8 @@ pub struct Router<F> {
     pub loans: Vec<Loan>,
     /// The most leases that a node holds, from when it is next attached.
     pub lease_capacity: usize,
+    /// Without them nothing is counted or timed. Set before the first request.
+    pub meters: Option<Meters>,
     nodes: Vec<Node>,
     /// The nodes that have a function or a driver attached.
     attached: Vec<usize>,
@@ -160,6 +172,7 @@ impl<F: Files> Router<F> {
             events: Vec::new(),
             loans: Vec::new(),
             lease_capacity: lease::CAPACITY,
+            meters: None,
             nodes: Vec::new(),
             attached: Vec::new(),
             leaving: Vec::new(),

@@ -11,6 +11,7 @@ use crate::driver::Driver;
 use crate::flow::Request;
 use crate::function::Peer;
 use crate::lease::Leases;
+use crate::meters::Sampler;
 use crate::poison::Trial;
 use crate::pool::{LARGEST_BUFFER, Pool};
 use crate::routed::Routed;
@@ -58,6 +59,9 @@ pub(crate) struct Node {
     /// A dead function's I/O is being waited for.
     pub fencing: bool,
     pub calls: u64,
+    /// Other workers may have it too.
+    pub is_shared: bool,
+    pub sampler: Sampler,
     pub watch: Watch,
     pub trial: Trial,
     /// The exports whose requests keep crashing the function. They fail without a call.

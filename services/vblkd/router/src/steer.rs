@@ -148,7 +148,7 @@ impl<F: Files> Router<F> {
                 {
                     (request.node, request.op, request.sent_as) = (edge.node, sent_as, None);
                     request.extent = Extent { export: edge.export, offset, len: extent.len };
-                    return self.arrive(id);
+                    return self.start(id);
                 }
                 request.sent_as = Some(sent_as);
                 let resume = again.then(|| {

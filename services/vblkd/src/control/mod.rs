@@ -5,6 +5,7 @@
 mod classifier;
 mod crypt;
 mod snap;
+pub mod trace;
 
 use std::fs::Permissions;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -133,6 +134,7 @@ pub struct Server {
     /// Held by whatever changes the graph, or relies on what that names.
     changing: Arc<Mutex<()>>,
     events: SyncSender<Event>,
+    pub(crate) tracer: Arc<trace::Tracer>,
 }
 
 fn parse<T: DeserializeOwned>(params: &Value, key: &str) -> Result<T, Error> {
@@ -148,8 +150,9 @@ fn parse_line(line: &[u8]) -> Result<Value, Error> {
 }
 
 impl Server {
-    pub(crate) fn new(config: Arc<Config>, events: SyncSender<Event>) -> Self {
-        Self { config: Arc::new(Mutex::new(config)), changing: Arc::default(), events }
+    pub(crate) fn new(config: Arc<Config>, events: SyncSender<Event>) -> io::Result<Self> {
+        let (config, tracer) = (Arc::new(Mutex::new(config)), Arc::new(trace::Tracer::new()?));
+        Ok(Self { config, changing: Arc::default(), events, tracer })
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {
@@ -223,6 +226,8 @@ impl Server {
     ) -> Result<Value, Error> {
         match method.split_once('.').unwrap_or(("", method)) {
             ("", "status") => self.ask(Ask::Status),
+            ("", "metrics") => self.ask(Ask::Metrics),
+            ("", "trace") => self.trace(params),
             ("", "down") => {
                 let (sender, told) = mpsc::channel();
                 telling.push(sender);
@@ -330,7 +335,8 @@ mod tests {
         )
         .unwrap();
         let config = Arc::new(Config::load(&path).unwrap());
-        let _socket = listen(Server::new(config.clone(), mpsc::sync_channel(1).0)).unwrap();
+        let _socket =
+            listen(Server::new(config.clone(), mpsc::sync_channel(1).0).unwrap()).unwrap();
         let connect = |_| UnixStream::connect(config.control_socket()).unwrap();
         let clients: Vec<_> = (0..65).map(connect).collect();
         let is_answered = |mut client: &UnixStream| {

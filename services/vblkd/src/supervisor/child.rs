@@ -101,7 +101,7 @@ fn relay_log(pipe: PipeReader, title: &str) {
         let parts =
             text.split_once(' ').and_then(|(level, text)| Some((level.parse().ok()?, text)));
         let (level, text) = parts.unwrap_or((log::Level::Warn, &text));
-        if limit.allows() {
+        if limit.allows(title) {
             log::log!(level, "{title}: {text}");
         }
         line.clear();

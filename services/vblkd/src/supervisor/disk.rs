@@ -1,125 +1,16 @@
-//! Opens a disk's sockets and hands them to the router. They stay open here, so clients find
-//! them while a router restarts.
+//! Opens a disk in the router, keeps it up to date, and closes it.
 
-use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::AsFd;
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Context as _, anyhow, ensure};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use anyhow::{anyhow, ensure};
 use serde_json::json;
-use uuid::Uuid;
-use vblk_config::{Address, Disk, Kind};
-use vblk_front::ForVmm;
+use vblk_config::{Disk, Kind};
 use vblk_function::Geometry;
-use vblk_os::scheme::SUPPORTED;
 use vblk_router::Edge;
 
 use super::{Phase, Supervisor, grant, share};
-use crate::protocol::{Endpoint, Order};
-use crate::socket_file::SocketFile;
-
-const IN_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
-
-/// A socket that the config asks for.
-struct Wanted {
-    address: Address,
-    endpoint: Endpoint,
-    /// What a client is given to use it.
-    usage: String,
-}
-
-pub struct Listener {
-    /// The router's name for it.
-    number: u64,
-    wanted: Wanted,
-    handle: OwnedFd,
-    _file: Option<SocketFile>,
-    announced: bool,
-}
-
-impl Wanted {
-    fn is(&self, other: &Self) -> bool {
-        (&self.address, &self.endpoint) == (&other.address, &other.endpoint)
-    }
-}
-
-/// One word for a shell.
-pub fn quoted(word: &str) -> String {
-    shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into)
-}
-
-fn listen(wanted: Wanted, number: u64) -> anyhow::Result<Listener> {
-    let (handle, file) = match &wanted.address {
-        Address::Tcp(address) => (
-            TcpListener::bind(address)
-                .with_context(|| format!("cannot listen on {address}"))?
-                .into(),
-            None,
-        ),
-        Address::Unix(path) => {
-            let (listener, file) = SocketFile::bind(path)?;
-            (listener.into(), Some(file))
-        }
-    };
-    Ok(Listener { number, wanted, handle, _file: file, announced: false })
-}
-
-fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {
-    let mut all = Vec::new();
-    let mut add = |address, endpoint, usage| all.push(Wanted { address, endpoint, usage });
-    if let Some(path) = &disk.vdisk
-        && !SUPPORTED
-    {
-        add(Address::Unix(path.clone()), Endpoint::Vdisk, path.display().to_string());
-    }
-    // With schemes, those for a VMM are not needed, and the same config still works.
-    if let Some(path) = &disk.vhost_user
-        && !SUPPORTED
-    {
-        let socket = path.to_string_lossy().replace(',', ",,");
-        let chardev = format!("socket,id=vblk-{name},path={socket},reconnect-ms=200");
-        // The quoting crate would put every `=` and `,` in quotes.
-        let chardev = if quoted(&socket) == socket { chardev } else { quoted(&chardev) };
-        let usage = format!("-chardev {chardev} -device vhost-user-blk-pci,chardev=vblk-{name}");
-        add(Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VhostUser), usage);
-    }
-    if let Some(path) = &disk.vfio_user
-        && !SUPPORTED
-    {
-        let socket = json!({"type": "unix", "path": path.to_string_lossy()});
-        let usage = format!(
-            "-device {}",
-            quoted(&json!({"driver": "vfio-user-pci", "socket": socket}).to_string())
-        );
-        add(Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VfioUser), usage);
-    }
-    if let Some(address) = disk.nvme_tcp {
-        let host =
-            if address.ip().is_unspecified() { "HOST".into() } else { address.ip().to_string() };
-        let usage = format!(
-            "nvme connect -t tcp -a {host} -s {} -n {}",
-            address.port(),
-            vblk_front::nqn(uuid)
-        );
-        add(Address::Tcp(address), Endpoint::NvmeTcp, usage);
-    }
-    if let Some(address) = &disk.nbd {
-        let (is_tcp, usage) = match address {
-            Address::Tcp(address) => (true, format!("nbd://{address}/{name}")),
-            Address::Unix(path) => (
-                false,
-                format!(
-                    "nbd+unix:///{name}?socket={}",
-                    percent_encode(path.as_os_str().as_bytes(), IN_URI)
-                ),
-            ),
-        };
-        add(address.clone(), Endpoint::Nbd { is_tcp }, usage);
-    }
-    all
-}
+use crate::protocol::Order;
 
 impl Supervisor {
     /// A disk on several nodes needs all of them to open, and then goes on with any.
@@ -156,42 +47,6 @@ impl Supervisor {
         Ok((geometry, nodes))
     }
 
-    /// A host takes two namespaces with one UUID for two paths to one disk, so the name is not enough.
-    pub(super) fn uuid_of(&self, name: &str) -> u128 {
-        const VBLK: Uuid = Uuid::from_u128(0x5d0c_8f0e_6b1a_4c57_9a43_7662_6c6b_0001);
-        let ids = ["/etc/machine-id", "/etc/hostname"]
-            .map(|path| std::fs::read(path).unwrap_or_default());
-        let config = self.config.path.canonicalize().unwrap_or_else(|_| self.config.path.clone());
-        let machine = ids.iter().find(|id| !id.is_empty()).map_or(&[][..], |id| id.trim_ascii());
-        Uuid::new_v5(&VBLK, &[machine, config.as_os_str().as_bytes(), name.as_bytes()].join(&0))
-            .as_u128()
-    }
-
-    /// Tries the addresses that are not ours yet.
-    pub(super) fn check_endpoints(&self, name: &str, disk: &Disk) -> anyhow::Result<()> {
-        let ours =
-            || self.nodes.iter().flat_map(|node| &node.listeners).map(|it| &it.wanted.address);
-        let may_be_ours = |new: &Address| {
-            ours().any(|old| match (old, new) {
-                (Address::Tcp(old), Address::Tcp(new)) => old.port() == new.port(),
-                _ => old == new,
-            })
-        };
-        endpoints(name, disk, 0)
-            .into_iter()
-            .filter(|it| !may_be_ours(&it.address))
-            .try_for_each(|it| listen(it, 0).map(drop))
-    }
-
-    pub(super) fn unwanted_endpoints(&self, node: usize, disk: &Disk) -> Vec<u64> {
-        let wanted = endpoints("", disk, 0);
-        let unwanted = self.nodes[node]
-            .listeners
-            .iter()
-            .filter(|old| !wanted.iter().any(|new| new.is(&old.wanted)));
-        unwanted.map(|it| it.number).collect()
-    }
-
     pub(super) fn close_unwanted_endpoints(&mut self, node: usize) {
         let Kind::Disk(disk) = self.config.nodes[node].kind.clone() else { return };
         let (unwanted, state) = (self.unwanted_endpoints(node, &disk), &mut self.nodes[node]);
@@ -210,13 +65,7 @@ impl Supervisor {
         if self.choose_classifier(node)? && self.reload.is_none() {
             self.save_classifier(node);
         }
-        let name = self.config.nodes[node].name.clone();
-        for wanted in endpoints(&name, config, config.uuid.unwrap_or_else(|| self.uuid_of(&name))) {
-            if !self.nodes[node].listeners.iter().any(|old| old.wanted.is(&wanted)) {
-                self.serials += 1;
-                self.nodes[node].listeners.push(listen(wanted, self.serials)?);
-            }
-        }
+        self.open_endpoints(node, config)?;
         self.serve_disk(node, config)
     }
 
@@ -278,27 +127,14 @@ impl Supervisor {
         if state.exports.replace(Vec::new()).is_none() && !paths.is_empty() {
             lines.push(format!("{title}: {}", paths.join(" and ")));
         }
-        for Listener { wanted: Wanted { endpoint, usage, .. }, announced, .. } in
-            &mut state.listeners
-        {
-            if !std::mem::replace(announced, true) {
-                let kind = match endpoint {
-                    Endpoint::ForVmm(ForVmm::VhostUser) => "QEMU, with shared guest RAM",
-                    Endpoint::ForVmm(ForVmm::VfioUser) => "QEMU as NVMe, with shared guest RAM",
-                    Endpoint::NvmeTcp => "NVMe/TCP",
-                    Endpoint::Vdisk => "a vdisk client",
-                    Endpoint::Nbd { .. } => "NBD",
-                };
-                lines.push(format!("{title} for {kind}: {usage}"));
-            }
-        }
+        lines.extend(state.listeners.iter_mut().filter_map(|it| it.announcement(&title)));
         lines.into_iter().for_each(|line| self.say(line));
     }
 
     /// Its counts end with it, and whoever bills by them needs the last ones.
     pub(super) fn log_usage(&self, node: usize) {
         let usage = self.counters.1.usage(node, self.nodes[node].counted_since.unwrap_or(0));
-        if [usage.read, usage.write, usage.flush, usage.zero].iter().any(|it| it.requests > 0) {
+        if usage.tallies().iter().any(|it| it.requests > 0) {
             log::info!("{} has closed, with the usage {}", self.title(node), json!(usage));
         }
     }

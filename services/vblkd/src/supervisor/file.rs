@@ -188,8 +188,8 @@ fn refuse_image(file: &mut std::fs::File, path: &Path) -> anyhow::Result<()> {
     let mut first = Vec::new();
     file.rewind()?;
     io::copy(&mut file.take(512), &mut first)?;
-    let [from, to] = [path, &path.with_extension("img")]
-        .map(|path| super::disk::quoted(&path.to_string_lossy()));
+    let [from, to] =
+        [path, &path.with_extension("img")].map(|path| super::quoted(&path.to_string_lossy()));
     ensure!(
         !magics.iter().any(|magic| first.starts_with(magic)),
         "{} is a {format} image, and files must be raw: `qemu-img convert -f {format} -O raw {from} {to}` converts it",

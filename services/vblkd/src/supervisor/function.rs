@@ -258,6 +258,10 @@ impl Supervisor {
                 return self.stopped(node, Ok(()));
             }
             (Some(Report::Space(space)), _) => return self.nodes[node].space = Some(space),
+            (Some(Report::Progress(progress)), _) => {
+                let progress = progress.filter(|it| it.percent <= 100);
+                return self.nodes[node].progress = progress;
+            }
             (Some(Report::Health(health, detail)), _) => {
                 if is_remote && health == Health::Ok {
                     self.remote_has_returned(node);
@@ -316,10 +320,11 @@ impl Supervisor {
     }
 
     pub(super) fn set_health(&mut self, node: usize, health: (Health, String)) {
-        if health.0 != self.nodes[node].health.0 && self.nodes[node].health_log.allows() {
+        let title = self.title(node);
+        if health.0 != self.nodes[node].health.0 && self.nodes[node].health_log.allows(&title) {
             match health.0 {
-                Health::Ok => log::info!("{}: healthy again", self.title(node)),
-                _ => log::warn!("{}: {}: {}", self.title(node), health.0, health.1),
+                Health::Ok => log::info!("{title}: healthy again"),
+                _ => log::warn!("{title}: {}: {}", health.0, health.1),
             }
         }
         self.nodes[node].health = health;
@@ -330,6 +335,7 @@ impl Supervisor {
     pub(super) fn end_function(&mut self, node: usize, misbehaved: bool) -> Option<Death> {
         let title = self.title(node);
         let state = &mut self.nodes[node];
+        state.progress = None;
         if let Phase::Failed(reason) = &state.phase
             && let Some(answer) = state.function.forcer.take()
         {

@@ -10,6 +10,7 @@ pub(crate) mod classifier;
 mod deaths;
 mod disk;
 mod driver;
+mod endpoint;
 mod file;
 mod function;
 mod greeting;
@@ -29,7 +30,7 @@ mod stop;
 mod upgrade;
 mod user;
 mod watchdog;
-mod workers;
+pub(crate) mod workers;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -38,13 +39,15 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use serde_json::Value;
+use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
 use vblk_function::control::Report;
 use vblk_function::{Geometry, Health};
-use vblk_os::{process, scheme};
+use vblk_os::{process, scheme, shm};
+use vblk_router::Counters;
 
 pub use classifier::Objects;
+pub use endpoint::{Endpoints, qemu_vfio_user, qemu_vhost_user, quoted};
 pub use key::Passphrase;
 pub(crate) use launch::run_bare;
 pub use launch::{open_for, run};
@@ -56,7 +59,6 @@ pub use upgrade::probe;
 
 use crate::console::{LogLimit, say};
 use crate::control;
-use crate::counters::Counters;
 use crate::protocol::{Notice, Order};
 use deaths::Deaths;
 use shape::grant;
@@ -101,6 +103,10 @@ pub type Answer = Sender<Result<Value, String>>;
 /// What the control socket can ask for.
 pub(crate) enum Ask {
     Status,
+    /// The status, with each node's traffic.
+    Metrics,
+    /// The name of the node in each slot.
+    Slots,
     Command {
         name: String,
         method: String,
@@ -154,6 +160,7 @@ struct Node {
     size: Option<u64>,
     health: (Health, String),
     space: Option<vblk_function::control::Space>,
+    progress: Option<vblk_function::control::Progress>,
     /// One, unless it is a driver, whose rings go by their position here.
     workers: Vec<usize>,
     health_log: LogLimit,
@@ -166,7 +173,7 @@ struct Node {
     remote: remote::State,
     key: key::State,
     user: user::State,
-    listeners: Vec<disk::Listener>,
+    listeners: Vec<endpoint::Listener>,
     classifier: classifier::State,
     /// For a disk: when its counts began, in seconds since 1970.
     counted_since: Option<u64>,
@@ -264,8 +271,10 @@ impl Supervisor {
             nodes[*mirror].function.force = Some(leg.clone());
         }
 
+        let memory = shm::create("vblk-counters", Counters::bytes_for(SLOTS))?;
+        let counters = Counters::new(shm::map(&memory)?);
         Ok(Self {
-            server: control::Server::new(config.clone(), events.clone()),
+            server: control::Server::new(config.clone(), events.clone())?,
             objects: Objects::read(&config),
             last_counted: 0,
             config,
@@ -277,7 +286,7 @@ impl Supervisor {
             router_program: Default::default(),
             router_deaths: Deaths::default(),
             router_due: Instant::now(),
-            counters: Counters::create(SLOTS)?,
+            counters: (memory, counters),
             boot: process::boot_id().context("the machine's boot id cannot be read")?,
             serials: 0,
             commands: BTreeMap::new(),
@@ -434,9 +443,14 @@ impl Supervisor {
 
     fn answer(&mut self, ask: Ask, answer: Answer) {
         match ask {
-            Ask::Status => drop(
-                answer.send(serde_json::to_value(self.status()).map_err(|error| error.to_string())),
-            ),
+            Ask::Status => drop(answer.send(Ok(json!(self.status(false))))),
+            Ask::Metrics => drop(answer.send(Ok(json!(self.status(true))))),
+            Ask::Slots => {
+                let name = |(slot, node): (usize, &vblk_config::Node)| {
+                    json!(self.order.contains(&slot).then_some(&node.name))
+                };
+                drop(answer.send(Ok(self.config.nodes.iter().enumerate().map(name).collect())))
+            }
             Ask::Command { name, method, params } => match self.find(&name) {
                 Some(node) => self.command(node, &method, params, answer),
                 None => drop(answer.send(Err(format!("{name} has been removed")))),

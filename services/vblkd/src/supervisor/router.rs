@@ -41,7 +41,7 @@ impl Supervisor {
             workers.push(Arc::new(link));
             theirs.push(end);
         }
-        let handles: Vec<_> = [&self.counters.0]
+        let handles: Vec<_> = [&self.counters.0, &self.server.tracer.memory]
             .into_iter()
             .chain(&theirs)
             .map(AsFd::as_fd)
@@ -117,6 +117,9 @@ impl Supervisor {
             }
             // The worker sends that as `Classified`.
             Some(Notice::Router(RouterEvent::ClassifierStopped { .. })) => {}
+            Some(Notice::Router(RouterEvent::Faulted { node, what })) => {
+                log::warn!("{}: {what}", self.title(node))
+            }
             Some(Notice::Router(RouterEvent::Fenced { node })) => {
                 self.nodes[node].function.fenced()
             }

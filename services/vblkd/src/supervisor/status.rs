@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 use vblk_config::Edge;
 use vblk_function::Health;
+use vblk_function::control::{Progress, Space};
+use vblk_router::{Traffic, Usage};
 
-use super::{Phase, Supervisor};
-use crate::counters::Usage;
+use super::{Endpoints, Phase, Supervisor};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Status {
@@ -32,19 +33,26 @@ pub struct NodeStatus {
     pub size: Option<u64>,
     /// Only for a pool.
     #[serde(flatten)]
-    pub space: Option<vblk_function::control::Space>,
+    pub space: Option<Space>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
     #[serde(flatten)]
     pub process: ProcessStatus,
     pub calls: u64,
-    /// These two only for a disk.
+    /// These three only for a disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub classifier: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoints: Option<Endpoints>,
+    /// Only from the method `metrics`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
 }
 
 impl Supervisor {
-    pub(super) fn status(&self) -> Status {
+    pub(super) fn status(&self, with_traffic: bool) -> Status {
         let (mut nodes, mut states) = (Vec::new(), vec![Health::Ok; self.nodes.len()]);
         for &slot in &self.order {
             let (config, node, calls) =
@@ -101,6 +109,7 @@ impl Supervisor {
                 on: config.on.iter().map(|edge| self.config.edge_name(*edge)).collect(),
                 size: node.size,
                 space: node.space,
+                progress: node.progress,
                 process: ProcessStatus {
                     pid: node.function.pid(),
                     restarts: node.function.deaths.total,
@@ -108,6 +117,8 @@ impl Supervisor {
                 calls,
                 usage: node.counted_since.map(|since| self.counters.1.usage(slot, since)),
                 classifier: node.classifier.file(),
+                endpoints: self.endpoints_of(slot),
+                traffic: with_traffic.then(|| self.counters.1.traffic(slot)),
             });
         }
         let pid = self.router.as_ref().map(|router| router.child.pid());

@@ -15,9 +15,10 @@ use anyhow::Context as _;
 use vblk_front::{FrontEnd, News, Port};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, process, shm};
-use vblk_router::{Attachment, Client, Completion, Event, Loan, POOL_BYTES};
+use vblk_router::{
+    Attachment, Client, Completion, Counters, Event, Loan, Meters, POOL_BYTES, Traces,
+};
 
-use crate::counters::Counters;
 use crate::protocol::{Boot, Notice, Order, Seat};
 use disks::Front;
 use port::{Core, DiskPort};
@@ -36,13 +37,12 @@ pub fn run() -> anyhow::Result<()> {
     process::raise_handle_limit();
     sandbox::isolate().context("the sandbox could not be set up")?;
     let (boot, mut handles) = first.receive::<Boot>()?;
-    handles.split_off(boot.workers).into_iter().for_each(shm::adopt_source);
-    let others = handles.split_off(1);
-    let counters = &handles[0];
+    handles.split_off(boot.workers + 1).into_iter().for_each(shm::adopt_source);
+    let others = handles.split_off(2);
     let (built, confined) = (Barrier::new(others.len() + 1), Barrier::new(others.len() + 1));
     let work = |link, number: usize| {
         let is_first = number == 0;
-        let result = Worker::new(number, link, counters).and_then(|mut worker| {
+        let result = Worker::new(number, link, &handles).and_then(|mut worker| {
             if is_first && !boot.schemes.is_empty() {
                 worker.open_schemes(&boot)?;
             }
@@ -95,7 +95,6 @@ struct Worker {
     closed: Vec<(u32, usize)>,
     leaving: Vec<usize>,
     bells: Vec<Bells>,
-    counters: Counters,
     /// The serial number of each disk's classifier.
     classifiers: BTreeMap<usize, u64>,
     pacer: Pacer,
@@ -107,14 +106,16 @@ struct Worker {
 }
 
 impl Worker {
-    fn new(number: usize, link: io::Result<Link>, counters: &OwnedFd) -> anyhow::Result<Self> {
+    fn new(number: usize, link: io::Result<Link>, memory: &[OwnedFd]) -> anyhow::Result<Self> {
         let (link, poller, files) = (link?, Poller::new()?, FileIo::new()?);
         poller.add(&link, LINK, Interest::Level)?;
         if let Some(completions) = files.handle() {
             poller.add(completions, WAKE_ONLY, Interest::Level)?;
         }
-        let core = Core::new(files, poller);
-        let counters = Counters::map(counters)?;
+        let mut core = Core::new(files, poller);
+        let counters = Counters::new(shm::map(&memory[0])?);
+        let traces = Traces::new(shm::map(&memory[1])?);
+        core.router.meters = Some(Meters::new(counters, traces, number, vblk_os::now));
         Ok(Self {
             number,
             link,
@@ -123,7 +124,6 @@ impl Worker {
             closed: Vec::new(),
             leaving: Vec::new(),
             bells: Vec::new(),
-            counters,
             classifiers: BTreeMap::new(),
             pacer: Pacer::default(),
             has_called: false,
@@ -224,12 +224,8 @@ impl Worker {
         for Completion { client, status, holes, visit } in self.core.router.completions.drain(..) {
             worked = true;
             if let Some(Some(front)) = self.fronts.get_mut(client.id as usize) {
-                if let Some(visit) = visit {
-                    self.counters.count(
-                        &visit,
-                        status,
-                        *now.get_or_insert_with(|| self.pacer.now()),
-                    );
+                if let (Some(visit), Some(meters)) = (visit, &self.core.router.meters) {
+                    meters.counters.count(&visit, status, *now.get_or_insert_with(vblk_os::now));
                 }
                 front.front_end.complete(client.token, status, &holes);
             } else if client.id == CLOSER {
@@ -297,8 +293,10 @@ impl Worker {
     fn publish_to_rings(&mut self) {
         for bells in &mut self.bells {
             let calls = self.core.router.calls(bells.node);
-            if calls != bells.counted {
-                self.counters.add_calls(bells.node, calls - bells.counted);
+            if let Some(meters) =
+                self.core.router.meters.as_ref().filter(|_| calls != bells.counted)
+            {
+                meters.counters.add_calls(bells.node, calls - bells.counted);
                 (bells.counted, self.has_called) = (calls, true);
             }
         }

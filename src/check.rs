@@ -1,0 +1,92 @@
+//! `vblk check`: validates the config, and draws its graph.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use vblk_config::{Address, Config, Kind, format_size};
+use vblkd::supervisor::Objects;
+
+use crate::client::misuse;
+use crate::render::{Drawn, pretty, print, row, tree};
+
+pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
+    let config = Config::load(path)?;
+    Objects::read(&config).check().map_err(|error| misuse(format!("{error:#}")))?;
+    print(&if json { pretty(&to_json(&config)) } else { render(&config) })
+}
+
+fn render(config: &Config) -> String {
+    let nodes = config.nodes.iter().map(|node| {
+        let mut facts = match &node.kind {
+            Kind::File(file) => [file.path.display().to_string()]
+                .into_iter()
+                .chain(file.size.map(format_size))
+                .collect(),
+            Kind::Nvme(nvme) => vec![nvme.pci.clone()],
+            Kind::Remote(remote) => vec![remote.url.clone()],
+            Kind::Mirror(_) => vec![],
+            Kind::Slice(slice) => vec![format!(
+                "{} from {}",
+                slice.size.map_or("all".into(), format_size),
+                format_size(slice.offset)
+            )],
+            Kind::Stripe(stripe) => stripe
+                .chunk_size
+                .iter()
+                .map(|it| format!("chunks of {}", format_size((*it).into())))
+                .collect(),
+            Kind::Cache(cache) => vec![format_size(cache.size)],
+            Kind::Function(function) => vec![function.exec.display().to_string()],
+            Kind::Snap(snap) => snap
+                .volumes
+                .iter()
+                .map(|(name, size)| format!("{name} {}", format_size(*size)))
+                .collect(),
+            Kind::Crypt(crypt) => vec![
+                if crypt.plain {
+                    "plain"
+                } else if crypt.luks1 {
+                    "luks1"
+                } else {
+                    "luks2"
+                }
+                .into(),
+                crypt.key_file.as_ref().map_or("asks".into(), |it| it.display().to_string()),
+            ],
+            Kind::Disk(disk) => {
+                let nbd = disk.nbd.iter().map(|address| match address {
+                    Address::Unix(path) => format!("nbd {}", path.display()),
+                    Address::Tcp(address) => format!("nbd {address}"),
+                });
+                disk.vhost_user
+                    .iter()
+                    .map(|path| format!("vhost-user {}", path.display()))
+                    .chain(
+                        disk.vfio_user.iter().map(|path| format!("vfio-user {}", path.display())),
+                    )
+                    .chain(nbd)
+                    .chain(disk.nvme_tcp.map(|address| format!("nvme-tcp {address}")))
+                    .chain(disk.vdisk.iter().map(|path| format!("vdisk {}", path.display())))
+                    .chain(disk.iops.map(|iops| format!("{iops} IOPS")))
+                    .chain(disk.bandwidth.map(|rate| format!("{}/s", format_size(rate))))
+                    .chain(disk.weight.map(|weight| format!("weight {weight}")))
+                    .chain(
+                        disk.classifier.iter().map(|path| format!("classifier {}", path.display())),
+                    )
+                    .collect()
+            }
+        };
+        facts.extend((!node.writes).then(|| "read-only".into()));
+        let on = node.on.iter().map(|edge| config.edge_name(*edge)).collect();
+        Drawn { name: &node.name, on, cells: row([node.kind.name(), &facts.join(", ")]) }
+    });
+    tree(row(["NODE", "KIND", "DETAIL"]), &nodes.collect::<Vec<_>>())
+}
+
+fn to_json(config: &Config) -> Value {
+    let nodes = config.nodes.iter().map(|node| {
+        let on: Vec<_> = node.on.iter().map(|edge| config.edge_name(*edge)).collect();
+        json!({"name": node.name, "kind": node.kind.name(), "on": on})
+    });
+    json!({"nodes": nodes.collect::<Vec<_>>()})
+}

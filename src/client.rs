@@ -1,0 +1,65 @@
+//! Reaching the stack that a config means, through its control socket.
+
+use std::path::Path;
+
+use anyhow::Context as _;
+use serde_json::{Value, json};
+use vblk_config::Config;
+use vblkd::control;
+use vblkd::supervisor::{self, Job, Passphrase, Status};
+
+pub fn misuse(message: String) -> anyhow::Error {
+    control::Error::misuse(message).into()
+}
+
+/// Returns `None` if the stack is not running.
+pub fn try_call(config: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
+    control::call(&vblk_config::run_dir_of(config)?.join("control.sock"), method, params)
+}
+
+pub fn is_running(config: &Path) -> anyhow::Result<bool> {
+    Ok(try_call(config, "status", json!({}))?.is_some())
+}
+
+pub fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value> {
+    try_call(config, method, params)?.with_context(|| {
+        format!("the stack of {} is not running (`vblk up` starts it)", config.display())
+    })
+}
+
+/// `method` is `status` or `metrics`.
+pub fn status(config: &Path, method: &str) -> anyhow::Result<Status> {
+    Ok(serde_json::from_value(call(config, method, json!({}))?)?)
+}
+
+/// Calls a method of the control socket.
+pub type Call<'a> = &'a (dyn Fn(&str, Value) -> anyhow::Result<Value> + Sync);
+
+/// Lets `talk` call the running stack. If there is none, this node and those below it are
+/// started for just that.
+pub fn with_node<T: Send>(
+    path: &Path,
+    kind: &str,
+    name: &str,
+    talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
+    with_unlocked_node(path, kind, name, None, talk)
+}
+
+/// The same. If the node has to be started, `key` takes the place of its `key_file`.
+pub fn with_unlocked_node<T: Send>(
+    path: &Path,
+    kind: &str,
+    name: &str,
+    key: Option<&Passphrase>,
+    talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
+    if is_running(path)? {
+        return talk(&|method, params| call(path, method, params));
+    }
+    let config = Config::load(path)?;
+    let node = control::find(&config, name, kind)?;
+    let talk = |server: &control::Server| talk(&|method, params| Ok(server.call(method, &params)?));
+    let key = key.cloned();
+    supervisor::open_for(talk, |server| supervisor::run(config, Job::Ask { node, key, server }))
+}

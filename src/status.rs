@@ -1,0 +1,79 @@
+//! `vblk status`: the graph with each node's health, and what to do next.
+
+use std::path::Path;
+
+use serde_json::json;
+use vblk_config::format_size;
+use vblk_function::Health;
+use vblkd::supervisor::{NodeStatus, Status};
+
+use crate::client::call;
+use crate::progress;
+use crate::render::{Drawn, node_of, or_dash, pretty, print, row, tree};
+
+/// In percent. The pool logs its first warning there.
+const FILLING: u64 = 80;
+
+pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
+    let status = call(path, "status", json!({}))?;
+    print(&if json { pretty(&status) } else { render(&serde_json::from_value(status)?) })
+}
+
+fn render(Status { router, nodes }: &Status) -> String {
+    let drawn = nodes.iter().map(|node| {
+        let cells = row([
+            &node.kind,
+            &node.state.to_string(),
+            &or_dash(node.size.map(format_size)),
+            &or_dash(node.process.pid),
+            &or_dash(node.process.pid.map(|_| node.process.restarts)),
+            &node.detail,
+        ]);
+        Drawn { name: &node.name, on: node.on.clone(), cells }
+    });
+    let heading = row(["NODE", "KIND", "STATE", "SIZE", "PID", "RESTARTS"]);
+    let mut text = tree(heading, &drawn.collect::<Vec<_>>());
+    text += &format!("router: pid {}, {} restarts\n", or_dash(router.pid), router.restarts);
+    text.extend(nodes.iter().filter_map(progress::describe).map(|line| line + "\n"));
+    let steps = nodes.iter().filter_map(|node| Some((node, advice(node, nodes)?)));
+    let steps: String = steps.map(|(node, step)| format!("  {}: {step}\n", node.name)).collect();
+    if steps.is_empty() { text } else { format!("{text}\nWhat to do next:\n{steps}") }
+}
+
+/// Only the node where a trouble begins has any.
+fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
+    use Health::{Degraded, Failed, Full};
+    let NodeStatus { name, state, .. } = node;
+    let is_below = |it: &&NodeStatus| node.on.iter().any(|edge| node_of(edge) == it.name);
+    let below = |state| nodes.iter().filter(is_below).find(|it| it.state == state);
+    let is_filling = node.space.is_some_and(|it| it.used / FILLING >= it.capacity.div_ceil(100));
+    let has_opened = node.size.is_some();
+    let room = "delete snapshots (`vblk snap list` shows what each holds), or raise the `size` of \
+        what is below it and run `vblk reload`";
+    Some(match (node.kind.as_str(), *state) {
+        ("mirror", Degraded) if node.progress.is_none() && node.detail.starts_with("leg ") => format!(
+            "bring the leg back, or name a new one in `on`; then run `vblk reload` and `vblk mirror wait {name}`"
+        ),
+        (_, Failed | Degraded) if below(Failed).is_some() => return None,
+        (_, Full) if below(Full).is_some() => return None,
+        ("file", Full) => "make room on its file system".into(),
+        ("snap", Full) => room.into(),
+        (_, Full) => "make room on what is below it".into(),
+        ("snap", Degraded) => format!("`vblk snap check {name}` lists the damage; copy the other volumes off"),
+        ("nvme", Degraded) => format!("`vblk nvme health {name}` shows the drive's warnings"),
+        ("remote", Degraded | Failed) if node.process.pid.is_some() => {
+            "see to its server and the network; vblk keeps reconnecting".into()
+        }
+        ("disk", Failed) if node.classifier.is_some() && has_opened => {
+            format!("`vblk classifier load {name} FILE` replaces its classifier")
+        }
+        (_, Failed) if !has_opened => "mend the cause above, and run `vblk reload`".into(),
+        ("file" | "nvme" | "remote", Failed) => {
+            "it may have lost writes; replace it in its mirror, or check it and start the stack anew".into()
+        }
+        ("disk", Failed) => "mend the cause above, and start the stack anew".into(),
+        (_, Failed) => format!("mend the cause above, and run `vblk restart {name}`"),
+        _ if is_filling => format!("before it is full, {room}"),
+        _ => return None,
+    })
+}
