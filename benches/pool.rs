@@ -64,7 +64,7 @@ fn stack(args: &Args, gib: u64) -> Stack {
 
 /// Not by the command line, whose start would take a core from the load.
 fn call(stack: &Stack, method: &str, params: Value) -> Value {
-    vblkd::control::call(&stack.path("run/control.sock"), method, params).unwrap().unwrap()
+    stack.call(method, params).unwrap()
 }
 
 fn snapshot(stack: &Stack, name: impl std::fmt::Display) {

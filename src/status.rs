@@ -47,19 +47,28 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
     let is_below = |it: &&NodeStatus| node.on.iter().any(|edge| node_of(edge) == it.name);
     let below = |state| nodes.iter().filter(is_below).find(|it| it.state == state);
     let is_filling = node.space.is_some_and(|it| it.used / FILLING >= it.capacity.div_ceil(100));
+    let is_leg = nodes.iter().any(|it| {
+        it.kind == "mirror"
+            && it.state == Degraded
+            && it.on.iter().any(|edge| node_of(edge) == name)
+    });
     let has_opened = node.size.is_some();
     let room = "delete snapshots (`vblk snap list` shows what each holds), or raise the `size` of \
         what is below it and run `vblk reload`";
     Some(match (node.kind.as_str(), *state) {
-        ("mirror", Degraded) if node.progress.is_none() && node.detail.starts_with("leg ") => format!(
-            "bring the leg back, or name a new one in `on`; then run `vblk reload` and `vblk mirror wait {name}`"
-        ),
+        ("mirror", Degraded) if node.progress.is_none() && node.detail.starts_with("leg ") => {
+            format!(
+                "bring the leg back, or give it a new place in the config; then run `vblk reload` and `vblk mirror wait {name}`"
+            )
+        }
         (_, Failed | Degraded) if below(Failed).is_some() => return None,
         (_, Full) if below(Full).is_some() => return None,
         ("file", Full) => "make room on its file system".into(),
         ("snap", Full) => room.into(),
         (_, Full) => "make room on what is below it".into(),
-        ("snap", Degraded) => format!("`vblk snap check {name}` lists the damage; copy the other volumes off"),
+        ("snap", Degraded) => {
+            format!("`vblk snap check {name}` lists the damage; copy the other volumes off")
+        }
         ("nvme", Degraded) => format!("`vblk nvme health {name}` shows the drive's warnings"),
         ("remote", Degraded | Failed) if node.process.pid.is_some() => {
             "see to its server and the network; vblk keeps reconnecting".into()
@@ -68,10 +77,11 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
             format!("`vblk classifier load {name} FILE` replaces its classifier")
         }
         (_, Failed) if !has_opened => "mend the cause above, and run `vblk reload`".into(),
+        ("file" | "nvme" | "remote", Failed) if is_leg => return None,
         ("file" | "nvme" | "remote", Failed) => {
-            "it may have lost writes; replace it in its mirror, or check it and start the stack anew".into()
+            "it may have lost writes; check it, and run `vblk down` and `vblk up`".into()
         }
-        ("disk", Failed) => "mend the cause above, and start the stack anew".into(),
+        ("disk", Failed) => "mend the cause above, and run `vblk down` and `vblk up`".into(),
         (_, Failed) => format!("mend the cause above, and run `vblk restart {name}`"),
         _ if is_filling => format!("before it is full, {room}"),
         _ => return None,

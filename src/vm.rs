@@ -55,7 +55,7 @@ pub fn run(options: &Options, path: &Path) -> anyhow::Result<()> {
 }
 
 fn not_installed(program: &str) -> String {
-    format!("{program} cannot be started; is its package installed?")
+    format!("{program} has to be installed, and cannot be started")
 }
 
 fn rvvm(Options { disks, args, .. }: &Options) -> anyhow::Result<Command> {

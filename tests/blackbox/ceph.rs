@@ -8,6 +8,7 @@ use vblk_testkit::{
     Ceph, Load, MIB, Signal, Stack, assert_same, assert_says, contains, noise, wait_until,
 };
 
+use crate::manual::{example, shell};
 use crate::{OTHER_DISK, VBLK, assert_filled, fill, small, stack, started};
 
 /// It is given the name of an image of its own.
@@ -23,6 +24,7 @@ const CASES: &[(&str, Case)] = &[
     ("errors", mistakes_are_named),
     ("keyring", a_keyring_that_is_put_right_is_noticed),
     ("namespace", a_namespace_and_ceph_conf_from_the_environment_are_used),
+    ("manual", the_manuals_set_up_works),
 ];
 
 #[test]
@@ -254,6 +256,22 @@ fn a_namespace_and_ceph_conf_from_the_environment_are_used(ceph: &mut Ceph, imag
     fill(&stack, 1);
     stack.down();
     assert_same(&ceph.export(&inner)[..2 * MIB], &noise(1, 2 * MIB), "the image");
+}
+
+/// It replaces the user that the other cases have.
+fn the_manuals_set_up_works(ceph: &mut Ceph, _: &str) {
+    for line in ["ceph auth del client.vblk", "ceph osd pool create vms 1", "rbd pool init vms"] {
+        ceph.tool(line).ok();
+    }
+    let (mut stack, keyring) = (stack(example("ceph-config")), ceph.path("vblk.keyring"));
+    stack.set("crypt.secret.pbkdf = 'pbkdf2'\ndisk.web.nbd = 'web.nbd'");
+    let user = example("ceph-user")
+        .replace("/etc/ceph/ceph.client.vblk.keyring", keyring.to_str().unwrap());
+    let mut script = shell(&stack, &format!("{user}vblk format pool --yes\nexec vblk up"));
+    stack.up_with(script.env("CEPH_CONF", ceph.path("ceph.conf")));
+    fill(&stack, 1);
+    assert_filled(&stack, 1);
+    stack.down();
 }
 
 #[test]

@@ -68,11 +68,11 @@ fn it_finds_nothing_while_the_pool_changes_under_it() {
 #[test]
 fn it_reads_more_maps_side_by_side_than_it_keeps_in_memory() {
     let stack = started(small(&[SNAP, "snap.pool.cluster_size = '4K'"]));
-    let (mut nbd, socket) = (stack.nbd("web.nbd"), stack.path("run/control.sock"));
+    let mut nbd = stack.nbd("web.nbd");
     for round in 0..1100 {
         nbd.write(round % 504 * 4 * KIB, &[1; 512]).unwrap();
         let params = serde_json::json!({"snapshots": [format!("pool/web@{round}")]});
-        vblkd::control::call(&socket, "snap.create", params).unwrap();
+        stack.call("snap.create", params).unwrap();
     }
     assert_sound(&stack);
     // Its root and its leaf. Each of its clusters is in a neighbour too.

@@ -69,8 +69,7 @@ fn a_long_one_comes_in_pages_that_the_command_joins() {
     let mut nbd = stack.nbd("web.nbd");
     ranges.iter().for_each(|(at, len)| nbd.write(*at, &vec![1; *len]).unwrap());
     let params = json!({"from": "pool/web@empty", "to": "pool/web"});
-    let page = vblkd::control::call(&stack.path("run/control.sock"), "snap.diff", params);
-    let page = page.unwrap().unwrap();
+    let page = stack.call("snap.diff", params).unwrap();
     assert!(page["next"].is_u64());
     assert_eq!(page["ranges"].as_array().unwrap().last().unwrap()["length"], CLUSTER);
     assert_eq!(diff(&stack, "pool/web@empty pool/web"), ranges);

@@ -87,8 +87,8 @@ fn make() -> Stack {
     }
     let children = ["router", "pool", "safe"].map(|node| stack.proc(node));
     // Not by the command, which is slow enough for all of the space to be freed.
-    let (socket, doomed) = (stack.path("run/control.sock"), json!({"snapshot": "pool/web@doomed"}));
-    vblkd::control::call(&socket, "snap.delete", doomed).unwrap();
+    let doomed = json!({"snapshot": "pool/web@doomed"});
+    stack.call("snap.delete", doomed).unwrap();
     thin.flush().unwrap();
     children[1].signal(Signal::STOP);
     assert_eq!(stack.stop(Signal::KILL).code, None);

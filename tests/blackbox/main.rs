@@ -16,13 +16,12 @@ mod delete;
 mod diff;
 mod errors;
 mod fixtures;
-mod functions;
 mod guest;
-mod howto;
 mod isolation;
 mod keys;
 mod layers;
 mod legs;
+mod manual;
 mod mirror;
 mod nvme;
 mod nvme_guest;
@@ -38,6 +37,7 @@ mod space;
 mod tmpfs;
 mod upgrade;
 mod vdisk;
+mod watching;
 
 use vblk_testkit::{MIB, Stack, assert_same, noise};
 

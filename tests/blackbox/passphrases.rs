@@ -1,14 +1,7 @@
 //! Passphrases: `vblk crypt`, with the stack up and down, and the questions on a terminal.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::process::{Child, Command};
-
-use rustix::fs::{Mode, OFlags};
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{LocalModes, tcgetattr};
-use serde_json::{Value, json};
-use vblk_testkit::{Load, MIB, Stack, assert_says, contains, wait_for, wait_until};
+use serde_json::json;
+use vblk_testkit::{Load, MIB, Stack, Terminal, assert_says, contains, wait_until};
 
 use crate::{CRYPT, assert_filled, fill, plain_stack, small, started};
 
@@ -40,10 +33,6 @@ fn args(stack: &Stack, verb: &str, old: Option<&str>, new: Option<&str>) -> Stri
 
 fn crypt(stack: &Stack, verb: &str, old: Option<&str>, new: Option<&str>) -> String {
     stack.run(&args(stack, verb, old, new)).ok()
-}
-
-fn call(stack: &Stack, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
-    vblkd::control::call(&stack.path("run/control.sock"), method, params)
 }
 
 #[test]
@@ -157,70 +146,13 @@ fn what_would_lock_the_user_out_or_makes_no_sense_is_refused() {
         stack.refuses("crypt add-key a", 2, &["no [crypt.a]"]);
 
         let wrong = json!({"node": "secret", "old": [{"slot": 1, "key": "A".repeat(86) + "=="}]});
-        let error = stack.unchanged_by(|| call(&stack, "crypt.remove-key", wrong)).unwrap_err();
+        let error = stack.unchanged_by(|| stack.call("crypt.remove-key", wrong)).unwrap_err();
         assert_says(&error.to_string(), &["does not open slot 1"]);
     }
     plain_stack().refuses("crypt add-key secret", 2, &["no passphrases"]);
     let stack = volume("luks2");
     stack.set("file.a.read_only = true");
     stack.refuses(&args(&stack, "add", None, Some("two")), 1, &["read-only"]);
-}
-
-/// A command whose input and output are a terminal.
-struct Session {
-    child: Child,
-    master: File,
-    /// Ours too, so that its modes can be seen after the command has ended.
-    slave: File,
-    screen: Vec<u8>,
-    seen: usize,
-}
-
-impl Session {
-    fn start(mut command: Command) -> Self {
-        let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
-        let master = File::from(master.unwrap());
-        pty::unlockpt(&master).unwrap();
-        rustix::fs::fcntl_setfl(&master, OFlags::NONBLOCK).unwrap();
-        let (name, flags) = (pty::ptsname(&master, []).unwrap(), OFlags::NOCTTY | OFlags::CLOEXEC);
-        let slave =
-            File::from(rustix::fs::open(name, OFlags::RDWR | flags, Mode::empty()).unwrap());
-        let [input, output, errors] = [(); 3].map(|()| slave.try_clone().unwrap());
-        let child = command.stdin(input).stdout(output).stderr(errors).spawn().unwrap();
-        Self { child, master, slave, screen: Vec::new(), seen: 0 }
-    }
-
-    /// Waits for words that follow those last waited for.
-    #[track_caller]
-    fn expect(&mut self, words: &str) -> &mut Self {
-        self.seen += wait_for(words, || {
-            let _ = self.master.read_to_end(&mut self.screen);
-            self.screen[self.seen..].windows(words.len()).position(|it| it == words.as_bytes())
-        }) + words.len();
-        self
-    }
-
-    #[track_caller]
-    fn answer(&mut self, question: &str, keys: &str) -> &mut Self {
-        self.expect(question).master.write_all(keys.as_bytes()).unwrap();
-        self
-    }
-
-    #[track_caller]
-    fn ends_with(&mut self, code: i32) {
-        let status = wait_for("the command to end", || self.child.try_wait().unwrap());
-        assert_eq!(status.code(), Some(code));
-        let modes = tcgetattr(&self.slave).unwrap().local_modes;
-        assert!(modes.contains(LocalModes::ECHO | LocalModes::ISIG), "the terminal is left blind");
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        eprintln!("{}", String::from_utf8_lossy(&self.screen));
-    }
 }
 
 const ASKS: &str = "Passphrase for crypt \"secret\": ";
@@ -235,7 +167,7 @@ fn without_key_file(stack: Stack) -> Stack {
 #[test]
 fn up_asks_twice_for_a_new_header_and_never_for_a_restart() {
     let mut stack = without_key_file(small(&[CRYPT]));
-    let mut up = Session::start(stack.command("up"));
+    let mut up = Terminal::start(stack.command("up"));
     up.answer(ASKS_NEW, "\n").expect("cannot be empty");
     up.answer(ASKS_NEW, "sésame\n").answer(AGAIN, "sesame\n").expect("differ");
     up.answer(ASKS_NEW, "open\tsésame \n").answer(AGAIN, "open\tsésame \n").expect("ready");
@@ -260,11 +192,11 @@ fn up_asks_twice_for_a_new_header_and_never_for_a_restart() {
 fn up_asks_three_times_and_answers_commands_meanwhile() {
     let stack = without_key_file(volume("luks1"));
     stack.set(crate::OTHER_DISK);
-    let mut up = Session::start(stack.command("up"));
+    let mut up = Terminal::start(stack.command("up"));
     up.expect(ASKS);
     stack.wait_for_state("other", "ok");
     stack.kill("router");
-    up.master.write_all(b"two\n").unwrap();
+    up.answer("", "two\n");
     up.answer(ASKS, "\n").answer(ASKS, "three\n");
     up.expect("none of the 3 passphrases").expect("ready");
 
@@ -284,10 +216,10 @@ fn up_asks_three_times_and_answers_commands_meanwhile() {
 fn a_question_ends_with_ctrl_c_or_down_and_needs_a_terminal() {
     let stack = without_key_file(volume("luks2"));
     stack.refuses("up", 1, &[r#"crypt "secret""#, "no `key_file`", "no terminal"]);
-    Session::start(stack.command("up")).answer(ASKS, "on\x03").ends_with(1);
-    Session::start(stack.command("crypt add-key secret")).answer(ASKS, "\x03").ends_with(1);
+    Terminal::start(stack.command("up")).answer(ASKS, "on\x03").ends_with(1);
+    Terminal::start(stack.command("crypt add-key secret")).answer(ASKS, "\x03").ends_with(1);
 
-    let mut up = Session::start(stack.command("up"));
+    let mut up = Terminal::start(stack.command("up"));
     up.expect(ASKS);
     stack.run("down").ok();
     up.ends_with(0);
@@ -296,7 +228,7 @@ fn a_question_ends_with_ctrl_c_or_down_and_needs_a_terminal() {
 #[test]
 fn commands_ask_for_what_they_are_not_given() {
     let mut stack = without_key_file(volume("luks2"));
-    let session = |args: &str| Session::start(stack.command(&format!("crypt {args}")));
+    let session = |args: &str| Terminal::start(stack.command(&format!("crypt {args}")));
     let (add, change) = (format!("add-key secret {CHEAP}"), format!("change-key secret {CHEAP}"));
     session(&add).answer(ASKS, "two\n").expect("opens no key slot").ends_with(1);
     session(&add).answer(ASKS, "one\n").answer(ASKS_NEW, "2\n").answer(AGAIN, "2\n").ends_with(0);
@@ -312,7 +244,7 @@ fn commands_ask_for_what_they_are_not_given() {
 fn format_asks_and_leaves_nothing_of_the_other_version() {
     let stack = without_key_file(volume("luks2"));
     stack.set("crypt.secret.format = 'luks1'");
-    let mut format = Session::start(stack.command("format secret --yes"));
+    let mut format = Terminal::start(stack.command("format secret --yes"));
     format.answer(ASKS_NEW, "new\n").answer(AGAIN, "new\n").expect("a LUKS1 header").ends_with(0);
     assert_eq!(stack.read_at("a.img", 0, 8), b"LUKS\xba\xbe\0\x01");
     assert!(!contains(&stack.read("a.img"), b"SKUL\xba\xbe"));
@@ -323,7 +255,7 @@ fn reload_asks_for_a_new_node_and_grows_it_without_asking() {
     let stack = without_key_file(volume("luks1"));
     let whole = stack.read("vblk.toml");
     stack.configure(crate::OTHER_DISK);
-    let mut up = Session::start(stack.command("up"));
+    let mut up = Terminal::start(stack.command("up"));
     up.expect("ready");
     stack.write("vblk.toml", whole);
     stack.set(crate::OTHER_DISK);

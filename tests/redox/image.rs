@@ -82,7 +82,7 @@ fn add_riscv(riscv: &Path, dir: &Path) {
     }
 }
 
-/// Makes `boot.img` in `dir`.
+/// Makes `boot.img` in `dir`, which has `protect.o`.
 pub fn make(redox: &Path, dir: &Path, phases: &[&str]) {
     let programs = build(redox);
     let run = |program: &Path, args: &str| {
@@ -100,6 +100,7 @@ pub fn make(redox: &Path, dir: &Path, phases: &[&str]) {
     tool(dir, "cp -a root/usr/share/vblk/initfs .").ok();
 
     fs::create_dir(dir.join("root/test")).unwrap();
+    fs::copy(dir.join("protect.o"), dir.join("root/test/protect.o")).unwrap();
     fs::write(dir.join("root/test/phases"), phases.join("\n") + "\n").unwrap();
     fs::write(dir.join("root/usr/lib/init.d/99_tests.service"), SERVICE).unwrap();
     fs::write(dir.join("root/etc/test.key"), noise(99, 64)).unwrap();

@@ -11,7 +11,7 @@ use vblk_redox_guest::{SNAPSHOT, STACK};
 use vblk_testkit::{MIB, Stack, noise, tool};
 
 /// `make` sets up what all of the others need, and `linux` needs `reboot` too.
-const PHASES: [&str; 6] = ["make", "reboot", "linux", "kills", "vm", "bench"];
+const PHASES: [&str; 7] = ["make", "reboot", "linux", "operate", "kills", "vm", "bench"];
 
 /// Each drive's name, options, and the MiB of its namespaces.
 const DRIVES: [(&str, &str, &[u64]); 3] = [
@@ -86,6 +86,7 @@ fn main() {
         .filter(|it| chosen.is_empty() || chosen.iter().any(|other| other == it))
         .collect();
     let mut stack = Stack::new(env!("CARGO_BIN_EXE_vblk"), "");
+    vblk_testkit::classifier::example(&stack, "protect");
     image::make(&Path::new(redox).canonicalize().expect(redox), stack.dir(), &phases);
     make_drives(&stack);
     let mut console = Vec::new();

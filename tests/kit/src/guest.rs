@@ -22,6 +22,8 @@ pub struct Machine<'a> {
     pub programs: &'a [&'a str],
     /// Programs that we built. They keep their paths.
     pub own_programs: &'a [&'a Path],
+    /// A folder whose contents go into the root.
+    pub tree: Option<&'a Path>,
     /// QEMU asks for one queue per CPU.
     pub cpus: usize,
     pub queue_size: usize,
@@ -39,6 +41,7 @@ impl Default for Machine<'_> {
             modules: &[],
             programs: &[],
             own_programs: &[],
+            tree: None,
             cpus: 2,
             queue_size: 128,
             mib: 512,

@@ -18,6 +18,9 @@ pub fn build(dir: &Path, machine: &Machine, modules: &[&str]) -> PathBuf {
     };
 
     copy_modules(&guest, modules, &root);
+    if let Some(tree) = machine.tree {
+        tool(&root, "cp -a").arg(tree.join(".")).arg(".").ok();
+    }
     install(&guest.join("bin/busybox"), "bin/busybox");
     fs::write(root.join("init"), include_str!("init.sh")).unwrap();
     fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755)).unwrap();

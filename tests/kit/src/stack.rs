@@ -2,19 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use toml::Table;
 
-use crate::{Nbd, Outcome, Proc, Process, Tool, Vhost, assert_says, tool, wait_until};
+use crate::{DEADLINE, Nbd, Outcome, Proc, Process, Tool, Vhost, assert_says, tool, wait_until};
 
 /// A folder with a `vblk.toml`, and the `vblk up` that may be running on it.
 pub struct Stack {
@@ -71,6 +73,10 @@ impl Stack {
 
     pub fn dir(&self) -> &Path {
         self.dir.path()
+    }
+
+    pub fn exe(&self) -> &Path {
+        &self.exe
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -211,6 +217,18 @@ impl Stack {
     #[track_caller]
     pub fn supervisor(&mut self) -> &mut Process {
         self.up.as_mut().expect("the stack is down")
+    }
+
+    /// Calls a method on the control socket. Gives its result, or its error.
+    #[track_caller]
+    pub fn call(&self, method: &str, params: Value) -> Result<Value, Value> {
+        let socket = UnixStream::connect(self.path("run/control.sock")).expect("the stack is down");
+        socket.set_read_timeout(Some(DEADLINE)).unwrap();
+        let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+        (&socket).write_all(format!("{request}\n").as_bytes()).unwrap();
+        let mut reply: Value =
+            BufReader::new(socket).lines().next().unwrap().unwrap().parse().unwrap();
+        reply.get_mut("result").map(Value::take).ok_or(reply["error"].take())
     }
 
     #[track_caller]

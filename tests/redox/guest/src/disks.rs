@@ -34,8 +34,18 @@ fn mount() {
     );
 }
 
+fn follow_the_manual() {
+    let example = include_str!("../../../../docs/redox.md").split_once("redox-mount").unwrap().1;
+    for line in example.lines().skip(1).take_while(|line| *line != "```") {
+        let mut words = line.split_whitespace().take_while(|word| *word != "#");
+        let status = Command::new(words.next().unwrap()).args(words).status().unwrap();
+        assert!(status.success(), "{line}");
+    }
+    fs::write("/scheme/data/note", "kept").unwrap();
+    assert_eq!(list("/scheme/data"), ["note"]);
+}
+
 fn the_default_stack() {
-    show("vblk status");
     assert_eq!([list("/scheme/vdisk"), list("/scheme/disk.vblk")], [["guest"]; 2]);
     let disk = open_to_write("/scheme/vdisk/guest").unwrap();
     assert_eq!(
@@ -54,6 +64,7 @@ fn the_default_stack() {
     drop(disk);
     assert_eq!(Client::open("/scheme/vdisk/guest".as_ref()).unwrap().geometry().size, 32 << 20);
     refused("vblk up", "in use");
+    follow_the_manual();
     run("vblk down");
     ok("init starts the default stack; a vdisk takes any byte range, and has one writer");
 }

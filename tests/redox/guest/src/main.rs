@@ -4,6 +4,7 @@
 mod bench;
 mod disks;
 mod kills;
+mod operating;
 mod sandbox;
 mod system;
 mod vm;
@@ -21,6 +22,7 @@ fn main() {
         "make" => disks::make,
         "reboot" => disks::after_a_reboot,
         "linux" => disks::after_linux,
+        "operate" => operating::run_all,
         "kills" => kills::run,
         "vm" => vm::run,
         "bench" => bench::run,

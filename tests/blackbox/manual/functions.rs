@@ -11,50 +11,39 @@ use vblk_testkit::{
     KIB, Load, MIB, Stack, allows_namespaces, assert_same, assert_says, locate, noise, wait_until,
 };
 
+use super::{SOURCE, build, example, shell};
 use crate::isolation::assert_confined_to;
 use crate::{VBLK, stack};
 
-const PAGE: &str = include_str!("../../docs/functions.md");
-const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 /// Not a whole number of the pieces that it moves in.
 const SIZE: usize = 24 * MIB + 4 * KIB;
 const SPAN: usize = 16 * MIB;
-
-/// The first block of code after a heading.
-fn block(heading: &str) -> &'static str {
-    let code = PAGE.split_once(heading).expect(heading).1.split("```").nth(1).unwrap();
-    code.split_once('\n').unwrap().1
-}
 
 /// A folder with the page's config and the program that its commands have built there.
 fn built(variables: &[(&str, &Path)]) -> Stack {
     // Each build leaves its program under the same name.
     static ALONE: Mutex<()> = Mutex::new(());
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-    let stack = stack(block("## Run it"));
+    let stack = stack(example("functions-config"));
     fs::create_dir_all(stack.path("mover/src")).unwrap();
-    stack.write("mover/Cargo.toml", block("## The crate").replace("/usr/src/vblk", SOURCE));
-    stack.write("mover/src/main.rs", block("## The code"));
+    stack.write("mover/Cargo.toml", example("functions-crate").replace("/usr/src/vblk", SOURCE));
+    stack.write("mover/src/main.rs", example("functions-code"));
     fs::copy(Path::new(SOURCE).join("Cargo.lock"), stack.path("mover/Cargo.lock")).unwrap();
     // It outlasts the test, so that the dependencies are built once.
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("guide");
     fs::create_dir_all(&target).unwrap();
     symlink(&target, stack.path("mover/target")).unwrap();
 
-    let mut shell = Command::new("/bin/sh");
-    shell.args(["-euc", block("## Build it")]).current_dir(stack.path("mover"));
-    shell.env("CARGO_TARGET_DIR", target).env("CARGO_NET_OFFLINE", "true");
-    shell.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0").envs(variables.iter().copied());
-    // With no deadline: a first build takes as long as the machine is busy.
-    let output = shell.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let mut shell = shell(&stack, example("functions-build"));
+    shell.current_dir(stack.path("mover")).env("CARGO_TARGET_DIR", target);
+    build(shell.env("CARGO_NET_OFFLINE", "true").envs(variables.iter().copied()));
     stack
 }
 
 #[test]
 #[ignore = "needs rustfmt and clippy"]
 fn the_guides_code_is_under_100_lines_and_passes_rustfmt_and_clippy() {
-    assert!(block("## The code").lines().count() < 100);
+    assert!(example("functions-code").lines().count() < 100);
     let clippy = locate("clippy-driver");
     let stack =
         built(&[("RUSTC_WORKSPACE_WRAPPER", &clippy), ("CLIPPY_ARGS", "-Dwarnings".as_ref())]);
@@ -126,7 +115,7 @@ fn the_guides_function_moves_a_disk_under_load_and_kills() {
     drop(guest);
     stack.down();
     ["old.img", "note.img"].iter().for_each(|name| fs::remove_file(stack.path(name)).unwrap());
-    stack.configure(block("## After the move"));
+    stack.configure(example("functions-after"));
     stack.up();
     let moved = stack.vhost("web.vhost").read(0, SIZE).unwrap();
     model.verify(&moved[..SPAN]);

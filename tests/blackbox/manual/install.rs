@@ -1,0 +1,86 @@
+//! Installs a copy of the source in both ways, and has each executable do the tutorial's job.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
+
+use vblk_testkit::{Machine, Process, Stack, assert_says};
+
+use super::{SOURCE, build, example, shell, tutorial};
+use crate::stack;
+
+/// Runs an example in the copy, so that it installs into the stack's folder.
+fn install(stack: &Stack, name: &str) {
+    let mut shell = shell(stack, example(name));
+    shell.current_dir(stack.path("source")).env("CARGO_TARGET_DIR", stack.path("source/target"));
+    shell.env("CARGO_PROFILE_RELEASE_LTO", "off").env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16");
+    shell.env("CARGO_INSTALL_ROOT", stack.path("cargo")).env("DPKG_ROOT", stack.path("root"));
+    build(shell.env("DPKG_FORCE", "bad-path,depends,not-root,script-chrootless"));
+}
+
+fn assert_has_manual_and_completions(stack: &Stack) {
+    let share = stack.path("root/usr/share");
+    let page =
+        stack.tool("man --warnings -M").arg(share.join("man")).arg("vblk-mirror-scrub").run();
+    assert_eq!(page.stderr, "");
+    assert_says(&page.ok(), &["--repair", "Compare the legs"]);
+    let complete = r#". "$0"; COMP_WORDS=(vblk snap ro) COMP_CWORD=2; _vblk vblk ro snap; echo "${COMPREPLY[@]}""#;
+    let bash =
+        stack.tool("bash -c").arg(complete).arg(share.join("bash-completion/completions/vblk"));
+    assert_eq!(bash.ok(), "rollback\n");
+    for script in ["zsh/vendor-completions/_vblk", "fish/vendor_completions.d/vblk.fish"] {
+        assert_says(&fs::read_to_string(share.join(script)).unwrap(), &["rollback", "overwrite"]);
+    }
+}
+
+fn assert_runs_under_systemd(stack: &Stack) {
+    let root = stack.path("root");
+    fs::write(root.join("start.sh"), example("install-service")).unwrap();
+    fs::write(root.join("group.conf"), example("install-group")).unwrap();
+    let programs = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor"].map(Path::new);
+    let programs: Vec<_> = programs.into_iter().filter(|it| it.exists()).collect();
+    fs::write(root.join("service.sh"), include_str!("../guest/service.sh")).unwrap();
+    let mut guest = Machine {
+        script: include_str!("../guest/systemd.sh"),
+        programs: &["systemctl"],
+        own_programs: &programs,
+        tree: Some(&root),
+        mib: 1024,
+        ..Machine::default()
+    }
+    .boot();
+    assert_eq!(guest.hear("socket"), "755 root");
+    assert_eq!(guest.hear("reloaded"), "1");
+    assert_eq!(guest.hear("refused"), "active");
+    assert_eq!(guest.hear("shared"), "770 kvm 600 root");
+    assert_eq!(guest.hear("removed"), "inactive success");
+    guest.finish();
+}
+
+#[test]
+#[ignore = "needs git, dpkg, man, systemd, QEMU and a guest kernel"]
+fn cargo_and_the_debian_package_install_what_does_the_first_job() {
+    let stack = stack("");
+    let copy = r#"mkdir source
+        git -C "$0" ls-files -co --exclude-standard | tar -c -C "$0" --ignore-failed-read -T - | tar -x -C source
+        cd source; git init -q; git add .
+        git -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit -qm copy"#;
+    stack.tool("sh -euc").arg(copy).arg(SOURCE).ok();
+    // It outlasts the test, so that the dependencies are built once.
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("install");
+    fs::create_dir_all(&target).unwrap();
+    symlink(&target, stack.path("source/target")).unwrap();
+    fs::create_dir_all(stack.path("root/var/lib/dpkg")).unwrap();
+    install(&stack, "readme-install");
+    install(&stack, "install-deb");
+    fs::remove_dir_all(stack.path("source")).unwrap();
+
+    for vblk in ["cargo/bin/vblk", "root/usr/bin/vblk"].map(|path| stack.path(path)) {
+        let version = Process::spawn(Command::new(&vblk).arg("--version")).wait().ok();
+        assert_eq!(version, concat!("vblk ", env!("CARGO_PKG_VERSION"), "\n"));
+        tutorial::follow_with(&vblk);
+    }
+    assert_has_manual_and_completions(&stack);
+    assert_runs_under_systemd(&stack);
+}
