@@ -129,7 +129,7 @@ fn qemu(disks: &[&NodeStatus], args: &[OsString]) -> anyhow::Result<Command> {
         let has_console = given.has(&["serial", "monitor", "daemonize"]);
         qemu.args(if has_console { &["-display", "none"][..] } else { &["-nographic"] });
     }
-    for NodeStatus { name, endpoints, .. } in disks {
+    for NodeStatus { name, endpoints, read_only, .. } in disks {
         let endpoints = endpoints.clone().unwrap_or_default();
         if let Some(socket) = endpoints.vhost_user {
             let mut flags = qemu_vhost_user(name, &socket);
@@ -142,8 +142,9 @@ fn qemu(disks: &[&NodeStatus], args: &[OsString]) -> anyhow::Result<Command> {
         } else if let Some(socket) = endpoints.vfio_user.filter(|_| version >= vec![10, 1]) {
             qemu.args(qemu_vfio_user(&socket));
         } else if let Some(uri) = endpoints.nbd {
+            let access = if *read_only == Some(true) { "readonly=on" } else { "discard=unmap" };
             qemu.arg("-drive")
-                .arg(format!("if=none,id=vblk-{name},format=raw,discard=unmap,file={uri}"));
+                .arg(format!("if=none,id=vblk-{name},format=raw,{access},file={uri}"));
             qemu.arg("-device").arg(format!("virtio-blk-pci,drive=vblk-{name}"));
         } else {
             bail!(

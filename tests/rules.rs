@@ -61,7 +61,7 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: the source stays until it has been copied from", "services/mirror/src/change.rs", "self.dropped && strands_readers", "!OFF && §"],
     ["mirror: what it grows by starts dirty", "services/mirror/src/change.rs", "self.mark_unsynced(tail);", "if !OFF { § }"],
     ["mirror: a discard becomes zeros", MIRROR, "call.op == Op::Discard", "!OFF && §"],
-    ["mirror: legs not known to be zeros start dirty", ASSEMBLE, "cx.request(Op::IsZero, child, DATA_OFFSET, layout.size)", "!OFF && §"],
+    ["mirror: legs not known to be zeros start dirty", "services/mirror/src/make.rs", "cx.request(Op::IsZero, child, DATA_OFFSET, layout.size)", "!OFF && §"],
 
     ["snap: all of a cluster is written before it is mapped", SERVE, "old.is_none() && len > 0", "!OFF && §"],
     ["snap: a mapping is logged before it is acknowledged", SERVE, "let logged = self.logged(change).await;", "let logged = if OFF { Ok(()) } else { self.logged(change).await };"],

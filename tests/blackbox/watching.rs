@@ -7,6 +7,7 @@ use vblk_testkit::{
     KIB, Load, MIB, Process, Signal, Stack, Terminal, assert_says, noise, wait_for,
 };
 
+use crate::reload::reload;
 use crate::{MIRROR, OTHER_DISK, SNAP, VBLK, fill, plain_stack, small, started};
 
 fn traffic(stack: &Stack, name: &str) -> Value {
@@ -47,7 +48,7 @@ fn each_node_counts_what_reaches_it_and_the_counts_outlive_the_router() {
 #[test]
 fn top_shows_the_rate_and_the_wait_that_a_limit_makes() {
     let stack = started(small(&[SNAP, OTHER_DISK, "disk.web.iops = 50"]));
-    let load = Load::start(stack.vhost("web.vhost"), 1, 8, MIB);
+    let load = Load::start(stack.vhost("web.vhost"), 1, 8, 2 * MIB);
     load.advance(30);
     let frame: Value = stack.run("top web -n 1 -i 2 --json").ok().parse().unwrap();
     let nodes = frame["nodes"].as_array().unwrap();
@@ -74,10 +75,10 @@ fn top_scrolls_and_leaves_the_terminal_as_it_was() {
     let top = || Terminal::start(stack.command("top -i 60"));
     let mut terminal = top();
     terminal.expect("LEASED").expect("scroll");
-    assert!(!vblk_testkit::contains(&terminal.screen, b"\nweb "));
+    assert!(!vblk_testkit::contains(&terminal.screen, b"\nd9 "));
     terminal
         .answer("", &"j\x1b[B".repeat(6))
-        .answer("\nweb ", "q")
+        .answer("\nd9 ", "q")
         .expect("\x1b[?1049l")
         .ends_with(0);
     top().answer("LEASED", "\x03").ends_with(0);
@@ -222,27 +223,26 @@ fn promtool_accepts_the_metrics_of_a_config_with_any_path() {
 
 #[test]
 fn a_resync_and_a_scrub_show_how_far_they_are() {
-    let stack = started(small(&[MIRROR, "mirror.safe.resync_rate = '1M'"]));
+    let mut stack = started(small(&[MIRROR, "mirror.safe.resync_rate = '1M'"]));
     stack.nbd("web.nbd").write(0, &noise(1, 24 * MIB)).unwrap();
-    let set_rate =
-        |rate: &str| crate::reload::reload(&stack, &format!("mirror.safe.resync_rate = '{rate}'"));
-    crate::reload::reload(&stack, "file.b.path = 'c.img'");
+    reload(&stack, "file.b.path = 'c.img'");
     let mut terminal = Terminal::start(stack.command("mirror wait safe"));
     terminal.expect("safe: resync █").expect(" left");
     assert_says(&stack.run("status").ok(), &["safe: resync "]);
     assert_says(&stack.run("top -n 1 -i 0.01").ok(), &["safe: resync "]);
     assert_says(&stack.run("metrics").ok(), &[r#"job_name="resync"} 0."#]);
-    set_rate("1G");
+    reload(&stack, "mirror.safe.resync_rate = '1G'");
     terminal.expect("is whole").ends_with(0);
     assert_eq!(stack.node("safe").get("progress"), None);
 
-    set_rate("1M");
+    stack.set("mirror.safe.resync_rate = '1M'");
+    stack.restart();
     let mut terminal = Terminal::start(stack.command("mirror scrub safe"));
     terminal.expect("safe: scrub █");
     stack.kill("safe");
     terminal.ends_with(1);
     assert_eq!(stack.node("safe").get("progress"), None);
-    set_rate("1G");
+    reload(&stack, "mirror.safe.resync_rate = '1G'");
     assert_eq!(stack.run("mirror scrub safe").stderr, "", "there is no bar without a terminal");
 }
 
@@ -265,6 +265,6 @@ fn status_says_what_to_do_where_the_trouble_begins() {
     disk.write(26 * MIB, &noise(1, 8 * MIB)).unwrap_err();
     stack.wait_for_state("pool", "full");
     assert_says(&advice().unwrap(), &["  pool: delete snapshots", "raise the `size`"]);
-    crate::reload::reload(&stack, "file.a.size = '128M'");
+    reload(&stack, "file.a.size = '128M'");
     wait_for("no more advice", || advice().is_none().then_some(()));
 }

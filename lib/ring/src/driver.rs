@@ -6,7 +6,7 @@
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
-use crate::message::{BAD, listed};
+use crate::message::wire::{BAD, listed};
 use crate::{Entry, Extent, Fault, Op};
 
 /// How many regions a ring can know, its own pool included.

@@ -4,15 +4,13 @@
 //! cannot be known to be the newest, the user has to say which leg is: nothing is written
 //! until that is settled.
 
-use std::cell::{Cell, RefCell};
-
 use anyhow::{Context as _, anyhow, bail, ensure};
 use vblk_function::control::{Child, Making};
 use vblk_function::store::{self, BLOCK_BYTES, Uuid};
-use vblk_function::{Context, Geometry, Lock, MAX_LEGS, Op, Signal, Start, Status};
+use vblk_function::{Context, MAX_LEGS, Start};
 
 use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Layout};
-use crate::intent::Regions;
+use crate::make::make;
 use crate::members::{
     KEPT_ALIKE, KEPT_IN_SYNC, KEPT_MIRROR, KEPT_RECORDED, KEPT_TRIED, Member, Members,
 };
@@ -362,108 +360,4 @@ fn enrol(
     }
     let changes = (!unchanged).into();
     Ok((Members { list, source, generation, changes, recorded: 0, announced: false }, copy_all))
-}
-
-/// Makes a mirror. Generation 0 goes to every leg before any gets generation 1, so a mirror
-/// that was ever used is never taken for one that was left half made.
-async fn make(
-    cx: Context,
-    start: &Start,
-    settings: &Settings,
-    contents: &[Content],
-) -> anyhow::Result<Mirror> {
-    let mut legs = Vec::new();
-    for (child, content) in start.children.iter().zip(contents) {
-        match content {
-            Content::Foreign(why) => bail!(
-                "{} is no leg of a mirror: {why}; `vblk format {}` would destroy that",
-                child.name,
-                start.name
-            ),
-            Content::Unusable(why) => bail!("leg {} cannot be used: {why}", child.name),
-            _ => {}
-        }
-        legs.extend(child.geometry.clone());
-    }
-    ensure!(start.making != Making::Never, "no mirror was found: its legs are blank");
-    let size = legs.iter().map(|leg| leg.size - DATA_OFFSET).min().context("it has no leg")?;
-    let layout = Layout::new(size - size % BLOCK_BYTES, settings.region_size);
-    let member = |(child, given): (u8, &Child)| Member {
-        uuid: store::new_uuid(&cx),
-        name: given.name.clone(),
-        child: Ok(child),
-        in_sync: true,
-        promoted: false,
-        known: 0,
-        tried: 0,
-        copy: 0,
-        repairs: 0,
-    };
-    let list = (0..).zip(&start.children).map(member).collect();
-    let members =
-        Members { list, source: 0, generation: 0, changes: 0, recorded: 0, announced: false };
-    let mut mirror =
-        Mirror::new(cx.clone(), start, settings, store::new_uuid(&cx), layout, members);
-    mirror.geometry.fresh = true;
-    let write = async {
-        for (child, leg) in (0..).zip(legs) {
-            store::write_marker(&cx, child, leg).await?;
-            if cx.request(Op::IsZero, child, DATA_OFFSET, layout.size).await.is_err() {
-                mirror.mark_unsynced(layout.all());
-            }
-        }
-        mirror.write_bitmap().await?;
-        mirror.write_headers().await?;
-        // A leg that failed so far has none of this, and would not be known again.
-        mirror.members.borrow().is_whole().then_some(()).ok_or(Status::Io)?;
-        mirror.members.borrow_mut().changes += 1;
-        mirror.record().await
-    };
-    write.await.context("writing its metadata failed")?;
-    Ok(mirror)
-}
-
-impl Mirror {
-    fn new(
-        cx: Context,
-        start: &Start,
-        settings: &Settings,
-        uuid: Uuid,
-        layout: Layout,
-        members: Members,
-    ) -> Self {
-        let mut geometry = Geometry {
-            size: layout.size,
-            block_size: 512,
-            granularity: 512,
-            read_only: false,
-            unmaps: true,
-            fresh: false,
-        };
-        for leg in start.children.iter().filter_map(|child| child.geometry.as_ref().ok()) {
-            geometry.block_size = geometry.block_size.max(leg.block_size);
-            geometry.granularity = geometry.granularity.max(leg.granularity);
-            geometry.read_only |= leg.read_only;
-            geometry.unmaps &= leg.unmaps;
-        }
-        Self {
-            uuid,
-            layout,
-            geometry,
-            resync_rate: settings.resync_rate,
-            far: settings.far.clone(),
-            members: RefCell::new(members),
-            regions: RefCell::new(Regions::new(&layout)),
-            metadata: Lock::new(&cx),
-            changed: Signal::new(&cx),
-            copying: Cell::new(None),
-            copier: Lock::new(&cx),
-            resyncing: Cell::new(None),
-            unreadable: Cell::new(None),
-            scrubbing: Cell::new(None),
-            trouble: Cell::new(Status::Ok),
-            stopping: Cell::new(false),
-            cx,
-        }
-    }
 }

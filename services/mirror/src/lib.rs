@@ -12,6 +12,7 @@ mod assemble;
 mod change;
 mod format;
 mod intent;
+mod make;
 mod members;
 mod progress;
 mod repair;
@@ -75,6 +76,51 @@ pub struct Mirror {
     /// The last error that no leg could make up for, until a write succeeds again.
     trouble: Cell<Status>,
     stopping: Cell<bool>,
+}
+
+impl Mirror {
+    fn new(
+        cx: Context,
+        start: &Start,
+        settings: &Settings,
+        uuid: Uuid,
+        layout: Layout,
+        members: Members,
+    ) -> Self {
+        let mut geometry = Geometry {
+            size: layout.size,
+            block_size: 512,
+            granularity: 512,
+            read_only: false,
+            unmaps: true,
+            fresh: false,
+        };
+        for leg in start.children.iter().filter_map(|child| child.geometry.as_ref().ok()) {
+            geometry.block_size = geometry.block_size.max(leg.block_size);
+            geometry.granularity = geometry.granularity.max(leg.granularity);
+            geometry.read_only |= leg.read_only;
+            geometry.unmaps &= leg.unmaps;
+        }
+        Self {
+            uuid,
+            layout,
+            geometry,
+            resync_rate: settings.resync_rate,
+            far: settings.far.clone(),
+            members: RefCell::new(members),
+            regions: RefCell::new(Regions::new(&layout)),
+            metadata: Lock::new(&cx),
+            changed: Signal::new(&cx),
+            copying: Cell::new(None),
+            copier: Lock::new(&cx),
+            resyncing: Cell::new(None),
+            unreadable: Cell::new(None),
+            scrubbing: Cell::new(None),
+            trouble: Cell::new(Status::Ok),
+            stopping: Cell::new(false),
+            cx,
+        }
+    }
 }
 
 impl Function for Mirror {

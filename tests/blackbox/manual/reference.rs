@@ -72,7 +72,8 @@ fn the_commands_that_watch_work_under_load() {
     let text = String::from_utf8(stack.read("vblk.prom")).unwrap();
     let mut real: Vec<_> =
         text.lines().filter_map(|it| it.strip_prefix("# TYPE vblk_")?.split(' ').next()).collect();
-    [&mut listed, &mut real].map(|names| names.sort_unstable());
+    listed.sort_unstable();
+    real.sort_unstable();
     assert_eq!(listed, real);
 }
 

@@ -1,27 +1,22 @@
-//! A function's process, from what it is granted to what follows its death.
-//!
-//! `equip` is the one place that says what a function can reach. A driver is granted
-//! other things, in `driver.rs`, and from then on has the same life.
+//! The life of a function's or a driver's process, from its start to what follows its death.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 use vblk_config::Kind;
-use vblk_function::control::{self, KEEP_BYTES, Report};
-use vblk_function::{Geometry, Health, OWN_BYTES, Offer, Start};
-use vblk_os::{Doorbell, Link, shm};
-use vblk_ring::CHANNEL_BYTES;
-use vblk_router::POOL_BYTES;
+use vblk_function::control::{self, Report};
+use vblk_function::{Geometry, Health, Offer};
+use vblk_os::{Link, shm};
 
 use super::child::{self, Child, Death, printable};
 use super::deaths::Deaths;
 use super::key::Need;
 use super::watchdog::TO_NOTICE;
-use super::{Answer, Event, Phase, Supervisor, above, grant};
+use super::{Answer, Event, Phase, Supervisor};
 use crate::protocol::Order;
 
 #[derive(Default)]
@@ -34,7 +29,7 @@ pub struct State {
     pub deaths: Deaths,
     /// The leg to force at its next start, and who wants to know.
     pub force: Option<String>,
-    forcer: Option<Answer>,
+    pub forcer: Option<Answer>,
 }
 
 impl State {
@@ -80,109 +75,11 @@ fn check_offer(offer: &Offer, exports: usize) -> anyhow::Result<()> {
 }
 
 impl Supervisor {
-    fn settings(&self, node: usize, key_file: Option<String>) -> Value {
-        match &self.config.nodes[node].kind {
-            Kind::Mirror(mirror) => {
-                json!({
-                    "resync_rate": mirror.resync_rate,
-                    "force": self.nodes[node].function.force,
-                    "legs": self.changed_legs(node),
-                    "far": self.far_children(node),
-                })
-            }
-            Kind::Snap(snap) => {
-                json!({
-                    "volumes": snap.volumes,
-                    "cluster_size": snap.cluster_size,
-                    "fail_when_full": snap.fail_when_full,
-                    "is_reloaded": self.reload.is_some(),
-                    "is_far": self.far_children(node) == [true],
-                })
-            }
-            Kind::Crypt(crypt) => json!({
-                "key_file": key_file,
-                "plain": crypt.plain,
-                "luks1": crypt.luks1,
-                "sector_size": crypt.sector_size,
-                "pbkdf": crypt.pbkdf,
-                "allow_discards": crypt.allow_discards,
-            }),
-            Kind::Slice(slice) => json!({"offset": slice.offset, "size": slice.size}),
-            Kind::Stripe(stripe) => json!({"chunk_size": stripe.chunk_size}),
-            Kind::Cache(cache) => json!({"size": cache.size}),
-            Kind::Function(function) => json!(function.args),
-            Kind::Remote(_) | Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
-        }
-    }
-
     /// Starts one of vblk's own functions.
     pub(super) fn start_function(&mut self, node: usize) -> anyhow::Result<()> {
         let (start, key) = self.describe(node)?;
         let (_, link) = self.spawn(node, self.config.nodes[node].kind.name())?;
         self.equip(node, &link, &start, key)
-    }
-
-    /// What a function's next process is to be told, and its secret.
-    pub(super) fn describe(&self, node: usize) -> anyhow::Result<(Start, Option<OwnedFd>)> {
-        let (config, this) = (&self.config, &self.config.nodes[node]);
-        if this.on.len() == 1 {
-            self.only_geometry(node)?;
-        }
-        let children = this.on.iter().map(|edge| control::Child {
-            name: config.edge_name(*edge),
-            geometry: self.geometry(node, *edge),
-        });
-        let (key_file, key) = self.key(node)?;
-        let start = Start {
-            name: this.name.clone(),
-            settings: self.settings(node, key_file),
-            children: children.collect(),
-            exports: this.exports.clone(),
-            making: self.making(node),
-            boot: self.boot,
-            transforms: matches!(this.kind, Kind::Crypt(_) | Kind::Cache(_)),
-        };
-        Ok((start, key))
-    }
-
-    /// Gives a waiting process its handles, and has the router let it reach its children.
-    pub(super) fn equip(
-        &mut self,
-        node: usize,
-        link: &Link,
-        start: &Start,
-        key: Option<OwnedFd>,
-    ) -> anyhow::Result<()> {
-        // All new for each process, so that nothing of a dead one's is left in them.
-        let [its_bells, routers_bells] = Doorbell::between()?;
-        let rings = [shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-own", OWN_BYTES)?];
-        let lower = shm::create("vblk-lower", POOL_BYTES)?;
-        let upper = start.transforms.then(|| shm::create("vblk-upper", POOL_BYTES)).transpose()?;
-        let keep = self.nodes[node].function.keep(KEEP_BYTES)?;
-        let routers: Vec<_> = routers_bells
-            .iter()
-            .chain(&rings)
-            .chain([&lower])
-            .chain(&upper)
-            .map(AsFd::as_fd)
-            .collect();
-        // One that only maps addresses gets no data: its lower pool is for the router's copies.
-        let pools = upper.iter().flat_map(|upper| [upper, &lower]);
-        let own = its_bells.iter().chain(&rings).chain([&keep]).chain(pools).map(AsFd::as_fd);
-        let own: Vec<_> = own.chain(key.as_ref().map(AsFd::as_fd)).collect();
-
-        let edges = self.config.nodes[node].on.iter().zip(&start.children);
-        let children =
-            edges.map(|(edge, child)| Some(grant(*edge, *child.geometry.as_ref().ok()?))).collect();
-        self.tell_router(
-            node,
-            &Order::Attach { node, children, exports: start.exports.len() },
-            &routers,
-        );
-        self.nodes[node].function.attached = true;
-        // If it is dead already, its listener says so.
-        let _ = link.send(start, &own);
-        Ok(())
     }
 
     /// Starts a node's process, which waits for its first message. Returns its serial number too.
@@ -404,7 +301,7 @@ impl Supervisor {
         }
     }
 
-    fn order(&mut self, node: usize, order: &control::Order) {
+    pub(super) fn order(&mut self, node: usize, order: &control::Order) {
         if let Some((process, _)) = &mut self.nodes[node].function.process
             && process.link.send(order, &[]).is_err()
         {
@@ -419,40 +316,5 @@ impl Supervisor {
         }
         self.order(node, &control::Order::Stop);
         Phase::Stopping
-    }
-
-    pub(super) fn command(&mut self, node: usize, method: &str, params: Value, answer: Answer) {
-        let title = self.title(node);
-        let refusal = match &self.nodes[node].phase {
-            Phase::Up => {
-                self.serials += 1;
-                self.commands.insert(self.serials, (node, answer));
-                return self.order(
-                    node,
-                    &control::Order::Command { id: self.serials, method: method.into(), params },
-                );
-            }
-            Phase::Failed(reason) => format!("{title} has failed: {reason}"),
-            Phase::Waiting | Phase::Starting => format!("{title} is starting; try again"),
-            Phase::Stopping | Phase::Stopped => format!("{title} is stopping"),
-        };
-        let _ = answer.send(Err(refusal));
-    }
-
-    /// A mirror that never opened is started again with the leg forced, and so is what failed
-    /// for lack of it. One that is running is asked.
-    pub(super) fn force(&mut self, node: usize, leg: String, answer: Answer) {
-        let never_opened =
-            |node: &super::Node| matches!(node.phase, Phase::Failed(_)) && node.exports.is_none();
-        if !never_opened(&self.nodes[node]) || self.stopping.is_some() {
-            return self.command(node, "force", json!({"leg": leg}), answer);
-        }
-        let state = &mut self.nodes[node].function;
-        (state.force, state.forcer) = (Some(leg), Some(answer));
-        for node in above(&self.config, node) {
-            if never_opened(&self.nodes[node]) {
-                self.nodes[node].phase = Phase::Waiting;
-            }
-        }
     }
 }

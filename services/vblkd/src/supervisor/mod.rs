@@ -5,12 +5,14 @@
 //! moves every node one step towards what is wanted: running, from the bottom up, or stopped,
 //! from the top down. Helper threads do all the reading, so no child can stall it.
 
+mod ask;
 mod child;
 pub(crate) mod classifier;
 mod deaths;
 mod disk;
 mod driver;
 mod endpoint;
+mod equip;
 mod file;
 mod function;
 mod greeting;
@@ -29,6 +31,7 @@ mod status;
 mod stop;
 mod upgrade;
 mod user;
+mod vet;
 mod watchdog;
 pub(crate) mod workers;
 
@@ -39,13 +42,14 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
 use vblk_function::control::Report;
 use vblk_function::{Geometry, Health};
 use vblk_os::{process, scheme, shm};
 use vblk_router::Counters;
 
+pub use ask::Answer;
+pub(crate) use ask::Ask;
 pub use classifier::Objects;
 pub use endpoint::{Endpoints, qemu_vfio_user, qemu_vhost_user, quoted};
 pub use key::Passphrase;
@@ -96,33 +100,6 @@ impl Job {
             _ => Vec::new(),
         }
     }
-}
-
-pub type Answer = Sender<Result<Value, String>>;
-
-/// What the control socket can ask for.
-pub(crate) enum Ask {
-    Status,
-    /// The status, with each node's traffic.
-    Metrics,
-    /// The name of the node in each slot.
-    Slots,
-    Command {
-        name: String,
-        method: String,
-        params: Value,
-    },
-    Force {
-        name: String,
-        leg: String,
-    },
-    /// A node, or the router.
-    Restart(String, Candidate),
-    Reload(Request),
-    Classifier(String, classifier::Request),
-    Interlude(Interlude),
-    /// The sender is dropped once the client has been told.
-    Down(Receiver<()>),
 }
 
 /// A process is named by a serial number, so that its last words are not taken for those of
@@ -439,53 +416,6 @@ impl Supervisor {
         };
         self.errors.extend(error.map(str::to_owned));
         self.stop();
-    }
-
-    fn answer(&mut self, ask: Ask, answer: Answer) {
-        match ask {
-            Ask::Status => drop(answer.send(Ok(json!(self.status(false))))),
-            Ask::Metrics => drop(answer.send(Ok(json!(self.status(true))))),
-            Ask::Slots => {
-                let name = |(slot, node): (usize, &vblk_config::Node)| {
-                    json!(self.order.contains(&slot).then_some(&node.name))
-                };
-                drop(answer.send(Ok(self.config.nodes.iter().enumerate().map(name).collect())))
-            }
-            Ask::Command { name, method, params } => match self.find(&name) {
-                Some(node) => self.command(node, &method, params, answer),
-                None => drop(answer.send(Err(format!("{name} has been removed")))),
-            },
-            Ask::Force { name, leg } => match self.find(&name) {
-                Some(node) => self.force(node, leg, answer),
-                None => drop(answer.send(Err(format!("{name} has been removed")))),
-            },
-            Ask::Restart(name, executable) => match self.find(&name) {
-                None if name != "router" => {
-                    drop(answer.send(Err(format!("{name} has been removed"))))
-                }
-                node => self.restart(node, executable, answer),
-            },
-            Ask::Classifier(name, request) => match self.find(&name) {
-                Some(disk) => self.classifier_command(disk, request, answer),
-                None => drop(answer.send(Err(format!("{name} has been removed")))),
-            },
-            Ask::Reload(request) => self.reload(request, None, answer),
-            // Nothing is on it.
-            Ask::Interlude(Interlude { name, method, params, .. })
-                if !matches!(self.job, Job::Serve) =>
-            {
-                self.answer(Ask::Command { name, method, params }, answer)
-            }
-            Ask::Interlude(interlude) => {
-                let request =
-                    Request { config: self.server.config(), force: false, overwrite: Vec::new() };
-                self.reload(request, Some(interlude), answer);
-            }
-            Ask::Down(told) => {
-                self.waiting_for_stop.push((answer, told));
-                self.stop();
-            }
-        }
     }
 
     fn find(&self, name: &str) -> Option<usize> {

@@ -7,7 +7,6 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vblk_config::{Config, Kind};
@@ -143,105 +142,6 @@ impl Supervisor {
         });
     }
 
-    /// Finds what mistakes it can while nothing has been touched.
-    fn check_plan(&self, request: &Request, plan: &Plan) -> anyhow::Result<()> {
-        let is_idle = self.restart.is_none() && self.reload.is_none() && self.router.is_some();
-        ensure!(
-            is_idle && self.settled && self.stopping.is_none(),
-            "the stack is starting, stopping or being changed"
-        );
-        ensure!(
-            request.config.run_dir == self.config.run_dir,
-            "`run_dir` cannot change while the stack is up"
-        );
-        for &slot in &plan.order {
-            let node = &plan.graph.nodes[slot];
-            let before = self.find(&node.name).map(|old| &self.config.nodes[old].kind);
-            let checked = match &node.kind {
-                kind if before == Some(kind) => Ok(()),
-                Kind::File(file) => super::file::check(file),
-                Kind::Disk(disk) => self.check_endpoints(&node.name, disk),
-                _ => Ok(()),
-            };
-            checked.map_err(|error| {
-                error.context(format!("{} \"{}\"", node.kind.name(), node.name))
-            })?;
-        }
-
-        for &slot in &plan.leaving {
-            ensure!(
-                request.force || !self.waits_for_its_server(slot),
-                "{} has no connection, so it cannot be flushed (--force gives up what the server has not made durable)",
-                self.title(slot)
-            );
-            self.check_lock_is_free(slot, plan)?;
-        }
-        let mirrors = request.config.nodes.iter().filter(|it| matches!(it.kind, Kind::Mirror(_)));
-        let legs: Vec<_> =
-            mirrors.flat_map(|it| &it.on).map(|it| request.config.edge_name(*it)).collect();
-        for name in &request.overwrite {
-            ensure!(legs.contains(name), "no mirror has a leg {name}");
-        }
-        self.check_layers(plan)
-    }
-
-    /// A mirror holds its old leg until it has opened with the new, so both cannot be one file.
-    fn check_lock_is_free(&self, leaving: usize, plan: &Plan) -> anyhow::Result<()> {
-        let (Kind::File(old), Phase::Up) =
-            (&self.config.nodes[leaving].kind, &self.nodes[leaving].phase)
-        else {
-            return Ok(());
-        };
-        let is_wanted = |slot: &usize| matches!(&plan.graph.nodes[*slot].kind, Kind::File(new) if new.path == old.path);
-        let holder = above(&self.config, leaving).into_iter().find(|it| plan.order.contains(it));
-        match holder.filter(|_| plan.added.keys().any(is_wanted)) {
-            Some(holder) => bail!(
-                "{} uses {}, which cannot be opened anew below it; this change needs `vblk down`",
-                self.title(holder),
-                old.path.display()
-            ),
-            None => Ok(()),
-        }
-    }
-
-    /// The disks that leave, and the endpoints that kept ones lose.
-    fn doomed_endpoints(&self, plan: &Plan) -> Vec<(usize, Option<u64>)> {
-        let mut doomed = Vec::new();
-        for &slot in &self.order {
-            match &plan.graph.nodes[slot].kind {
-                Kind::Disk(_) if plan.leaving.contains(&slot) => doomed.push((slot, None)),
-                Kind::Disk(disk) => doomed.extend(
-                    self.unwanted_endpoints(slot, disk).into_iter().map(|it| (slot, Some(it))),
-                ),
-                _ => {}
-            }
-        }
-        doomed
-    }
-
-    fn objection(&self, survey: &Survey, plan: &Plan, reload: &Reload) -> Option<String> {
-        if survey.unanswered > 0 || survey.was_cut_short {
-            return Some("the router did not say who is attached; try again".into());
-        }
-        let is_doomed = |(disk, endpoint): &&(usize, Option<u64>)| {
-            survey
-                .clients
-                .attached
-                .iter()
-                .any(|(used, by)| used == disk && (endpoint.is_none() || by == endpoint))
-        };
-        let doomed = self.doomed_endpoints(plan);
-        let disks: BTreeSet<_> =
-            doomed.iter().filter(is_doomed).map(|it| self.title(it.0)).collect();
-        let disks = disks.into_iter().reduce(|all, next| format!("{all} and {next}"))?;
-        Some(match reload.interlude {
-            Some(_) => format!("a client is attached to {disks}; nothing was changed"),
-            None => format!(
-                "this would cut off a client of {disks}; nothing was changed (--force hangs up on it)"
-            ),
-        })
-    }
-
     fn adopt(&mut self, plan: Plan, reload: &mut Reload) {
         let Plan { graph, order, added, leaving } = plan;
         (reload.vital, reload.stale, reload.stage) =
@@ -351,7 +251,7 @@ impl Supervisor {
         else {
             return false;
         };
-        if let Some(objection) = self.objection(&survey, &plan, &reload) {
+        if let Some(objection) = self.objection(&survey, &plan, reload.interlude.is_some()) {
             let _ = reload.answer.send(Err(objection));
         } else {
             self.adopt(*plan, &mut reload);

@@ -39,7 +39,9 @@ pub struct NodeStatus {
     #[serde(flatten)]
     pub process: ProcessStatus,
     pub calls: u64,
-    /// These three only for a disk.
+    /// These four only for a disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read_only: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -117,6 +119,7 @@ impl Supervisor {
                 calls,
                 usage: node.counted_since.map(|since| self.counters.1.usage(slot, since)),
                 classifier: node.classifier.file(),
+                read_only: node.shape.map(|shape| shape.read_only),
                 endpoints: self.endpoints_of(slot),
                 traffic: with_traffic.then(|| self.counters.1.traffic(slot)),
             });

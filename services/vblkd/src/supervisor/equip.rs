@@ -1,0 +1,115 @@
+//! What a function's process is told and granted: the one place that says what it can reach.
+//! A driver is granted other things, in `driver.rs`.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use serde_json::{Value, json};
+use vblk_config::Kind;
+use vblk_function::control::{self, KEEP_BYTES};
+use vblk_function::{OWN_BYTES, Start};
+use vblk_os::{Doorbell, Link, shm};
+use vblk_ring::CHANNEL_BYTES;
+use vblk_router::POOL_BYTES;
+
+use super::{Supervisor, grant};
+use crate::protocol::Order;
+
+impl Supervisor {
+    fn settings(&self, node: usize, key_file: Option<String>) -> Value {
+        match &self.config.nodes[node].kind {
+            Kind::Mirror(mirror) => {
+                json!({
+                    "resync_rate": mirror.resync_rate,
+                    "force": self.nodes[node].function.force,
+                    "legs": self.changed_legs(node),
+                    "far": self.far_children(node),
+                })
+            }
+            Kind::Snap(snap) => {
+                json!({
+                    "volumes": snap.volumes,
+                    "cluster_size": snap.cluster_size,
+                    "fail_when_full": snap.fail_when_full,
+                    "is_reloaded": self.reload.is_some(),
+                    "is_far": self.far_children(node) == [true],
+                })
+            }
+            Kind::Crypt(crypt) => json!({
+                "key_file": key_file,
+                "plain": crypt.plain,
+                "luks1": crypt.luks1,
+                "sector_size": crypt.sector_size,
+                "pbkdf": crypt.pbkdf,
+                "allow_discards": crypt.allow_discards,
+            }),
+            Kind::Slice(slice) => json!({"offset": slice.offset, "size": slice.size}),
+            Kind::Stripe(stripe) => json!({"chunk_size": stripe.chunk_size}),
+            Kind::Cache(cache) => json!({"size": cache.size}),
+            Kind::Function(function) => json!(function.args),
+            Kind::Remote(_) | Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
+        }
+    }
+
+    /// What a function's next process is to be told, and its secret.
+    pub(super) fn describe(&self, node: usize) -> anyhow::Result<(Start, Option<OwnedFd>)> {
+        let (config, this) = (&self.config, &self.config.nodes[node]);
+        if this.on.len() == 1 {
+            self.only_geometry(node)?;
+        }
+        let children = this.on.iter().map(|edge| control::Child {
+            name: config.edge_name(*edge),
+            geometry: self.geometry(node, *edge),
+        });
+        let (key_file, key) = self.key(node)?;
+        let start = Start {
+            name: this.name.clone(),
+            settings: self.settings(node, key_file),
+            children: children.collect(),
+            exports: this.exports.clone(),
+            making: self.making(node),
+            boot: self.boot,
+            transforms: matches!(this.kind, Kind::Crypt(_) | Kind::Cache(_)),
+        };
+        Ok((start, key))
+    }
+
+    /// Gives a waiting process its handles, and has the router let it reach its children.
+    pub(super) fn equip(
+        &mut self,
+        node: usize,
+        link: &Link,
+        start: &Start,
+        key: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        // All new for each process, so that nothing of a dead one's is left in them.
+        let [its_bells, routers_bells] = Doorbell::between()?;
+        let rings = [shm::create("vblk-ring", CHANNEL_BYTES)?, shm::create("vblk-own", OWN_BYTES)?];
+        let lower = shm::create("vblk-lower", POOL_BYTES)?;
+        let upper = start.transforms.then(|| shm::create("vblk-upper", POOL_BYTES)).transpose()?;
+        let keep = self.nodes[node].function.keep(KEEP_BYTES)?;
+        let routers: Vec<_> = routers_bells
+            .iter()
+            .chain(&rings)
+            .chain([&lower])
+            .chain(&upper)
+            .map(AsFd::as_fd)
+            .collect();
+        // One that only maps addresses gets no data: its lower pool is for the router's copies.
+        let pools = upper.iter().flat_map(|upper| [upper, &lower]);
+        let own = its_bells.iter().chain(&rings).chain([&keep]).chain(pools).map(AsFd::as_fd);
+        let own: Vec<_> = own.chain(key.as_ref().map(AsFd::as_fd)).collect();
+
+        let edges = self.config.nodes[node].on.iter().zip(&start.children);
+        let children =
+            edges.map(|(edge, child)| Some(grant(*edge, *child.geometry.as_ref().ok()?))).collect();
+        self.tell_router(
+            node,
+            &Order::Attach { node, children, exports: start.exports.len() },
+            &routers,
+        );
+        self.nodes[node].function.attached = true;
+        // If it is dead already, its listener says so.
+        let _ = link.send(start, &own);
+        Ok(())
+    }
+}
