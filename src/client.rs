@@ -1,12 +1,13 @@
 //! Reaching the stack that a config means, through its control socket.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::Context as _;
 use serde_json::{Value, json};
 use vblk_config::Config;
 use vblkd::control;
-use vblkd::supervisor::{self, Job, Passphrase, Status};
+use vblkd::supervisor::{self, Job, NodeStatus, Passphrase, Status};
 
 pub fn misuse(message: String) -> anyhow::Error {
     control::Error::misuse(message).into()
@@ -14,7 +15,16 @@ pub fn misuse(message: String) -> anyhow::Error {
 
 /// Returns `None` if the stack is not running.
 pub fn try_call(config: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
-    control::call(&vblk_config::run_dir_of(config)?.join("control.sock"), method, params)
+    // A command has one config, and may run for longer than that stays as it is.
+    static SOCKET: OnceLock<PathBuf> = OnceLock::new();
+    let socket = match SOCKET.get() {
+        Some(socket) => socket,
+        None => {
+            let socket = vblk_config::run_dir_of(config)?.join("control.sock");
+            SOCKET.get_or_init(|| socket)
+        }
+    };
+    control::call(socket, method, params)
 }
 
 pub fn is_running(config: &Path) -> anyhow::Result<bool> {
@@ -30,6 +40,13 @@ pub fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value>
 /// `method` is `status` or `metrics`.
 pub fn status(config: &Path, method: &str) -> anyhow::Result<Status> {
     Ok(serde_json::from_value(call(config, method, json!({}))?)?)
+}
+
+/// The running node of this name and kind.
+pub fn find<'a>(status: &'a Status, name: &str, kind: &str) -> anyhow::Result<&'a NodeStatus> {
+    let all = || status.nodes.iter().filter(|node| node.kind == kind);
+    let missing = || control::Error::no_node(name, kind, all().map(|node| &*node.name));
+    Ok(all().find(|node| node.name == name).ok_or_else(missing)?)
 }
 
 /// Calls a method of the control socket.

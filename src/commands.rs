@@ -96,7 +96,10 @@ enum Command {
     /// Boot a guest on these disks in the system's VMM
     Vm(vm::Options),
     /// Print a script that completes commands in this shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Write the man pages into this folder
     #[command(hide = true)]
     Man { folder: PathBuf },

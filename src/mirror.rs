@@ -11,7 +11,7 @@ use vblk_mirror::Scrubbed;
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
-use crate::client::{misuse, status, with_node};
+use crate::client::{find, misuse, status, with_node};
 use crate::progress::{self, Line};
 use crate::render::{pretty, print, row, table};
 
@@ -54,16 +54,15 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
 fn wait(path: &Path, name: &str) -> anyhow::Result<()> {
     let line = Line::default();
     loop {
-        let mut nodes = status(path, "status")?.nodes.into_iter();
-        let mirror = nodes.find(|node| node.name == name && node.kind == "mirror");
-        let mirror = mirror.ok_or_else(|| misuse(format!("the config has no [mirror.{name}]")))?;
+        let status = status(path, "status")?;
+        let mirror = find(&status, name, "mirror")?;
         match mirror.state {
             Health::Ok => break,
             Health::Resyncing | Health::Restarting => {}
             Health::Degraded if mirror.progress.is_some() => {}
             state => bail!("mirror \"{name}\" is {state}: {}", mirror.detail),
         }
-        line.show(&mirror);
+        line.show(mirror);
         std::thread::sleep(progress::EVERY);
     }
     drop(line);

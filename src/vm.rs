@@ -10,9 +10,11 @@ use anyhow::{Context as _, bail, ensure};
 use clap::Args;
 use vblk_config::parse_size;
 use vblk_function::Health;
-use vblkd::supervisor::{HYPERVISOR_SCHEME, NodeStatus, qemu_vfio_user, qemu_vhost_user, quoted};
+use vblkd::supervisor::{
+    Face, HYPERVISOR_SCHEME, NodeStatus, qemu_vfio_user, qemu_vhost_user, quoted,
+};
 
-use crate::client::{misuse, status};
+use crate::client::{find, misuse, status};
 use crate::render::print;
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -35,8 +37,7 @@ pub struct Options {
 pub fn run(options: &Options, path: &Path) -> anyhow::Result<()> {
     let (status, mut disks) = (status(path, "status")?, Vec::<&NodeStatus>::new());
     for name in &options.disks {
-        let disk = status.nodes.iter().find(|node| node.name == *name && node.kind == "disk");
-        let disk = disk.ok_or_else(|| misuse(format!("the config has no [disk.{name}]")))?;
+        let disk = find(&status, name, "disk")?;
         ensure!(disk.state != Health::Failed, "disk \"{name}\" has failed: {}", disk.detail);
         if disks.iter().any(|earlier| earlier.name == *name) {
             return Err(misuse(format!("disk {name} is named twice")));
@@ -129,32 +130,49 @@ fn qemu(disks: &[&NodeStatus], args: &[OsString]) -> anyhow::Result<Command> {
         let has_console = given.has(&["serial", "monitor", "daemonize"]);
         qemu.args(if has_console { &["-display", "none"][..] } else { &["-nographic"] });
     }
-    for NodeStatus { name, endpoints, read_only, .. } in disks {
-        let endpoints = endpoints.clone().unwrap_or_default();
-        if let Some(socket) = endpoints.vhost_user {
-            let mut flags = qemu_vhost_user(name, &socket);
-            if let Some((rest, _)) =
-                flags[1].rsplit_once("reconnect-ms").filter(|_| version < vec![9, 2])
-            {
-                flags[1] = format!("{rest}reconnect=1");
-            }
-            qemu.args(flags);
-        } else if let Some(socket) = endpoints.vfio_user.filter(|_| version >= vec![10, 1]) {
-            qemu.args(qemu_vfio_user(&socket));
-        } else if let Some(uri) = endpoints.nbd {
-            let access = if *read_only == Some(true) { "readonly=on" } else { "discard=unmap" };
-            qemu.arg("-drive")
-                .arg(format!("if=none,id=vblk-{name},format=raw,{access},file={uri}"));
-            qemu.arg("-device").arg(format!("virtio-blk-pci,drive=vblk-{name}"));
-        } else {
-            bail!(
-                "disk \"{name}\" has no endpoint that this QEMU can use; give it \
-                `vhost_user = \"{name}.vhost\"`, and run `vblk reload`"
-            );
-        }
+    let has_order = given.has(&["boot"]) || given.0.iter().any(|word| word.contains("bootindex"));
+    for (index, disk) in disks.iter().enumerate() {
+        // A `-kernel` takes the index 0.
+        qemu.args(attach(disk, &version, (index == 0 && !has_order).then_some(1))?);
     }
     qemu.args(args);
     Ok(qemu)
+}
+
+/// The flags for a disk, by the fastest of its endpoints that this version of QEMU can use.
+fn attach(
+    disk: &NodeStatus,
+    version: &[u32],
+    bootindex: Option<u32>,
+) -> anyhow::Result<Vec<String>> {
+    let (name, endpoints) = (&disk.name, disk.endpoints.clone().unwrap_or_default());
+    let boot = bootindex.map(|index| format!(",bootindex={index}")).unwrap_or_default();
+    if let Some(socket) = endpoints.vhost_user {
+        let mut flags = qemu_vhost_user(name, &socket);
+        if let Some((rest, _)) =
+            flags[1].rsplit_once("reconnect-ms").filter(|_| *version < [9, 2][..])
+        {
+            flags[1] = format!("{rest}reconnect=1");
+        }
+        flags[3] += &boot;
+        Ok(flags.into())
+    } else if let Some(socket) = endpoints.vfio_user.filter(|_| *version >= [10, 1][..]) {
+        Ok(qemu_vfio_user(&socket, bootindex).into())
+    } else if let Some((uri, face)) = endpoints.nbd.zip(disk.face.as_ref()) {
+        // Here the device is QEMU's own, which takes none of this from the server.
+        let Face { block_size, read_only, serial } = face;
+        let access = if *read_only { "readonly=on" } else { "discard=unmap" };
+        let drive = format!("if=none,id=vblk-{name},format=raw,{access},file={uri}");
+        let sizes = format!("logical_block_size={block_size},physical_block_size={block_size}");
+        let serial = serial.replace(',', ",,");
+        let device = format!("virtio-blk-pci,drive=vblk-{name},serial={serial},{sizes}{boot}");
+        Ok(vec!["-drive".into(), drive, "-device".into(), device])
+    } else {
+        bail!(
+            "disk \"{name}\" has no endpoint that this QEMU can use; give it \
+            `vhost_user = \"{name}.vhost\"`, and run `vblk reload`"
+        )
+    }
 }
 
 #[cfg(test)]

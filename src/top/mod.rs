@@ -120,10 +120,10 @@ fn render(nodes: &[NodeStatus], rates: &[Rates]) -> String {
 
 fn read(path: &Path, wanted: &[String]) -> anyhow::Result<(Status, Instant)> {
     let (mut status, now) = (status(path, "metrics")?, Instant::now());
-    if let Some(name) = wanted.iter().find(|name| status.nodes.iter().all(|it| it.name != **name)) {
+    let mut kept: Vec<_> = wanted.iter().map(|edge| node_of(edge).to_owned()).collect();
+    if let Some(name) = kept.iter().find(|name| status.nodes.iter().all(|it| it.name != **name)) {
         return Err(misuse(format!("the config has no node {name}")));
     }
-    let mut kept = wanted.to_vec();
     for node in status.nodes.iter().rev() {
         if kept.contains(&node.name) {
             kept.extend(node.on.iter().map(|edge| node_of(edge).to_owned()));

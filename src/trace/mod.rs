@@ -17,6 +17,7 @@ use vblkd::control::trace::{Hop, Trace};
 use crate::client::call;
 use crate::commands::parse_seconds;
 use crate::render::{bar, print, row, table, time};
+use perfetto::Output;
 
 #[derive(Args)]
 pub struct Options {
@@ -34,6 +35,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, path: &Path) -> anyhow::Result<()> {
+    let refused =
+        || format!("{} cannot be written", options.output.clone().unwrap_or_default().display());
+    let output = options.output.as_deref().map(Output::open).transpose().with_context(refused)?;
     let params = json!({"disk": options.disk, "seconds": options.seconds.as_secs_f64()});
     let reply = call(path, "trace", params)?;
     let Trace { requests, full } = Trace::deserialize(&reply)?;
@@ -43,10 +47,7 @@ pub fn run(options: &Options, path: &Path) -> anyhow::Result<()> {
         log::info!("no request came and ended in that time");
     }
     print(&if options.json { format!("{reply}\n") } else { render(&requests) })?;
-    options.output.as_ref().map_or(Ok(()), |file| {
-        perfetto::write(file, &requests)
-            .with_context(|| format!("{} cannot be written", file.display()))
-    })
+    output.map_or(Ok(()), |output| output.write(&requests)).with_context(refused)
 }
 
 fn took(hop: &Hop) -> u64 {

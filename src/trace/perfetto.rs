@@ -4,9 +4,12 @@
 //! request takes one that is free, and so does each hop that runs beside another.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
+use anyhow::ensure;
 use serde_json::{Value, json};
 use vblk_router::Place;
 use vblkd::control::trace::Hop;
@@ -61,11 +64,33 @@ fn events(requests: &[Hop]) -> Vec<Value> {
     events
 }
 
-pub fn write(file: &Path, requests: &[Hop]) -> io::Result<()> {
-    std::fs::write(
-        file,
-        json!({"displayTimeUnit": "ns", "traceEvents": events(requests)}).to_string(),
-    )
+/// A file that holds nothing, or an earlier trace.
+pub struct Output(File);
+
+impl Output {
+    const HEAD: &str = r#"{"displayTimeUnit":"ns","traceEvents":"#;
+
+    /// One slip of the shell's completion would otherwise destroy an image or a key.
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        let (kind, mut head) = (file.metadata()?.file_type(), Vec::new());
+        ensure!(!kind.is_block_device(), "it is a block device");
+        if kind.is_file() {
+            File::open(path)?.take(Self::HEAD.len() as u64).read_to_end(&mut head)?;
+        }
+        ensure!(
+            head.is_empty() || head == Self::HEAD.as_bytes(),
+            "it holds something other than a trace"
+        );
+        Ok(Self(file))
+    }
+
+    pub fn write(mut self, requests: &[Hop]) -> io::Result<()> {
+        if self.0.metadata()?.is_file() {
+            self.0.set_len(0)?;
+        }
+        self.0.write_all(format!("{}{}}}", Self::HEAD, json!(events(requests))).as_bytes())
+    }
 }
 
 #[cfg(test)]

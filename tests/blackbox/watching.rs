@@ -192,9 +192,24 @@ fn a_trace_is_bounded_and_its_file_nests() {
         assert_says(&stack.run(args).fails(2), &[why]);
     }
     assert_says(&stack.run("trace -s 0.01 -o /nowhere/x").fails(1), &["/nowhere/x"]);
+    for file in ["a.img", "web.key", "vblk.toml"].map(|name| stack.path(name)) {
+        let len = || file.metadata().unwrap().len();
+        let (before, refusal) = (len(), stack.run(&format!("trace -o {}", file.display())));
+        assert_says(&refusal.fails(1), &["something other than a trace"]);
+        assert_eq!(len(), before);
+    }
     let mut two = Vec::from([(); 2].map(|()| Process::spawn(&mut stack.command("trace -s 60"))));
     let refused = wait_for("a refusal", || two.iter_mut().position(|it| !it.is_running()));
     assert_says(&two.remove(refused).wait().fails(1), &["another trace"]);
+    // The other ends with its client, and long before its minute is over.
+    drop(two);
+    let again = format!("trace web -s 0.01 -o {}", stack.path("trace.json").display());
+    assert!((0..200).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        stack.run(&again).stderr.contains("no request came")
+    }));
+    let file: Value = serde_json::from_slice(&stack.read("trace.json")).unwrap();
+    assert_eq!(file["traceEvents"], json!([]));
 }
 
 #[test]

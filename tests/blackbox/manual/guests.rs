@@ -47,8 +47,12 @@ fn qemu_boots_by_each_set_up() {
 #[test]
 #[ignore = "needs QEMU 10.1"]
 fn vm_boots_from_its_first_disk_by_any_endpoint_with_any_path() {
-    let stack = small(&[OTHER_DISK, "disk.other.read_only = true"]);
+    let stack = small(&[
+        OTHER_DISK,
+        "disk.other = { read_only = true, block_size = 4096, serial = 'a,b' }",
+    ]);
     stack.write("c.img", vec![0; 8 << 20]);
+    stack.write("seed.img", [0; 512]);
     let stack = bootable(stack);
     let run = |script: &str| Process::spawn(&mut shell(&stack, script)).wait();
     stack.unset("disk.web.vhost_user");
@@ -57,8 +61,8 @@ fn vm_boots_from_its_first_disk_by_any_endpoint_with_any_path() {
         stack.set(&format!(r#"disk.web.{key} = "it's a \"{key}\", é=$x%20""#));
         stack.run("reload").ok();
         let printed = run("vblk vm web other --print -- -m 64").ok();
-        assert_says(&printed, &[key, "size=64M"]);
-        for script in ["vblk vm web other -- -m 64", &printed] {
+        assert_says(&printed, &[key, "size=64M", "serial=a,,b,logical_block_size=4096"]);
+        for script in ["vblk vm web other -- -m 64 -drive file=seed.img,format=raw", &printed] {
             assert_says(&run(script).ok(), &[BOOTED]);
         }
         stack.unset(&format!("disk.web.{key}"));
@@ -66,7 +70,7 @@ fn vm_boots_from_its_first_disk_by_any_endpoint_with_any_path() {
     stack.set("disk.web.vdisk = 'web.vdisk'");
     stack.run("reload").ok();
     assert_says(&run("vblk vm web").fails(1), &["no endpoint", "vhost_user = "]);
-    assert_says(&run("vblk vm a").fails(2), &["no [disk.a]"]);
+    assert_says(&run("vblk vm a").fails(2), &["no [disk.a]; it has ", "other"]);
     assert_says(&run("vblk vm other other").fails(2), &["named twice"]);
     assert_says(&run("vblk vm other -- -m lots").fails(2), &["-m", "lots"]);
     assert_says(

@@ -38,7 +38,8 @@ fn assert_runs_under_systemd(stack: &Stack) {
     let root = stack.path("root");
     fs::write(root.join("start.sh"), example("install-service")).unwrap();
     fs::write(root.join("group.conf"), example("install-group")).unwrap();
-    let programs = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor"].map(Path::new);
+    let libgcc = "/lib/x86_64-linux-gnu/libgcc_s.so.1";
+    let programs = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor", libgcc].map(Path::new);
     let programs: Vec<_> = programs.into_iter().filter(|it| it.exists()).collect();
     fs::write(root.join("service.sh"), include_str!("../guest/service.sh")).unwrap();
     let mut guest = Machine {

@@ -16,7 +16,7 @@ const SHORTER_RUN_DIR: &str = "set `run_dir` to a short, absolute path above the
 impl Config {
     /// Reads and validates the config at `path`. Opens no other file, and makes nothing.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let config = read(path, build)?;
+        let config = read(path, &source::read(path)?, build)?;
         // Most likely a file cut short, and reloading it would drop every disk.
         if config.nodes.is_empty() {
             let message = "the config has no nodes; start with a [file.NAME] and a [disk.NAME]";
@@ -30,19 +30,30 @@ impl Config {
     }
 }
 
-/// The run directory of the config at `path`, which need only be TOML: a stack can still be
-/// stopped after a bad edit.
+/// The run directory of the config at `path`, of which only that key need be right: a stack can
+/// still be watched and stopped after a bad edit.
 pub fn run_dir_of(path: &Path) -> Result<PathBuf, Error> {
-    read(path, |top, home| home.run_dir(top.iter().find(|entry| entry.key == "run_dir")))
+    let text = source::read(path)?;
+    let find = |text: &str| {
+        read(path, text, |top, home| home.run_dir(top.iter().find(|entry| entry.key == "run_dir")))
+    };
+    find(&text).or_else(|error| {
+        let top = text.lines().take_while(|line| !line.trim_start().starts_with('['));
+        let lines: Vec<_> = top.filter(|line| line.contains("run_dir")).collect();
+        find(&lines.join("\n")).map_err(|_| error)
+    })
 }
 
-fn read<T>(path: &Path, then: fn(&[Entry], &Home) -> Result<T, Fault>) -> Result<T, Error> {
-    let text = source::read(path)?;
+fn read<T>(
+    path: &Path,
+    text: &str,
+    then: fn(&[Entry], &Home) -> Result<T, Fault>,
+) -> Result<T, Error> {
     let home = Home::of(path)
         .map_err(|e| Error::whole_file(path, format!("cannot resolve the config's folder: {e}")))?;
-    source::parse(&text)
+    source::parse(text)
         .and_then(|root| then(&entries(&root), &home))
-        .map_err(|fault| fault.render(path, &text))
+        .map_err(|fault| fault.render(path, text))
 }
 
 fn build(top: &[Entry], home: &Home) -> Result<Config, Fault> {

@@ -17,6 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Context as _;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -49,6 +50,14 @@ impl Error {
 
     pub fn misuse(message: impl ToString) -> Self {
         Self::new(INVALID_PARAMS, message)
+    }
+
+    /// `others` are the nodes of that kind.
+    pub fn no_node<'a>(name: &str, kind: &str, mut others: impl Iterator<Item = &'a str>) -> Self {
+        let some = others.by_ref().take(8).collect::<Vec<_>>().join(", ");
+        let more = if others.next().is_some() { " and more" } else { "" };
+        let hint = if some.is_empty() { some } else { format!("; it has {some}{more}") };
+        Self::misuse(format!("the config has no [{kind}.{name}]{hint}"))
     }
 
     fn failed(message: impl std::fmt::Display) -> Self {
@@ -95,7 +104,8 @@ pub fn call(socket: &Path, method: &str, params: Value) -> anyhow::Result<Option
 /// The node of this name and kind.
 pub fn find(config: &Config, name: &str, kind: &str) -> Result<usize, Error> {
     let node = config.find(name).filter(|node| config.nodes[*node].kind.name() == kind);
-    node.ok_or_else(|| Error::new(INVALID_PARAMS, format!("the config has no [{kind}.{name}]")))
+    let others = config.nodes.iter().filter(|node| node.kind.name() == kind);
+    node.ok_or_else(|| Error::no_node(name, kind, others.map(|node| &*node.name)))
 }
 
 /// Puts a question to the process that serves a drive, if another one does.
@@ -137,6 +147,26 @@ pub struct Server {
     pub(crate) tracer: Arc<trace::Tracer>,
 }
 
+/// Who has asked.
+#[derive(Default)]
+struct Caller<'a> {
+    /// `None` for one in this process.
+    stream: Option<&'a UnixStream>,
+    /// Held until the reply is written: a supervisor that is stopping waits for that.
+    telling: Vec<Sender<()>>,
+}
+
+impl Caller<'_> {
+    /// One that has closed only its sending half still wants the answer.
+    fn has_left(&self) -> bool {
+        self.stream.is_some_and(|stream| {
+            let mut waits = [PollFd::new(stream, PollFlags::empty())];
+            poll(&mut waits, Some(&Timespec::default())).is_ok()
+                && waits[0].revents().contains(PollFlags::HUP)
+        })
+    }
+}
+
 fn parse<T: DeserializeOwned>(params: &Value, key: &str) -> Result<T, Error> {
     T::deserialize(&params[key]).map_err(|error| Error::misuse(format!("`{key}`: {error}")))
 }
@@ -174,20 +204,19 @@ impl Server {
             if lines.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? == 0 {
                 return Ok(());
             }
-            // Held until the reply is written: a supervisor that is stopping waits for that.
-            let mut telling = Vec::new();
+            let mut caller = Caller { stream: Some(stream), telling: Vec::new() };
             let reply = match parse_line(&line) {
                 Ok(Value::Array(batch)) if !batch.is_empty() => {
                     // One by one, as each may be far longer than its request.
                     let mut begun = false;
-                    for reply in batch.into_iter().filter_map(|it| self.reply(it, &mut telling)) {
+                    for reply in batch.into_iter().filter_map(|it| self.reply(it, &mut caller)) {
                         let mark = if std::mem::replace(&mut begun, true) { ',' } else { '[' };
                         stream.write_all(format!("{mark}{reply}").as_bytes())?;
                     }
                     stream.write_all(if begun { b"]\n" } else { b"" })?;
                     None
                 }
-                Ok(request) => self.reply(request, &mut telling),
+                Ok(request) => self.reply(request, &mut caller),
                 Err(error) => Some(json!({"jsonrpc": "2.0", "id": null, "error": error})),
             };
             if let Some(reply) = reply {
@@ -200,14 +229,14 @@ impl Server {
     }
 
     /// A notification, which has no `id`, gets no reply.
-    fn reply(&self, request: Value, telling: &mut Vec<Sender<()>>) -> Option<Value> {
+    fn reply(&self, request: Value, caller: &mut Caller) -> Option<Value> {
         let id = request.get("id");
         let Some(method) = request["method"].as_str().filter(|_| request["jsonrpc"] == "2.0")
         else {
             let error = Error::new(INVALID_REQUEST, "not a JSON-RPC 2.0 request");
             return Some(json!({"jsonrpc": "2.0", "id": id, "error": error}));
         };
-        Some(match self.dispatch(method, &request["params"], telling) {
+        Some(match self.dispatch(method, &request["params"], caller) {
             Ok(result) => json!({"jsonrpc": "2.0", "id": id?, "result": result}),
             Err(error) => json!({"jsonrpc": "2.0", "id": id?, "error": error}),
         })
@@ -215,22 +244,17 @@ impl Server {
 
     /// For a caller in this process.
     pub fn call(&self, method: &str, params: &Value) -> Result<Value, Error> {
-        self.dispatch(method, params, &mut Vec::new())
+        self.dispatch(method, params, &mut Caller::default())
     }
 
-    fn dispatch(
-        &self,
-        method: &str,
-        params: &Value,
-        telling: &mut Vec<Sender<()>>,
-    ) -> Result<Value, Error> {
+    fn dispatch(&self, method: &str, params: &Value, caller: &mut Caller) -> Result<Value, Error> {
         match method.split_once('.').unwrap_or(("", method)) {
             ("", "status") => self.ask(Ask::Status),
             ("", "metrics") => self.ask(Ask::Metrics),
-            ("", "trace") => self.trace(params),
+            ("", "trace") => self.trace(params, caller),
             ("", "down") => {
                 let (sender, told) = mpsc::channel();
-                telling.push(sender);
+                caller.telling.push(sender);
                 self.ask(Ask::Down(told))
             }
             ("", "restart") => {

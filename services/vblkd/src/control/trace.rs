@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use vblk_os::shm;
 use vblk_router::{Class, Place, Span, Traces};
 
-use super::{Error, Server, find, parse};
+use super::{Caller, Error, Server, find, parse};
 use crate::supervisor::{Ask, workers};
 
 const MAX_SECONDS: f64 = 60.0;
@@ -71,7 +71,7 @@ fn trees(spans: impl Iterator<Item = Span>, names: &[Option<String>]) -> Vec<Hop
 }
 
 impl Server {
-    pub(super) fn trace(&self, params: &Value) -> Result<Value, Error> {
+    pub(super) fn trace(&self, params: &Value, caller: &Caller) -> Result<Value, Error> {
         let seconds = parse::<Option<f64>>(params, "seconds")?.unwrap_or(1.0);
         if seconds <= 0.0 || seconds > MAX_SECONDS {
             return Err(Error::misuse(format!(
@@ -92,6 +92,7 @@ impl Server {
         let end = Instant::now() + Duration::from_secs_f64(seconds);
         while let Some(left) = end.checked_duration_since(Instant::now())
             && !traces.is_full(*number)
+            && !caller.has_left()
         {
             std::thread::sleep(left.min(LOOK_EVERY));
         }

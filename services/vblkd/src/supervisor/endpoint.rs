@@ -91,9 +91,10 @@ pub fn qemu_vhost_user(disk: &str, socket: &str) -> [String; 4] {
 }
 
 /// QEMU's flags for a vfio-user socket.
-pub fn qemu_vfio_user(socket: &str) -> [String; 2] {
-    let socket = json!({"type": "unix", "path": socket});
-    ["-device".into(), json!({"driver": "vfio-user-pci", "socket": socket}).to_string()]
+pub fn qemu_vfio_user(socket: &str, bootindex: Option<u32>) -> [String; 2] {
+    let mut device = json!({"driver": "vfio-user-pci", "socket": {"type": "unix", "path": socket}});
+    bootindex.into_iter().for_each(|index| device["bootindex"] = index.into());
+    ["-device".into(), device.to_string()]
 }
 
 fn listen(wanted: Wanted, number: u64) -> anyhow::Result<Listener> {
@@ -130,7 +131,7 @@ fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {
     if let Some(path) = &disk.vfio_user
         && !SUPPORTED
     {
-        let usage = qemu_vfio_user(&path.to_string_lossy()).map(|it| quoted(&it)).join(" ");
+        let usage = qemu_vfio_user(&path.to_string_lossy(), None).map(|it| quoted(&it)).join(" ");
         add(Address::Unix(path.clone()), Endpoint::ForVmm(ForVmm::VfioUser), usage);
     }
     if let Some(address) = disk.nvme_tcp {

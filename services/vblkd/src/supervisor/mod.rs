@@ -57,7 +57,7 @@ pub(crate) use launch::run_bare;
 pub use launch::{open_for, run};
 pub use reload::Changes;
 pub(crate) use reload::{Interlude, Request};
-pub use status::{NodeStatus, ProcessStatus, Status};
+pub use status::{Face, NodeStatus, ProcessStatus, Status};
 pub(crate) use upgrade::Candidate;
 pub use upgrade::probe;
 

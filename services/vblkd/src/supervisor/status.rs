@@ -1,9 +1,9 @@
 //! What `vblk status` shows. Fields may be added; none is ever removed or changed.
 
 use serde::{Deserialize, Serialize};
-use vblk_config::Edge;
-use vblk_function::Health;
+use vblk_config::{Edge, Kind};
 use vblk_function::control::{Progress, Space};
+use vblk_function::{Geometry, Health};
 use vblk_router::{Traffic, Usage};
 
 use super::{Endpoints, Phase, Supervisor};
@@ -40,8 +40,8 @@ pub struct NodeStatus {
     pub process: ProcessStatus,
     pub calls: u64,
     /// These four only for a disk.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub read_only: Option<bool>,
+    #[serde(flatten)]
+    pub face: Option<Face>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,6 +51,14 @@ pub struct NodeStatus {
     /// Only from the method `metrics`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Traffic>,
+}
+
+/// What a disk shows to a guest.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Face {
+    pub block_size: u32,
+    pub read_only: bool,
+    pub serial: String,
 }
 
 impl Supervisor {
@@ -119,7 +127,12 @@ impl Supervisor {
                 calls,
                 usage: node.counted_since.map(|since| self.counters.1.usage(slot, since)),
                 classifier: node.classifier.file(),
-                read_only: node.shape.map(|shape| shape.read_only),
+                face: match (&config.kind, node.shape) {
+                    (Kind::Disk(disk), Some(Geometry { block_size, read_only, .. })) => {
+                        Some(Face { block_size, read_only, serial: disk.serial.clone() })
+                    }
+                    _ => None,
+                },
                 endpoints: self.endpoints_of(slot),
                 traffic: with_traffic.then(|| self.counters.1.traffic(slot)),
             });

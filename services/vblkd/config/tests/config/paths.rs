@@ -21,7 +21,12 @@ fn relative_paths_start_at_the_real_folder_of_the_config() {
 #[test]
 fn run_dir_is_found_after_a_bad_edit() {
     let folder = Folder::new();
-    for (text, run_dir) in [("run_dir = 'r'\n[dsik.x]", "r"), ("[dsik.x]", ".vblk.run")] {
+    for (text, run_dir) in [
+        ("run_dir = 'r'\n[dsik.x]", "r"),
+        ("[dsik.x]", ".vblk.run"),
+        ("x = 'open\nrun_dir = 'r'\n[disk.new", "r"),
+        ("[disk.new", ".vblk.run"),
+    ] {
         folder.load(text).unwrap_err();
         assert_eq!(run_dir_of(&folder.join("vblk.toml")).unwrap(), folder.join(run_dir));
     }
