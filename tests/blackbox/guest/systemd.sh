@@ -15,7 +15,7 @@ DefaultDependencies=no
 ExecStart=/bin/sh -c '/bin/sh -eu /service.sh; echo \$\$? >/verdict'
 Environment=PATH=/host:/usr/bin:/bin
 END
-container=test unshare -pfm --mount-proc /lib/systemd/systemd --unit=test.service \
+container='test' unshare -pfm --mount-proc /lib/systemd/systemd --unit=test.service \
     --log-target=console --log-level=warning --show-status=no </dev/null &
 until [ -s /verdict ]; do sleep 1; done
 exit "$(cat /verdict)"
