@@ -11,7 +11,7 @@ use clap::Args;
 use vblk_config::parse_size;
 use vblk_function::Health;
 use vblkd::supervisor::{
-    Face, HYPERVISOR_SCHEME, NodeStatus, qemu_vfio_user, qemu_vhost_user, quoted,
+    Face, HYPERVISOR_SCHEME, NodeStatus, qemu_nbd, qemu_vfio_user, qemu_vhost_user, quoted,
 };
 
 use crate::client::{find, misuse, status};
@@ -162,7 +162,7 @@ fn attach(
         // Here the device is QEMU's own, which takes none of this from the server.
         let Face { block_size, read_only, serial } = face;
         let access = if *read_only { "readonly=on" } else { "discard=unmap" };
-        let drive = format!("if=none,id=vblk-{name},format=raw,{access},file={uri}");
+        let drive = format!("if=none,id=vblk-{name},format=raw,{access},{}", qemu_nbd(name, &uri));
         let sizes = format!("logical_block_size={block_size},physical_block_size={block_size}");
         let serial = serial.replace(',', ",,");
         let device = format!("virtio-blk-pci,drive=vblk-{name},serial={serial},{sizes}{boot}");

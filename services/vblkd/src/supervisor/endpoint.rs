@@ -97,6 +97,14 @@ pub fn qemu_vfio_user(socket: &str, bootindex: Option<u32>) -> [String; 2] {
     ["-device".into(), device.to_string()]
 }
 
+/// The options of QEMU's `-drive` for one of our NBD URIs. QEMU decodes a URI's query twice, so
+/// a socket's path is given apart.
+pub fn qemu_nbd(disk: &str, uri: &str) -> String {
+    let Some((_, socket)) = uri.split_once("?socket=") else { return format!("file={uri}") };
+    let path = percent_encoding::percent_decode_str(socket).decode_utf8_lossy().replace(',', ",,");
+    format!("file.driver=nbd,file.export={disk},file.server.type=unix,file.server.path={path}")
+}
+
 fn listen(wanted: Wanted, number: u64) -> anyhow::Result<Listener> {
     let (handle, file) = match &wanted.address {
         Address::Tcp(address) => (

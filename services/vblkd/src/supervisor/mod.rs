@@ -51,7 +51,7 @@ use vblk_router::Counters;
 pub use ask::Answer;
 pub(crate) use ask::Ask;
 pub use classifier::Objects;
-pub use endpoint::{Endpoints, qemu_vfio_user, qemu_vhost_user, quoted};
+pub use endpoint::{Endpoints, qemu_nbd, qemu_vfio_user, qemu_vhost_user, quoted};
 pub use key::Passphrase;
 pub(crate) use launch::run_bare;
 pub use launch::{open_for, run};
