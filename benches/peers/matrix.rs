@@ -1,6 +1,7 @@
 //! NVMetro's loads on each stack, medium and kind of client.
 
 use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use vblk_testkit::bench::{Cell, prefill};
@@ -66,13 +67,24 @@ impl Daemon {
         self.server.as_mut().unwrap()
     }
 
+    /// Under io_uring, qemu-storage-daemon 11.1 now and then drops a client after a kick that it
+    /// cannot read. Such a round is made again, with a new daemon.
+    fn round(&mut self, tuning: Tuning, cell: Cell, seconds: f64, figures: &mut Figures) -> f64 {
+        let round = AssertUnwindSafe(|| self.with(tuning).round(cell, seconds, figures));
+        catch_unwind(round).unwrap_or_else(|_| {
+            eprintln!("{QEMU} with {} got stuck at {cell}, and is started again", tuning.name);
+            self.qemu.kill();
+            self.with(tuning).round(cell, seconds, figures)
+        })
+    }
+
     /// For each cell, the tuning that does best over several short rounds. Some tunings swing
     /// between two rates, so one lucky round must not decide.
     fn audition(&mut self, tunings: &[Tuning], cells: &[(Cell, u32)], seconds: f64) -> Vec<Tuning> {
         let mut scores = vec![vec![0.0; tunings.len()]; cells.len()];
         for (index, &tuning) in tunings.iter().enumerate().cycle().take(2 * tunings.len()) {
             for (&(cell, weight), scores) in cells.iter().zip(&mut scores) {
-                let round = |_| self.with(tuning).round(cell, seconds, &mut Figures::default());
+                let round = |_| self.round(tuning, cell, seconds, &mut Figures::default());
                 scores[index] += (0..2 * weight - 1).map(round).sum::<f64>();
             }
         }
@@ -94,6 +106,14 @@ fn connect_to_other(socket: &Path, is_paused: bool) -> Server {
     let server = Server { client, processes: vec![Proc(pid.cast_unsigned())], is_paused };
     server.signal(Signal::STOP);
     server
+}
+
+fn turns(
+    server: &mut Server,
+    cell: Cell,
+    seconds: f64,
+) -> Box<dyn FnMut(&mut Figures) -> f64 + '_> {
+    Box::new(move |figures| server.round(cell, seconds, figures))
 }
 
 pub fn run(args: &Args) -> Vec<Row> {
@@ -123,21 +143,29 @@ pub fn run(args: &Args) -> Vec<Row> {
         // Until it has been busy for a moment, vblk reaches a file in memory by system calls.
         Cell::parse("mixed-32").unwrap().run([&mut vblk.client], 2.0);
         for (index, &(cell, weight)) in cells.iter().enumerate() {
-            let mut servers = vec![(Figures::named("vblk"), &mut vblk)];
+            let mut servers = vec![(Figures::named("vblk"), turns(&mut vblk, cell, args.seconds))];
             if let Some((tunings, daemon)) = &mut peer {
                 let figures = Figures { tuning: tunings[index].name, ..Figures::named(QEMU) };
-                servers.push((figures, daemon.with(tunings[index])));
+                let tuning = tunings[index];
+                servers.push((
+                    figures,
+                    Box::new(move |it| daemon.round(tuning, cell, args.seconds, it)),
+                ));
             }
             let able = others.iter_mut().filter(|(_, it)| it.client.queues() >= cell.queues);
-            servers.extend(able.map(|(name, server)| (Figures::named(name), server)));
+            servers.extend(
+                able.map(|(name, server)| {
+                    (Figures::named(name), turns(server, cell, args.seconds))
+                }),
+            );
             // A loop has no depth, and so says something only where it is the same work.
             let has_limit = layers == Layers::Plain && medium == Medium::Tmpfs && cell.depth > 1;
             let mut bare = has_limit.then(|| Figures::named(BARE));
 
             for _ in 0..args.rounds * weight {
                 let mut ours = None;
-                for (figures, server) in &mut servers {
-                    let score = server.round(cell, args.seconds, figures);
+                for (figures, round) in &mut servers {
+                    let score = round(figures);
                     figures.ratio.add(*ours.get_or_insert(score) / score);
                 }
                 if let Some(bare) = &mut bare {

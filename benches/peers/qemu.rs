@@ -130,6 +130,10 @@ impl Qemu {
         Vhost::with_queues(&self.dir.path().join("disk.vhost"), Vhost::QUEUES).unwrap()
     }
 
+    pub fn kill(&mut self) {
+        self.daemon = None;
+    }
+
     /// Stops the daemon cleanly, so that the next one finds the images in order.
     pub fn stop(&mut self) {
         if let Some((_, mut daemon)) = self.daemon.take() {

@@ -140,7 +140,7 @@ impl Cell {
             }
             let sleeps_itself = streams.len() == 1 && !self.polls;
             while streams.iter().any(|it| it.in_flight > 0) {
-                assert!(start.elapsed() < time + DEADLINE, "requests are stuck");
+                assert!(start.elapsed() < time + DEADLINE / 6, "requests are stuck");
                 let go_on = start.elapsed() < time;
                 let mut done = streams.iter_mut().map(|it| it.reap(sleeps_itself, go_on)).sum();
                 if done == 0 && streams.len() > 1 && !self.polls {
