@@ -67,8 +67,7 @@ impl Daemon {
         self.server.as_mut().unwrap()
     }
 
-    /// Under io_uring, qemu-storage-daemon 11.1 now and then drops a client after a kick that it
-    /// cannot read. Such a round is made again, with a new daemon.
+    /// A round in which the daemon drops its client is made again, with a new daemon.
     fn round(&mut self, tuning: Tuning, cell: Cell, seconds: f64, figures: &mut Figures) -> f64 {
         let round = AssertUnwindSafe(|| self.with(tuning).round(cell, seconds, figures));
         catch_unwind(round).unwrap_or_else(|_| {
@@ -83,7 +82,8 @@ impl Daemon {
     fn audition(&mut self, tunings: &[Tuning], cells: &[(Cell, u32)], seconds: f64) -> Vec<Tuning> {
         let mut scores = vec![vec![0.0; tunings.len()]; cells.len()];
         for (index, &tuning) in tunings.iter().enumerate().cycle().take(2 * tunings.len()) {
-            for (&(cell, weight), scores) in cells.iter().zip(&mut scores) {
+            let able = cells.iter().zip(&mut scores).filter(|(it, _)| tuning.can_run(it.0));
+            for (&(cell, weight), scores) in able {
                 let round = |_| self.round(tuning, cell, seconds, &mut Figures::default());
                 scores[index] += (0..2 * weight - 1).map(round).sum::<f64>();
             }

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use std::fs;
 
 use tempfile::TempDir;
+use vblk_testkit::bench::Cell;
 use vblk_testkit::{Process, Signal, Vhost, tool, wait_until};
 
 use crate::Args;
@@ -19,6 +20,14 @@ pub struct Tuning {
     aio: &'static str,
     /// The most threads that `aio=threads` may use.
     pool: usize,
+}
+
+impl Tuning {
+    /// Under io_uring, qemu-storage-daemon 11.1 drops its client after a kick that it cannot read.
+    /// With several queues and a quorum, it does so in every round.
+    pub fn can_run(self, cell: Cell) -> bool {
+        self.aio != "io_uring" || cell.queues == 1
+    }
 }
 
 /// Native AIO needs no second thread on tmpfs, but older kernels refuse O_DIRECT there. On few
