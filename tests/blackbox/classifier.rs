@@ -1,13 +1,15 @@
 //! eBPF classifiers from clang: the examples, swapping, maps, and those that break the rules.
 
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::json;
 use vblk_testkit::classifier::{compile, example};
 use vblk_testkit::{
-    KIB, MIB, Nbd, Op, Outcome, Signal, Stack, assert_same, assert_says, contains, noise, tool,
+    KIB, MIB, Nbd, Op, Outcome, Signal, Stack, assert_same, assert_says, contains, noise,
 };
 
+use crate::manual::{SOURCE, build};
 use crate::reload::{load, reload};
 use crate::{OTHER_DISK, SNAP, VBLK, assert_filled, fill, small, started};
 
@@ -236,8 +238,8 @@ fn what_is_no_classifier_is_refused_and_the_old_one_stays() {
 #[test]
 #[ignore = "needs clang"]
 fn a_translation_cache_learns_from_its_function_and_then_goes_past_it() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR"));
-    tool(source, &format!("{} build --offline --example scatter", env!("CARGO"))).ok();
+    let mut cargo = Command::new(env!("CARGO"));
+    build(cargo.args(["build", "--offline", "--example", "scatter"]).current_dir(SOURCE));
     let exec = Path::new(VBLK).parent().unwrap().with_file_name("debug/examples/scatter");
     let function = format!("function.map = {{ on = 'a', exec = {exec:?}, args = ['8192'] }}");
     let stack = with("translate", &[&function, "file.a.size = '512M'\ndisk.web.on = ['map', 'a']"]);

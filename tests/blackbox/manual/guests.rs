@@ -11,8 +11,9 @@ pub const BOOTED: &str = "[booted]";
 
 /// Prints [`BOOTED`] on the serial port, and turns a q35 machine off.
 pub fn boot_sector() -> Vec<u8> {
-    // mov dx, 0x3f8; and for each letter: mov al, letter; out dx, al
-    let mut code = vec![0xba, 0xf8, 0x03];
+    // The firmware's timer interrupt prints on that port too, so:
+    // cli; mov dx, 0x3f8; and for each letter: mov al, letter; out dx, al
+    let mut code = vec![0xfa, 0xba, 0xf8, 0x03];
     code.extend(BOOTED.bytes().flat_map(|letter| [0xb0, letter, 0xee]));
     // mov dx, 0x604; mov ax, 0x2000; out dx, ax; hlt
     code.extend([0xba, 0x04, 0x06, 0xb8, 0x00, 0x20, 0xef, 0xf4]);

@@ -14,7 +14,7 @@ use std::{env, fs};
 
 use vblk_testkit::{Process, Stack, tools_cache};
 
-const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
+pub const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Built in, because some tests run in a guest.
 macro_rules! pages {
@@ -70,7 +70,7 @@ fn follow(stack: &Stack, name: &str) -> String {
 
 /// For a build, which has no deadline: a first one takes as long as the machine is busy.
 #[track_caller]
-fn build(shell: &mut Command) {
+pub fn build(shell: &mut Command) {
     let output = shell.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

@@ -155,7 +155,7 @@ impl Host {
 
     /// Returns the command's id.
     pub fn submit(&mut self, queue: usize, Command(mut dwords): Command) -> u16 {
-        self.next_id += 1;
+        self.next_id = self.next_id.wrapping_add(1);
         dwords[0] |= u32::from(self.next_id) << 16;
         let pair = &mut self.pairs[queue];
         self.ram.store(offset(pair.submissions) + usize::from(pair.tail) * 64, &dwords);
