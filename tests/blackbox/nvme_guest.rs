@@ -92,6 +92,7 @@ fn linux_uses_ext4(mut stack: Stack, attach: &str, qemu_args: &str, victims: &[&
     guest.hear("reset");
     guest.hear_more("verified", 1);
     guest.tell("stop");
+    guest.hear("stopped");
     guest.hear("rebooting");
     check_reports(&guest.said("json"), victims.len() == 1);
     assert_says(&guest.said("effects")[0], &["Dataset Management"]);

@@ -4,6 +4,9 @@ export PATH=/host:"$PATH"
 disk=/dev/nvme0n1
 # Linux sends from the process that makes a request, and signals it if the target has just gone.
 trap '' PIPE
+# Linux's NVMe/TCP worker spins at nice -20 while a process on its CPU is in the middle of sending.
+# At an ordinary priority that process gets 1% of the CPU, and its requests can time out.
+renice -n -20 -p $$
 attach
 until [ -b $disk ]; do sleep 0.1; done
 
@@ -47,9 +50,10 @@ else
     done
     : >/tmp/stop
     wait $busy
+    echo "stopped now"
     load kept
     fstrim /mnt
-    for command in id-ctrl smart-log error-log  fw-log; do report $command /dev/nvme0; done
+    for command in id-ctrl smart-log error-log fw-log; do report $command /dev/nvme0; done
     echo "effects $(nvme effects-log /dev/nvme0 --csi 0 | tr -d '\n')"
     for command in id-ns ns-descs; do report $command $disk; done
     umount /mnt
