@@ -31,6 +31,9 @@ use self::windows::Windows;
 use crate::Slice;
 
 const DEPTH: u32 = 256;
+/// A drive sees nothing of a batch until the kernel has prepared all of it. So direct requests go
+/// this many to a turn, or a quarter of those in flight, and the drive works while we do.
+const FIRST_BATCH: u32 = 4;
 const MAX_FILES: u32 = 1024;
 const IORING_REGISTER_FILES_UPDATE: u8 = 6;
 /// Plain calls for more than this are spread over turns, so that others get theirs.
@@ -42,6 +45,7 @@ struct Open {
     handle: OwnedFd,
     size: u64,
     in_ring: bool,
+    is_direct: bool,
     has_windows: bool,
     /// It has been written through a window, which leaves its time of change as it was.
     is_unstamped: bool,
@@ -136,7 +140,17 @@ impl FileIo {
         });
         let size = fs::seek(&handle, SeekFrom::End(0))?;
         let (has_windows, data) = (in_memory && Windows::suit(handle.as_fd()), 0..0);
-        self.files.insert(Open { handle, size, in_ring, has_windows, is_unstamped: false, data });
+        let (is_direct, is_unstamped) =
+            (fs::fcntl_getfl(&handle)?.contains(fs::OFlags::DIRECT), false);
+        self.files.insert(Open {
+            handle,
+            size,
+            in_ring,
+            is_direct,
+            has_windows,
+            is_unstamped,
+            data,
+        });
         Ok(number)
     }
 
@@ -290,7 +304,7 @@ impl FileIo {
         finished(job.token, result);
     }
 
-    /// Hands the kernel what was submitted, in one call, and reports what has finished.
+    /// Hands the kernel a batch of what was submitted, in one call, and reports what has finished.
     pub fn poll(&mut self, mut finished: impl FnMut(u32, io::Result<()>)) {
         while !self.small.is_empty() {
             self.write_small(&mut finished);
@@ -313,10 +327,13 @@ impl FileIo {
             return;
         };
         let mut queue = ring.submission();
+        let mut room = FIRST_BATCH.max(self.in_ring / 4);
         while self.in_ring < DEPTH
+            && room > 0
             && let Some(index) = self.waiting.pop_front()
         {
             let job = &self.jobs[index];
+            room -= u32::from(self.files[job.file as usize].is_direct);
             let entry = job.transfer.entry(types::Fixed(job.file)).user_data(index as u64);
             // SAFETY: the entry points at the job's heap vectors and the mappings that it
             // holds. The job is left alone until its completion, and leaked if we go first.
