@@ -24,7 +24,7 @@ pub struct Tuning {
 
 impl Tuning {
     /// Under io_uring, qemu-storage-daemon 11.1 drops its client after a kick that it cannot read.
-    /// With several queues and a quorum, it does so in every round.
+    /// With several queues and a quorum, it can do so in round after round.
     pub fn can_run(self, cell: Cell) -> bool {
         self.aio != "io_uring" || cell.queues == 1
     }
