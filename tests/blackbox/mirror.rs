@@ -4,7 +4,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use vblk_testkit::{Load, MIB, Stack, assert_says, noise};
+use vblk_testkit::{Load, MIB, Stack, assert_says, noise, wait_until};
 
 use crate::{MIRROR, OTHER_DISK, assert_filled, assert_legs_identical, fill, small, started, used};
 
@@ -45,6 +45,22 @@ fn after_a_load_each_leg_holds_the_data_byte_for_byte() {
     model.verify(&stack.read_at("a.img", MIB, model.span()));
     vhost.discard(512, MIB).unwrap();
     assert_legs_identical(&stack);
+}
+
+#[test]
+fn regions_are_marked_ahead_of_a_sequential_writer_only() {
+    let mut stack = started(small(&[MIRROR]));
+    // Bits clear after five quiet seconds, which a busy machine can put between two writes.
+    wait_until("the bits of 0 to 14, 20, 21 and 30", || {
+        stack.restart();
+        let mut client = stack.nbd("web.nbd");
+        let sequential = (0..8 * MIB).step_by(MIB / 4);
+        for at in sequential.chain([20 * MIB, 21 * MIB + 512, 30 * MIB]) {
+            client.write(at, &noise(1, MIB / 4)).unwrap();
+        }
+        let bits = 0x7fff_u64 | 3 << 20 | 1 << 30;
+        ["a.img", "b.img"].iter().all(|leg| stack.read_at(leg, 8192 + 64, 8) == bits.to_le_bytes())
+    });
 }
 
 #[test]

@@ -14,6 +14,9 @@ use zerocopy::{FromZeros, IntoBytes};
 use crate::Mirror;
 use crate::format::{BITMAP_MAGIC, Layout, REGIONS_PER_BLOCK, bitmap_offset};
 
+/// The most that is marked ahead of a sequential writer.
+const LOOK_AHEAD: u64 = 64 << 20;
+
 pub struct Regions {
     /// What the bitmap should say.
     pub intent: FixedBitSet,
@@ -79,6 +82,22 @@ impl Mirror {
         regions.spoiled += 1;
         drop(regions);
         self.report();
+    }
+
+    /// What to set the bits of for this write. One that goes on from dirty regions into a clean one
+    /// takes as many again ahead of it, or a sequential writer would wait for a flush in each.
+    pub(crate) fn foreseen(&self, write: Extent) -> Extent {
+        let (regions, range) = (self.regions.borrow(), self.layout.regions_of(write));
+        let size = self.layout.region_size;
+        let Some(last) = range.clone().next_back() else { return write };
+        let enters = write.offset <= last as u64 * size && !regions.intent[last];
+        // A returning leg is sent all that is marked.
+        if !enters || !self.members.borrow().is_whole() {
+            return write;
+        }
+        let behind = (0..range.start).rev().take_while(|region| regions.intent[*region]);
+        let ahead = behind.zip(0..LOOK_AHEAD / size).count();
+        self.layout.extent_of(range.start..range.end + ahead)
     }
 
     /// Makes the extent's bits durable.

@@ -204,7 +204,7 @@ impl Mirror {
             && self.regions.borrow().is_durable(&regions))
         {
             self.changed.until(may_go).await;
-            self.set_intent(call.extent).await?;
+            self.set_intent(self.foreseen(call.extent)).await?;
             self.record().await?;
         }
         self.regions.borrow_mut().touched.insert_range(regions.clone());
