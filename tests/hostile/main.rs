@@ -52,7 +52,7 @@ fn trials() -> Vec<Trial> {
     use function::{an_upgrade_goes_back as upgrade, gets_errors, never_answers};
     let all: [(&str, fn()); _] = [
         ("garbage_entries", || gets_errors("garbage", Some("malformed"))),
-        ("wild_indices", || gets_errors("indices", Some("killed because"))),
+        ("wild_indices", || gets_errors("indices", Some("index is out of range"))),
         ("double_answers", || gets_errors("twice", Some("does not hold"))),
         ("garbage_to_the_supervisor", || gets_errors("babbles", Some("died"))),
         ("routes_and_writes_outside_its_child", || gets_errors("strays", None)),

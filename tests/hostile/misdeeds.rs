@@ -38,6 +38,12 @@ impl Function for Touchy {
     }
 }
 
+fn hang() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
 pub fn run(role: &str) -> anyhow::Result<()> {
     let link = process::attach(role)?;
     let (start, mut handles) = link.receive::<Start>()?;
@@ -65,7 +71,13 @@ pub fn run(role: &str) -> anyhow::Result<()> {
                 (_, Some(outcome)) => said.push(answer(outcome.status())),
                 ("garbage", _) => said.push(std::array::from_fn(|_| rng.u64(..))),
                 ("indices", _) => {
-                    (0..CHANNEL_BYTES).step_by(8).for_each(|at| ring.store(at, &rng.u64(..)));
+                    // Each half starts with a greeting, which the router would check first.
+                    let words = (0..CHANNEL_BYTES).step_by(8);
+                    let others = words.filter(|at| at % (CHANNEL_BYTES / 2) != 0);
+                    others.for_each(|at| ring.store(at, &rng.u64(..)));
+                    router.ring();
+                    // Its own next look at the ring would end it, perhaps before the router's.
+                    hang();
                 }
                 ("twice", _) => said.extend([answer(Status::Io); 2]),
                 ("strays", _) => {
@@ -77,9 +89,7 @@ pub fn run(role: &str) -> anyhow::Result<()> {
                 }
                 ("babbles", _) => link.send(&"nonsense", &[])?,
                 ("floods", _) => said.push(answer(Status::Io)),
-                ("hangs", _) => loop {
-                    std::thread::sleep(Duration::from_secs(1));
-                },
+                ("hangs", _) => hang(),
                 _ => assert_eq!(name, "silent"),
             }
         }
