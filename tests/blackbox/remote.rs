@@ -58,7 +58,8 @@ impl Server {
         };
         self.running = Some(match self.kind {
             Kind::VblkNbd => vblk("nbd"),
-            Kind::VblkNvme => vblk("nvme_tcp"),
+            // Linux's target has the other block size.
+            Kind::VblkNvme => vblk("block_size = 4096, nvme_tcp"),
             Kind::Nbdkit(args) => {
                 let server =
                     self.home.tool(&format!("nbdkit -f -i 127.0.0.1 -p {port} {args}")).spawn();
@@ -69,7 +70,7 @@ impl Server {
                 let mut guest = Machine {
                     script: include_str!("guest/nvmet.sh"),
                     // ext4 brings the checksum that digests need.
-                    modules: &["ext4", "nvmet-tcp", "virtio_net"],
+                    modules: &["ext4", "loop", "nvmet-tcp", "virtio_net"],
                     qemu_args: &format!(
                         "-netdev user,id=net,ipv6=off,hostfwd=tcp:{address}-:4420 -device virtio-net-pci,netdev=net,romfile=
                         -drive if=virtio,format=raw,file={}", image.display()),

@@ -7,8 +7,9 @@ cd /sys/kernel/config/nvmet || exit
 namespace=subsystems/nqn.2026-01.test:far/namespaces/1
 mkdir subsystems/nqn.2026-01.test:far $namespace ports/1
 echo 1 >subsystems/nqn.2026-01.test:far/attr_allow_any_host
-printf /dev/vda >$namespace/device_path
-echo 1 >$namespace/buffered_io
+# Not `buffered_io`, with which the target fails a read of a range that is only partly cached.
+losetup /dev/loop0 /dev/vda
+printf /dev/loop0 >$namespace/device_path
 echo 0b0e1f43-52b6-4a39-9d0c-7e2a1c5d8f10 >$namespace/device_uuid
 echo 1 >$namespace/enable
 echo tcp >ports/1/addr_trtype
