@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use vblk_testkit::{DEADLINE, Load, MIB, Process, Signal, Stack, assert_says, wait_until};
+use vblk_testkit::{DEADLINE, Load, MIB, Proc, Process, Signal, Stack, assert_says, wait_until};
 
 use crate::{
     CRYPT, FUNCTIONS, SNAP, STORES, assert_filled, assert_legs_identical, fill, luks_stack,
@@ -139,9 +139,10 @@ fn a_stop_just_after_the_routers_death_still_flushes() {
     // The pool commits what a dead process logged with a checkpoint, which rewrites its header.
     let header = stack.read_at("a.img", 0, 4096);
     stack.proc("router").kill();
-    // `timeout` sends its signal twice.
-    stack.supervisor().signal(Signal::TERM);
-    stack.stop(Signal::TERM).ok();
+    // `timeout` sends its signal twice. By the second, the supervisor may have ended.
+    let supervisor = Proc(stack.supervisor().pid());
+    (0..2).for_each(|_| supervisor.signal(Signal::TERM));
+    stack.ended().ok();
     assert!(stack.read_at("a.img", 0, 4096) != header);
 }
 

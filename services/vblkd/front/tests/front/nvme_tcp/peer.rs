@@ -99,8 +99,8 @@ impl Queue {
     }
 
     pub fn is_hung_up(&mut self) -> bool {
-        let result = self.socket.read(&mut [0]).map_err(|error| error.kind());
-        matches!(result, Ok(0) | Err(ErrorKind::ConnectionReset))
+        let result = self.socket.read_exact(&mut [0]).map_err(|error| error.kind());
+        matches!(result, Err(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset))
     }
 
     /// The header and the data of the next PDU.
