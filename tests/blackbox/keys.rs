@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::OFlags;
 use vblk_testkit::{
-    KIB, Load, MIB, Nbd, Stack, Vhost, assert_same, assert_says, noise, reserve_port, wait_until,
+    KIB, Load, MIB, Nbd, Stack, Vhost, assert_same, assert_says, noise, reserve_port,
 };
 
 use crate::snap::pool;
@@ -28,7 +28,7 @@ fn allow_admits_the_listed_addresses_only() {
     stack.set("disk.web.allow = ['127.0.0.2/32', '127.0.0.8/29']");
     stack.restart();
     assert_eq!([1, 2, 3, 9].map(admits), [false, true, false, true]);
-    wait_until("a warning", || stack.supervisor().stderr().contains("127.0.0.1 is not in"));
+    stack.wait_for_log(&["127.0.0.1 is not in"]);
 }
 
 #[test]
@@ -149,9 +149,9 @@ fn discards_pass_crypt_only_with_allow_discards() {
 #[test]
 fn generated_keys_are_private_random_and_announced() {
     let keys = [(); 2].map(|()| {
-        let mut stack = started(small(&[CRYPT]));
+        let stack = started(small(&[CRYPT]));
         assert_eq!(stack.path("web.key").metadata().unwrap().mode() & 0o777, 0o600);
-        assert_says(&stack.supervisor().stderr(), &["back up", "web.key"]);
+        stack.wait_for_log(&["back up", "web.key"]);
         stack.read("web.key")
     });
     assert!(keys[0].len() >= 32 && keys[0] != keys[1]);

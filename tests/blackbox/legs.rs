@@ -181,9 +181,7 @@ fn a_drive_becomes_a_leg_and_a_sector_that_it_cannot_read_is_repaired() {
         }
         assert_eq!(stack.node("safe")["state"], "ok");
         stack.run("mirror scrub safe").ok();
-        wait_for("the log", || {
-            stack.supervisor().stderr().find("n/1 could not read byte 16777216")
-        });
+        stack.wait_for_log(&["n/1 could not read byte 16777216"]);
     });
 }
 

@@ -386,7 +386,7 @@ println!("with the stack down");
         stack.up_with(&mut as_user(&stack, "16384"));
         fill(&stack, 1);
         assert_filled(&stack, 1);
-        wait_until("a warning", || stack.supervisor().stderr().contains("data will be copied"));
+        stack.wait_for_log(&["data will be copied"]);
 
         println!("with the stack up");
         stack.refuses(&format!("nvme release {A}"), 1, &["in use", "vblk down"]);

@@ -375,12 +375,12 @@ fn garbage_and_short_replies_cost_a_reconnect_and_reach_no_client() {
     ];
     for (kind, tamper, why) in cases {
         let server = Server::new(kind);
-        let mut stack = server.alone();
+        let stack = server.alone();
         let (mut client, data) = (stack.nbd("web.nbd"), noise(1, 8 * KIB));
         client.write(0, &data).unwrap();
         server.cable.tamper(tamper);
         assert_same(&client.read(0, 8 * KIB).unwrap(), &data, why);
-        wait_until(why, || stack.supervisor().stderr().contains(why));
+        stack.wait_for_log(&[why]);
         assert_eq!(stack.restarts("far"), 0);
     }
 }

@@ -46,7 +46,7 @@ fn a_stopped_function_is_left_alone_until_something_waits_for_it() {
     assert_eq!(stack.restarts("pool"), 0);
     assert_says(&stack.run("snap list").fails(1), &["died before it answered"]);
     fill(&stack, 1);
-    assert_says(&stack.supervisor().stderr(), &[r#"snap "pool" died (killed because it hung)"#]);
+    stack.wait_for_log(&[r#"snap "pool" died (killed because it hung)"#]);
     stack.nbd("web.nbd").flush().unwrap();
     stack.proc("pool").signal(Signal::STOP);
     stack.restart();

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use vblk_os::{Doorbell, shm};
 use vblk_redox_guest::ring_load;
 use vblk_ring::{Channel, Side};
-use vblk_testkit::{MIB, Stack, assert_same, wait_for, wait_until};
+use vblk_testkit::{MIB, Stack, assert_same, wait_for};
 use vblk_vdisk::{Client, Connection, Op, POOL_BYTES, Request, Status};
 
 use crate::{FUNCTIONS, SNAP, assert_filled, fill, plain_stack, small, started};
@@ -69,7 +69,7 @@ fn client_learns_the_geometry_discards_and_is_the_only_writer() {
 
 #[test]
 fn bad_requests_are_refused_and_garbage_ends_only_that_ring() {
-    let mut stack = started(small(&[VDISK]));
+    let stack = started(small(&[VDISK]));
     fill(&stack, 1);
     let mut client = open(&stack);
     for (op, offset, len, buffer) in [
@@ -92,7 +92,7 @@ fn bad_requests_are_refused_and_garbage_ends_only_that_ring() {
     let _ = channel.publish();
     Doorbell::from(bell.try_clone().unwrap()).ring();
     assert_eq!(connection.link.receive::<()>().unwrap_err().kind(), ErrorKind::UnexpectedEof);
-    wait_until("a warning", || stack.supervisor().stderr().contains("malformed"));
+    stack.wait_for_log(&["malformed"]);
     assert_eq!(call(&mut open(&stack), Op::Read, 0, 512, 0), Status::Ok);
     assert_eq!(stack.restarts("router"), 0);
     assert_filled(&stack, 1);

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use vblk_testkit::virtio::{self, Frontend, Guest, IN, INDIRECT, NEXT, OUT, REGION, WRITABLE};
-use vblk_testkit::{KIB, MIB, Stack, assert_same, assert_says, noise, wait_until};
+use vblk_testkit::{KIB, MIB, Stack, assert_same, noise, wait_until};
 
 use crate::{beside_a_load, shared_pool};
 
@@ -27,7 +27,7 @@ fn assert_serves_the_next(stack: &Stack) {
 }
 
 pub fn loops_and_wild_addresses() {
-    let mut stack = up();
+    let stack = up();
     beside_a_load(&stack, || {
         let (_vmm, mut guest) = attach(&stack);
         for address in [2 * REGION - 512, 2 * REGION, usize::MAX - 511] {
@@ -42,12 +42,12 @@ pub fn loops_and_wild_addresses() {
         wait_until("the queue to stop", || guest.error.read().is_ok());
     });
     assert_serves_the_next(&stack);
-    assert_says(&stack.supervisor().stderr(), &["loops"]);
+    stack.wait_for_log(&["loops"]);
 }
 
 /// The router finds that out by a copy, by a system call, or by a look at the rings.
 pub fn memory_that_is_cut_short() {
-    let mut stack = up();
+    let stack = up();
     beside_a_load(&stack, || {
         for (kind, flags, left) in [(OUT, 0, REGION), (IN, WRITABLE, REGION), (IN, WRITABLE, 0)] {
             let (vmm, mut guest) = attach(&stack);
@@ -62,7 +62,7 @@ pub fn memory_that_is_cut_short() {
         }
     });
     assert_serves_the_next(&stack);
-    assert_says(&stack.supervisor().stderr(), &["cut its memory short"]);
+    stack.wait_for_log(&["cut its memory short"]);
 }
 
 pub fn a_jammed_doorbell() {

@@ -26,7 +26,7 @@ fn up(mut stack: Stack) -> Stack {
 
 /// Its requests fail, and the log says `why` if that costs it its life.
 pub fn gets_errors(name: &str, why: Option<&str>) {
-    let mut stack = up(config(name));
+    let stack = up(config(name));
     beside_a_load(&stack, || {
         let mut bad = stack.nbd("bad.nbd");
         for _ in 0..3 {
@@ -35,7 +35,7 @@ pub fn gets_errors(name: &str, why: Option<&str>) {
         }
     });
     assert_eq!(stack.restarts(name) > 0, why.is_some());
-    assert_says(&stack.supervisor().stderr(), why.as_slice());
+    stack.wait_for_log(why.as_slice());
 }
 
 /// `name` is `silent` for one that still answers pings.
@@ -52,7 +52,7 @@ pub fn never_answers(name: &str) {
 }
 
 pub fn poison_fails_alone_and_then_bars_its_volume() {
-    let mut stack = up(shared_pool());
+    let stack = up(shared_pool());
     let load = Load::start(stack.vhost("good.vhost"), 1, 32, 8 * MIB);
     let mut bad = stack.nbd("bad.nbd");
     for round in 1..=3 {
@@ -67,7 +67,7 @@ pub fn poison_fails_alone_and_then_bars_its_volume() {
     assert_eq!(stack.restarts("pool"), 12);
     assert_eq!(["pool", "good"].map(|node| stack.node(node)["state"].clone()), ["degraded", "ok"]);
     assert_says(&stack.run("status").ok(), &["pool/bad", "vblk restart pool"]);
-    assert_says(&stack.supervisor().stderr(), &[&format!("Write of 512 bytes at {POISON}")]);
+    stack.wait_for_log(&[&format!("Write of 512 bytes at {POISON}")]);
 
     stack.run("restart pool").ok();
     assert_same(&bad.read(0, MIB).unwrap(), &noise(3, MIB), "the volume that was barred");
@@ -90,6 +90,6 @@ pub fn an_upgrade_goes_back(name: &str, why: &str) {
     load.finish();
     // One that crashes only at its first call has opened, and so the command may have ended.
     assert!(outcome.code == Some(1) || name == "garbage", "{outcome:?}");
-    assert_says(&stack.supervisor().stderr(), &["goes back to the executable before", why]);
+    stack.wait_for_log(&["goes back to the executable before", why]);
     assert_eq!(stack.proc(name).path("exe").read_link().unwrap().as_os_str(), VBLK);
 }

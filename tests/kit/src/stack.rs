@@ -219,6 +219,15 @@ impl Stack {
         self.up.as_mut().expect("the stack is down")
     }
 
+    /// Waits until the log says these things. It lags behind the events, and behind their answers.
+    #[track_caller]
+    pub fn wait_for_log(&self, phrases: &[&str]) {
+        let up = self.up.as_ref().expect("the stack is down");
+        for phrase in phrases {
+            wait_until(&format!("{phrase:?} in the log"), || up.stderr().contains(phrase));
+        }
+    }
+
     /// Calls a method on the control socket. Gives its result, or its error.
     #[track_caller]
     pub fn call(&self, method: &str, params: Value) -> Result<Value, Value> {
