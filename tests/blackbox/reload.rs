@@ -3,7 +3,10 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use vblk_testkit::{KIB, Load, MIB, Machine, Stack, assert_same, assert_says, noise, reserve_port};
+use vblk_testkit::{
+    KIB, Load, MIB, Machine, Process, Signal, Stack, assert_same, assert_says, noise, reserve_port,
+    wait_until,
+};
 
 use crate::{
     FUNCTIONS, OTHER_DISK, SNAP, assert_filled, fill, luks_stack, plain_stack, small, started,
@@ -233,7 +236,7 @@ fn reloads_survive_the_death_of_any_process() {
                 .set("file.c = { path = 'c.img', size = '64M' }\nmirror.safe.on = ['a', 'b', 'c']");
             let _ = fs::remove_file(stack.path("c.img"));
         }
-        let reload = vblk_testkit::Process::spawn(&mut stack.command("reload --force"));
+        let reload = Process::spawn(&mut stack.command("reload --force"));
         std::thread::sleep(std::time::Duration::from_millis(round as u64));
         stack.kill_if_running(victim);
         // It may have been refused, as the router was starting.
@@ -248,6 +251,38 @@ fn reloads_survive_the_death_of_any_process() {
     (0..8).for_each(|round| change(&stack, round, "router"));
     model.verify(&stack.nbd("web.nbd").read(0, model.span()).unwrap());
     stack.down();
+}
+
+#[test]
+fn a_mirror_that_dies_while_a_disk_on_it_leaves_gets_its_new_leg() {
+    for (victim, is_blank) in [("safe", true), ("router", true), ("safe", false)] {
+        let stack = plain_stack();
+        stack.set("disk.old = { on = 'pool/old', nbd = 'old.nbd' }\nsnap.pool.volumes.old = '1M'");
+        let stack = started(stack);
+        fill(&stack, 1);
+        stack.nbd("old.nbd").write(0, &[1; 512]).unwrap();
+        if !is_blank {
+            stack.write("c.img", noise(2, MIB).repeat(64));
+        }
+        // The disk cannot be flushed without it, so the reload stays at its first step.
+        stack.proc("safe").signal(Signal::STOP);
+        stack.unset("disk.old");
+        stack.set("file.c = { path = 'c.img', size = '64M' }\nmirror.safe.on = ['a', 'b', 'c']");
+        let mut reload = Process::spawn(&mut stack.command("reload --force"));
+        wait_until("the new config", || {
+            stack.node("safe")["on"].to_string().contains("\"c\"") || !reload.is_running()
+        });
+        stack.kill_if_running(victim);
+        if is_blank {
+            assert_says(&reload.wait().ok(), &["added c", "removed old"]);
+        } else {
+            assert_says(&reload.wait().fails(1), &["other data", "gone back"]);
+            assert_eq!(stack.nbd("old.nbd").read(0, 512).unwrap(), [1; 512]);
+        }
+        assert_filled(&stack, 1);
+        stack.wait_for_state("safe", "ok");
+        stack.run("mirror scrub safe").ok();
+    }
 }
 
 #[test]

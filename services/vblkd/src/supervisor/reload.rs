@@ -201,11 +201,45 @@ impl Supervisor {
 
     /// Whether a node that has never opened must wait for its turn.
     pub(super) fn is_held_back(&self, slot: usize) -> bool {
-        let waits = |reload: &Reload| {
-            !matches!(reload.stage, Stage::Applying | Stage::Surveying(..))
-                || self.config.nodes[slot].on.iter().any(|edge| reload.stale.contains(&edge.node))
+        let waits = |reload: &Reload| match reload.stage {
+            Stage::Retiring | Stage::Asking(_) => !self.is_needed_early(slot),
+            Stage::Applying | Stage::Surveying(..) => {
+                self.config.nodes[slot].on.iter().any(|edge| reload.stale.contains(&edge.node))
+            }
         };
         self.nodes[slot].exports.is_none() && self.reload.as_ref().is_some_and(waits)
+    }
+
+    /// A kept node that dies comes back on its new children, and nothing above it can retire until
+    /// then. Whatever else retires goes first, as it may be writing where those children will.
+    fn is_needed_early(&self, slot: usize) -> bool {
+        let is_down = |slot: &usize| {
+            self.nodes[*slot].exports.is_some() && self.nodes[*slot].phase == Phase::Waiting
+        };
+        let is_stalled = |top: usize| {
+            let (mut seen, mut next) = (BTreeSet::new(), vec![top]);
+            while let Some(slot) = next.pop() {
+                if seen.insert(slot) {
+                    next.extend(self.below(slot));
+                }
+            }
+            seen.iter().any(is_down)
+        };
+        above(&self.config, slot).iter().any(is_down) && self.retiring().all(is_stalled)
+    }
+
+    /// What has to stop, or to close an endpoint, before anything new may start.
+    fn retiring(&self) -> impl Iterator<Item = usize> {
+        let is_going = |slot: &&usize| {
+            self.nodes[**slot].phase == Phase::Stopping || !self.nodes[**slot].is_active()
+        };
+        let is_closing = |slot: &&usize| {
+            matches!(self.config.nodes[**slot].kind, Kind::Disk(_))
+                && self.nodes[**slot].exports.is_some()
+                && matches!(self.nodes[**slot].phase, Phase::Waiting | Phase::Starting)
+        };
+        let closing = self.leaving.iter().chain(&self.order).filter(is_closing);
+        self.leaving.iter().filter(is_going).chain(closing).copied()
     }
 
     /// Takes a node's failure to follow the new config. Returns whether that is undone for it.
@@ -292,16 +326,7 @@ impl Supervisor {
     fn advance(&mut self) -> bool {
         let is_starting =
             |slot: &usize| matches!(self.nodes[*slot].phase, Phase::Waiting | Phase::Starting);
-        let is_going = |slot: &usize| {
-            self.nodes[*slot].phase == Phase::Stopping || !self.nodes[*slot].is_active()
-        };
-        let is_closing = |slot: &usize| {
-            matches!(self.config.nodes[*slot].kind, Kind::Disk(_))
-                && self.nodes[*slot].exports.is_some()
-                && is_starting(slot)
-        };
-        let is_retiring = self.leaving.iter().any(is_going)
-            || self.leaving.iter().chain(&self.order).any(is_closing);
+        let is_retiring = self.retiring().next().is_some();
         let is_settled = self.leaving.is_empty() && !self.order.iter().any(is_starting);
         let Some(reload) = &mut self.reload else { return false };
         match &reload.stage {

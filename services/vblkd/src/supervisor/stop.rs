@@ -21,15 +21,18 @@ impl Supervisor {
         }
     }
 
+    /// Its children in the config, and those that it last opened with.
+    pub(super) fn below(&self, node: usize) -> impl Iterator<Item = usize> {
+        let opened_with = self.nodes[node].children.iter().map(|it| &it.1);
+        self.config.nodes[node].on.iter().chain(opened_with).map(|edge| edge.node)
+    }
+
     /// Returns whether any of these has come a step closer to stopping. A node keeps running, and
     /// is even restarted, until nothing above it can need it.
     pub(super) fn stop_unneeded(&mut self, which: &[usize]) -> bool {
         let (config, mut needed) = (self.config.clone(), vec![false; self.nodes.len()]);
-        for (node, state) in config.nodes.iter().zip(&self.nodes).filter(|(_, it)| it.is_active()) {
-            node.on
-                .iter()
-                .chain(state.children.iter().map(|it| &it.1))
-                .for_each(|edge| needed[edge.node] = true);
+        for node in (0..self.nodes.len()).filter(|node| self.nodes[*node].is_active()) {
+            self.below(node).for_each(|child| needed[child] = true);
         }
         let mut moved = false;
         for &index in which.iter().filter(|index| !needed[**index]) {
