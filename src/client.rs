@@ -1,9 +1,10 @@
 //! Reaching the stack that a config means, through its control socket.
 
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use vblk_config::Config;
 use vblkd::control;
@@ -11,6 +12,24 @@ use vblkd::supervisor::{self, Job, NodeStatus, Passphrase, Status};
 
 pub fn misuse(message: String) -> anyhow::Error {
     control::Error::misuse(message).into()
+}
+
+/// Asks whether to do what has just been described on standard error, unless `--yes` was given.
+pub fn confirm(yes: bool) -> anyhow::Result<()> {
+    if yes {
+        return Ok(());
+    }
+    eprint!("Type yes to go on: ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    if !io::stdin().is_terminal() {
+        eprintln!();
+    }
+    ensure!(
+        matches!(answer.trim().to_lowercase().as_str(), "yes" | "y"),
+        "nothing was changed (--yes skips the question)"
+    );
+    Ok(())
 }
 
 /// Returns `None` if the stack is not running.

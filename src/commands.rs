@@ -12,7 +12,8 @@ use vblkd::supervisor::{self, Job};
 use crate::client::{call, misuse};
 use crate::render::print;
 use crate::{
-    check, classifier, crypt, format, metrics, mirror, nvme, reload, snap, status, top, trace, vm,
+    check, classifier, crypt, disk, format, metrics, mirror, nvme, reload, snap, status, top,
+    trace, vm,
 };
 
 const EXIT_STATUS: &str =
@@ -81,6 +82,9 @@ enum Command {
     /// Take, clone, compare and delete snapshots, and check a pool
     #[command(subcommand)]
     Snap(snap::Command),
+    /// Look after a disk's clients
+    #[command(subcommand)]
+    Disk(disk::Command),
     /// Look after a mirror
     #[command(subcommand)]
     Mirror(mirror::Command),
@@ -136,6 +140,7 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             print(&format!("restarted {node}\n"))
         }
         Command::Snap(command) => snap::run(command, &path?),
+        Command::Disk(command) => disk::run(command, &path?),
         Command::Mirror(command) => mirror::run(command, &path?),
         Command::Crypt(command) => crypt::run(command, &path?),
         Command::Classifier(command) => classifier::run(command, &path?),

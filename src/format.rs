@@ -1,12 +1,10 @@
 //! `vblk format`: says what would be destroyed, and asks.
 
-use std::io::{self, IsTerminal};
-
 use anyhow::ensure;
 use vblk_config::{Config, Kind};
 use vblkd::supervisor::{self, Job};
 
-use crate::client::{is_running, misuse};
+use crate::client::{confirm, is_running, misuse};
 
 pub fn run(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
     let node = config.find(name).ok_or_else(|| misuse(format!("the config has no node {name}")))?;
@@ -34,18 +32,7 @@ pub fn run(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
         };
         eprintln!("  {} \"{}\": {what}", node.kind.name(), node.name);
     }
-    if !yes {
-        eprint!("Type yes to go on: ");
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        if !io::stdin().is_terminal() {
-            eprintln!();
-        }
-        ensure!(
-            matches!(answer.trim().to_lowercase().as_str(), "yes" | "y"),
-            "nothing was changed (--yes skips the question)"
-        );
-    }
+    confirm(yes)?;
     nodes.retain(|node| {
         config.nodes[*node].writes && !matches!(config.nodes[*node].kind, Kind::Disk(_))
     });

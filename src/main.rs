@@ -7,6 +7,7 @@ mod classifier;
 mod client;
 mod commands;
 mod crypt;
+mod disk;
 mod format;
 mod metrics;
 mod mirror;

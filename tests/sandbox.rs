@@ -19,7 +19,7 @@ use std::thread;
 use libtest_mimic::{Arguments, Trial};
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
-use vblk_function::control::{KEEP_BYTES, Making, Order, Report};
+use vblk_function::control::{KEEP_BYTES, Making, Order, Remembered, Report};
 use vblk_function::{Call, Context, Function, OWN_BYTES, Offer, Reply, Start, Status};
 use vblk_os::process::{self, Spawned};
 use vblk_os::sandbox::{self, Policy};
@@ -102,7 +102,7 @@ fn start_function(deed: Deed) -> Spawned {
     let memory =
         [CHANNEL_BYTES, OWN_BYTES, KEEP_BYTES].map(|len| shm::create("probe", len).unwrap());
     let handles = bells[0].iter().map(AsFd::as_fd).chain(memory.iter().map(AsFd::as_fd));
-    spawned.link.send(&start, &handles.collect::<Vec<_>>()).unwrap();
+    spawned.link.send(&(start, Remembered::default()), &handles.collect::<Vec<_>>()).unwrap();
     // Queued now, so that a function that survives its deed ends too.
     let _ = spawned.link.send(&Order::Stop, &[]);
     spawned

@@ -59,6 +59,7 @@ pub fn fill(copies: Vec<File>, start: u64, size: u64) {
     let (ring, own, lower) = (memory(CHANNEL_BYTES), memory(OWN_BYTES), memory(POOL_BYTES));
     let (keep, random) = (memory(KEEP_BYTES), fastrand::fill);
     let environment = Environment {
+        remembered: Default::default(),
         ring: ring.clone(),
         own: own.clone(),
         pools: None,
@@ -101,7 +102,10 @@ pub fn fill(copies: Vec<File>, start: u64, size: u64) {
         }
         for report in snap.take_reports() {
             match report {
-                Report::Health(Health::Ok, _) | Report::Space(_) => {}
+                Report::Health(Health::Ok, _)
+                | Report::Space(_)
+                | Report::Identity(_)
+                | Report::Gauges(_) => {}
                 Report::Ready(offer) => router.serve(1, offer.boundary),
                 Report::Stopped(Ok(())) => return,
                 report => panic!("{report:?}"),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
+use vblk_function::control::Remembered;
 use vblk_function::control::Report;
 use vblk_function::{Call, Context, Function, Health, Offer, Reply, Start};
 use vblk_os::{Doorbell, process, shm};
@@ -46,7 +47,7 @@ fn hang() -> ! {
 
 pub fn run(role: &str) -> anyhow::Result<()> {
     let link = process::attach(role)?;
-    let (start, mut handles) = link.receive::<Start>()?;
+    let ((start, _), mut handles) = link.receive::<(Start, Remembered)>()?;
     let (ring, router) = (shm::map(&handles[2])?, Doorbell::from(handles.remove(1)));
     let mut channel = Channel::new(ring.clone().into_words(), Side::Function)?;
     let (geometry, mut rng) = (start.only_child()?.1, fastrand::Rng::with_seed(1));

@@ -315,7 +315,10 @@ impl Stack {
                     node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
                 }
                 Report::Reply { id, result } => self.replies.push((id, result)),
-                Report::Space(_) | Report::Progress(_) => {}
+                Report::Space(_)
+                | Report::Progress(_)
+                | Report::Identity(_)
+                | Report::Gauges(_) => {}
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);
                     self.router.detach(index, false);
@@ -367,6 +370,7 @@ impl Stack {
         let upper = start.transforms.then_some(upper);
         ring.zero();
         let environment = Environment {
+            remembered: Default::default(),
             ring: ring.clone(),
             own: own.clone(),
             pools: upper.clone().map(|upper| (upper, lower.clone())),

@@ -55,6 +55,7 @@ impl Store {
         let (ring, own, lower) = (memory(CHANNEL_BYTES), memory(OWN_BYTES), memory(POOL_BYTES));
         RANDOM.with_borrow_mut(|rng| rng.seed((making == Making::Always).into()));
         let environment = Environment {
+            remembered: Default::default(),
             ring: ring.clone(),
             own: own.clone(),
             pools: None,
@@ -90,7 +91,14 @@ impl Store {
         self.router.publish(|_| ());
         let reports = self.runner.take_reports().into_iter();
         self.reports.extend(reports.filter(|report| {
-            !matches!(report, Report::Health(..) | Report::Space(_) | Report::Progress(_))
+            !matches!(
+                report,
+                Report::Health(..)
+                    | Report::Space(_)
+                    | Report::Progress(_)
+                    | Report::Identity(_)
+                    | Report::Gauges(_)
+            )
         }));
         for event in self.router.events.drain(..) {
             assert!(matches!(event, Event::Failed { .. } | Event::Faulted { .. }), "{event:?}");

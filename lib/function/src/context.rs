@@ -7,11 +7,12 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
+use serde_json::Value;
 use vblk_os::{Slice, Words};
 use vblk_ring::{Channel, Extent, Fault, Leg, Legs, MAX_OWN, Op, Own, Side, Status, ToRouter};
 use zeroize::Zeroizing;
 
-use crate::control::{Health, Progress, Report, Space};
+use crate::control::{Gauge, Health, Progress, Remembered, Report, Space};
 use crate::task::{Scheduler, Signal, Ticket};
 
 const BUFFER_BYTES: u32 = 128 << 10;
@@ -30,6 +31,7 @@ pub struct Environment {
     /// The content of its key file.
     pub secret: Option<Zeroizing<Vec<u8>>>,
     pub random: fn(&mut [u8]),
+    pub remembered: Remembered,
 }
 
 pub(crate) struct Shared {
@@ -46,6 +48,7 @@ pub(crate) struct Shared {
     keep: Slice,
     secret: Cell<Option<Zeroizing<Vec<u8>>>>,
     random: fn(&mut [u8]),
+    remembered: Remembered,
     health: RefCell<(Health, String)>,
     progress: Cell<Option<Progress>>,
 }
@@ -65,7 +68,7 @@ impl Drop for Buffer<'_> {
 
 impl Context {
     pub(crate) fn new(environment: Environment) -> Result<Self, Fault> {
-        let Environment { ring, own, pools, keep, secret, random } = environment;
+        let Environment { ring, own, pools, keep, secret, random, remembered } = environment;
         let scheduler = Rc::<Scheduler>::default();
         Ok(Self(Rc::new(Shared {
             channel: RefCell::new(Channel::new(ring.into_words(), Side::Function)?),
@@ -82,6 +85,7 @@ impl Context {
             keep,
             secret: Cell::new(secret),
             random,
+            remembered,
             health: RefCell::default(),
             progress: Cell::default(),
         })))
@@ -227,6 +231,29 @@ impl Context {
         if self.0.progress.replace(progress) != progress {
             self.report(Report::Progress(progress));
         }
+    }
+
+    /// Sets figures that `vblk metrics` shows. They outlive this process.
+    #[doc(hidden)]
+    pub fn report_gauges(&self, gauges: &[(&str, u64)]) {
+        let gauges = gauges.iter().map(|&(name, value)| Gauge { name: name.into(), value });
+        self.report(Report::Gauges(gauges.collect()));
+    }
+
+    /// What the stack's record had of this node when this process started.
+    #[doc(hidden)]
+    pub fn remembered(&self) -> &Remembered {
+        &self.0.remembered
+    }
+
+    /// Puts `notes` in the stack's record, for [`Remembered::notes`] at later
+    /// starts. Returns whether they are durable. If they are not, a later start gets these notes,
+    /// none, or, where the record can neither be written nor removed, the ones before.
+    #[doc(hidden)]
+    pub async fn remember(&self, notes: Value) -> bool {
+        let ticket = self.0.scheduler.ticket();
+        self.report(Report::Remember { ticket: ticket.number(), notes });
+        ticket.await.is_ok()
     }
 
     /// Goes back to healthy, if this is what was wrong.

@@ -1,19 +1,18 @@
 //! What the supervisor and a function or a driver say to each other, off the data path.
 //!
-//! Users' programs are built with these types and are not rebuilt for a new vblk. So no message
-//! may change its form, and no struct may gain a field, as they write some out in full.
+//! The source of users' functions writes out the structs that are not hidden in full, so
+//! those may not gain a field.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// The newest version of all that passes between vblk and a user's function: these messages and
-/// their handles, the ring, the pools and the system calls of the kit. It moves on with anything
-/// that an earlier vblk would not understand. vblk serves every version from 1, and says to a
-/// function only what that function's version knows.
+/// The version of all that passes between vblk and a user's function: these messages and their
+/// handles, the ring, the pools and the system calls of the kit. It moves on with any change to
+/// those. vblk serves this version only, and tells the user of any other function to rebuild it.
 #[doc(hidden)]
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// The first message of a user's function, which is answered with its [`Start`].
 #[doc(hidden)]
@@ -83,6 +82,19 @@ pub struct Start {
     pub transforms: bool,
 }
 
+/// What the stack's record has of a node from its earlier starts. It is empty if the node is new,
+/// is being formatted or has been pointed at another place, and if the record has been lost.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Remembered {
+    /// What the node last gave to [`crate::store::recognise`].
+    pub identity: Option<String>,
+    /// Those of [`Start::exports`] that it has served, and so must not make again.
+    pub exports: Vec<String>,
+    /// What the node last gave to [`crate::Context::remember`].
+    pub notes: Value,
+}
+
 impl Start {
     /// The geometry of a function's only child.
     pub fn only_child(&self) -> anyhow::Result<(&str, Geometry)> {
@@ -150,6 +162,14 @@ pub struct Space {
     pub capacity: u64,
 }
 
+/// A figure that `vblk metrics` prints as `vblk_NAME{node="…"}`.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Gauge {
+    pub name: String,
+    pub value: u64,
+}
+
 /// How far a long job has come.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -198,7 +218,16 @@ pub struct Locked;
 #[doc(hidden)]
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Order {
-    Command { id: u64, method: String, params: Value },
+    Command {
+        id: u64,
+        method: String,
+        params: Value,
+    },
+    /// Answers [`Report::Remember`].
+    Remembered {
+        ticket: u32,
+        is_durable: bool,
+    },
     Stop,
 }
 
@@ -227,6 +256,15 @@ pub enum Report {
     Health(Health, String),
     Space(Space),
     Progress(Option<Progress>),
+    /// The identity of the store that it is opening. The record takes it when the node is ready.
+    Identity(String),
+    /// Notes for the record, which take the place of its earlier ones.
+    Remember {
+        ticket: u32,
+        notes: Value,
+    },
+    /// Figures for `vblk metrics`, which take the place of its earlier ones of the same names.
+    Gauges(Vec<Gauge>),
     Reply {
         id: u64,
         result: Result<Value, String>,

@@ -10,7 +10,7 @@ use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, process, shm};
 use zeroize::Zeroizing;
 
-use crate::control::{Hello, PROTOCOL, Report};
+use crate::control::{Hello, PROTOCOL, Remembered, Report};
 use crate::{Environment, Function, Runner, Start};
 
 /// The most that cryptsetup takes from a key file.
@@ -36,7 +36,7 @@ fn is_a_users() -> bool {
 
 /// Runs `F` in a process that [`vblk_os::process::spawn`] started, until it is told to stop.
 ///
-/// The first message on the link is the [`Start`], with these handles in order: our doorbell,
+/// The first message on the link is the [`Start`] and the [`Remembered`], with these handles in order: our doorbell,
 /// the router's, the ring, the own pool, the keep; the upper and the lower pool, if it changes
 /// data; and its key file, or a pipe with its passphrase, if it has one. A user's function
 /// asks for that with a [`Hello`].
@@ -46,7 +46,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     if is_a_users() {
         link.send(&Hello { vblk_function: PROTOCOL, changes_data: F::CHANGES_DATA }, &[])?;
     }
-    let (start, handles) = link.receive::<Start>()?;
+    let ((start, remembered), handles) = link.receive::<(Start, Remembered)>()?;
     let mut handles = handles.into_iter();
     let mut next = || handles.next().context("a handle is missing");
     let (bell, router) = (next()?, Doorbell::from(next()?));
@@ -67,8 +67,10 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
         }
     };
     let random = |bytes: &mut [u8]| process::random(bytes).expect("the kernel has randomness");
-    let mut runner =
-        Runner::new::<F>(start, Environment { ring, own, pools, keep, secret, random })?;
+    let mut runner = Runner::new::<F>(
+        start,
+        Environment { ring, own, pools, keep, secret, random, remembered },
+    )?;
     let (mut pacer, mut ready) = (Pacer::default(), Vec::new());
     loop {
         let now = pacer.begin();

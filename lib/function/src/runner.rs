@@ -59,6 +59,10 @@ impl Runner {
     }
 
     pub fn order(&mut self, order: Order) -> Result<(), Fault> {
+        if let Order::Remembered { ticket, is_durable } = order {
+            let status = if is_durable { Status::Ok } else { Status::ReadOnly };
+            return self.cx.scheduler().answer(ticket, status, Outcome::default());
+        }
         self.spawn((self.new_task)(Some(order))?);
         Ok(())
     }
@@ -190,5 +194,6 @@ async fn obey<F: Function>(cx: Context, function: Rc<F>, order: Order) {
             Report::Reply { id, result: function.command(&method, params).await.map_err(text) }
         }
         Order::Stop => Report::Stopped(function.stop().await.map_err(text)),
+        Order::Remembered { .. } => unreachable!("the runner takes that itself"),
     });
 }

@@ -8,7 +8,7 @@ use anyhow::{Context as _, bail};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::control::Making;
+use crate::control::{Making, Report};
 use crate::{Context, Geometry, Op, Start, Status};
 
 pub const BLOCK_BYTES: u64 = 4096;
@@ -199,6 +199,13 @@ pub async fn check_blank(
     child: u8,
     geometry: Geometry,
 ) -> anyhow::Result<()> {
+    if let Some(known) = &cx.remembered().identity {
+        let found = content(cx, child, geometry).await?.unwrap_or("nothing");
+        bail!(
+            "it held {known}, and now holds {found}; bring that back, or `vblk format {}` makes it anew",
+            start.name
+        );
+    }
     if start.making != Making::Always
         && let Some(found) = content(cx, child, geometry).await?
     {
@@ -207,6 +214,27 @@ pub async fn check_blank(
     anyhow::ensure!(!geometry.read_only, "it is blank, but read-only");
     anyhow::ensure!(start.making != Making::Never, "it is blank");
     Ok(())
+}
+
+/// Refuses a store other than the one that this node had before, and tells the record which it has
+/// now. Call it before the first write to a store that was found, and after making one. `identity`
+/// reads as a noun, such as "the pool 0b0e1f43-…", and must stay the same for one store.
+#[doc(hidden)]
+pub fn recognise(cx: &Context, start: &Start, identity: String) -> anyhow::Result<()> {
+    if let Some(known) = cx.remembered().identity.as_ref().filter(|known| **known != identity) {
+        bail!(
+            "it had {known}, and now finds {identity}; bring that back, or `vblk adopt {}` accepts this one",
+            start.name
+        );
+    }
+    cx.report(Report::Identity(identity));
+    Ok(())
+}
+
+/// The identity, for [`recognise`], of one of vblk's own stores: "the pool 0b0e1f43-…".
+#[doc(hidden)]
+pub fn identity(kind: &str, uuid: Uuid) -> String {
+    format!("the {kind} {}", uuid::Uuid::from_bytes(uuid))
 }
 
 /// The first step of making a store.

@@ -28,7 +28,15 @@ fn open(keep: &Slice, settings: &Value, size: u64, secret: Option<&[u8]>) -> Res
     let [ring, own] = [CHANNEL_BYTES, OWN_BYTES].map(|len| Slice::anonymous(len).unwrap());
     let mut router = Channel::new(ring.clone().into_words(), Side::Router).unwrap();
     let (keep, secret) = (keep.clone(), secret.map(|it| it.to_vec().into()));
-    let environment = Environment { ring, own, pools: None, keep, secret, random: fastrand::fill };
+    let environment = Environment {
+        remembered: Default::default(),
+        ring,
+        own,
+        pools: None,
+        keep,
+        secret,
+        random: fastrand::fill,
+    };
     let mut runner = Runner::new::<vblk_crypt::Crypt>(start, environment).unwrap();
     for _ in 0..1000 {
         runner.turn(Duration::ZERO).unwrap();

@@ -9,7 +9,7 @@ use vblk_router::{Edge, Event, Share};
 /// Processes of two releases work together only if this is equal. It stands for all that passes
 /// between them, on links and rings and in keeps, so it moves on with any change to that which
 /// an older process would not understand.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The first message to a router. It comes with the memory of the counters and of traces, then a link for
 /// each worker after the first, and then the source of shared memory if the system has one.

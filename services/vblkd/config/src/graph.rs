@@ -81,6 +81,8 @@ pub struct Remote {
     pub url: String,
     pub target: Target,
     pub timeout: Duration,
+    /// False says that the server has no volatile cache, and so may lack a flush command.
+    pub needs_flush: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -185,6 +187,10 @@ pub struct Disk {
     pub nvme_tcp: Option<SocketAddr>,
     /// The ranges that TCP clients may come from. Loopback, if the config gives none.
     pub allow: Vec<IpNet>,
+    /// The config gives no `allow`, so TCP clients must be of the stack's own user, or root.
+    pub own_user_only: bool,
+    /// Several clients may write at once.
+    pub shared: bool,
     pub block_size: Option<u32>,
     pub serial: String,
     pub uuid: Option<u128>,

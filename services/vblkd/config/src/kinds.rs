@@ -127,7 +127,7 @@ fn nvme(table: &Table) -> Result<Nvme, Fault> {
 }
 
 fn remote(table: &Table, home: &Home) -> Result<Remote, Fault> {
-    table.only(&["url", "timeout", "read_only"])?;
+    table.only(&["url", "timeout", "needs_flush", "read_only"])?;
     let entry = table.required("url", url::EXAMPLE)?;
     let seconds = |entry: &Entry| {
         let text =
@@ -139,7 +139,12 @@ fn remote(table: &Table, home: &Home) -> Result<Remote, Fault> {
             .ok_or_else(|| entry.must_be("1 to 3600 seconds, as in 5 or \"5s\""))
     };
     let timeout = Duration::from_secs(table.optional("timeout", seconds)?.unwrap_or(5));
-    Ok(Remote { url: entry.string()?.trim().into(), target: url::target(entry, home)?, timeout })
+    Ok(Remote {
+        url: entry.string()?.trim().into(),
+        target: url::target(entry, home)?,
+        timeout,
+        needs_flush: table.optional("needs_flush", Entry::boolean)?.unwrap_or(true),
+    })
 }
 
 fn mirror(table: &Table) -> Result<Mirror, Fault> {

@@ -4,6 +4,8 @@
 
 mod classifier;
 mod crypt;
+mod disk;
+mod mirror;
 mod snap;
 pub mod trace;
 
@@ -272,23 +274,11 @@ impl Server {
                 let overwrite = parse::<Option<_>>(params, "overwrite")?.unwrap_or_default();
                 self.ask(Ask::Reload(supervisor::Request { config, force, overwrite }))
             }
-            ("mirror", "scrub") => {
-                let repair: Option<bool> = parse(params, "repair")?;
-                self.command(
-                    "mirror",
-                    &parse::<String>(params, "mirror")?,
-                    "scrub",
-                    json!({"repair": repair}),
-                )
-            }
             ("classifier", method) => self.classifier(method, params),
             ("crypt", method) => self.crypt(method, params),
+            ("disk", method) => self.disk(method, params),
+            ("mirror", method) => self.mirror(method, params),
             ("snap", method) => self.snap(method, params),
-            ("mirror", "force") => {
-                let name: String = parse(params, "mirror")?;
-                find(&self.config(), &name, "mirror")?;
-                self.ask(Ask::Force { name, leg: parse(params, "leg")? })
-            }
             ("nvme", method @ ("identify" | "health")) => {
                 let name: String = parse(params, "drive")?;
                 match ask_server(&self.config(), &name, method) {

@@ -3,9 +3,10 @@
 use std::sync::mpsc::{Receiver, Sender};
 
 use serde_json::{Value, json};
+use vblk_config::Kind;
 use vblk_function::control;
 
-use super::{Candidate, Interlude, Job, Phase, Request, Supervisor, above, classifier};
+use super::{Candidate, Interlude, Job, Phase, Request, Supervisor, classifier};
 
 pub type Answer = Sender<Result<Value, String>>;
 
@@ -22,7 +23,7 @@ pub(crate) enum Ask {
     },
     Force {
         name: String,
-        leg: String,
+        params: Value,
     },
     /// A node, or the router.
     Restart(String, Candidate),
@@ -46,11 +47,14 @@ impl Supervisor {
                 drop(answer.send(Ok(self.config.nodes.iter().enumerate().map(name).collect())))
             }
             Ask::Command { name, method, params } => match self.find(&name) {
+                Some(node) if matches!(self.config.nodes[node].kind, Kind::Disk(_)) => {
+                    self.disk_command(node, &method, params, answer)
+                }
                 Some(node) => self.command(node, &method, params, answer),
                 None => drop(answer.send(removed(name))),
             },
-            Ask::Force { name, leg } => match self.find(&name) {
-                Some(node) => self.force(node, leg, answer),
+            Ask::Force { name, params } => match self.find(&name) {
+                Some(node) => self.force(node, params, answer),
                 None => drop(answer.send(removed(name))),
             },
             Ask::Restart(name, executable) => match self.find(&name) {
@@ -96,22 +100,5 @@ impl Supervisor {
             Phase::Stopping | Phase::Stopped => format!("{title} is stopping"),
         };
         let _ = answer.send(Err(refusal));
-    }
-
-    /// A mirror that never opened is started again with the leg forced, and so is what failed
-    /// for lack of it. One that is running is asked.
-    pub(super) fn force(&mut self, node: usize, leg: String, answer: Answer) {
-        let never_opened =
-            |node: &super::Node| matches!(node.phase, Phase::Failed(_)) && node.exports.is_none();
-        if !never_opened(&self.nodes[node]) || self.stopping.is_some() {
-            return self.command(node, "force", json!({"leg": leg}), answer);
-        }
-        let state = &mut self.nodes[node].function;
-        (state.force, state.forcer) = (Some(leg), Some(answer));
-        for node in above(&self.config, node) {
-            if never_opened(&self.nodes[node]) {
-                self.nodes[node].phase = Phase::Waiting;
-            }
-        }
     }
 }

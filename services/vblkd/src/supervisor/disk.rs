@@ -3,50 +3,14 @@
 use std::os::fd::AsFd;
 use std::time::UNIX_EPOCH;
 
-use anyhow::{anyhow, ensure};
 use serde_json::json;
 use vblk_config::{Disk, Kind};
 use vblk_function::Geometry;
-use vblk_router::Edge;
 
 use super::{Phase, Supervisor, grant, share};
 use crate::protocol::Order;
 
 impl Supervisor {
-    /// A disk on several nodes needs all of them to open, and then goes on with any.
-    fn shape(&self, node: usize, disk: &Disk) -> anyhow::Result<(Geometry, Vec<Option<Edge>>)> {
-        let on = &self.config.nodes[node].on;
-        let is_there = |edge: &&vblk_config::Edge| self.geometry(node, **edge).is_ok();
-        if let Some(last) = self.nodes[node].shape
-            && (1..on.len()).contains(&on.iter().filter(is_there).count())
-        {
-            return Ok((
-                last,
-                on.iter().map(|it| Some(grant(*it, self.geometry(node, *it).ok()?))).collect(),
-            ));
-        }
-        let below = self.only_geometry(node)?;
-        let (mut nodes, mut block_size) = (Vec::new(), disk.block_size.unwrap_or(0));
-        for &edge in on {
-            let name = self.config.edge_name(edge);
-            let child = self
-                .geometry(node, edge)
-                .map_err(|why| anyhow!("{name} is not available: {why}"))?;
-            ensure!(
-                disk.block_size.is_none() || block_size >= child.block_size,
-                "block_size = {block_size} is less than the {}-byte blocks of {name}",
-                child.block_size
-            );
-            block_size = block_size.max(child.block_size);
-            nodes.push(Some(grant(edge, child)));
-        }
-        let size = below.size - below.size % u64::from(block_size);
-        ensure!(size > 0, "{} is smaller than one block", self.config.edge_name(on[0]));
-        let geometry =
-            Geometry { size, block_size, granularity: below.granularity.max(block_size), ..below };
-        Ok((geometry, nodes))
-    }
-
     pub(super) fn close_unwanted_endpoints(&mut self, node: usize) {
         let Kind::Disk(disk) = self.config.nodes[node].kind.clone() else { return };
         let (unwanted, state) = (self.unwanted_endpoints(node, &disk), &mut self.nodes[node]);
@@ -61,7 +25,7 @@ impl Supervisor {
 
     /// Opens a disk, or brings one that is open up to date.
     pub(super) fn start_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
-        self.shape(node, config)?;
+        self.disk_shape(node, config)?;
         if self.choose_classifier(node)? && self.reload.is_none() {
             self.save_classifier(node);
         }
@@ -70,7 +34,7 @@ impl Supervisor {
     }
 
     fn serve_disk(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
-        let (geometry, nodes) = self.shape(node, config)?;
+        let (geometry, nodes) = self.disk_shape(node, config)?;
         let (edge, mut share) =
             (grant(self.config.nodes[node].on[0], geometry), share::of(&self.config, node));
         share.writes_zeros = share.weight.is_some() && !geometry.unmaps;
@@ -78,9 +42,10 @@ impl Supervisor {
         self.send_classifier(node);
         let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry;
         let name = self.config.nodes[node].name.clone();
-        let uuid = config.uuid.unwrap_or_else(|| self.uuid_of(&name));
+        let uuid = self.disk_uuid(node, config);
         let sockets = std::mem::take(&mut self.nodes[node].listeners);
-        let (serial, queues, zero_copy) = (config.serial.clone(), config.queues, config.zero_copy);
+        let (serial, queues, zero_copy) =
+            (self.disk_serial(node, config), config.queues, config.zero_copy);
         let disk = vblk_front::Disk {
             name,
             size,
@@ -141,7 +106,7 @@ impl Supervisor {
 
     pub(super) fn close_disk(&mut self, node: usize, config: &Disk) -> Phase {
         self.nodes[node].listeners.clear();
-        match self.shape(node, config) {
+        match self.disk_shape(node, config) {
             Ok(_) => {
                 self.tell_router(node, &Order::CloseDisk { node }, &[]);
                 Phase::Stopping

@@ -9,7 +9,6 @@ use anyhow::Context as _;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use uuid::Uuid;
 use vblk_config::{Address, Disk, Kind};
 use vblk_front::ForVmm;
 use vblk_os::scheme::SUPPORTED;
@@ -169,17 +168,6 @@ fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {
 }
 
 impl Supervisor {
-    /// A host takes two namespaces with one UUID for two paths to one disk, so the name is not enough.
-    pub(super) fn uuid_of(&self, name: &str) -> u128 {
-        const VBLK: Uuid = Uuid::from_u128(0x5d0c_8f0e_6b1a_4c57_9a43_7662_6c6b_0001);
-        let ids = ["/etc/machine-id", "/etc/hostname"]
-            .map(|path| std::fs::read(path).unwrap_or_default());
-        let config = self.config.path.canonicalize().unwrap_or_else(|_| self.config.path.clone());
-        let machine = ids.iter().find(|id| !id.is_empty()).map_or(&[][..], |id| id.trim_ascii());
-        Uuid::new_v5(&VBLK, &[machine, config.as_os_str().as_bytes(), name.as_bytes()].join(&0))
-            .as_u128()
-    }
-
     /// Tries the addresses that are not ours yet.
     pub(super) fn check_endpoints(&self, name: &str, disk: &Disk) -> anyhow::Result<()> {
         let ours =
@@ -207,7 +195,7 @@ impl Supervisor {
 
     pub(super) fn open_endpoints(&mut self, node: usize, config: &Disk) -> anyhow::Result<()> {
         let name = self.config.nodes[node].name.clone();
-        for wanted in endpoints(&name, config, config.uuid.unwrap_or_else(|| self.uuid_of(&name))) {
+        for wanted in endpoints(&name, config, self.disk_uuid(node, config)) {
             if !self.nodes[node].listeners.iter().any(|old| old.wanted.is(&wanted)) {
                 self.serials += 1;
                 self.nodes[node].listeners.push(listen(wanted, self.serials)?);

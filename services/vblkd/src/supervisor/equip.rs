@@ -17,31 +17,9 @@ use crate::protocol::Order;
 impl Supervisor {
     fn settings(&self, node: usize, key_file: Option<String>) -> Value {
         match &self.config.nodes[node].kind {
-            Kind::Mirror(mirror) => {
-                json!({
-                    "resync_rate": mirror.resync_rate,
-                    "force": self.nodes[node].function.force,
-                    "legs": self.changed_legs(node),
-                    "far": self.far_children(node),
-                })
-            }
-            Kind::Snap(snap) => {
-                json!({
-                    "volumes": snap.volumes,
-                    "cluster_size": snap.cluster_size,
-                    "fail_when_full": snap.fail_when_full,
-                    "is_reloaded": self.reload.is_some(),
-                    "is_far": self.far_children(node) == [true],
-                })
-            }
-            Kind::Crypt(crypt) => json!({
-                "key_file": key_file,
-                "plain": crypt.plain,
-                "luks1": crypt.luks1,
-                "sector_size": crypt.sector_size,
-                "pbkdf": crypt.pbkdf,
-                "allow_discards": crypt.allow_discards,
-            }),
+            Kind::Mirror(mirror) => self.mirror_settings(node, mirror),
+            Kind::Snap(snap) => self.pool_settings(node, snap),
+            Kind::Crypt(crypt) => self.crypt_settings(node, crypt, key_file),
             Kind::Slice(slice) => json!({"offset": slice.offset, "size": slice.size}),
             Kind::Stripe(stripe) => json!({"chunk_size": stripe.chunk_size}),
             Kind::Cache(cache) => json!({"size": cache.size}),
@@ -109,7 +87,7 @@ impl Supervisor {
         );
         self.nodes[node].function.attached = true;
         // If it is dead already, its listener says so.
-        let _ = link.send(start, &own);
+        let _ = link.send(&(start, control::Remembered::default()), &own);
         Ok(())
     }
 }

@@ -154,6 +154,10 @@ impl Supervisor {
                 });
                 return self.stopped(node, Ok(()));
             }
+            (Some(Report::Identity(_) | Report::Gauges(_)), _) => return,
+            (Some(Report::Remember { ticket, .. }), _) => {
+                return self.order(node, &control::Order::Remembered { ticket, is_durable: false });
+            }
             (Some(Report::Space(space)), _) => return self.nodes[node].space = Some(space),
             (Some(Report::Progress(progress)), _) => {
                 let progress = progress.filter(|it| it.percent <= 100);

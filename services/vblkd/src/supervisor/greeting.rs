@@ -42,8 +42,8 @@ impl Trouble {
             }
             Self::Garbled => format!("{FOREIGN}: what it said first is no greeting"),
             Self::Version(version) => format!(
-                "speaks version {version} of the protocol for functions, and this vblk knows \
-                 none after {PROTOCOL}; upgrade vblk, or build it with this release's kit"
+                "speaks version {version} of the protocol for functions, and this vblk speaks \
+                 version {PROTOCOL}; rebuild it with this release's kit"
             ),
             Self::CannotRun(why) => format!("cannot be run: {why}"),
         }
@@ -70,7 +70,7 @@ fn judge(first: io::Result<Value>) -> Greeting {
     // Before all else, which a later version may have changed.
     match first["vblk_function"].as_u64() {
         None | Some(0) => Err(Trouble::Garbled),
-        Some(version) if version > PROTOCOL.into() => Err(Trouble::Version(version)),
+        Some(version) if version != u64::from(PROTOCOL) => Err(Trouble::Version(version)),
         Some(_) => Hello::deserialize(first).or(Err(Trouble::Garbled)),
     }
 }
@@ -82,11 +82,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_first_version_is_served_and_a_later_one_is_named_whatever_its_form() {
+    fn only_this_version_is_served_and_any_other_is_named_whatever_its_form() {
         let changes_data = |first| judge(Ok(first)).map(|hello| hello.changes_data);
-        assert_eq!(changes_data(json!({"vblk_function": 1, "changes_data": true})), Ok(true));
+        let ours = json!({"vblk_function": PROTOCOL, "changes_data": true});
+        assert_eq!(changes_data(ours), Ok(true));
+        let first = json!({"vblk_function": 1, "changes_data": true});
+        assert_eq!(changes_data(first), Err(Trouble::Version(1)));
         assert_eq!(changes_data(json!({"vblk_function": 999})), Err(Trouble::Version(999)));
-        for first in [json!({"vblk_function": 1}), json!({"vblk_function": 0}), json!([1, true])] {
+        for first in
+            [json!({"vblk_function": PROTOCOL}), json!({"vblk_function": 0}), json!([1, true])]
+        {
             assert_eq!(changes_data(first), Err(Trouble::Garbled));
         }
     }

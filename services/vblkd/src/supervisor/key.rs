@@ -11,7 +11,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
-use vblk_config::Kind;
+use serde_json::{Value, json};
+use vblk_config::{Crypt, Kind};
 use vblk_os::{file, process};
 use zeroize::Zeroizing;
 
@@ -91,6 +92,22 @@ fn pipe_of(bytes: Arc<Zeroizing<Vec<u8>>>) -> io::Result<OwnedFd> {
 }
 
 impl Supervisor {
+    pub(super) fn crypt_settings(
+        &self,
+        _node: usize,
+        crypt: &Crypt,
+        key_file: Option<String>,
+    ) -> Value {
+        json!({
+            "key_file": key_file,
+            "plain": crypt.plain,
+            "luks1": crypt.luks1,
+            "sector_size": crypt.sector_size,
+            "pbkdf": crypt.pbkdf,
+            "allow_discards": crypt.allow_discards,
+        })
+    }
+
     /// What messages call a node's passphrase, unless it is typed, and a handle to read it from.
     pub(super) fn key(&self, node: usize) -> anyhow::Result<(Option<String>, Option<OwnedFd>)> {
         let Kind::Crypt(crypt) = &self.config.nodes[node].kind else { return Ok((None, None)) };

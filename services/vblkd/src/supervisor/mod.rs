@@ -7,19 +7,23 @@
 
 mod ask;
 mod child;
+mod claim;
 pub(crate) mod classifier;
 mod deaths;
 mod disk;
 mod driver;
 mod endpoint;
 mod equip;
+mod face;
 mod file;
 mod function;
 mod greeting;
 mod key;
 mod launch;
 mod layers;
+mod mirror;
 mod plan;
+mod pool;
 mod refresh;
 mod reload;
 mod remote;
@@ -151,6 +155,7 @@ struct Node {
     key: key::State,
     user: user::State,
     listeners: Vec<endpoint::Listener>,
+    claim: claim::State,
     classifier: classifier::State,
     /// For a disk: when its counts began, in seconds since 1970.
     counted_since: Option<u64>,

@@ -4,7 +4,6 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
 use vblk_config::{Edge, Kind};
 use vblk_function::{Geometry, Health};
 use vblk_router::Share;
@@ -64,33 +63,6 @@ impl Supervisor {
             given.far_children.clear();
         }
         given
-    }
-
-    /// What has become of a mirror's legs since it last opened.
-    pub(super) fn changed_legs(&self, node: usize) -> Value {
-        let (before, mut new, mut reopened) = (&self.nodes[node].children, Vec::new(), Vec::new());
-        for edge in self.config.nodes[node].on.iter().filter(|_| !before.is_empty()) {
-            let name = self.config.edge_name(*edge);
-            match before.iter().find(|(known, _)| *known == name) {
-                None => new.push(name),
-                Some((_, old)) if old != edge => {
-                    let has_moved = match [old, edge].map(|it| &self.config.nodes[it.node].kind) {
-                        [Kind::File(a), Kind::File(b)] => a.path != b.path,
-                        [Kind::Remote(a), Kind::Remote(b)] => a.target != b.target,
-                        [Kind::Slice(a), Kind::Slice(b)] => a.offset != b.offset,
-                        [a, b] => a.name() != b.name(),
-                    };
-                    new.extend(has_moved.then(|| name.clone()));
-                    reopened.push(name);
-                }
-                Some(_) => {}
-            }
-        }
-        // With nothing to go back to, doing without a leg is better than not starting.
-        new.retain(|_| self.reload.as_ref().is_some_and(|reload| reload.can_go_back()));
-        let overwrite = self.reload.as_ref().map_or(&[][..], |reload| reload.may_overwrite());
-        let dropped = before.iter().any(|(_, old)| !self.config.nodes[node].on.contains(old));
-        json!({"dropped": dropped, "new": new, "reopened": reopened, "overwrite": overwrite})
     }
 
     /// Returns whether anything changed.

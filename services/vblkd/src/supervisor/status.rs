@@ -48,6 +48,9 @@ pub struct NodeStatus {
     pub classifier: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoints: Option<Endpoints>,
+    /// For a disk: the client that has claimed it for writing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client: Option<String>,
     /// Only from the method `metrics`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Traffic>,
@@ -134,6 +137,7 @@ impl Supervisor {
                     _ => None,
                 },
                 endpoints: self.endpoints_of(slot),
+                client: self.client_of(slot),
                 traffic: with_traffic.then(|| self.counters.1.traffic(slot)),
             });
         }
