@@ -1,5 +1,7 @@
 //! The `main` of a function's process: sandbox first, then the ring.
 
+pub mod generated;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;

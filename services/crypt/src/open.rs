@@ -3,6 +3,7 @@
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use vblk_function::control::{Locked, Making, NeedsKey};
+use vblk_function::process::generated::is_generated;
 use vblk_function::{Context, Geometry, Op, Start, store};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
@@ -123,7 +124,7 @@ pub async fn volume(
             (volume, None)
         }
         Ok(None) => {
-            let options = options(settings, sector_size)?;
+            let mut options = options(settings, sector_size)?;
             let (version, room) = (options.version.name(), options.version.data_offset());
             ensure!(
                 child.size > room,
@@ -134,6 +135,9 @@ pub async fn volume(
             blank.with_context(|| format!("{name} has no LUKS header"))?;
             let passphrase = secret.ok_or(NeedsKey)?;
             ensure!(!passphrase.is_empty(), "its key file {key_file} is empty");
+            if is_generated(&passphrase) {
+                options.pbkdf = Pbkdf::least(Hash::Sha256);
+            }
             let (volume, image) = luks::format(&options, &passphrase, |bytes| cx.random(bytes))?;
             let written = write_image(cx, child, anew, &image).await;
             written.with_context(|| format!("writing a LUKS header to {name} failed"))?;

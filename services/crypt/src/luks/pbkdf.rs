@@ -10,6 +10,7 @@ use zeroize::Zeroizing;
 
 use super::{Error, Hash};
 
+const LEAST_ITERATIONS: u32 = 1000;
 const MAX_ITERATIONS: u32 = 200_000_000;
 /// 4 GiB, which is also cryptsetup's limit.
 const MAX_MEMORY_KIB: u32 = 4 << 20;
@@ -65,11 +66,16 @@ impl Pbkdf {
         Pbkdf::Pbkdf2 { hash, iterations: 2_000_000 }
     }
 
+    /// The least that cryptsetup takes, for a passphrase that cannot be guessed anyway.
+    pub fn least(hash: Hash) -> Pbkdf {
+        Pbkdf::Pbkdf2 { hash, iterations: LEAST_ITERATIONS }
+    }
+
     /// With this many rounds of PBKDF2, or passes of Argon2. The least are cryptsetup's.
     pub fn with_iterations(mut self, wanted: u32) -> Result<Pbkdf, Error> {
         let (count, least) = match &mut self {
             Pbkdf::Argon2id(cost) | Pbkdf::Argon2i(cost) => (&mut cost.passes, 4),
-            Pbkdf::Pbkdf2 { iterations, .. } => (iterations, 1000),
+            Pbkdf::Pbkdf2 { iterations, .. } => (iterations, LEAST_ITERATIONS),
         };
         if wanted < least {
             return Err(Error::Unsupported(format!("a cost of under {least} iterations")));

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, bail, ensure};
 use serde_json::{Value, json};
 use vblk_config::{Crypt, Kind};
+use vblk_function::process::generated;
 use vblk_os::{file, process};
 use zeroize::Zeroizing;
 
@@ -68,11 +69,10 @@ fn open_key(path: &Path) -> anyhow::Result<Option<File>> {
 }
 
 fn generate_key(path: &Path) -> anyhow::Result<()> {
-    // Printable, so that it can be copied to a password manager or to paper.
-    let mut key = Zeroizing::new([0; 64]);
-    process::random(key.as_mut_slice())?;
-    key.iter_mut().for_each(|byte| *byte = b"0123456789abcdef"[usize::from(*byte % 16)]);
-    match file::create(path, |file| file.write_all(key.as_slice())) {
+    let mut random = Zeroizing::new([0; generated::RANDOM_BYTES]);
+    process::random(random.as_mut_slice())?;
+    let key = generated::passphrase(&random);
+    match file::create(path, |file| file.write_all(key.as_bytes())) {
         // Another node has the same key file, and was quicker.
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
         other => {
@@ -113,8 +113,7 @@ impl Supervisor {
         let Kind::Crypt(crypt) = &self.config.nodes[node].kind else { return Ok((None, None)) };
         // Once it has been open, the volume key is in the keep.
         if self.nodes[node].exports.is_some() {
-            // The name must still be a string, or an earlier release could not take over.
-            return Ok((Some("the passphrase".into()), None));
+            return Ok((None, None));
         }
         Ok(match (&self.job, &crypt.key_file) {
             (Job::Ask { node: asked, key: Some(key), .. }, _) if *asked == node => {
