@@ -18,6 +18,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
+/// QEMU's virtio-mem gives a file of far more huge pages than exist. Without `NORESERVE`, mapping
+/// it would reserve them all.
+#[cfg(target_os = "linux")]
+const SHARED: MapFlags = MapFlags::SHARED.union(MapFlags::NORESERVE);
+#[cfg(target_os = "redox")]
+const SHARED: MapFlags = MapFlags::SHARED;
+
 pub(crate) struct Mapping {
     pub base: *mut c_void,
     pub len: usize,
@@ -46,8 +53,7 @@ impl Mapping {
 
     pub fn shared(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks an address that overlaps nothing.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, SHARED, file, offset) }?;
         Ok(Self { base, len, origin: None })
     }
 }

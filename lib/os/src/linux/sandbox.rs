@@ -163,6 +163,13 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
         // Of a file that it holds, never of a path.
         let no_path = SeccompCondition::new(1, SeccompCmpArgLen::Qword, SeccompCmpOp::Eq, 0)?;
         rules.insert(SYS_utimensat, vec![SeccompRule::new(vec![no_path])?]);
+        // Which process a client of a Unix socket is.
+        let equals = |argument, value: c_int| {
+            let value = value.cast_unsigned().into();
+            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value)
+        };
+        let peer = vec![equals(1, SOL_SOCKET)?, equals(2, SO_PEERCRED)?];
+        rules.insert(SYS_getsockopt, vec![SeccompRule::new(peer)?]);
     }
 
     let arch = std::env::consts::ARCH.try_into()?;
