@@ -58,6 +58,11 @@ pub struct Both {
     pbkdf_force_iterations: Option<u32>,
 }
 
+#[allow(dead_code)]
+pub fn hash(_role: &str) -> anyhow::Result<()> {
+    Ok(())
+}
+
 pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     let (method, old, both) = match &command {
         Command::Add(both) => ("crypt.add-key", &both.old, Some(both)),

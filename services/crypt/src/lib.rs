@@ -4,9 +4,7 @@
 //! has fetched the ciphertext by lease.
 
 pub mod keys;
-pub mod luks;
 mod open;
-pub mod xts;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,6 +12,8 @@ use vblk_function::control::Making;
 use vblk_function::{
     Call, Context, Extent, Function, Geometry, Legs, Offer, Op, Reply, Start, Status,
 };
+
+pub use vblk_luks::{self as luks, xts};
 
 use keys::Keys;
 use xts::{TWEAK_UNIT, Xts};

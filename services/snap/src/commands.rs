@@ -2,6 +2,7 @@
 
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, from_value, to_value};
 use vblk_function::join_all;
 
 use crate::Snap;
@@ -23,6 +24,20 @@ pub struct NewClone {
 }
 
 impl Snap {
+    /// Runs a command. The caller holds `one_command`.
+    #[allow(dead_code)]
+    pub(crate) async fn run_command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
+        match method {
+            "diff" => return Ok(to_value(self.diff(from_value(params)?).await?)?),
+            "create" => self.create(from_value(params)?).await?,
+            "clone" => self.clone_snapshot(from_value(params)?).await?,
+            "rollback" => self.roll_back(&from_value::<String>(params)?).await?,
+            "delete" => self.delete(&from_value::<String>(params)?).await?,
+            _ => anyhow::bail!("it has no command {method}"),
+        }
+        Ok(Value::Null)
+    }
+
     pub(crate) async fn create(&self, Create { snapshots, time }: Create) -> anyhow::Result<()> {
         ensure!(!self.read_only, "it is read-only");
         ensure!(

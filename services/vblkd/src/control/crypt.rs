@@ -5,6 +5,9 @@ use serde_json::Value;
 use super::{Error, Server, parse};
 
 impl Server {
+    #[allow(dead_code)]
+    pub(super) fn check_key_files(&self) {}
+
     pub(super) fn crypt(&self, method: &str, params: &Value) -> Result<Value, Error> {
         let needed: &[&str] = match method {
             "slots" => &[],

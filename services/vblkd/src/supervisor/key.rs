@@ -22,6 +22,10 @@ use crate::terminal::{self, Hidden, Interrupted};
 
 const TRIES: u8 = 3;
 
+#[allow(dead_code)]
+#[derive(Debug, Default)]
+pub struct KeyFiles {}
+
 /// A passphrase that stands in for the config's `key_file`.
 #[derive(Clone)]
 pub struct Passphrase {
@@ -92,6 +96,11 @@ fn pipe_of(bytes: Arc<Zeroizing<Vec<u8>>>) -> io::Result<OwnedFd> {
 }
 
 impl Supervisor {
+    #[allow(dead_code)]
+    pub(super) fn key_trouble(&self, _node: usize) -> Option<String> {
+        None
+    }
+
     pub(super) fn crypt_settings(
         &self,
         _node: usize,

@@ -20,6 +20,7 @@ mod metadata;
 mod pbkdf;
 mod rewrite;
 mod stripes;
+pub mod xts;
 
 use zeroize::Zeroizing;
 
@@ -30,7 +31,7 @@ pub use hash::Hash;
 pub use header::{Header, NewKey, Step};
 pub use key_slot::{KeySlot, SALT_SIZE};
 pub use luks2::MAX_SLOTS;
-pub(crate) use metadata::{Base64, Kdf};
+pub use metadata::{Base64, Kdf};
 pub use pbkdf::{Argon2Cost, Pbkdf};
 
 /// The alignment of every read.
