@@ -1,6 +1,6 @@
 //! The commands and their arguments. Most are thin clients of the control socket.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context as _;
@@ -9,7 +9,7 @@ use serde_json::json;
 use vblk_config::Config;
 use vblkd::supervisor::{self, Job};
 
-use crate::client::{call, misuse};
+use crate::client::{self, call, confirm, misuse, try_call};
 use crate::render::print;
 use crate::{
     check, classifier, crypt, disk, format, metrics, mirror, nvme, reload, snap, status, top,
@@ -35,7 +35,11 @@ enum Command {
     /// Run the stack in the foreground
     Up,
     /// Flush and stop the running stack
-    Down,
+    Down {
+        /// Do not ask, although a disk's files have been deleted and its data ends with the stack
+        #[arg(long)]
+        yes: bool,
+    },
     /// Validate the config and draw its graph; touches nothing
     Check {
         /// Print JSON
@@ -47,6 +51,9 @@ enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Exit 1 unless the stack is up and every node is ok
+        #[arg(long)]
+        check: bool,
     },
     /// Watch each disk's and node's rates, latencies and lease hits
     Top(top::Options),
@@ -62,12 +69,17 @@ enum Command {
         #[arg(long)]
         yes: bool,
     },
+    /// Accept that a node, and those above it, have another store than before
+    Adopt {
+        /// The lowest node whose store has been replaced
+        node: String,
+    },
     /// Switch the running stack to the changed config; a bad one changes nothing
     Reload {
         /// Hang up on the clients of disks and endpoints that are removed or replaced
         #[arg(long)]
         force: bool,
-        /// Let a mirror take this leg although it holds other data, which is destroyed
+        /// Let a mirror take this leg although it is missing, or holds other data, which is destroyed
         #[arg(long, value_name = "LEG")]
         overwrite: Vec<String>,
         /// Print JSON
@@ -127,13 +139,14 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
     let path = config.or_else(usual).ok_or_else(nowhere);
     match command {
         Command::Up => supervisor::run(Config::load(&path?)?, Job::Serve),
-        Command::Down => call(&path?, "down", json!({})).map(drop),
+        Command::Down { yes } => down(&path?, yes),
         Command::Check { json } => check::run(&path?, json),
-        Command::Status { json } => status::run(&path?, json),
+        Command::Status { json, check } => status::run(&path?, json, check),
         Command::Top(options) => top::run(&options, &path?),
         Command::Trace(options) => trace::run(&options, &path?),
         Command::Metrics => metrics::run(&path?),
         Command::Format { node, yes } => format::run(Config::load(&path?)?, &node, yes),
+        Command::Adopt { node } => adopt(&path?, &node),
         Command::Reload { force, overwrite, json } => reload::run(&path?, force, &overwrite, json),
         Command::Restart { node } => {
             call(&path?, "restart", json!({"node": node}))?;
@@ -155,4 +168,28 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
         Command::Man { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
             .with_context(|| format!("{} cannot be written to", folder.display())),
     }
+}
+
+fn down(path: &Path, yes: bool) -> anyhow::Result<()> {
+    let nodes = client::status(path, "status")?.nodes;
+    let adrift = nodes.iter().filter(|node| node.kind == "disk" && node.is_adrift);
+    let disks: Vec<_> = adrift.map(|node| &*node.name).collect();
+    if !disks.is_empty() {
+        eprintln!(
+            "The files of {} are no longer at their paths. If they were deleted, this destroys the last copy of their data.",
+            disks.join(" and ")
+        );
+        confirm(yes)?;
+    }
+    call(path, "down", json!({})).map(drop)
+}
+
+fn adopt(path: &Path, name: &str) -> anyhow::Result<()> {
+    let config = Config::load(path)?;
+    let node = config.find(name).ok_or_else(|| misuse(format!("the config has no node {name}")))?;
+    let next = match try_call(path, "adopt", json!({"node": name}))? {
+        Some(_) => "reload",
+        None => supervisor::adopt(&config, node).map(|()| "up")?,
+    };
+    print(&format!("the next `vblk {next}` takes the store that {name} finds\n"))
 }

@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use serde_json::json;
 use vblk_function::Health;
 use vblk_router::{Class, Flow};
+use vblk_snap::Listing;
 use vblkd::supervisor::{NodeStatus, Status};
 
-use crate::client::status;
+use crate::client::{call, try_call};
 use crate::render::print;
 
 const STATES: [Health; 6] = {
@@ -31,9 +33,41 @@ const FIGURES: [Figure; 9] = [
     ("disk_start_time_seconds", "When a disk's counts began, since 1970.", |it| Some(it.usage?.since)),
 ];
 
+/// The figures that functions report, with their help.
+const GAUGES: [(&str, &str); 0] = [];
+
+/// A stack that is down is a result too: failing would leave the last figures standing in the file
+/// that a collector reads.
 pub fn run(path: &Path) -> anyhow::Result<()> {
-    let status = status(path, "metrics")?;
-    print(&render(&path.canonicalize()?.to_string_lossy(), &status))
+    let status = try_call(path, "metrics", json!({}))?.map(serde_json::from_value).transpose()?;
+    let config = label("config", path.canonicalize()?.display());
+    let mut page = Page { text: String::new(), config, family: "" };
+    page.family("up", "1 if the stack is running, and 0 if it is not.");
+    page.line("", &[], u8::from(status.is_some()));
+    if let Some(status) = status {
+        add_nodes(&mut page, &status);
+        add_volumes(&mut page, path, &status);
+    }
+    print(&page.text)
+}
+
+fn add_volumes(page: &mut Page, path: &Path, status: &Status) {
+    let mut volumes = Vec::new();
+    for pool in status.nodes.iter().filter(|node| node.kind == "snap") {
+        // A pool that has failed or is restarting has none, and its state says so.
+        let reply = call(path, "volumes", json!({"pool": pool.name}));
+        let listing = reply.ok().and_then(|it| serde_json::from_value::<Listing>(it).ok());
+        let all = listing.into_iter().flat_map(|listing| listing.volumes);
+        volumes.extend(all.filter(|it| it.created.is_none()).map(|volume| (pool, volume)));
+    }
+    page.family("volume_size_bytes", "The size of a volume.");
+    for (pool, volume) in &volumes {
+        page.sample("", pool, &[label("volume", &volume.name)], volume.size);
+    }
+    page.family("volume_mapped_bytes", "The space that a volume maps, shared or not.");
+    for (pool, volume) in &volumes {
+        page.sample("", pool, &[label("volume", &volume.name)], volume.mapped);
+    }
 }
 
 struct Page {
@@ -78,8 +112,7 @@ fn flows(node: &NodeStatus) -> impl Iterator<Item = (Class, &Flow)> {
     Class::ALL.into_iter().zip(node.traffic.iter().flat_map(|traffic| traffic.flows()))
 }
 
-fn render(config: &str, Status { router, nodes }: &Status) -> String {
-    let mut page = Page { text: String::new(), config: label("config", config), family: "" };
+fn add_nodes(page: &mut Page, Status { router, nodes }: &Status) {
     page.family("router_restarts_total", "How often the router was replaced.");
     page.line("", &[], router.restarts);
     page.family("node_state", "1 for the state that a node is in, and 0 for the others.");
@@ -93,6 +126,12 @@ fn render(config: &str, Status { router, nodes }: &Status) -> String {
     for (name, help, find) in FIGURES {
         page.family(name, help);
         for (node, value) in nodes.iter().filter_map(|node| Some((node, find(node)?))) {
+            page.sample("", node, &[], value);
+        }
+    }
+    for (name, help) in GAUGES {
+        page.family(name, help);
+        for (node, value) in nodes.iter().filter_map(|node| Some((node, node.gauges.get(name)?))) {
             page.sample("", node, &[], value);
         }
     }
@@ -123,5 +162,4 @@ fn render(config: &str, Status { router, nodes }: &Status) -> String {
             page.sample("_count", disk, &op, all);
         }
     }
-    page.text
 }

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use anyhow::ensure;
+use serde::Deserialize;
 use serde_json::json;
 use vblk_config::format_size;
 use vblk_function::Health;
@@ -14,9 +16,14 @@ use crate::render::{Drawn, node_of, or_dash, pretty, print, row, tree};
 /// In percent. The pool logs its first warning there.
 const FILLING: u64 = 80;
 
-pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
-    let status = call(path, "status", json!({}))?;
-    print(&if json { pretty(&status) } else { render(&serde_json::from_value(status)?) })
+pub fn run(path: &Path, json: bool, check: bool) -> anyhow::Result<()> {
+    let reply = call(path, "status", json!({}))?;
+    let status = Status::deserialize(&reply)?;
+    print(&if json { pretty(&reply) } else { render(&status) })?;
+    let unwell = status.nodes.iter().filter(|node| node.state != Health::Ok);
+    let unwell: Vec<_> = unwell.map(|node| format!("{} is {}", node.name, node.state)).collect();
+    ensure!(!check || unwell.is_empty(), "{}", unwell.join(", "));
+    Ok(())
 }
 
 fn render(Status { router, nodes }: &Status) -> String {
@@ -56,6 +63,14 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
     let room = "delete snapshots (`vblk snap list` shows what each holds), or raise the `size` of \
         what is below it and run `vblk reload`";
     Some(match (node.kind.as_str(), *state) {
+        ("file", Degraded) if node.is_adrift && is_leg => {
+            format!("move its file back, or fill a new one with `vblk reload --overwrite {name}`")
+        }
+        ("file", Degraded) if node.is_adrift => {
+            "move its file back; if that was deleted, copy its disks off before the stack stops"
+                .into()
+        }
+        _ if node.is_adrift => return None,
         ("mirror", Degraded) if node.progress.is_none() && node.detail.starts_with("leg ") => {
             format!(
                 "bring the leg back, or give it a new place in the config; then run `vblk reload` and `vblk mirror wait {name}`"

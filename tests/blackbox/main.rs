@@ -27,6 +27,7 @@ mod nvme;
 mod nvme_guest;
 mod orders;
 mod passphrases;
+mod record;
 mod reload;
 mod remote;
 mod requests;

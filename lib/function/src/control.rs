@@ -82,13 +82,15 @@ pub struct Start {
     pub transforms: bool,
 }
 
-/// What the stack's record has of a node from its earlier starts. It is empty if the node is new,
-/// is being formatted or has been pointed at another place, and if the record has been lost.
+/// What the stack's record has of a node from its earlier starts. It is empty if the node is new
+/// or is being formatted, and if the record has been lost.
 #[doc(hidden)]
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Remembered {
     /// What the node last gave to [`crate::store::recognise`].
     pub identity: Option<String>,
+    /// An edit or a command has pointed the node at another store, which must exist.
+    pub may_differ: bool,
     /// Those of [`Start::exports`] that it has served, and so must not make again.
     pub exports: Vec<String>,
     /// What the node last gave to [`crate::Context::remember`].

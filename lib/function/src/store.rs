@@ -221,7 +221,12 @@ pub async fn check_blank(
 /// reads as a noun, such as "the pool 0b0e1f43-…", and must stay the same for one store.
 #[doc(hidden)]
 pub fn recognise(cx: &Context, start: &Start, identity: String) -> anyhow::Result<()> {
-    if let Some(known) = cx.remembered().identity.as_ref().filter(|known| **known != identity) {
+    if let Some(known) = cx
+        .remembered()
+        .identity
+        .as_ref()
+        .filter(|known| **known != identity && !cx.remembered().may_differ)
+    {
         bail!(
             "it had {known}, and now finds {identity}; bring that back, or `vblk adopt {}` accepts this one",
             start.name

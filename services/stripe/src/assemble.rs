@@ -115,6 +115,7 @@ async fn make(
         member.copy = 0;
     }
     let stripe = store::new_uuid(cx);
+    store::recognise(cx, start, store::identity("stripe", stripe))?;
     for generation in [0, 1] {
         write_headers(cx, members, stripe, generation, layout).await?;
     }
@@ -129,6 +130,7 @@ async fn resume(
     members: &mut [Member<'_>],
 ) -> anyhow::Result<Layout> {
     let (stripe, stored) = check_members(cx, start, members).await?;
+    store::recognise(cx, start, store::identity("stripe", stripe))?;
     if let Some(wanted) = settings.chunk_size.filter(|size| *size != stored.chunk_size) {
         bail!(
             "chunk_size = {}K, but the stripe was made with {}K",

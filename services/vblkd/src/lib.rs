@@ -6,6 +6,7 @@ pub mod console;
 pub mod control;
 pub mod drive_server;
 mod protocol;
+mod record;
 mod socket_file;
 pub mod supervisor;
 pub mod terminal;

@@ -116,7 +116,7 @@ impl Stack {
         fs::rename(self.path(from), self.path(to)).expect(from);
     }
 
-    /// Asserts that `action` makes, removes and changes no file in the folder.
+    /// Asserts that `action` makes, removes and changes no file in the folder but the record.
     #[track_caller]
     pub fn unchanged_by<T>(&self, action: impl FnOnce() -> T) -> T {
         let before = self.checksums();
@@ -128,7 +128,8 @@ impl Stack {
     fn checksums(&self) -> BTreeMap<PathBuf, (usize, u32)> {
         let paths = fs::read_dir(self.dir()).unwrap().map(|entry| entry.unwrap().path());
         let sum = |bytes: Vec<u8>| (bytes.len(), crc32fast::hash(&bytes));
-        let files = paths.filter(|path| path.is_file());
+        let files =
+            paths.filter(|path| path.is_file() && !path.to_string_lossy().contains("/vblk.record"));
         files.map(|path| (path.clone(), sum(fs::read(path).unwrap()))).collect()
     }
 

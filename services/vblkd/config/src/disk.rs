@@ -52,7 +52,6 @@ pub(crate) fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
         })
     };
 
-    let name = &table.name[..table.name.len().min(MAX_SERIAL_BYTES)];
     Ok(Disk {
         vhost_user: table.optional("vhost_user", |entry| home.socket(entry))?,
         vfio_user: table.optional("vfio_user", |entry| home.socket(entry))?,
@@ -64,7 +63,7 @@ pub(crate) fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
         shared: table.flag("shared")?,
         allow: allow.unwrap_or_else(net::loopback),
         block_size: table.optional("block_size", |entry| entry.power_of_two(512..=4096))?,
-        serial: table.optional("serial", serial)?.unwrap_or(name).to_owned(),
+        serial: table.optional("serial", serial)?.map(String::from),
         queues: table
             .optional("queues", |entry| entry.number(1..=MAX_QUEUES))?
             .unwrap_or(MAX_QUEUES),

@@ -192,7 +192,7 @@ pub struct Disk {
     /// Several clients may write at once.
     pub shared: bool,
     pub block_size: Option<u32>,
-    pub serial: String,
+    pub serial: Option<String>,
     pub uuid: Option<u128>,
     pub queues: u16,
     pub zero_copy: bool,

@@ -7,6 +7,7 @@ use std::io;
 use std::path::{self, Component, Path, PathBuf};
 
 use crate::error::{Fault, quote};
+use crate::graph::Config;
 use crate::table::Entry;
 
 pub(crate) const CONTROL_SOCKET: &str = "control.sock";
@@ -70,12 +71,24 @@ impl Home {
             return self.path(entry);
         }
         let stem = self.config.file_stem().unwrap_or_default();
-        let etc = Path::new("/etc").canonicalize();
-        Ok(if etc.is_ok_and(|etc| self.folder.starts_with(etc)) {
+        Ok(if below_etc(&self.folder).is_some() {
             Path::new("/run/vblk").join(stem)
         } else {
             self.folder.join(format!(".{}.run", stem.display()))
         })
+    }
+}
+
+fn below_etc(path: &Path) -> Option<&Path> {
+    path.strip_prefix(Path::new("/etc").canonicalize().ok()?).ok()
+}
+
+impl Config {
+    /// Where the stack keeps what it remembers of its stores. A config that is in no file has none.
+    pub fn record_path(&self) -> Option<PathBuf> {
+        self.path.file_name()?;
+        let system = below_etc(&self.path).map(|rest| Path::new("/var/lib/vblk").join(rest));
+        Some(system.as_ref().unwrap_or(&self.path).with_extension("record"))
     }
 }
 
@@ -96,5 +109,14 @@ mod tests {
         let run_dir = |path| Home::of(Path::new(path)).unwrap().run_dir(None).unwrap();
         assert_eq!(run_dir("/etc/vblk.toml"), Path::new("/run/vblk/vblk"));
         assert_eq!(run_dir("/etc/../lab.toml"), Path::new("/.lab.run"));
+    }
+
+    #[test]
+    fn config_in_etc_has_its_record_under_var() {
+        let record = |path: &str| {
+            Config { path: path.into(), run_dir: PathBuf::new(), nodes: Vec::new() }.record_path()
+        };
+        assert_eq!(record("/etc/lab/vblk.toml"), Some("/var/lib/vblk/lab/vblk.record".into()));
+        assert_eq!(record("/srv/lab.toml"), Some("/srv/lab.record".into()));
     }
 }

@@ -23,17 +23,7 @@ pub(crate) fn read(path: &Path) -> Result<String, Error> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(refuse("a config is at most 1 MiB, and this is larger; is it a disk image?"));
     }
-    let utf16 = |body: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = body.as_chunks();
-        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>();
-        (text.ok().filter(|_| odd.is_empty()))
-            .ok_or_else(|| refuse("the file is damaged UTF-16; save it as UTF-8"))
-    };
-    let (text, not_utf8): (String, _) = match &*bytes {
-        [0xff, 0xfe, body @ ..] => (utf16(body, u16::from_le_bytes)?, None),
-        [0xfe, 0xff, body @ ..] => (utf16(body, u16::from_be_bytes)?, None),
-        other => (String::from_utf8_lossy(other).into_owned(), str::from_utf8(other).err()),
-    };
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
     if text.contains('\0') {
         return Err(refuse(
             "the file has NUL bytes, so it is binary, UTF-32 or UTF-16 without a byte-order mark; \
@@ -41,11 +31,12 @@ pub(crate) fn read(path: &Path) -> Result<String, Error> {
         ));
     }
     // Guessing a code page could turn a path into another file's.
-    if let Some(at) = not_utf8.map(|e| e.valid_up_to()) {
-        let fault = Fault::new(&(at..at + 1), "this is not UTF-8");
+    if is_damaged {
+        let at = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+        let fault = Fault::new(&(at..at + 1), format!("this is not {}", encoding.name()));
         return Err(fault.help("save the config as UTF-8").render(path, &text));
     }
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(text.into_owned())
 }
 
 pub(crate) fn parse(text: &str) -> Result<DeTable<'_>, Fault> {

@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
 
 use crate::socket_file::SocketFile;
-use crate::supervisor::{self, Ask, Event};
+use crate::supervisor::{self, Answer, Ask, Event};
 
 const MAX_LINE: u64 = 1 << 20;
 
@@ -253,6 +253,17 @@ impl Server {
         match method.split_once('.').unwrap_or(("", method)) {
             ("", "status") => self.ask(Ask::Status),
             ("", "metrics") => self.ask(Ask::Metrics),
+            ("", "volumes") => {
+                self.command("snap", &parse::<String>(params, "pool")?, method, Value::Null)
+            }
+            ("", "adopt") => {
+                let name: String = parse(params, "node")?;
+                let config = Config::load(&self.config().path).map_err(Error::misuse)?;
+                let node = config
+                    .find(&name)
+                    .ok_or_else(|| Error::misuse(format!("the config has no node {name}")))?;
+                self.send(|answer| Event::Adopt(supervisor::names_above(&config, node), answer))
+            }
             ("", "trace") => self.trace(params, caller),
             ("", "down") => {
                 let (sender, told) = mpsc::channel();
@@ -319,9 +330,12 @@ impl Server {
     }
 
     fn ask(&self, ask: Ask) -> Result<Value, Error> {
+        self.send(|answer| Event::Ask(ask, answer))
+    }
+
+    fn send(&self, event: impl FnOnce(Answer) -> Event) -> Result<Value, Error> {
         let (answer, answered) = mpsc::channel();
-        let result =
-            self.events.send(Event::Ask(ask, answer)).ok().and_then(|()| answered.recv().ok());
+        let result = self.events.send(event(answer)).ok().and_then(|()| answered.recv().ok());
         result
             .unwrap_or_else(|| Err("the stack has stopped".into()))
             .map_err(|message| Error::new(FAILED, message))

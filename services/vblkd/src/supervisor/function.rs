@@ -8,16 +8,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, ensure};
 use serde_json::Value;
 use vblk_config::Kind;
-use vblk_function::control::{self, Report};
+use vblk_function::control::{self, Gauge, Report};
 use vblk_function::{Geometry, Health, Offer};
 use vblk_os::{Link, shm};
 
 use super::child::{self, Child, Death, printable};
 use super::deaths::Deaths;
 use super::key::Need;
+use super::recorder::Waiter;
 use super::watchdog::TO_NOTICE;
 use super::{Answer, Event, Phase, Supervisor};
 use crate::protocol::Order;
+
+/// A function cannot make the supervisor keep more figures than this, or longer names.
+const MAX_GAUGES: usize = 16;
+const MAX_GAUGE_NAME: usize = 64;
 
 #[derive(Default)]
 pub struct State {
@@ -154,9 +159,22 @@ impl Supervisor {
                 });
                 return self.stopped(node, Ok(()));
             }
-            (Some(Report::Identity(_) | Report::Gauges(_)), _) => return,
-            (Some(Report::Remember { ticket, .. }), _) => {
-                return self.order(node, &control::Order::Remembered { ticket, is_durable: false });
+            (Some(Report::Identity(identity)), _) => {
+                return self.nodes[node].identity = Some(printable(&identity));
+            }
+            (Some(Report::Remember { ticket, notes }), _) => {
+                self.take_notes(node, Waiter::Function { node, serial, ticket }, notes)
+            }
+            (Some(Report::Gauges(gauges)), _) => {
+                let known = &mut self.nodes[node].gauges;
+                for Gauge { name, value } in gauges {
+                    if name.len() <= MAX_GAUGE_NAME
+                        && (known.len() < MAX_GAUGES || known.contains_key(&name))
+                    {
+                        known.insert(name, value);
+                    }
+                }
+                return;
             }
             (Some(Report::Space(space)), _) => return self.nodes[node].space = Some(space),
             (Some(Report::Progress(progress)), _) => {
@@ -203,6 +221,7 @@ impl Supervisor {
 
     pub(super) fn function_ready(&mut self, node: usize, offer: Offer) -> anyhow::Result<()> {
         check_offer(&offer, self.config.nodes[node].exports.len())?;
+        self.check_device_is_the_same(node)?;
         let exports = offer.exports.into_iter().map(|export| export.map_err(|why| printable(&why)));
         self.opened(node, exports.collect(), offer.size)?;
         // A driver that is ready has stopped whatever its predecessors left running.

@@ -11,8 +11,10 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use vblk_config::{Config, Kind};
 use vblk_os::{process, scheme};
 
-use super::{Event, Job, Node, Supervisor};
+use super::recorder::Recorder;
+use super::{Event, Job, Node, Supervisor, names_above};
 use crate::control;
+use crate::record::Record;
 
 /// Runs the stack until its job is done.
 pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
@@ -36,6 +38,7 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     std::thread::spawn(move || signals.forever().try_for_each(|_| to_us.send(Event::Signal).ok()));
 
     supervisor.run(&inbox);
+    supervisor.close_record();
     if !supervisor.nodes.iter().any(Node::is_active) {
         supervisor.let_go_of_files(&inbox);
     }
@@ -49,6 +52,15 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
         let _ = told.recv_timeout(Duration::from_secs(1));
     }
     result.map(drop).map_err(anyhow::Error::msg)
+}
+
+/// `vblk adopt`, while the stack is down.
+pub fn adopt(config: &Config, node: usize) -> anyhow::Result<()> {
+    let _lock = lock_run_dir(config)?;
+    let path = config.record_path().context("the stack has no record")?;
+    let adopt =
+        |record: &mut Record| names_above(config, node).iter().for_each(|it| record.adopt(it));
+    Recorder::open(path, adopt)?.failure.map_or(Ok(()), |failure| bail!(failure))
 }
 
 /// Runs a stack that has no run directory and takes no signals.

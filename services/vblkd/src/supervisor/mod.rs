@@ -19,11 +19,14 @@ mod file;
 mod function;
 mod greeting;
 mod key;
+mod known;
 mod launch;
 mod layers;
 mod mirror;
 mod plan;
 mod pool;
+mod presence;
+mod recorder;
 mod refresh;
 mod reload;
 mod remote;
@@ -57,8 +60,9 @@ pub(crate) use ask::Ask;
 pub use classifier::Objects;
 pub use endpoint::{Endpoints, qemu_nbd, qemu_vfio_user, qemu_vhost_user, quoted};
 pub use key::Passphrase;
+pub(crate) use known::names_above;
 pub(crate) use launch::run_bare;
-pub use launch::{open_for, run};
+pub use launch::{adopt, open_for, run};
 pub use reload::Changes;
 pub(crate) use reload::{Interlude, Request};
 pub use status::{Face, NodeStatus, ProcessStatus, Status};
@@ -109,14 +113,42 @@ impl Job {
 /// A process is named by a serial number, so that its last words are not taken for those of
 /// its successor. `None` says that it has gone.
 pub(crate) enum Event {
-    Function { node: usize, serial: u64, report: Option<Report> },
-    Greeted { node: usize, serial: u64, greeting: greeting::Greeting },
-    Router { serial: u64, notice: Option<(Notice, Vec<OwnedFd>)> },
-    Served { node: usize, serial: u64, result: Option<std::io::Result<vblk_vdisk::Connection>> },
-    ForRouter { serial: u64, order: Order },
-    Dialed { node: usize, serial: u64, result: Result<Vec<OwnedFd>, String> },
-    Typed { serial: u64, typed: key::Typed },
+    Function {
+        node: usize,
+        serial: u64,
+        report: Option<Report>,
+    },
+    Greeted {
+        node: usize,
+        serial: u64,
+        greeting: greeting::Greeting,
+    },
+    Router {
+        serial: u64,
+        notice: Option<(Notice, Vec<OwnedFd>)>,
+    },
+    Served {
+        node: usize,
+        serial: u64,
+        result: Option<std::io::Result<vblk_vdisk::Connection>>,
+    },
+    ForRouter {
+        serial: u64,
+        order: Order,
+    },
+    Dialed {
+        node: usize,
+        serial: u64,
+        result: Result<Vec<OwnedFd>, String>,
+    },
+    Typed {
+        serial: u64,
+        typed: key::Typed,
+    },
+    Recorded(std::io::Result<()>),
     Ask(Ask, Answer),
+    /// `vblk adopt`, for the nodes of these names.
+    Adopt(Vec<String>, Answer),
     Signal,
 }
 
@@ -146,6 +178,12 @@ struct Node {
     workers: Vec<usize>,
     health_log: LogLimit,
     file: Option<vblk_os::file::Pinned>,
+    file_id: Option<presence::FileId>,
+    /// For a file: why its path does not lead to it any more.
+    gone: Option<String>,
+    /// What its process calls the store that it is opening.
+    identity: Option<String>,
+    gauges: BTreeMap<String, u64>,
     program: upgrade::Program,
     function: function::State,
     /// After `function`, so that it outlives the process that drives it.
@@ -190,6 +228,9 @@ struct Supervisor {
     /// The latest `counted_since`.
     last_counted: u64,
     server: control::Server,
+    recorder: recorder::Recorder,
+    /// A look at the files' paths that has not come back in time.
+    look: Option<presence::Look>,
     job: Job,
     nodes: Vec<Node>,
     events: SyncSender<Event>,
@@ -259,6 +300,8 @@ impl Supervisor {
             server: control::Server::new(config.clone(), events.clone())?,
             objects: Objects::read(&config),
             last_counted: 0,
+            recorder: known::open_record(&config, &job)?,
+            look: None,
             config,
             job,
             order: (0..nodes.len()).collect(),
@@ -324,7 +367,12 @@ impl Supervisor {
                 Some(Event::ForRouter { serial, order }) => self.forward(serial, &order),
                 Some(Event::Dialed { node, serial, result }) => self.dialed(node, serial, result),
                 Some(Event::Typed { serial, typed }) => self.hear_terminal(serial, typed),
-                Some(Event::Ask(ask, answer)) => self.answer(ask, answer),
+                Some(Event::Recorded(result)) => self.hear_recorder(result),
+                Some(Event::Ask(ask, answer)) => {
+                    self.prepare_for(&ask);
+                    self.answer(ask, answer)
+                }
+                Some(Event::Adopt(names, answer)) => self.adopt_stores(&names, answer),
                 Some(Event::Signal)
                     if first_signal.get_or_insert_with(Instant::now).elapsed() > SECOND_SIGNAL =>
                 {
@@ -340,6 +388,17 @@ impl Supervisor {
                 }
                 None => {}
             }
+        }
+    }
+
+    fn prepare_for(&mut self, ask: &Ask) {
+        match ask {
+            Ask::Status | Ask::Metrics | Ask::Reload(_) => {
+                self.recorder.retry();
+                self.look_for_files();
+            }
+            Ask::Interlude(interlude) => self.expect_rollback(interlude),
+            _ => {}
         }
     }
 
@@ -359,7 +418,9 @@ impl Supervisor {
         while self.pursue_reload(now) {
             self.start_nodes(now);
         }
+        self.keep_record();
         if !self.settled
+            && !self.recorder.is_behind()
             && self.nodes.iter().all(|node| !matches!(node.phase, Phase::Waiting | Phase::Starting))
         {
             self.settled = true;
@@ -385,12 +446,15 @@ impl Supervisor {
                 || !due
                 || !node.on.iter().all(decided)
                 || self.is_held_back(index)
+                || self.waits_for_record(index)
             {
                 continue;
             }
             self.nodes[index].given = Some(self.wanted(index));
             let result = match &node.kind {
-                Kind::File(file) => self.start_file(index, file, now),
+                Kind::File(file) => self
+                    .check_file_is_the_same(index)
+                    .and_then(|()| self.start_file(index, file, now)),
                 Kind::Disk(disk) => self.start_disk(index, disk),
                 Kind::Remote(remote) => self.start_remote(index, remote, now),
                 Kind::Nvme(nvme) => self.start_driver(index, nvme, now),

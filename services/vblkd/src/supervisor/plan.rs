@@ -134,13 +134,14 @@ impl Supervisor {
     }
 
     /// Only a mirror can make up for what a file has lost, or for a server that has another disk now.
-    pub(super) fn is_a_lost_leg(&self, slot: usize) -> bool {
+    pub(super) fn is_a_lost_leg(&self, slot: usize, overwrite: &[String]) -> bool {
         let nodes = &self.config.nodes;
         let mut users =
             self.order.iter().filter(|it| nodes[**it].on.iter().any(|edge| edge.node == slot));
         let state = &self.nodes[slot];
         let is_lost = match (&nodes[slot].kind, &state.phase, &state.health) {
             (Kind::File(_), Phase::Failed(_), _) => true,
+            (Kind::File(_), ..) => state.gone.is_some() && overwrite.contains(&nodes[slot].name),
             // One that is only out of reach has writes to fence, and others to send again.
             (Kind::Remote(_), Phase::Up, (Health::Failed, why)) => {
                 why.contains(vblk_remote::ANOTHER_DISK)

@@ -107,7 +107,9 @@ impl Supervisor {
             replaced
                 .extend(self.order.iter().filter(is_user).flat_map(|it| above(&self.config, *it)));
         } else {
-            replaced.extend(self.order.iter().filter(|node| self.is_a_lost_leg(**node)));
+            replaced.extend(
+                self.order.iter().filter(|node| self.is_a_lost_leg(**node, &request.overwrite)),
+            );
         }
         let plan = self.plan(&request.config, replaced);
         let (objects, checked) = match interlude {
@@ -191,6 +193,7 @@ impl Supervisor {
         reload.changes.removed.extend(leaving.iter().map(|slot| graph.nodes[*slot].name.clone()));
         (self.config, self.order, self.leaving) = (Arc::new(graph), order, leaving);
         self.server.set_config(reload.request.config.clone());
+        self.recorder.record.welcome(&reload.request.config);
         std::mem::swap(&mut self.objects, &mut reload.objects);
         self.locks_released = Instant::now();
         // Another disk may want their addresses.
@@ -371,6 +374,7 @@ impl Supervisor {
     fn finish(&mut self) {
         let Some(Reload { changes, errors, answer, .. }) = self.reload.take() else { return };
         self.forget_unused_exports();
+        self.recorder.record.follow(&self.server.config());
         self.order.clone().into_iter().for_each(|node| self.save_classifier(node));
         let result = match errors.is_empty() {
             true => serde_json::to_value(changes).map_err(|error| error.to_string()),

@@ -69,6 +69,7 @@ impl Supervisor {
         let state = &mut self.nodes[node];
         (state.exports, state.children) = (Some(exports), children.collect());
         (state.phase, state.size) = (Phase::Up, Some(size));
+        self.record_opening(node);
         Ok(())
     }
 }

@@ -1,5 +1,7 @@
 //! What `vblk status` shows. Fields may be added; none is ever removed or changed.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use vblk_config::{Edge, Kind};
 use vblk_function::control::{Progress, Space};
@@ -39,6 +41,12 @@ pub struct NodeStatus {
     #[serde(flatten)]
     pub process: ProcessStatus,
     pub calls: u64,
+    /// It serves, but its data is only in files that are no longer at their paths.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_adrift: bool,
+    /// What its process has reported for `vblk metrics`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub gauges: BTreeMap<String, u64>,
     /// These four only for a disk.
     #[serde(flatten)]
     pub face: Option<Face>,
@@ -67,6 +75,7 @@ pub struct Face {
 impl Supervisor {
     pub(super) fn status(&self, with_traffic: bool) -> Status {
         let (mut nodes, mut states) = (Vec::new(), vec![Health::Ok; self.nodes.len()]);
+        let mut adrift = vec![false; self.nodes.len()];
         for &slot in &self.order {
             let (config, node, calls) =
                 (&self.config.nodes[slot], &self.nodes[slot], self.counters.1.calls(slot));
@@ -90,6 +99,12 @@ impl Supervisor {
             let barred: Vec<_> = barred
                 .map(|it| self.config.edge_name(Edge { node: slot, export: it.into() }))
                 .collect();
+            let gone: Vec<_> = config.on.iter().filter(|it| adrift[it.node]).collect();
+            let gone: Vec<_> = gone.iter().map(|it| &*self.config.nodes[it.node].name).collect();
+            let has_another_leg = matches!(config.kind, Kind::Mirror(_))
+                && gone.len() + failed.len() < config.on.len();
+            adrift[slot] = node.phase == Phase::Up
+                && (node.gone.is_some() || !(gone.is_empty() || has_another_leg));
             let (state, detail) = match &node.phase {
                 Phase::Failed(reason) => (Health::Failed, reason.clone()),
                 Phase::Waiting | Phase::Starting => (Health::Restarting, String::new()),
@@ -111,6 +126,14 @@ impl Supervisor {
                 _ if !failed.is_empty() && node.health.0 == Health::Ok => {
                     (Health::Degraded, format!("{} failed", failed.join(", ")))
                 }
+                _ if node.health.0 == Health::Failed => node.health.clone(),
+                _ if node.gone.is_some() => {
+                    (Health::Degraded, node.gone.clone().unwrap_or_default())
+                }
+                _ if !gone.is_empty() => (
+                    Health::Degraded,
+                    format!("{} would not be there after a restart", gone.join(" and ")),
+                ),
                 _ => node.health.clone(),
             };
             states[slot] = state;
@@ -128,11 +151,13 @@ impl Supervisor {
                     restarts: node.function.deaths.total,
                 },
                 calls,
+                is_adrift: adrift[slot],
+                gauges: node.gauges.clone(),
                 usage: node.counted_since.map(|since| self.counters.1.usage(slot, since)),
                 classifier: node.classifier.file(),
                 face: match (&config.kind, node.shape) {
                     (Kind::Disk(disk), Some(Geometry { block_size, read_only, .. })) => {
-                        Some(Face { block_size, read_only, serial: disk.serial.clone() })
+                        Some(Face { block_size, read_only, serial: self.disk_serial(slot, disk) })
                     }
                     _ => None,
                 },

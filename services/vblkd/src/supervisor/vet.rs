@@ -20,6 +20,7 @@ impl Supervisor {
             request.config.run_dir == self.config.run_dir,
             "`run_dir` cannot change while the stack is up"
         );
+        self.check_new_files(request)?;
         for &slot in &plan.order {
             let node = &plan.graph.nodes[slot];
             let before = self.find(&node.name).map(|old| &self.config.nodes[old].kind);
@@ -53,9 +54,11 @@ impl Supervisor {
 
     /// A mirror holds its old leg until it has opened with the new, so both cannot be one file.
     fn check_lock_is_free(&self, leaving: usize, plan: &Plan) -> anyhow::Result<()> {
-        let (Kind::File(old), Phase::Up) =
-            (&self.config.nodes[leaving].kind, &self.nodes[leaving].phase)
-        else {
+        let (Kind::File(old), Phase::Up, None) = (
+            &self.config.nodes[leaving].kind,
+            &self.nodes[leaving].phase,
+            &self.nodes[leaving].gone,
+        ) else {
             return Ok(());
         };
         let is_wanted = |slot: &usize| matches!(&plan.graph.nodes[*slot].kind, Kind::File(new) if new.path == old.path);

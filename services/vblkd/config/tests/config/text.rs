@@ -34,7 +34,7 @@ vblk.toml:2: unknown key \"paht\" in [file.a]
 fn other_encodings_are_named() {
     let folder = Folder::new();
     says(folder.load_exactly(utf16(EXAMPLE, u16::to_le_bytes)), None, &["UTF-16", "as UTF-8"]);
-    says(folder.load_exactly(b"\xff\xfea"), None, &["damaged UTF-16"]);
+    says(folder.load_exactly(b"\xff\xfea"), Some(1), &["not UTF-16"]);
     says(folder.load_exactly(b"[file.a]\npath = 'caf\xe9'"), Some(2), &["not UTF-8"]);
     says(folder.load_exactly(b"\xfe"), Some(1), &["not UTF-8"]);
     says(folder.load_exactly(EXAMPLE.replace('\n', "\r")), Some(1), &["bare CR"]);

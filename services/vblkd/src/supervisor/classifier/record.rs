@@ -2,14 +2,13 @@
 //! outlives the whole stack must come back to the same program.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vblk_os::process;
 
 use super::Object;
 
@@ -54,14 +53,7 @@ impl Record {
             if self.command.is_none() && self.maps.is_empty() {
                 return if path.exists() { fs::remove_file(path) } else { Ok(()) };
             }
-            let new = path.with_extension("new");
-            let mut file = process::privately(|| File::create(&new))?;
-            file.write_all(&serde_json::to_vec(self)?)?;
-            file.sync_all()?;
-            fs::rename(new, path)?;
-            // Not every system can sync a folder.
-            let _ = path.parent().map(|folder| File::open(folder).and_then(|it| it.sync_all()));
-            Ok(())
+            crate::record::file::replace(path, &serde_json::to_vec(self)?)
         };
         write().with_context(|| format!("{} cannot be written", path.display()))
     }

@@ -1,0 +1,67 @@
+//! Where the config puts a node's data, in terms that do not depend on the names of nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use vblk_config::{Config, Kind};
+
+/// Bounds the work on a graph that has very many ways down.
+const MAX_ROUTES: usize = 64;
+const VOLUME: &str = "volume ";
+
+/// Each way from a file, a drive or a server up to the node, as in `["a.img", "volume web"]`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Place(BTreeSet<Vec<String>>);
+
+impl Place {
+    pub fn of(config: &Config, node: usize) -> Self {
+        Self::find(config, node, &mut BTreeMap::new())
+    }
+
+    fn find(config: &Config, node: usize, found: &mut BTreeMap<usize, Self>) -> Self {
+        if let Some(place) = found.get(&node) {
+            return place.clone();
+        }
+        let this = &config.nodes[node];
+        let mut routes = BTreeSet::new();
+        let own = match &this.kind {
+            // Relative where it can be, so that a stack's folder can move.
+            Kind::File(file) => {
+                let inside = config.path.parent().and_then(|it| file.path.strip_prefix(it).ok());
+                Some(inside.unwrap_or(&file.path).display().to_string())
+            }
+            Kind::Nvme(nvme) => Some(nvme.pci.clone()),
+            Kind::Remote(remote) => Some(remote.url.clone()),
+            Kind::Slice(slice) => Some(format!("from byte {}", slice.offset)),
+            _ => None,
+        };
+        if this.on.is_empty() {
+            routes.insert(Vec::from_iter(own.clone()));
+        }
+        for edge in &this.on {
+            let child = &config.nodes[edge.node];
+            let export = &child.exports[edge.export];
+            let part = match child.kind {
+                Kind::Snap(_) => Some(format!("{VOLUME}{export}")),
+                Kind::Nvme(_) => Some(format!("namespace {export}")),
+                _ => None,
+            };
+            for mut route in Self::find(config, edge.node, found).0 {
+                route.extend(part.clone().into_iter().chain(own.clone()));
+                routes.insert(route);
+            }
+        }
+        let place = Self(routes.into_iter().take(MAX_ROUTES).collect());
+        found.insert(node, place.clone());
+        place
+    }
+
+    /// A mirror that keeps one of its legs is still in the same place, and so is all above it.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        !self.0.is_disjoint(&other.0)
+    }
+
+    pub fn is_in_a_pool(&self) -> bool {
+        self.0.iter().flat_map(|route| route.iter().skip(1)).any(|step| step.starts_with(VOLUME))
+    }
+}
