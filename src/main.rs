@@ -32,6 +32,7 @@ fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
         Some("router") => vblkd::worker::run(),
         Some(role @ "probe") => vblkd::supervisor::probe(role),
+        Some(role @ "hash") => crypt::hash(role),
         Some(role @ "nvmed") => vblk_nvmed::run(role),
         Some(role @ "remote") => vblk_remote::run(role),
         Some(role @ "crypt") => run_function::<vblk_crypt::Crypt>(role),

@@ -34,7 +34,12 @@ const FIGURES: [Figure; 9] = [
 ];
 
 /// The figures that functions report, with their help.
-const GAUGES: [(&str, &str); 0] = [];
+const GAUGES: [(&str, &str); 4] = [
+    ("scrub_compared_bytes", "What a mirror's last finished scrub compared."),
+    ("scrub_damaged_bytes", "Where that scrub found legs different or unreadable."),
+    ("scrub_repaired_bytes", "How much of that it repaired."),
+    ("scrub_finished_seconds", "When that scrub ended, since 1970."),
+];
 
 /// A stack that is down is a result too: failing would leave the last figures standing in the file
 /// that a collector reads.

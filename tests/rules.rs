@@ -27,9 +27,9 @@ const STRIPE: &str = "services/stripe/src/lib.rs";
 const MEMBERS: &str = "services/stripe/src/assemble.rs";
 const CACHE: &str = "services/cache/src/lib.rs";
 const KEYS: &str = "services/crypt/src/keys.rs";
-const LUKS: &str = "services/crypt/src/luks/header.rs";
-const LUKS1: &str = "services/crypt/src/luks/luks1.rs";
-const LUKS2: &str = "services/crypt/src/luks/rewrite.rs";
+const LUKS: &str = "lib/luks/src/header.rs";
+const LUKS1: &str = "lib/luks/src/luks1.rs";
+const LUKS2: &str = "lib/luks/src/rewrite.rs";
 
 /// A rule, its file, a piece of that, and what takes its place. There `§` is the piece, and `OFF`
 /// is true while the rule is removed. A rule may have several rows.

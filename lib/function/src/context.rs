@@ -248,7 +248,8 @@ impl Context {
 
     /// Puts `notes` in the stack's record, for [`Remembered::notes`] at later
     /// starts. Returns whether they are durable. If they are not, a later start gets these notes,
-    /// none, or, where the record can neither be written nor removed, the ones before.
+    /// none, or, where the record can neither be written nor removed, the ones before. Null
+    /// counts as durable once no later start can get the ones before.
     #[doc(hidden)]
     pub async fn remember(&self, notes: Value) -> bool {
         let ticket = self.0.scheduler.ticket();

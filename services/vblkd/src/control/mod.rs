@@ -146,6 +146,7 @@ pub struct Server {
     /// Held by whatever changes the graph, or relies on what that names.
     changing: Arc<Mutex<()>>,
     events: SyncSender<Event>,
+    pub(crate) key_files: Arc<supervisor::key::KeyFiles>,
     pub(crate) tracer: Arc<trace::Tracer>,
 }
 
@@ -184,7 +185,7 @@ fn parse_line(line: &[u8]) -> Result<Value, Error> {
 impl Server {
     pub(crate) fn new(config: Arc<Config>, events: SyncSender<Event>) -> io::Result<Self> {
         let (config, tracer) = (Arc::new(Mutex::new(config)), Arc::new(trace::Tracer::new()?));
-        Ok(Self { config, changing: Arc::default(), events, tracer })
+        Ok(Self { config, changing: Arc::default(), events, key_files: Arc::default(), tracer })
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {
@@ -251,8 +252,10 @@ impl Server {
 
     fn dispatch(&self, method: &str, params: &Value, caller: &mut Caller) -> Result<Value, Error> {
         match method.split_once('.').unwrap_or(("", method)) {
-            ("", "status") => self.ask(Ask::Status),
-            ("", "metrics") => self.ask(Ask::Metrics),
+            ("", "status" | "metrics") => {
+                self.check_key_files();
+                self.ask(if method == "status" { Ask::Status } else { Ask::Metrics })
+            }
             ("", "volumes") => {
                 self.command("snap", &parse::<String>(params, "pool")?, method, Value::Null)
             }

@@ -42,14 +42,24 @@ pub fn read(path: &Path) -> anyhow::Result<Record> {
     Ok(nodes)
 }
 
-/// After a failure the file has what it had before, but without the functions' notes: those
-/// claim to be the latest, and now are not.
-pub fn write(path: &Path, record: Record) -> io::Result<()> {
+/// A write that failed. The file has what it had before, but if possible without the functions'
+/// notes: those claim to be the latest, and now are not.
+#[derive(Debug)]
+pub struct Failure {
+    pub message: String,
+    pub has_old_notes: bool,
+}
+
+pub fn write(path: &Path, record: Record) -> Result<(), Failure> {
     let stored = Stored { notes_hold: Some(true), path: path.display().to_string(), nodes: record };
-    let text = serde_json::to_string_pretty(&stored)? + "\n";
-    let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
-    fs::create_dir_all(folder).and_then(|()| replace(path, text.as_bytes())).inspect_err(|_| {
-        let _ = void_notes(path).or_else(|_| fs::remove_file(path));
+    let write = || {
+        fs::create_dir_all(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
+        replace(path, (serde_json::to_string_pretty(&stored)? + "\n").as_bytes())
+    };
+    write().map_err(|error| Failure {
+        message: format!("the record {} cannot be written: {error}", path.display()),
+        has_old_notes: path.exists()
+            && void_notes(path).or_else(|_| fs::remove_file(path)).is_err(),
     })
 }
 
@@ -94,7 +104,7 @@ mod tests {
         write(&path, with(json!(1))).unwrap();
         assert_eq!(read(&path).unwrap(), with(json!(1)));
         fs::create_dir(folder.path().join("vblk.record.new")).unwrap();
-        write(&path, with(json!(2))).unwrap_err();
+        assert!(!write(&path, with(json!(2))).unwrap_err().has_old_notes);
         assert_eq!(read(&path).unwrap(), with(json!(null)));
     }
 }

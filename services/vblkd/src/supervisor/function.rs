@@ -162,9 +162,11 @@ impl Supervisor {
             (Some(Report::Identity(identity)), _) => {
                 return self.nodes[node].identity = Some(printable(&identity));
             }
-            (Some(Report::Remember { ticket, notes }), _) => {
-                self.take_notes(node, Waiter::Function { node, serial, ticket }, notes)
-            }
+            (Some(Report::Remember { ticket, notes }), _) => self.take_notes(
+                node,
+                Waiter::Function { node, serial, ticket, is_erasing: notes.is_null() },
+                notes,
+            ),
             (Some(Report::Gauges(gauges)), _) => {
                 let known = &mut self.nodes[node].gauges;
                 for Gauge { name, value } in gauges {

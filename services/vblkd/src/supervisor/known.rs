@@ -26,6 +26,10 @@ pub(crate) fn names_above(config: &Config, node: usize) -> Vec<String> {
 
 pub(super) fn open_record(config: &Config, job: &Job) -> anyhow::Result<Recorder> {
     let Some(path) = config.record_path() else { return Ok(Recorder::default()) };
+    // `mirror force` looks at the legs before it asks, and that must decide nothing.
+    if matches!(job, Job::Force { mirror, .. } if !config.nodes[*mirror].writes) {
+        return Recorder::read_only(&path);
+    }
     Recorder::open(path, |record| {
         record.welcome(config);
         record.follow(config);

@@ -18,7 +18,7 @@ mod face;
 mod file;
 mod function;
 mod greeting;
-mod key;
+pub(crate) mod key;
 mod known;
 mod launch;
 mod layers;
@@ -145,7 +145,7 @@ pub(crate) enum Event {
         serial: u64,
         typed: key::Typed,
     },
-    Recorded(std::io::Result<()>),
+    Recorded(Result<(), crate::record::file::Failure>),
     Ask(Ask, Answer),
     /// `vblk adopt`, for the nodes of these names.
     Adopt(Vec<String>, Answer),

@@ -1,7 +1,7 @@
 //! Keeps the record's file up to date. A thread writes it, so a slow file system holds up only
 //! those who wait for the record.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::SyncSender;
 use std::thread::JoinHandle;
 
@@ -9,11 +9,18 @@ use serde_json::Value;
 use vblk_function::control::Order;
 
 use super::{Answer, Event, Supervisor};
+use crate::record::file::Failure;
 use crate::record::{self, Record};
 
 /// Who is told when the record, as it was when they asked, has been written.
 pub enum Waiter {
-    Function { node: usize, serial: u64, ticket: u32 },
+    /// `is_erasing` says that its notes are null, so that it only wants the earlier ones gone.
+    Function {
+        node: usize,
+        serial: u64,
+        ticket: u32,
+        is_erasing: bool,
+    },
     Client(Answer),
 }
 
@@ -30,6 +37,8 @@ pub struct Recorder {
     pub waiters: Vec<Waiter>,
     /// Why the last write failed.
     pub failure: Option<String>,
+    /// Since that failure, the file may have notes that are out of date.
+    has_old_notes: bool,
 }
 
 impl Recorder {
@@ -40,6 +49,11 @@ impl Recorder {
         let mut recorder = Self { record, path: Some(path), ..Self::default() };
         recorder.write_now();
         Ok(recorder)
+    }
+
+    /// Reads the record, and never writes it.
+    pub fn read_only(path: &Path) -> anyhow::Result<Self> {
+        Ok(Self { record: record::file::read(path)?, ..Self::default() })
     }
 
     /// Whether the file is yet to get the latest change. It is not if it cannot be written.
@@ -66,15 +80,12 @@ impl Recorder {
         }
     }
 
-    fn note(&mut self, result: std::io::Result<()>) {
-        let path = self.path.clone().unwrap_or_default();
-        let failure = result.err();
-        let failure =
-            failure.map(|it| format!("the record {} cannot be written: {it}", path.display()));
-        if let (None, Some(failure)) = (&self.failure, &failure) {
-            log::warn!("{failure}");
+    fn note(&mut self, result: Result<(), Failure>) {
+        if let (None, Err(failure)) = (&self.failure, &result) {
+            log::warn!("{}", failure.message);
         }
-        self.failure = failure;
+        self.has_old_notes = result.as_ref().is_err_and(|failure| failure.has_old_notes);
+        self.failure = result.err().map(|failure| failure.message);
     }
 
     /// Starts a write if one is due. Returns the waiters who need none.
@@ -111,7 +122,7 @@ impl Supervisor {
         self.tell_waiters(waiters);
     }
 
-    pub(super) fn hear_recorder(&mut self, result: std::io::Result<()>) {
+    pub(super) fn hear_recorder(&mut self, result: Result<(), Failure>) {
         self.recorder.note(result);
         let waiters = self.recorder.writing.take().map(|(_, waiters)| waiters);
         self.tell_waiters(waiters.unwrap_or_default());
@@ -125,7 +136,8 @@ impl Supervisor {
                 Waiter::Client(answer) => {
                     drop(answer.send(failure.clone().map_or(Ok(Value::Null), Err)))
                 }
-                Waiter::Function { node, serial, ticket } => {
+                Waiter::Function { node, serial, ticket, is_erasing } => {
+                    let is_durable = is_durable || (is_erasing && !self.recorder.has_old_notes);
                     if self.nodes[node].function.link(serial).is_some() {
                         self.order(node, &Order::Remembered { ticket, is_durable });
                     }

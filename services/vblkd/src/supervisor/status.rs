@@ -134,7 +134,10 @@ impl Supervisor {
                     Health::Degraded,
                     format!("{} would not be there after a restart", gone.join(" and ")),
                 ),
-                _ => node.health.clone(),
+                _ => match self.key_trouble(slot).filter(|_| node.health.0 == Health::Ok) {
+                    Some(why) => (Health::Degraded, why),
+                    None => node.health.clone(),
+                },
             };
             states[slot] = state;
             nodes.push(NodeStatus {

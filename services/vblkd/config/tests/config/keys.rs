@@ -123,7 +123,7 @@ fn luks_settings_are_checked() {
 fn disk_needs_only_a_child() {
     let config = accepted("disk.a_name_of_over_twenty_bytes.on = 'a'");
     let Kind::Disk(disk) = &config.nodes[1].kind else { panic!() };
-    assert_eq!((disk.serial, disk.queues, disk.block_size), (None, 256, None));
+    assert_eq!((disk.serial.as_deref(), disk.queues, disk.block_size), (None, 256, None));
     assert!(disk.nbd.is_none() && disk.vhost_user.is_none());
 }
 
