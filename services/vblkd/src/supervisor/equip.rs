@@ -87,7 +87,7 @@ impl Supervisor {
         );
         self.nodes[node].function.attached = true;
         // If it is dead already, its listener says so.
-        let _ = link.send(&(start, control::Remembered::default()), &own);
+        let _ = link.send(&(start, self.remembered(node)), &own);
         Ok(())
     }
 }
