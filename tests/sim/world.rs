@@ -366,6 +366,8 @@ impl World {
 
     fn turn(&mut self, part: usize) -> bool {
         self.clock += 1;
+        self.stack.router.begin(self.stack.now);
+        self.stack.router.resume();
         let may_fail = self.excused || (self.wounded && part != self.top);
         let worked = match self.stack.nodes.get(part).map(|node| node.kind) {
             Some(Kind::File(_)) => self.stack.device_turn(),

@@ -130,6 +130,8 @@ impl<'a> Daemon<'a> {
         }
         let exports: Vec<_> =
             volumes.into_iter().map(|it| it.map(|it| geometry(&it, start))).collect();
+        let (model, serial) = (&controller.drive().model, &controller.drive().serial);
+        link.send(&Report::Identity(format!("the drive {model} {serial}")), &[])?;
         link.send(&Report::Ready(Offer::of_a_driver(exports)), &[])?;
         Ok(Self { link, controller, regions, parts, queues: count, tables: kept.tables })
     }

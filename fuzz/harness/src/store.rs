@@ -89,17 +89,20 @@ impl Store {
         let _ = self.runner.publish();
         worked |= self.router.poll();
         self.router.publish(|_| ());
-        let reports = self.runner.take_reports().into_iter();
-        self.reports.extend(reports.filter(|report| {
-            !matches!(
-                report,
+        for report in self.runner.take_reports() {
+            match report {
+                Report::Remember { ticket, .. } => {
+                    self.runner.order(Order::Remembered { ticket, is_durable: true }).unwrap();
+                    worked = true;
+                }
                 Report::Health(..)
-                    | Report::Space(_)
-                    | Report::Progress(_)
-                    | Report::Identity(_)
-                    | Report::Gauges(_)
-            )
-        }));
+                | Report::Space(_)
+                | Report::Progress(_)
+                | Report::Identity(_)
+                | Report::Gauges(_) => {}
+                report => self.reports.push(report),
+            }
+        }
         for event in self.router.events.drain(..) {
             assert!(matches!(event, Event::Failed { .. } | Event::Faulted { .. }), "{event:?}");
         }

@@ -114,7 +114,9 @@ pub struct Volume {
     pub reclaimed: U64,
     /// Higher in a snapshot that was taken later. Equals go by their position.
     pub serial: U64,
-    pub reserved: [U64; 2],
+    /// One more than the offset of a LUKS header whose passphrases vblk has changed, or zero.
+    pub luks_header: U64,
+    pub reserved: U64,
 }
 
 impl Volume {

@@ -28,7 +28,7 @@ use std::pin::{Pin, pin};
 
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, from_value, to_value};
+use serde_json::{Value, to_value};
 use vblk_function::control::Space;
 use vblk_function::store::Uuid;
 use vblk_function::{
@@ -143,13 +143,15 @@ impl Function for Snap {
             (op, None) if op.writes() => self.write(call, volume).await,
             (_, None) => self.read(call, volume).await,
         };
-        reply.unwrap_or_else(|error| {
-            Reply::Done(match error {
-                Error::Full => Status::NoSpace,
-                Error::Damaged => Status::Io,
-                Error::Below(status) => status,
-            })
-        })
+        let status = match reply {
+            Ok(Reply::Done(status)) | Err(Error::Below(status)) => status,
+            Ok(route) => return route,
+            Err(Error::Full) => Status::NoSpace,
+            Err(Error::Damaged) => Status::Io,
+        };
+        // `when_full` holds for what is below the pool too.
+        let fails = status == Status::Full && self.fail_when_full && call.op.writes();
+        Reply::Done(if fails && call.op != Op::Discard { Status::NoSpace } else { status })
     }
 
     async fn background(&self) {
@@ -168,19 +170,12 @@ impl Function for Snap {
         // These may take long, and work on a view, so the others need not wait for them.
         match method {
             "list" => return Ok(to_value(self.list().await)?),
+            "volumes" => return Ok(to_value(self.volumes())?),
             "check" => return Ok(to_value(self.check().await?)?),
             _ => {}
         }
         let _held = self.one_command.take().await;
-        match method {
-            "diff" => return Ok(to_value(self.diff(from_value(params)?).await?)?),
-            "create" => self.create(from_value(params)?).await?,
-            "clone" => self.clone_snapshot(from_value(params)?).await?,
-            "rollback" => self.roll_back(&from_value::<String>(params)?).await?,
-            "delete" => self.delete(&from_value::<String>(params)?).await?,
-            _ => anyhow::bail!("it has no command {method}"),
-        }
-        Ok(Value::Null)
+        self.run_command(method, params).await
     }
 
     async fn stop(&self) -> anyhow::Result<()> {

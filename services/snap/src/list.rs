@@ -45,41 +45,57 @@ impl Snap {
         }
     }
 
-    /// All figures are of one instant.
-    pub(crate) async fn list(&self) -> Listing {
-        let _held = self.one_survey.take().await;
-        let bytes = |clusters: u64| clusters.saturating_mul(self.layout.cluster_size);
-        let mut listing = {
-            let metadata = self.metadata.borrow();
-            Listing {
-                pool: self.name.clone(),
-                cluster_size: self.layout.cluster_size,
-                capacity: bytes(metadata.capacity()),
-                used: bytes(metadata.used_clusters()),
-                deleting: metadata.deleted().count(),
-                volumes: Vec::new(),
-            }
-        };
-        let survey = Survey::new(self, None);
-        let is_known = survey.walk_maps().await.is_ok() && survey.problems.borrow().is_empty();
+    /// The pool's own figures, without its volumes.
+    fn totals(&self) -> Listing {
+        let metadata = self.metadata.borrow();
+        Listing {
+            pool: self.name.clone(),
+            cluster_size: self.layout.cluster_size,
+            capacity: self.bytes_of(metadata.capacity()),
+            used: self.bytes_of(metadata.used_clusters()),
+            deleting: metadata.deleted().count(),
+            volumes: Vec::new(),
+        }
+    }
 
-        let (all, alone) = (&survey.view.volumes, survey.alone.borrow());
+    fn bytes_of(&self, clusters: u64) -> u64 {
+        clusters.saturating_mul(self.layout.cluster_size)
+    }
+
+    /// The entries of `all` that have a name. `alone` is how many clusters each holds alone.
+    fn describe(&self, all: &[Volume], alone: Option<&[u64]>) -> Vec<Listed> {
         let mut numbers: Vec<_> = (0..all.len()).collect();
         numbers.retain(|it| matches!(all[*it].kind.get(), Volume::WRITABLE | Volume::SNAPSHOT));
         numbers.sort_by_key(|&number| match &all[number] {
             it if it.kind == Volume::SNAPSHOT => (it.origin.get() as usize, true, it.serial.get()),
             _ => (number, false, 0),
         });
-        listing.volumes.extend(numbers.into_iter().map(|number| {
+        let listed = numbers.into_iter().map(|number| {
             let volume = &all[number];
             Listed {
                 name: self.full_name(all, volume),
                 size: volume.size.get(),
-                mapped: bytes(volume.mapped.get()),
-                exclusive: is_known.then(|| bytes(alone[number])),
+                mapped: self.bytes_of(volume.mapped.get()),
+                exclusive: alone.map(|alone| self.bytes_of(alone[number])),
                 created: (volume.kind == Volume::SNAPSHOT).then_some(volume.created.get()),
             }
-        }));
-        listing
+        });
+        listed.collect()
+    }
+
+    /// The listing without `exclusive`, which is the only figure that takes a walk of the maps.
+    pub(crate) fn volumes(&self) -> Listing {
+        Listing { volumes: self.describe(&self.metadata.borrow().volumes, None), ..self.totals() }
+    }
+
+    /// All figures are of one instant.
+    pub(crate) async fn list(&self) -> Listing {
+        let _held = self.one_survey.take().await;
+        let totals = self.totals();
+        let survey = Survey::new(self, None);
+        let is_known = survey.walk_maps().await.is_ok() && survey.problems.borrow().is_empty();
+        let alone = survey.alone.borrow();
+        let volumes = self.describe(&survey.view.volumes, is_known.then_some(&alone));
+        Listing { volumes, ..totals }
     }
 }

@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 
 use anyhow::{Context as _, bail, ensure};
-use vblk_function::control::Making;
+use vblk_function::control::{Making, Remembered};
 use vblk_function::store::{self, Block};
 use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start, join_all};
 use zerocopy::FromZeros;
@@ -40,6 +40,7 @@ pub async fn open(
             make(&cx, start, settings).await?
         }
     };
+    store::recognise(&cx, start, store::identity("pool", block.store)).context(below.to_owned())?;
     let (layout, header) = Layout::parse(&block, child.size).context(below.to_owned())?;
     if let Some(wanted) =
         settings.cluster_size.filter(|size| u64::from(*size) != layout.cluster_size)
@@ -97,6 +98,11 @@ pub async fn open(
     let geometry = |(name, number): (&String, &Cell<Option<usize>>)| {
         let number = number.get().ok_or_else(|| match name.contains('@') {
             true => format!("pool {:?} has no snapshot {name}", start.name),
+            false if was_served(&snap.cx, snap.uuid, name) => format!(
+                "pool {0:?} has had a volume {name}, and has it no more; bring back the pool as it \
+                 was, or `vblk adopt {0}` accepts this one",
+                start.name
+            ),
             false => format!("pool {:?} has no volume {name}", start.name),
         })?;
         let volume = &metadata.volumes[number];
@@ -111,6 +117,12 @@ pub async fn open(
     };
     let exports = start.exports.iter().zip(&snap.exports).map(geometry).collect();
     Ok((snap, Offer { exports, boundary: layout.cluster_size, size: child.size, made }))
+}
+
+/// Whether the stack's record says that this very pool has had the volume.
+fn was_served(cx: &Context, pool: store::Uuid, volume: &str) -> bool {
+    let Remembered { identity, exports, .. } = cx.remembered();
+    *identity == Some(store::identity("pool", pool)) && exports.iter().any(|it| it == volume)
 }
 
 /// An empty pool is only a header: a space map and a directory that were never written are empty.
@@ -196,6 +208,10 @@ impl Snap {
         for (text, &size) in &settings.volumes {
             let old = self.metadata.borrow().find_volume(text);
             if old.is_some_and(|number| self.metadata.borrow().volumes[number].size >= size) {
+                continue;
+            }
+            // An empty volume must not take the place of one that had data.
+            if old.is_none() && was_served(&self.cx, self.uuid, text) {
                 continue;
             }
             let name = Name::new(text)?;

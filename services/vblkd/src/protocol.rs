@@ -28,7 +28,7 @@ pub enum Order {
         question: usize,
         answer: Result<String, String>,
     },
-    /// Comes with the file. `alignment` is set for direct I/O.
+    /// Comes with the file, and its fence if it has one. `alignment` is set for direct I/O.
     AddFile {
         node: usize,
         alignment: Option<u32>,
@@ -148,6 +148,11 @@ pub enum Notice {
         worker: usize,
     },
     Held(Clients),
+    /// This file is served by system calls that the worker waits for.
+    Blocking {
+        node: usize,
+        reason: String,
+    },
     /// A client of a drive's scheme wants to know.
     Question {
         question: usize,

@@ -2,60 +2,90 @@
 
 #![allow(unsafe_code)]
 
-use std::cell::OnceCell;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, FlockOperation, OFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, FallocateFlags, FlockOperation, OFlags, StatxFlags};
 use rustix::io::Errno;
+use rustix::pipe::{self, PipeFlags};
 
-/// A regular file or block device, locked for as long as any handle to it, or I/O on it, lasts.
+/// The byte that QEMU locks while it may write an image: `RAW_LOCK_PERM_BASE` in its
+/// `block/file-posix.c`, plus the bit number of `BLK_PERM_WRITE`.
+const QEMU_WRITES: i64 = 101;
+/// `STATX_DIO_READ_ALIGN`, from Linux 6.14 on.
+const DIO_READ_ALIGN: StatxFlags = StatxFlags::from_bits_retain(0x2_0000);
+
+/// A regular file or block device, for a router to use.
 pub struct Locked {
     pub file: File,
     pub size: u64,
+    /// The writing end of a pipe. The router keeps it open for as long as it can have I/O on the
+    /// file, which with io_uring is longer than it lives.
+    pub fence: Option<OwnedFd>,
 }
 
-/// One particular file, whatever becomes of its name. It holds no lock.
+/// One particular file, whatever becomes of its name. From the first [`open`] on it holds the
+/// file's locks, so those do not lapse when a router dies.
 pub struct Pinned {
     path: OwnedFd,
+    /// The open file that has the locks. Every router gets a handle to this one.
+    locked: Option<File>,
+    /// The reading end of the last [`Locked::fence`].
+    fence: Option<OwnedFd>,
     /// Open since before the first write, so it is told of every write-back that failed.
-    witness: OnceCell<File>,
+    witness: Option<File>,
+}
+
+impl Pinned {
+    /// Whether the router that was last given the file can still have I/O on it.
+    pub fn is_in_use(&self) -> bool {
+        self.fence.as_ref().is_some_and(|fence| rustix::io::read(fence, &mut [0]) != Ok(0))
+    }
 }
 
 pub fn pin(path: &Path) -> io::Result<Pinned> {
     let path = fs::open(path, OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty())?;
-    Ok(Pinned { path, witness: OnceCell::new() })
+    Ok(Pinned { path, locked: None, fence: None, witness: None })
 }
 
-/// Fails with `WouldBlock` if another program, or a dead router's I/O, still holds it. A reader
-/// minds other readers only if it asks to be `alone`.
-pub fn open(pinned: &Pinned, writes: bool, alone: bool) -> io::Result<Locked> {
-    let path = format!("/proc/self/fd/{}", pinned.path.as_raw_fd());
+/// Fails with `WouldBlock` if another program, or a dead stack's I/O, holds the file. `writes`
+/// must be the same at every call.
+pub fn open(pinned: &mut Pinned, writes: bool) -> io::Result<Locked> {
+    let mut file = match &pinned.locked {
+        Some(locked) => locked.try_clone()?,
+        None => pinned.locked.insert(open_and_lock(&pinned.path, writes)?).try_clone()?,
+    };
+    match &pinned.witness {
+        Some(witness) => check_write_back(witness)?,
+        None if writes => pinned.witness = Some(peek(pinned, false)?),
+        None => {}
+    }
+    let size = file.seek(SeekFrom::End(0))?;
+    let (ours, fence) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    pinned.fence = Some(ours);
+    Ok(Locked { file, size, fence: Some(fence) })
+}
+
+fn open_and_lock(path: &OwnedFd, writes: bool) -> io::Result<File> {
+    let path = format!("/proc/self/fd/{}", path.as_raw_fd());
     let kind = std::fs::metadata(&path)?.file_type();
     if !kind.is_file() && !kind.is_block_device() {
         return Err(io::Error::other("it is neither a regular file nor a block device"));
     }
     // For a block device O_EXCL means "not mounted, and not claimed by anyone".
     let flags = if kind.is_block_device() && writes { libc::O_EXCL } else { 0 };
-    let mut file = match OpenOptions::new().read(true).write(writes).custom_flags(flags).open(&path)
-    {
+    let file = match OpenOptions::new().read(true).write(writes).custom_flags(flags).open(&path) {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Err(Errno::AGAIN.into()),
         other => other,
     }?;
-    if alone {
-        fs::flock(&file, FlockOperation::NonBlockingLockExclusive)?;
-    }
     lock(&file, writes)?;
-    match pinned.witness.get() {
-        Some(witness) => check_write_back(witness)?,
-        None if writes => drop(pinned.witness.set(File::open(path)?)),
-        None => {}
+    if !writes && is_written_by_qemu(&file)? {
+        return Err(Errno::AGAIN.into());
     }
-    let size = file.seek(SeekFrom::End(0))?;
-    Ok(Locked { file, size })
+    Ok(file)
 }
 
 /// Opens a file that is in use, to look at its length or to raise that. It takes no lock.
@@ -98,6 +128,41 @@ fn lock(file: &File, writes: bool) -> io::Result<()> {
     }
 }
 
+/// QEMU takes only shared locks, on single bytes, so a reader's lock does not collide with them.
+fn is_written_by_qemu(file: &File) -> io::Result<bool> {
+    let l_type = libc::F_WRLCK.try_into().map_err(io::Error::other)?;
+    let mut found = libc::flock { l_type, l_whence: 0, l_start: QEMU_WRITES, l_len: 1, l_pid: 0 };
+    // SAFETY: the handle is open, and F_OFD_GETLK uses only the `flock` that it is given.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut found) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // A lock from byte 0 on is that of another reader like us.
+    Ok(i32::from(found.l_type) != libc::F_UNLCK && found.l_start > 0)
+}
+
+/// Whether the file, which is open for writing, makes zeros by giving space back.
+pub fn unmaps(file: &File) -> bool {
+    let Ok(metadata) = file.metadata() else { return false };
+    if metadata.file_type().is_block_device() {
+        let (major, minor) = (fs::major(metadata.rdev()), fs::minor(metadata.rdev()));
+        let has = |limit: &str| {
+            // A partition's limits are those of its disk.
+            let read = |queue| {
+                std::fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/{queue}/{limit}"))
+            };
+            read("queue").or_else(|_| read("../queue")).is_ok_and(|text| text.trim() != "0")
+        };
+        return has("write_zeroes_max_bytes") && has("discard_max_bytes");
+    }
+    // Trying it changes the file's time, so the usual file systems are spared that.
+    let known =
+        [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC, libc::TMPFS_MAGIC];
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    fs::fstatfs(file).is_ok_and(|system| known.contains(&system.f_type))
+        || fs::fallocate(file, punch, metadata.len().next_multiple_of(4096), 4096)
+            != Err(Errno::OPNOTSUPP)
+}
+
 /// Locks a folder for as long as the handle lasts. Returns `None` if another process has.
 pub fn try_lock_folder(path: &Path) -> io::Result<Option<File>> {
     let folder = File::open(path)?;
@@ -113,7 +178,13 @@ pub fn bypass_cache(file: &File) -> io::Result<u32> {
     if file.metadata()?.file_type().is_block_device() {
         return Ok(fs::ioctl_blksszget(file)?);
     }
-    Ok(match fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
+    let is_xfs = fs::fstatfs(file)?.f_type == libc::XFS_SUPER_MAGIC;
+    Ok(match fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN | DIO_READ_ALIGN) {
+        // For a file that has ever been reflinked, XFS reports the alignment at which writes are
+        // fast. It still takes any that it takes for reads.
+        Ok(stat) if is_xfs && stat.stx_dio_read_offset_align != 0 => {
+            stat.stx_dio_read_offset_align.max(stat.stx_dio_mem_align).max(512)
+        }
         Ok(stat) if stat.stx_dio_offset_align != 0 => {
             stat.stx_dio_offset_align.max(stat.stx_dio_mem_align).max(512)
         }

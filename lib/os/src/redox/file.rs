@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -23,16 +23,27 @@ struct Range {
     pid: i32,
 }
 
-/// A regular file, locked for as long as any handle to it lasts.
+/// A regular file, for a router to use.
 pub struct Locked {
     pub file: File,
     pub size: u64,
+    /// Always `None`: no I/O outlives a router here.
+    pub fence: Option<OwnedFd>,
 }
 
 /// One particular file. If its name comes to mean another, it cannot be opened any more.
+/// From the first [`open`] on it holds the file's lock, so that does not lapse when a router dies.
 pub struct Pinned {
     path: PathBuf,
     inode: u64,
+    locked: Option<File>,
+}
+
+impl Pinned {
+    /// Whether a dead router can still have I/O on the file.
+    pub fn is_in_use(&self) -> bool {
+        false
+    }
 }
 
 pub fn pin(path: &Path) -> io::Result<Pinned> {
@@ -41,16 +52,19 @@ pub fn pin(path: &Path) -> io::Result<Pinned> {
             "it is a driver's disk: name it as the `url` of a [remote.NAME]",
         ));
     }
-    Ok(Pinned { path: path.to_owned(), inode: path.metadata()?.ino() })
+    Ok(Pinned { path: path.to_owned(), inode: path.metadata()?.ino(), locked: None })
 }
 
-/// Fails with `WouldBlock` if another program still holds it. No I/O outlives a router here, so
-/// a reader never has to be alone.
-pub fn open(pinned: &Pinned, writes: bool, _alone: bool) -> io::Result<Locked> {
-    let mut file = peek(pinned, writes)?;
-    lock(&file, writes)?;
+/// Fails with `WouldBlock` if another program holds the file. `writes` must be the same at every
+/// call.
+pub fn open(pinned: &mut Pinned, writes: bool) -> io::Result<Locked> {
+    let locked = match pinned.locked.take() {
+        Some(locked) => locked,
+        None => peek(pinned, writes).and_then(|file| lock(&file, writes).map(|()| file))?,
+    };
+    let mut file = pinned.locked.insert(locked).try_clone()?;
     let size = file.seek(SeekFrom::End(0))?;
-    Ok(Locked { file, size })
+    Ok(Locked { file, size, fence: None })
 }
 
 /// Opens a file that may be in use. It takes no lock.
@@ -84,6 +98,11 @@ pub fn try_lock_folder(path: &Path) -> io::Result<Option<File>> {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         other => other.map(|()| Some(file)),
     }
+}
+
+/// Whether the file makes zeros by giving space back. Here they are always written.
+pub fn unmaps(_file: &File) -> bool {
+    false
 }
 
 /// There is no page cache to bypass. Returns the alignment that I/O needs.

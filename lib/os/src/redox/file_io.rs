@@ -13,6 +13,24 @@ use crate::{Slice, plain};
 /// Each file, with the length that it is known to have had.
 pub struct FileIo(Slab<(File, u64)>);
 
+/// Reads up to the end of a file that was `size` long, and gives zeros for what its last block lacks.
+fn read_last_block(
+    mut file: &File,
+    offset: u64,
+    size: u64,
+    data: impl Iterator<Item = Slice>,
+) -> io::Result<()> {
+    let end = file.seek(SeekFrom::End(0))?.max(size);
+    let mut left = usize::try_from(end.saturating_sub(offset)).unwrap_or(usize::MAX);
+    let stored = data.map(|slice| {
+        let len = left.min(slice.len());
+        left -= len;
+        slice.slice(len, slice.len() - len).zero();
+        slice.slice(0, len)
+    });
+    plain::transfer(file.as_fd(), Op::Read, offset..end, stored)
+}
+
 impl FileIo {
     pub fn new() -> io::Result<Self> {
         Ok(Self(Slab::new()))
@@ -24,7 +42,7 @@ impl FileIo {
     }
 
     /// Returns the file's number.
-    pub fn add(&mut self, handle: OwnedFd) -> io::Result<u32> {
+    pub fn add(&mut self, handle: OwnedFd, _fence: Option<OwnedFd>) -> io::Result<u32> {
         let mut file = File::from(handle);
         let size = file.seek(SeekFrom::End(0))?;
         self.0.insert((file, size)).try_into().map_err(io::Error::other)
@@ -47,7 +65,25 @@ impl FileIo {
         range: Range<u64>,
         data: impl Iterator<Item = Slice>,
     ) -> Option<io::Result<()>> {
-        Some(plain::transfer(self.0[file as usize].0.as_fd(), op, range, data))
+        let (handle, size) = &self.0[file as usize];
+        // This would make a file that has been cut short look whole again.
+        if op.writes() && range.end >= *size && !self.is_whole(file) {
+            return Some(Err(io::ErrorKind::UnexpectedEof.into()));
+        }
+        if op == Op::Read && range.end > *size {
+            return Some(read_last_block(handle, range.start, *size, data));
+        }
+        Some(plain::transfer(handle.as_fd(), op, range, data))
+    }
+
+    /// Calls that wait are no fallback here, so there is nothing to report.
+    pub fn why_blocking(&self, _file: u32) -> Option<String> {
+        None
+    }
+
+    /// Not asked: a file counts as having room once it has stopped refusing writes.
+    pub fn room(&self, _file: u32) -> Option<(u64, u64)> {
+        None
     }
 
     pub fn serves_at_once(&self, _file: u32, _len: u64) -> bool {

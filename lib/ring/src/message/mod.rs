@@ -70,7 +70,7 @@ pub enum Status {
     /// The answer "no" to [`Op::IsBlank`] or [`Op::IsZero`].
     HasData,
     /// Out of space, and meant to be waited out. The router holds the client's request, above
-    /// every function and buffer, and tries it again after [`ToRouter::Room`].
+    /// every function and buffer, and tries it again after [`ToRouter::Room`] and by a timer.
     Full,
 }
 

@@ -11,7 +11,7 @@ use crate::data::{Data, Lists};
 use crate::flow::Request;
 use crate::node::{Node, State};
 use crate::pool::Pool;
-use crate::{Class, Event, Id, Router};
+use crate::{Class, Event, Id, Room, Router};
 
 /// The system's side of file I/O.
 pub trait Files {
@@ -39,12 +39,15 @@ pub trait Files {
     /// The first part of `range` that is known to be a hole.
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>>;
 
+    /// What the file's file system has left, if that can be known.
+    fn room(&mut self, _file: u32) -> Option<Room> {
+        None
+    }
+
     /// Lets go of a file that has no request in flight.
     fn close(&mut self, _file: u32) {}
 }
 
-/// Overwrites succeed on a full file system too, so one success proves nothing.
-const WRITES_TO_RECOVER: u32 = 256;
 const BETWEEN_FAULTS: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -52,8 +55,6 @@ pub(crate) struct File {
     number: u32,
     /// The low address bits that a buffer must not have.
     misaligned: usize,
-    /// While it counts as full: how many more writes must succeed for that to end.
-    full: u32,
     quiet_until: Duration,
     /// One flush runs at a time, because the kernel tells only one of them of an error. These
     /// are the requests that it answers, and those that came too late for it.
@@ -241,7 +242,7 @@ impl<F: Files> Router<F> {
             Err(error)
                 if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
             {
-                Status::NoSpace
+                Status::Full
             }
             Err(error) => {
                 if self.now >= file.quiet_until {
@@ -252,20 +253,13 @@ impl<F: Files> Router<F> {
                 Status::Io
             }
         };
-        let was_full = file.full > 0;
-        file.full = match (op, status) {
-            (_, Status::NoSpace) => WRITES_TO_RECOVER,
-            (Op::Write, Status::Ok) => file.full.saturating_sub(1),
-            _ => file.full,
-        };
-        if was_full != (file.full > 0) {
-            self.events.push(Event::Full { node: index, full: !was_full });
-        }
         if op == Op::Flush {
             self.ended.extend(file.flushing.drain(..).map(|id| (id, status)));
             return self.start_flush(index);
         }
-
+        if status == Status::Full {
+            self.note_full(index);
+        }
         self.end(id, status);
     }
 }

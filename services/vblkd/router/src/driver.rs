@@ -192,8 +192,10 @@ impl<F: Files> Router<F> {
             {
                 self.lists.scatter(&request.data, &bounce);
             }
-            // Only a pool says when there is room again.
-            self.end(tag, if status == Status::Full { Status::NoSpace } else { status });
+            if status.is_out_of_space() {
+                self.note_full(index);
+            }
+            self.end(tag, if status.is_out_of_space() { Status::Full } else { status });
             self.settle();
         }
         Ok(true)

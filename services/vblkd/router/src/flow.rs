@@ -410,15 +410,14 @@ impl<F: Files> Router<F> {
 
     /// Tells the parents of ended requests, which may end in turn.
     pub(crate) fn settle(&mut self) {
-        while let Some((id, status)) = self.ended.pop_front() {
+        while let Some((id, mut status)) = self.ended.pop_front() {
             self.release_buffer(id);
             if self.requests[id as usize].crashes != 0 {
                 self.close_trial(id);
             }
-            if status == Status::Full
-                && matches!(self.requests[id as usize].parent, Parent::Client { .. })
+            if matches!(self.requests[id as usize].parent, Parent::Client { .. })
+                && self.waits_for_room(id, &mut status)
             {
-                self.stall(id);
                 continue;
             }
             let Request { parent, node, op, extent, is_timed, .. } =

@@ -277,7 +277,8 @@ impl<F: Files> Router<F> {
         any
     }
 
-    /// When a limit next lets something go. What waits for its share goes when another ends.
+    /// When a limit next lets something go, or it is time to look for room again. What waits for
+    /// its share goes when another request ends.
     pub fn deadline(&self) -> Option<Duration> {
         let gates = self.gates.groups.iter().flat_map(|group| &group.disks);
         let gates = gates.filter_map(|disk| self.gates.by_disk[*disk].as_deref());
@@ -285,6 +286,7 @@ impl<F: Files> Router<F> {
             .filter(|it| !it.waiting.is_empty())
             .map(Gate::opens_at)
             .filter(|due| *due > self.now)
+            .chain(self.stalled.due)
             .min()
     }
 }

@@ -48,6 +48,7 @@ pub use gate::{Share, Visit};
 pub use histogram::Histogram;
 pub use meters::Meters;
 pub use pool::POOL_BYTES;
+pub use stall::Room;
 pub use trace::{Place, Span, Traces};
 pub use watchdog::PATIENCE;
 
@@ -125,7 +126,7 @@ pub enum Event {
     Fenced { node: usize },
     /// Nothing refers to this node any more, and its file has been closed.
     Removed { node: usize },
-    /// The host's file system ran out of space under this file, or has space again.
+    /// A file or a driver has run out of space, or has space again.
     Full { node: usize, full: bool },
     /// A request to a file has failed. Not every one is told of.
     Faulted { node: usize, what: String },

@@ -32,6 +32,7 @@ impl<F: Files> Router<F> {
             }
             self.nodes[node] = Node::default();
             self.gates.remove(node);
+            self.stalled.forget(node);
             self.events.push(Event::Removed { node });
         }
     }

@@ -65,8 +65,9 @@ impl<F: Files> Router<F> {
         for _ in 0..count {
             self.deferred.pop_front().into_iter().for_each(|id| self.arrive(id));
         }
+        let has_probed = self.look_for_room();
         self.settle();
-        count > 0
+        count > 0 || has_probed
     }
 
     pub(crate) fn steer(&mut self, id: Id) {

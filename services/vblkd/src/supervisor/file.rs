@@ -8,17 +8,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
 use vblk_config::{File, format_size};
-use vblk_function::Geometry;
 use vblk_function::control::Making;
+use vblk_function::{Geometry, Health};
 use vblk_os::file::{self, Locked};
 use vblk_router::Event::Removed;
 
 use super::{Event, Supervisor};
 use crate::protocol::{Notice, Order};
 
-/// A dead router's I/O holds its lock for a moment. Whoever holds it for longer is someone else.
+/// A dead stack's I/O holds its lock for a moment. Whoever holds it for longer is someone else.
 pub const LOCK_WAIT: Duration = Duration::from_secs(5);
 pub const LOCK_RETRY: Duration = Duration::from_millis(5);
+/// For a dead router's I/O that has outlasted [`LOCK_WAIT`].
+const SLOW_RETRY: Duration = Duration::from_millis(250);
+
+pub const OUT_OF_SPACE: &str = "what stores it is out of space";
 
 /// The name that `qemu-img` has for a format, its file endings and its first bytes.
 type ImageFormat = (&'static str, &'static [&'static str], &'static [&'static [u8]]);
@@ -35,6 +39,15 @@ impl Supervisor {
         config: &File,
         now: Instant,
     ) -> anyhow::Result<()> {
+        let result = self.open_file(node, config, now);
+        // A file that is refused is left to the tools that mend it.
+        if result.is_err() && self.nodes[node].exports.is_none() {
+            self.nodes[node].file = None;
+        }
+        result
+    }
+
+    fn open_file(&mut self, node: usize, config: &File, now: Instant) -> anyhow::Result<()> {
         let (path, making) = (config.path.display(), self.making(node));
         let writes = self.config.nodes[node].writes;
         let mut fresh = false;
@@ -47,16 +60,17 @@ impl Supervisor {
             self.say(format!("made {path}, {}, sparse", format_size(size)));
             fresh = true;
         }
+        let waits = now < self.router_due.max(self.locks_released) + LOCK_WAIT;
+        let state = &mut self.nodes[node];
+        // A dead router's write must not land on top of its successor's, however long it takes.
+        if state.file.as_ref().is_some_and(file::Pinned::is_in_use) {
+            state.not_before = Some(now + if waits { LOCK_RETRY } else { SLOW_RETRY });
+            return Ok(());
+        }
         // After a router's death, it is the same file that is opened again, not the same name.
-        let pinned = &mut self.nodes[node].file;
-        let (again, waits) = (
-            pinned.is_some() && making == Making::Never,
-            now < self.router_due.max(self.locks_released) + LOCK_WAIT,
-        );
-        let found = pinned.take().map_or_else(|| file::pin(&config.path), Ok);
-        let opened =
-            found.and_then(|found| file::open(pinned.insert(found), writes, again && waits));
-        let Locked { mut file, mut size } = match opened {
+        let found = state.file.take().map_or_else(|| file::pin(&config.path), Ok);
+        let opened = found.and_then(|found| file::open(state.file.insert(found), writes));
+        let Locked { mut file, mut size, fence } = match opened {
             Ok(locked) => locked,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 ensure!(waits, "{path} is in use by another program, or mounted");
@@ -89,7 +103,7 @@ impl Supervisor {
                 if wanted > size { "; `vblk reload` grows it" } else { "" }
             );
         }
-        if !config.declared_raw {
+        if !config.declared_raw && self.nodes[node].exports.is_none() {
             refuse_image(&mut file, &config.path)?;
         }
         let alignment = config.direct.then(|| file::bypass_cache(&file)).transpose();
@@ -100,19 +114,43 @@ impl Supervisor {
             block_size.is_power_of_two() && block_size <= 4096,
             "{path} needs blocks of {block_size} bytes, over 4096"
         );
-        let size = size - size % u64::from(block_size);
+        // What the last block lacks reads as zeros, and a write to that block adds it.
+        let size = size.next_multiple_of(block_size.into());
         ensure!(size > 0, "{path} is empty");
         let geometry = Geometry {
             size,
             block_size,
             granularity: 4096,
             read_only: !writes,
-            unmaps: true,
+            unmaps: writes && file::unmaps(&file),
             fresh,
         };
         self.opened(node, vec![Ok(geometry)], size)?;
-        self.tell_router(node, &Order::AddFile { node, alignment }, &[file.as_fd()]);
+        let handles: Vec<_> =
+            [file.as_fd()].into_iter().chain(fence.as_ref().map(AsFd::as_fd)).collect();
+        self.tell_router(node, &Order::AddFile { node, alignment }, &handles);
         Ok(())
+    }
+
+    /// The router has found a file or a driver out of space, or with space again.
+    pub(super) fn note_full(&mut self, node: usize, is_full: bool) {
+        let title = self.title(node);
+        self.nodes[node].lacks_space = is_full;
+        if self.nodes[node].health_log.allows(&title) {
+            match is_full {
+                true => log::warn!("{title}: {}: {OUT_OF_SPACE}", Health::Full),
+                false => log::info!("{title}: it has space again"),
+            }
+        }
+    }
+
+    /// The router has no io_uring for this file.
+    pub(super) fn note_blocking(&mut self, node: usize, reason: &str) {
+        let detail = format!(
+            "io_uring is not available ({reason}), so each read and sync holds up the other disks of its worker"
+        );
+        log::warn!("{}: {detail}", self.title(node));
+        self.set_health(node, (Health::Ok, detail));
     }
 
     /// Has the router close its files. If they went with it, its io_uring would hold their locks
@@ -139,24 +177,27 @@ impl Supervisor {
         let (Some(pinned), Some([Ok(old)])) = (&state.file, state.exports.as_deref()) else {
             return Ok(false);
         };
+        let in_blocks = |length: u64| length.next_multiple_of(old.block_size.into());
         let look = || {
             let mut found = file::peek(pinned, false)?;
             let mut size = found.seek(SeekFrom::End(0))?;
             // One that has been cut short must not be made to look whole.
-            let may_grow = size >= old.size && !old.read_only && found.metadata()?.is_file();
+            let may_grow =
+                in_blocks(size) >= old.size && !old.read_only && found.metadata()?.is_file();
             if let Some(wanted) = config.size.filter(|wanted| may_grow && *wanted > size) {
                 file::peek(pinned, true)?.set_len(wanted)?;
                 size = wanted;
             }
-            io::Result::Ok(size - size % u64::from(old.block_size))
+            io::Result::Ok(size)
         };
-        let size = look().with_context(|| format!("{path} cannot be grown"))?;
+        let length = look().with_context(|| format!("{path} cannot be grown"))?;
+        let size = in_blocks(length);
         let (geometry, has_grown) = (Geometry { size, ..*old }, size > old.size);
         if has_grown {
             self.opened(node, vec![Ok(geometry)], size)?;
-            self.tell_router(node, &Order::Grown { node, size }, &[]);
-        } else if let Some(wanted) = config.size.filter(|wanted| *wanted != size) {
-            self.say(format!("{path} keeps its {size} bytes, though the config says {wanted}"));
+            self.tell_router(node, &Order::Grown { node, size: length }, &[]);
+        } else if let Some(wanted) = config.size.filter(|wanted| *wanted != length) {
+            self.say(format!("{path} keeps its {length} bytes, though the config says {wanted}"));
         }
         Ok(has_grown)
     }

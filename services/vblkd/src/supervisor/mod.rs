@@ -178,6 +178,8 @@ struct Node {
     workers: Vec<usize>,
     health_log: LogLimit,
     file: Option<vblk_os::file::Pinned>,
+    /// For a file or a driver: the router has found it out of space.
+    lacks_space: bool,
     file_id: Option<presence::FileId>,
     /// For a file: why its path does not lead to it any more.
     gone: Option<String>,

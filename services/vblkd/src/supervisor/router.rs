@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use vblk_function::Health;
 use vblk_os::{Link, shm};
 use vblk_router::Event as RouterEvent;
 
@@ -129,14 +128,8 @@ impl Supervisor {
             Some(Notice::Router(RouterEvent::Misbehaved { node, reason })) => {
                 self.function_died(node, Some(&reason))
             }
-            Some(Notice::Router(RouterEvent::Full { node, full })) => {
-                let health = if full {
-                    (Health::Full, "its file system is out of space".into())
-                } else {
-                    Default::default()
-                };
-                self.set_health(node, health);
-            }
+            Some(Notice::Router(RouterEvent::Full { node, full })) => self.note_full(node, full),
+            Some(Notice::Blocking { node, reason }) => self.note_blocking(node, &reason),
         }
     }
 
@@ -161,8 +154,8 @@ impl Supervisor {
         }
     }
 
-    /// The functions restart with it. Its files are opened anew, which waits for the locks that
-    /// its last I/O still holds.
+    /// The functions restart with it. Its files stay locked, and go to the next router once its
+    /// last I/O has ended.
     pub(super) fn end_router(&mut self) -> Option<Death> {
         let death = self.router.take().map(|router| router.child.reap());
         for node in 0..self.nodes.len() {
@@ -170,6 +163,7 @@ impl Supervisor {
             self.end_function(node, false);
             let state = &mut self.nodes[node];
             state.function.fenced();
+            state.lacks_space = false;
             state.remembered_by = state.remembered_by.map(|_| 0);
             state.function.deaths.total += u64::from(had_process);
             // One that has failed and has a process is waiting for its server.

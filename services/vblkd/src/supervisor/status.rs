@@ -123,6 +123,7 @@ impl Supervisor {
                         config.name
                     ),
                 ),
+                _ if node.lacks_space => (Health::Full, super::file::OUT_OF_SPACE.into()),
                 _ if !failed.is_empty() && node.health.0 == Health::Ok => {
                     (Health::Degraded, format!("{} failed", failed.join(", ")))
                 }

@@ -327,7 +327,10 @@ impl Worker {
         let router = &mut self.core.router;
         match order {
             Order::AddFile { node, alignment } => {
-                let number = router.files.0.add(next()?)?;
+                let number = router.files.0.add(next()?, next().ok())?;
+                if let Some(reason) = router.files.0.why_blocking(number) {
+                    self.link.send(&Notice::Blocking { node, reason }, &[])?;
+                }
                 router.add_file(
                     node,
                     number,

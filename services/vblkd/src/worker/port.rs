@@ -6,7 +6,7 @@ use std::ops::Range;
 use vblk_front::{Port, Request};
 use vblk_os::{FileIo, Poller, Slice};
 use vblk_ring::{Op, Status};
-use vblk_router::{Client, Completion, Files, Router, Submission};
+use vblk_router::{Client, Completion, Files, Room, Router, Submission};
 
 use crate::protocol::Notice;
 
@@ -41,6 +41,10 @@ impl Files for HostFiles {
 
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
         self.0.first_hole(file, range)
+    }
+
+    fn room(&mut self, file: u32) -> Option<Room> {
+        self.0.room(file).map(|(available, free)| Room { available, free })
     }
 
     fn close(&mut self, file: u32) {

@@ -20,12 +20,12 @@ fn every_engine_scatters_zeroes_and_finds_holes() {
     let (disk, memory) = (std::env::temp_dir(), "/dev/shm".into());
     for (mut io, folder) in [
         (FileIo::new().unwrap(), &disk),
-        (FileIo::with_ring(None).unwrap(), &disk),
+        (FileIo::with_ring(Err(Errno::NOSYS.into())).unwrap(), &disk),
         (FileIo::new().unwrap(), &memory),
     ] {
         let file = tempfile::tempfile_in(folder).unwrap();
         file.set_len(8 * MIB).unwrap();
-        io.add(file.try_clone().unwrap().into()).unwrap();
+        io.add(file.try_clone().unwrap().into(), None).unwrap();
         let mut expected: Vec<u8> =
             (0..3 << 20).map(|at| (at % 251 + 1u32).to_le_bytes()[0]).collect();
         let buffer = Slice::anonymous(expected.len()).unwrap();
@@ -79,7 +79,7 @@ impl Busy {
         let (mut io, file) = (FileIo::new().unwrap(), tempfile::tempfile_in("/dev/shm").unwrap());
         file.set_len(Self::START + MIB).unwrap();
         file.write_all_at(&vec![1; 1 << 19], Self::START).unwrap();
-        io.add(file.try_clone().unwrap().into()).unwrap();
+        io.add(file.try_clone().unwrap().into(), None).unwrap();
         let mut busy = Self { io, file };
         (0..MIB / PAGE).chain(0..MIB / PAGE).for_each(|page| _ = busy.read(page * PAGE, 512));
         assert!(busy.has_its_start_in_a_window());
@@ -203,4 +203,64 @@ fn windows_close_one_by_one_under_a_light_load() {
         busy.io.rest(Duration::from_secs(now)).map(|wait| wait.as_secs())
     });
     assert_eq!(waits, [Some(5), Some(2), Some(0), None, None]);
+}
+
+#[test]
+fn a_request_that_the_kernel_turns_away_is_submitted_again() {
+    let (zeros, buffer) = (Slice::anonymous(4096).unwrap(), Slice::anonymous(512).unwrap());
+    let target = Target { size: MIB, is_device: false };
+    let again = || Err(Errno::AGAIN.into());
+    let mut transfer = Transfer::default();
+    for op in [Op::Read, Op::Write] {
+        transfer.start(target, op, 0, 512, [buffer.clone()].into_iter());
+        assert!(transfer.advance(again(), &zeros).is_none());
+        transfer.advance(Ok(512), &zeros).unwrap().unwrap();
+    }
+    // The error of a flush may be that of a write-back, which is reported only once.
+    transfer.start(target, Op::Flush, 0, 0, std::iter::empty());
+    transfer.advance(again(), &zeros).unwrap().unwrap_err();
+}
+
+#[test]
+fn a_write_past_the_end_of_a_file_in_memory_is_kept() {
+    let mut busy = Busy::new();
+    let end = Busy::START + MIB / 2;
+    busy.file.set_len(end - 100).unwrap();
+    busy.io.grown(0, end - 100);
+    assert_eq!(busy.read(MIB / 2 - 512, 512).unwrap(), [&[1; 412][..], &[0; 100]].concat());
+    busy.write(&[(0, vec![2; 512]), (MIB / 2 - 512, vec![4; 512])]);
+    assert_eq!(busy.stored(1 << 19)[(1 << 19) - 512..], [4; 512]);
+}
+
+#[test]
+fn a_remote_file_is_asked_for_its_length_at_a_flush_and_not_at_each_read() {
+    let (mut io, file) = (FileIo::new().unwrap(), tempfile::tempfile().unwrap());
+    file.set_len(MIB).unwrap();
+    io.add(file.try_clone().unwrap().into(), None).unwrap();
+    io.files[0].is_remote = true;
+    assert!(io.is_whole(0));
+    assert!(io.files[0].whole_until > Duration::ZERO);
+    io.files[0].whole_until = Duration::MAX;
+    file.set_len(PAGE).unwrap();
+    assert!(io.is_whole(0));
+    run(&mut io, Op::Flush, 0..0, &[]).unwrap();
+    assert!(!io.is_whole(0));
+}
+
+#[test]
+fn a_file_is_in_use_until_the_ring_has_let_go_of_it() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut pinned = crate::file::pin(file.path()).unwrap();
+    let locked = crate::file::open(&mut pinned, true).unwrap();
+    let mut io = FileIo::new().unwrap();
+    io.add(locked.file.into(), locked.fence).unwrap();
+    // As when the process dies: its handles go first, and its ring afterwards.
+    let was_in_ring = io.files.remove(0).in_ring;
+    assert!(pinned.is_in_use() || !was_in_ring);
+    drop(io);
+    let deadline = crate::now() + Duration::from_secs(120);
+    while pinned.is_in_use() {
+        assert!(crate::now() < deadline, "the fence is never closed");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }

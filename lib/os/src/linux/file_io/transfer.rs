@@ -1,5 +1,6 @@
 //! One request to a file, as the series of system calls that it takes: short transfers are
 //! continued, and zeroing falls back from a hole to a zeroed range to plain writes.
+//! A file need not end at the end of a block: what its last block lacks reads as zeros.
 
 #![allow(unsafe_code)]
 
@@ -14,6 +15,23 @@ use crate::Slice;
 const IOV_MAX: usize = 1024;
 const PUNCH_HOLE: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
 const ZERO_RANGE: i32 = libc::FALLOC_FL_ZERO_RANGE | libc::FALLOC_FL_KEEP_SIZE;
+/// From `linux/fs.h`, and `BLOCK_URING_CMD_DISCARD` from `linux/blkdev.h`.
+const BLKDISCARD: libc::Ioctl = libc::_IO(0x12, 119);
+const RING_DISCARD: u32 = rustix::ioctl::opcode::none(0x12, 0);
+/// A device refuses a discard of part of a sector. Its sectors are no larger than this.
+const DISCARD_UNIT: u64 = 4096;
+/// The most that a worker waits for a device to discard in one turn.
+const DISCARD_AT_ONCE: u64 = 8 << 20;
+/// How often a request is submitted again after `EAGAIN`, which a busy device or file system gives.
+const MAX_REFUSALS: u32 = 1000;
+
+/// What a transfer has to know of its file.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Target {
+    /// The least length that the file should have.
+    pub size: u64,
+    pub is_device: bool,
+}
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Step {
@@ -22,6 +40,10 @@ enum Step {
     #[default]
     Sync,
     Discard,
+    /// `fallocate` only ever zeroes a device. It discards by a command of io_uring's, from
+    /// Linux 6.12 on, or else by an `ioctl`.
+    DiscardByRing,
+    DiscardByIoctl,
     PunchHole,
     ZeroRange,
     WriteZeros,
@@ -33,6 +55,9 @@ pub(super) struct Transfer {
     step: Step,
     offset: u64,
     left: u64,
+    /// See [`Target::size`].
+    size: u64,
+    refusals: u32,
     /// Keeps the memory behind `vectors` mapped.
     slices: Vec<Slice>,
     vectors: Vec<libc::iovec>,
@@ -41,17 +66,37 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub fn start(&mut self, op: Op, offset: u64, len: u64, data: impl Iterator<Item = Slice>) {
+    pub fn start(
+        &mut self,
+        target: Target,
+        op: Op,
+        offset: u64,
+        len: u64,
+        data: impl Iterator<Item = Slice>,
+    ) {
         self.step = match op {
             Op::Read => Step::Read,
             Op::Write => Step::Write,
+            Op::Discard if target.is_device => Step::DiscardByRing,
             Op::Discard => Step::Discard,
             Op::Unmap => Step::PunchHole,
             Op::Zero => Step::ZeroRange,
             _ => Step::Sync,
         };
         (self.offset, self.left) = (offset, len);
+        if self.step == Step::DiscardByRing {
+            let end = (offset + len) / DISCARD_UNIT * DISCARD_UNIT;
+            self.offset = offset.next_multiple_of(DISCARD_UNIT).min(end);
+            self.left = end - self.offset;
+        }
+        self.size = target.size;
+        self.refusals = 0;
         self.use_buffers(data);
+    }
+
+    /// Whether io_uring can make the next system call.
+    pub fn suits_ring(&self) -> bool {
+        self.step != Step::DiscardByIoctl
     }
 
     pub fn data(&self) -> &[Slice] {
@@ -87,8 +132,9 @@ impl Transfer {
     pub fn call(&self, file: BorrowedFd) -> io::Result<usize> {
         let (file, offset, batch) = (file.as_raw_fd(), self.offset.cast_signed(), self.batch());
         let count = i32::try_from(batch.len()).unwrap_or_default();
+        let discarded = [self.offset, self.left.min(DISCARD_AT_ONCE)];
         // SAFETY: every vector lies in a mapping that `slices` keeps alive, and no reference
-        // to such memory exists for the kernel's writes to disturb.
+        // to such memory exists for the kernel's writes to disturb. BLKDISCARD reads two words.
         let result = unsafe {
             match (self.step, batch) {
                 (Step::Read, [one]) => libc::pread(file, one.iov_base, one.iov_len, offset),
@@ -98,6 +144,10 @@ impl Transfer {
                     libc::pwritev(file, batch.as_ptr(), count, offset)
                 }
                 (Step::Sync, _) => libc::fdatasync(file) as isize,
+                (Step::DiscardByRing, _) => {
+                    return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
+                }
+                (Step::DiscardByIoctl, _) => libc::ioctl(file, BLKDISCARD, &discarded) as isize,
                 _ => libc::fallocate(file, self.mode(), offset, self.left.cast_signed()) as isize,
             }
         };
@@ -123,6 +173,15 @@ impl Transfer {
                 opcode::Writev::new(file, vectors, count).offset(self.offset).build()
             }
             Step::Sync => opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build(),
+            Step::DiscardByRing => {
+                // The length goes in `addr3`, which is where the command's own bytes start.
+                let mut command = [0; 16];
+                command[..8].copy_from_slice(&self.left.to_ne_bytes());
+                opcode::UringCmd16::new(file, RING_DISCARD)
+                    .addr(Some(self.offset))
+                    .cmd(command)
+                    .build()
+            }
             _ => opcode::Fallocate::new(file, self.left)
                 .offset(self.offset)
                 .mode(self.mode())
@@ -143,9 +202,20 @@ impl Transfer {
             // A failed flush is final, whatever the reason: the next one would succeed.
             (Step::Sync, result) => return Some(result.map(drop)),
             _ if errno == Some(libc::EINTR) => {}
-            (Step::Discard, _) if unsupported => return Some(Ok(())),
+            _ if errno == Some(libc::EAGAIN) && self.refusals < MAX_REFUSALS => self.refusals += 1,
+            (Step::DiscardByRing, Err(_)) if self.left == 0 => return Some(Ok(())),
+            (Step::DiscardByRing, Err(_)) => self.step = Step::DiscardByIoctl,
+            (Step::Discard | Step::DiscardByIoctl, _) if unsupported => return Some(Ok(())),
+            (Step::DiscardByIoctl, Ok(_)) if self.left > DISCARD_AT_ONCE => {
+                self.offset += DISCARD_AT_ONCE;
+                self.left -= DISCARD_AT_ONCE;
+            }
             (Step::PunchHole, _) if unsupported => self.step = Step::ZeroRange,
             (Step::ZeroRange, _) if unsupported => self.step = Step::WriteZeros,
+            (Step::Read, Ok(moved)) if self.ends_in_last_block(moved) => {
+                self.pad(moved);
+                return Some(Ok(()));
+            }
             (Step::Read | Step::Write | Step::WriteZeros, Ok(0)) => {
                 return Some(Err(io::ErrorKind::UnexpectedEof.into()));
             }
@@ -164,6 +234,20 @@ impl Transfer {
             self.use_buffers([zeros.slice(0, len)].into_iter());
         }
         None
+    }
+
+    /// Whether a read has stopped short because the file is not a whole number of blocks.
+    fn ends_in_last_block(&self, moved: usize) -> bool {
+        self.offset + moved as u64 >= self.size
+            && moved < self.batch().iter().map(|vector| vector.iov_len).sum()
+    }
+
+    /// Zeroes all that is left to be read after `moved` more bytes.
+    fn pad(&mut self, moved: usize) {
+        self.skip(moved);
+        for (slice, vector) in self.slices.iter().zip(&self.vectors).skip(self.done) {
+            slice.slice(slice.len() - vector.iov_len, vector.iov_len).zero();
+        }
     }
 
     fn skip(&mut self, mut bytes: usize) {
