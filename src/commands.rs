@@ -12,8 +12,8 @@ use vblkd::supervisor::{self, Job};
 use crate::client::{self, call, confirm, misuse, try_call};
 use crate::render::print;
 use crate::{
-    check, classifier, crypt, disk, format, metrics, mirror, nvme, reload, snap, status, top,
-    trace, vm,
+    check, classifier, crypt, disk, format, metrics, mirror, mounts, nvme, reload, snap, status,
+    top, trace, vm,
 };
 
 const EXIT_STATUS: &str =
@@ -116,6 +116,9 @@ enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
+    /// Print the lines that order a systemd unit after the mounts of the config's files
+    #[command(hide = true)]
+    Mounts,
     /// Write the man pages into this folder
     #[command(hide = true)]
     Man { folder: PathBuf },
@@ -165,6 +168,7 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut Arguments::command(), "vblk", &mut script);
             print(&String::from_utf8(script)?)
         }
+        Command::Mounts => mounts::run(&Config::load(&path?)?),
         Command::Man { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
             .with_context(|| format!("{} cannot be written to", folder.display())),
     }

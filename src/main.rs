@@ -11,6 +11,7 @@ mod disk;
 mod format;
 mod metrics;
 mod mirror;
+mod mounts;
 mod nvme;
 mod progress;
 mod reload;

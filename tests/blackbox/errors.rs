@@ -179,6 +179,7 @@ fn a_file_with_the_name_of_the_control_socket_is_left_alone() {
 fn a_missing_folder_is_named_and_not_made() {
     for (key, node) in [("file.a.path", r#"file "a""#), ("disk.web.nbd", r#"disk "web""#)] {
         let stack = used(small(&[]));
+        fs::remove_file(stack.path("vblk.record")).unwrap();
         stack.set(&format!("{key} = 'unmounted/name'"));
         stack.refuses("up", 1, &[node, "unmounted does not exist"]);
         assert!(!stack.path("unmounted").exists());

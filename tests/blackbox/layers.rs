@@ -6,7 +6,7 @@ mod stripe;
 
 use std::os::unix::fs::MetadataExt;
 
-use vblk_testkit::{KIB, MIB, Signal, Stack, noise};
+use vblk_testkit::{KIB, MIB, Signal, Stack, assert_says, noise};
 
 use crate::reload::load;
 use crate::{small, started};
@@ -90,7 +90,11 @@ fn a_pool_is_made_through_them_only_on_what_is_blank() {
         [POOL, &on].into_iter().for_each(|change| used.set(change));
         used.refuses("reload", 1, &["other data", "vblk format pool"]);
         used.down();
-        used.refuses("up", 1, &["other data", "vblk format pool"]);
+        // A stripe's own headers move on at each start.
+        let kept = if layer == STRIPE { MIB } else { 0 };
+        let before = used.read("a.img");
+        assert_says(&used.up_refused().fails(1), &["other data", "vblk format pool"]);
+        assert!(used.read("a.img")[kept..] == before[kept..]);
         used.run(&format!("format {name} --yes")).ok();
         used.up();
         assert_eq!(used.nbd("web.nbd").read_all().unwrap(), [0; MIB]);

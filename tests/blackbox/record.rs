@@ -134,7 +134,7 @@ fn a_slip_in_a_path_or_a_renamed_file_makes_no_blank_disk() {
     let stack = used(small(&[SNAP]));
     stack.unset("file.a");
     stack.set("file.z = { path = 'z.img', size = '32M' }\nsnap.pool.on = 'z'");
-    stack.refuses("up", 1, &["z.img does not exist", "pool has had a store"]);
+    stack.refuses("up", 1, &["z.img does not exist", "\"pool\" has had a store"]);
 }
 
 #[test]
@@ -286,4 +286,21 @@ fn a_disk_keeps_its_uuid_when_its_folder_moves_and_a_copy_gets_another() {
         fs::rename(first.path(name), moved.path(name)).unwrap();
     }
     assert_eq!(nqn(&mut moved), original);
+}
+
+#[test]
+fn an_old_copy_of_a_stripes_member_is_refused() {
+    let mut stack = used(small(&[STRIPE]));
+    let while_down = stack.read("b.img");
+    stack.up();
+    let while_up = stack.read("b.img");
+    fill(&stack, 2);
+    stack.down();
+    for old in [while_up, while_down] {
+        stack.write("b.img", old);
+        stack.refuses("up", 1, &["member b is an older copy than a"]);
+    }
+    stack.run("adopt wide").ok();
+    stack.up();
+    stack.restart();
 }

@@ -3,6 +3,9 @@
 //! Nothing but a stale copy of a header is written until every child is accounted for.
 //! Generation 0 goes to every member before any gets generation 1, and all have that before the
 //! stripe is served. So one that was ever used is never taken for one that was left half made.
+//!
+//! The generation moves on by two when a stack starts and when it stops, one step at a time, so a
+//! member that is two behind another is an old copy.
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use vblk_function::control::Making;
@@ -13,6 +16,10 @@ use zerocopy::{FromZeros, IntoBytes};
 use crate::Settings;
 use crate::format::{HEADER_MAGIC, Header, MAX_MEMBERS, pack_names};
 use crate::layout::{DATA_OFFSET, Layout};
+
+/// A header flag, which readers may ignore: when this header was written, every member had reached
+/// the generation before it. Stripes from before the flag may be further apart, after failed writes.
+const IN_STEP: u16 = 0x1000;
 
 pub struct Assembly {
     pub layout: Layout,
@@ -35,9 +42,16 @@ struct Found {
     generation: u64,
     header: Header,
     has_both_copies: bool,
+    is_in_step: bool,
 }
 
-pub async fn open(cx: &Context, start: &Start, settings: Settings) -> anyhow::Result<Assembly> {
+/// `moves_on` says that the stack is starting or stopping, and not just replacing this process.
+pub async fn open(
+    cx: &Context,
+    start: &Start,
+    settings: Settings,
+    moves_on: bool,
+) -> anyhow::Result<Assembly> {
     ensure!((2..=MAX_MEMBERS).contains(&start.children.len()), "it has 2 to 16 members");
     let mut members = Vec::new();
     for (child, given) in (0..).zip(&start.children) {
@@ -47,7 +61,7 @@ pub async fn open(cx: &Context, start: &Start, settings: Settings) -> anyhow::Re
     let is_new = members.iter().flat_map(|it| &it.found).all(|found| found.generation == 0);
     let layout = match is_new {
         true => make(cx, start, settings, &mut members).await?,
-        false => resume(cx, start, settings, &mut members).await?,
+        false => resume(cx, start, settings, &mut members, moves_on).await?,
     };
     let each = || members.iter().map(|member| member.geometry);
     let geometry = Geometry {
@@ -76,7 +90,13 @@ async fn examine<'a>(cx: &Context, start: &'a Start, child: u8) -> anyhow::Resul
         let mut other = Block::new_zeroed();
         let read = cx.read(child, u64::from(1 - copy) * BLOCK_BYTES, other.as_mut_bytes()).await;
         let has_both_copies = read.is_ok() && other.is_sound(HEADER_MAGIC);
-        member.found = Some(Found { stripe: block.store, generation, header, has_both_copies });
+        member.found = Some(Found {
+            stripe: block.store,
+            generation,
+            header,
+            has_both_copies,
+            is_in_step: block.features.get() & IN_STEP != 0,
+        });
         member.copy = copy;
     }
     Ok(member)
@@ -117,7 +137,7 @@ async fn make(
     let stripe = store::new_uuid(cx);
     store::recognise(cx, start, store::identity("stripe", stripe))?;
     for generation in [0, 1] {
-        write_headers(cx, members, stripe, generation, layout).await?;
+        write_headers(cx, members, stripe, generation, true, layout).await?;
     }
     Ok(layout)
 }
@@ -128,9 +148,11 @@ async fn resume(
     start: &Start,
     settings: Settings,
     members: &mut [Member<'_>],
+    moves_on: bool,
 ) -> anyhow::Result<Layout> {
     let (stripe, stored) = check_members(cx, start, members).await?;
     store::recognise(cx, start, store::identity("stripe", stripe))?;
+    refuse_old_copies(cx, start, members)?;
     if let Some(wanted) = settings.chunk_size.filter(|size| *size != stored.chunk_size) {
         bail!(
             "chunk_size = {}K, but the stripe was made with {}K",
@@ -152,26 +174,51 @@ async fn resume(
         return Ok(stored);
     }
     let all = || members.iter().flat_map(|member| &member.found);
-    let next = all().map(|found| found.generation).fold(0, u64::max) + 1;
+    let newest = all().map(|found| found.generation).fold(0, u64::max);
+    let is_level = all().all(|found| found.generation == newest);
+    let was_in_step = all().any(|found| found.generation == newest && found.is_in_step);
     let is_half_made = all().any(|found| found.generation == 0);
     let names = pack_names(members.iter().map(|member| member.name));
-    // Nothing else ever writes a header, so a damaged copy would stay until the other is too.
     let is_current = |found: &Found| {
         found.has_both_copies && found.header.layout == grown && found.header.names == names
     };
-    if !is_half_made && all().all(is_current) {
+    if !is_half_made && !moves_on && all().all(is_current) {
         return Ok(stored);
     }
     // A new size is recorded before it is served, so that a member that shrinks back is noticed.
-    match write_headers(cx, members, stripe, next, grown).await {
+    let written = async {
+        if !is_level {
+            write_headers(cx, members, stripe, newest, was_in_step, stored).await?;
+        }
+        for generation in [newest + 1, newest + 2] {
+            write_headers(cx, members, stripe, generation, true, grown).await?;
+        }
+        anyhow::Ok(())
+    };
+    match written.await {
         Ok(()) => Ok(grown),
         Err(error) if is_half_made => Err(error),
         // What it held is still whole, so this is no reason to fail the disks above.
         Err(error) => {
-            cx.set_health(Health::Degraded, format!("it cannot grow: {error:#}"));
+            let what = if grown == stored { "" } else { "it cannot grow: " };
+            cx.set_health(Health::Degraded, format!("{what}{error:#}"));
             Ok(stored)
         }
     }
+}
+
+fn refuse_old_copies(cx: &Context, start: &Start, members: &[Member<'_>]) -> anyhow::Result<()> {
+    let all = || members.iter().filter_map(|it| Some((it.name, it.found.as_ref()?)));
+    let newest = all().filter(|(_, it)| it.is_in_step).max_by_key(|(_, it)| it.generation);
+    if let Some((witness, newest)) = newest.filter(|_| !cx.remembered().may_differ)
+        && let Some((old, _)) = all().find(|(_, it)| it.generation + 1 < newest.generation)
+    {
+        bail!(
+            "member {old} is an older copy than {witness}; restore all of them from one time, or `vblk adopt {}` accepts the mixture",
+            start.name
+        );
+    }
+    Ok(())
 }
 
 /// Checks that the children are all the members of one stripe, each once, and returns that one.
@@ -231,11 +278,13 @@ async fn write_headers(
     members: &mut [Member<'_>],
     stripe: Uuid,
     generation: u64,
+    is_in_step: bool,
     layout: Layout,
 ) -> anyhow::Result<()> {
     let names = pack_names(members.iter().map(|member| member.name));
     let mut block = Block::new(HEADER_MAGIC, stripe);
     block.generation = generation.into();
+    block.features = if is_in_step { IN_STEP } else { 0 }.into();
     for (position, member) in (0..).zip(members) {
         Header { position, layout, names }.write_to(&mut block);
         let written = store::write_header(cx, member.child, &mut block, &mut member.copy).await;

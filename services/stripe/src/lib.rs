@@ -15,6 +15,7 @@ mod layout;
 use std::cell::RefCell;
 
 use serde::Deserialize;
+use vblk_function::control::Making;
 use vblk_function::{Call, Context, Extent, Function, Legs, Offer, Op, Reply, Start, Status};
 
 use ahead::Ahead;
@@ -30,6 +31,8 @@ pub struct Settings {
 
 pub struct Stripe {
     cx: Context,
+    /// For finding the headers again at the stop.
+    start: Start,
     layout: Layout,
     /// The child at each position.
     children: Vec<u8>,
@@ -41,7 +44,12 @@ impl Function for Stripe {
     type Settings = Settings;
 
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
-        let Assembly { layout, children, geometry } = assemble::open(&cx, &start, settings).await?;
+        // The keep's first byte says that an earlier process of this stack has opened.
+        let mut has_opened = [0];
+        cx.keep().read(0, &mut has_opened);
+        let Assembly { layout, children, geometry } =
+            assemble::open(&cx, &start, settings, has_opened == [0]).await?;
+        cx.keep().write(0, &[1]);
         let made = format!("a stripe with chunks of {}K", layout.chunk_size >> 10);
         let offer = Offer {
             exports: vec![Ok(geometry)],
@@ -50,7 +58,10 @@ impl Function for Stripe {
             made: geometry.fresh.then_some(made).into_iter().collect(),
         };
         let ahead = RefCell::new([(); 2].map(|()| Ahead::new(layout.chunks())));
-        Ok((Self { cx, layout, children, ahead }, offer))
+        Ok((
+            Self { cx, start: Start { making: Making::Never, ..start }, layout, children, ahead },
+            offer,
+        ))
     }
 
     async fn serve(&self, call: &Call) -> Reply {
@@ -62,6 +73,10 @@ impl Function for Stripe {
                 Reply::Route(self.legs(call.extent.offset))
             }
         }
+    }
+
+    async fn stop(&self) -> anyhow::Result<()> {
+        assemble::open(&self.cx, &self.start, Settings { chunk_size: None }, true).await.map(drop)
     }
 }
 

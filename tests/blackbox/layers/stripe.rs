@@ -57,6 +57,8 @@ fn a_missing_foreign_or_duplicated_member_is_refused_by_name() {
         stack.refuses("up", 1, says);
     }
     fs::remove_file(stack.path("b.img")).unwrap();
+    stack.refuses("up", 1, &["member b cannot be used", "b.img does not exist"]);
+    fs::remove_file(stack.path("vblk.record")).unwrap();
     assert_says(&stack.up_refused().fails(1), &["b is no member: it is blank", missing]);
     assert_eq!(allocated(&stack, "b.img"), 0);
     stack.write("b.img", b);

@@ -174,13 +174,10 @@ impl Record {
     /// file were made. A new leg of a mirror that keeps another leg replaces nothing.
     pub fn loses_its_store(&self, config: &Config, file: usize) -> Option<usize> {
         let is_known = self.get(config, file).is_some();
-        if is_known && !self.has_moved(config, file) {
-            return Some(file);
-        }
+        let own = Place::of(config, file);
         let keeps_a_leg = |node: usize| {
             matches!(config.nodes[node].kind, Kind::Mirror(_))
-                && config.nodes[node].on.len() > 1
-                && self.get(config, node).is_some()
+                && self.get(config, node).is_some_and(|mirror| !mirror.place.rests_on(&own))
                 && !self.has_moved(config, node)
         };
         let mut is_a_new_leg = false;

@@ -61,6 +61,11 @@ impl Place {
         !self.0.is_disjoint(&other.0)
     }
 
+    /// Whether any of its ways starts at this file, drive or server.
+    pub fn rests_on(&self, store: &Self) -> bool {
+        self.0.iter().any(|route| store.0.iter().any(|start| route.starts_with(start)))
+    }
+
     pub fn is_in_a_pool(&self) -> bool {
         self.0.iter().flat_map(|route| route.iter().skip(1)).any(|step| step.starts_with(VOLUME))
     }

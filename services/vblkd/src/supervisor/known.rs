@@ -200,7 +200,7 @@ fn check_file(
         let state = if file.path.exists() { "is empty" } else { "does not exist" };
         if let Some(loser) = loser {
             bail!(
-                "{path} {state}, but {loser} has had a store before, so nothing is made in its place; \
+                "{path} {state}, but \"{loser}\" has had a store before, so nothing is made in its place; \
                  mount its drive or mend `path`, or else {anew}"
             );
         }
@@ -212,7 +212,9 @@ fn check_file(
         return Ok(());
     }
     let known = record.get(config, node).and_then(|entry| entry.file.as_ref());
-    let Some(known) = known.filter(|_| !record.may_differ(config, node)) else { return Ok(()) };
+    let Some(known) = known.filter(|_| loser.is_some() && !record.may_differ(config, node)) else {
+        return Ok(());
+    };
     let has_header = has_header(config, node);
     let found = File::open(&file.path).and_then(|it| Mark::at_rest(&it, has_header));
     let (what, instead) = match found.ok().and_then(|found| known.change_to(&found, has_header)) {

@@ -20,7 +20,6 @@ impl Supervisor {
             request.config.run_dir == self.config.run_dir,
             "`run_dir` cannot change while the stack is up"
         );
-        self.check_new_files(request)?;
         for &slot in &plan.order {
             let node = &plan.graph.nodes[slot];
             let before = self.find(&node.name).map(|old| &self.config.nodes[old].kind);
@@ -49,7 +48,8 @@ impl Supervisor {
         for name in &request.overwrite {
             ensure!(legs.contains(name), "no mirror has a leg {name}");
         }
-        self.check_layers(plan)
+        self.check_layers(plan)?;
+        self.check_new_files(request)
     }
 
     /// A mirror holds its old leg until it has opened with the new, so both cannot be one file.

@@ -115,7 +115,7 @@ impl Loaded {
 
 impl Supervisor {
     fn record_path(&self, disk: usize) -> PathBuf {
-        record::path(&self.config.run_dir, &self.config.nodes[disk].name)
+        record::path(&self.config, &self.config.nodes[disk].name)
     }
 
     /// The config's classifier runs, unless a command has said otherwise since it or

@@ -1,5 +1,5 @@
-//! What commands have done to a disk's classifier, kept in the run directory: a guest that
-//! outlives the whole stack must come back to the same program.
+//! What commands have done to a disk's classifier, kept in a file: after a restart of the stack
+//! or of the host, a guest must come back to the same program.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,8 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+use vblk_config::Config;
 
 use super::Object;
+use crate::record::file::replace;
 
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
 pub struct Record {
@@ -33,8 +35,23 @@ pub fn fingerprint(on: &[String], configured: Option<&Object>) -> u128 {
     Uuid::new_v5(&Uuid::new_v5(&Uuid::nil(), on.join(" ").as_bytes()), object).as_u128()
 }
 
-pub fn path(run_dir: &Path, disk: &str) -> PathBuf {
-    run_dir.join(format!("classifier-{disk}.json"))
+/// The file is in the run directory, unless a reboot empties that. Then it is beside the stack's
+/// record, and one that an earlier release left in the run directory is moved there.
+pub fn path(config: &Config, disk: &str) -> PathBuf {
+    let name = format!("classifier-{disk}.json");
+    let in_run_dir = config.run_dir.join(&name);
+    let is_volatile =
+        ["/run", "/var/run", "/dev/shm"].iter().any(|it| config.run_dir.starts_with(it));
+    let Some(record) = config.record_path().filter(|_| is_volatile) else { return in_run_dir };
+    let lasting = record.with_added_extension(name);
+    match fs::read(&in_run_dir) {
+        Ok(text)
+            if replace(&lasting, &text).and_then(|()| fs::remove_file(&in_run_dir)).is_err() =>
+        {
+            in_run_dir
+        }
+        _ => lasting,
+    }
 }
 
 impl Record {
@@ -53,7 +70,7 @@ impl Record {
             if self.command.is_none() && self.maps.is_empty() {
                 return if path.exists() { fs::remove_file(path) } else { Ok(()) };
             }
-            crate::record::file::replace(path, &serde_json::to_vec(self)?)
+            replace(path, &serde_json::to_vec(self)?)
         };
         write().with_context(|| format!("{} cannot be written", path.display()))
     }
