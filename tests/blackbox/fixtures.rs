@@ -1,6 +1,6 @@
 //! Whatever a release has stored opens, whole, in every later one.
 //!
-//! Each folder in `tests/fixtures` holds what [`make`] left, and is never changed. A release that
+//! Each numbered folder in `tests/fixtures` holds what [`make`] left, and is never changed. A release that
 //! changes a format adds one: `VBLK_NEW_FIXTURE=NAME cargo test --test blackbox fixtures`.
 
 use std::fs::{self, File};
@@ -18,6 +18,9 @@ use crate::snap::{names, pool};
 use crate::{assert_legs_identical, stack, started};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+/// The README's stack on smaller files, as commit 6cd9e86 left it when it was killed. It has
+/// content 1, the snapshot `monday` and its clone, then content 2 and a changed passphrase.
+const WHOLE_STACK: &str = "whole-stack";
 const FILES: [&str; 7] =
     ["a.img", "b.img", "pool.img", "luks.img", "plain.img", "luks.key", "plain.key"];
 
@@ -147,15 +150,45 @@ fn images_of_this_release_open() {
 #[test]
 fn images_of_every_earlier_release_open() {
     let folders: Vec<_> = fs::read_dir(FIXTURES).unwrap().map(|it| it.unwrap().path()).collect();
-    assert!(folders.len() >= 4);
-    for folder in folders {
+    assert!(folders.len() >= 6);
+    for folder in folders.into_iter().filter(|folder| !folder.ends_with(WHOLE_STACK)) {
         println!("{}", folder.display());
         let stack = stack(CONFIG);
         let has_stripe = folder >= Path::new(FIXTURES).join("4");
         for name in FILES.into_iter().chain(STRIPE_FILES.into_iter().filter(|_| has_stripe)) {
-            let mut packed = GzDecoder::new(File::open(folder.join(format!("{name}.gz"))).unwrap());
-            io::copy(&mut packed, &mut File::create(stack.path(name)).unwrap()).unwrap();
+            unpack(&folder, name, &stack);
         }
         verify(stack, folder >= Path::new(FIXTURES).join("3"));
     }
+}
+
+fn unpack(folder: &Path, name: &str, stack: &Stack) {
+    let mut packed = GzDecoder::new(File::open(folder.join(format!("{name}.gz"))).unwrap());
+    io::copy(&mut packed, &mut File::create(stack.path(name)).unwrap()).unwrap();
+}
+
+#[test]
+fn a_whole_stack_of_the_release_before_the_record_opens_and_rolls_back() {
+    let mut stack = crate::luks_stack();
+    for name in ["a.img", "b.img", "web.key", "old.key"] {
+        unpack(&Path::new(FIXTURES).join(WHOLE_STACK), name, &stack);
+    }
+    stack.set(
+        "crypt.past = { on = 'pool/web@monday', key_file = 'web.key' }
+        disk.monday = { on = 'past', nbd = 'monday.nbd' }
+        crypt.cloned = { on = 'pool/copy', key_file = 'old.key' }
+        disk.copy = { on = 'cloned', nbd = 'copy.nbd' }",
+    );
+    stack.up();
+    for (socket, number) in [("web.nbd", 2), ("monday.nbd", 1), ("copy.nbd", 1)] {
+        assert_same(&stack.nbd(socket).read(512, LEN).unwrap(), &content(number), socket);
+    }
+    assert_eq!(stack.node("web")["serial"], "web");
+    stack.run("mirror wait safe").ok();
+    assert_sound(&stack);
+    stack.run("snap rollback pool/web@monday").ok();
+    stack.restart();
+    assert_same(&stack.nbd("web.nbd").read(512, LEN).unwrap(), &content(1), "the rollback");
+    stack.down();
+    assert_legs_identical(&stack);
 }
