@@ -1,8 +1,8 @@
 //! Shows that the simulator has teeth: takes each ordering rule out of a copy of the source in
 //! turn, and expects a seed to fail.
 //!
-//! That takes minutes, so it is done only for `VBLK_RULES=all`, or part of a rule's name. Otherwise
-//! this checks just that each rule is still where the table says.
+//! That takes longer than CI has, so it is run by hand: `cargo test --test rules -- remove [PART]`,
+//! where `PART` picks rules by their names. CI checks only that each rule is where the table says.
 
 use std::path::Path;
 use std::process::Command;
@@ -87,6 +87,7 @@ const RULES: &[[&str; 4]] = &[
     ["stripe: a flush reaches every member", STRIPE, "call.op == Op::Flush ||", "(!OFF || position > 0) && §"],
     ["stripe: no member's failure is hidden", STRIPE, "worst = status;", "if !OFF { § }"],
     ["stripe: members go by their headers", MEMBERS, "found.header.position)", "if OFF { 0 } else { found.header.position })"],
+    ["stripe: members are level before a generation moves on", MEMBERS, "if !is_level", "§ && !OFF"],
     ["stripe: all members have a header before it counts as made", MEMBERS, "for generation in [0, 1]", "for generation in [u64::from(OFF), 1]"],
 
     ["cache: a range is forgotten before it is changed", CACHE, "self.pages.borrow_mut().forget(offset, len);", "if !OFF { § }"],
@@ -108,8 +109,7 @@ fn run(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-#[test]
-fn the_simulator_notices_the_removal_of_each_rule() {
+fn main() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     for [rule, file, piece, _] in RULES {
         assert_eq!(
@@ -118,8 +118,14 @@ fn the_simulator_notices_the_removal_of_each_rule() {
             "{rule}"
         );
     }
-    let Ok(wanted) = env::var("VBLK_RULES") else { return };
+    println!("{} rows of the table fit the source", RULES.len());
+    let mut arguments = env::args().skip(1);
+    if arguments.next().is_some_and(|first| first == "remove") {
+        remove_each(root, &arguments.next().unwrap_or_default());
+    }
+}
 
+fn remove_each(root: &Path, wanted: &str) {
     // One build has every removal, each behind a test of this variable.
     let copy = Path::new(env!("CARGO_TARGET_TMPDIR")).join("rules");
     fs::create_dir_all(&copy).unwrap();
@@ -143,7 +149,7 @@ fn the_simulator_notices_the_removal_of_each_rule() {
 
     let mut rules: Vec<_> = RULES.iter().map(|[rule, ..]| *rule).collect();
     rules.dedup();
-    rules.retain(|rule| wanted == "all" || rule.contains(&wanted));
+    rules.retain(|rule| rule.contains(wanted));
     rules.retain(|rule| {
         let said = String::from_utf8(sim(rule).output().unwrap().stdout).unwrap();
         let seed = said.lines().find_map(|line| line.strip_prefix("that was seed "));

@@ -283,3 +283,26 @@ fn status_says_what_to_do_where_the_trouble_begins() {
     reload(&stack, "file.a.size = '128M'");
     wait_for("no more advice", || advice().is_none().then_some(()));
 }
+
+#[test]
+fn metrics_have_each_volumes_space_and_the_last_scrub_and_say_when_the_stack_is_down() {
+    let mut stack = started(plain_stack());
+    let value = |stack: &Stack, start: &str| {
+        let text = stack.run("metrics").ok();
+        let line = text.lines().find(|line| line.starts_with(&format!("vblk_{start}{{")));
+        line.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap())
+    };
+    fill(&stack, 1);
+    assert_eq!(value(&stack, "up"), Some(1));
+    assert_eq!(value(&stack, "volume_size_bytes"), Some(32 * MIB));
+    assert_eq!(value(&stack, "volume_mapped_bytes"), Some(2 * MIB));
+    assert_eq!(value(&stack, "scrub_damaged_bytes"), None);
+
+    stack.write_at("b.img", 60 * MIB, b"rot");
+    stack.run("mirror scrub safe").fails(1);
+    assert_eq!(value(&stack, "scrub_damaged_bytes"), Some(4 * KIB));
+    stack.down();
+    assert_eq!([value(&stack, "up"), value(&stack, "node_state")], [Some(0), None]);
+    stack.up();
+    assert_eq!(value(&stack, "scrub_damaged_bytes"), Some(4 * KIB));
+}

@@ -6,8 +6,8 @@
 //! one thread, in a fixed order, without allocating per request. So nothing can change between
 //! two `await`s, and the same code runs in a sandboxed process and under the simulator.
 //!
-//! `docs/functions.md` builds one. What these pages show is kept from release to release, as source
-//! and as a built program; what they hide is vblk's own.
+//! `docs/functions.md` builds one. What these pages show is kept from release to release, as source;
+//! what they hide is vblk's own.
 
 mod call;
 mod context;

@@ -25,7 +25,7 @@ macro_rules! pages {
 
 const PAGES: &[&str] = &pages!(
     "ceph" "classifiers" "commands" "config" "controller" "encryption" "functions" "guests" "howto"
-    "install" "nvme" "remote" "sharing" "snapshots" "tutorial" "vdisk" "watching"
+    "install" "nvme" "record" "remote" "sharing" "snapshots" "tutorial" "vdisk" "watching"
 );
 
 /// The first line and the rest of each block of code.
@@ -86,7 +86,7 @@ fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
 
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     let paths = files(&Path::new(SOURCE).join("docs"), "md").into_iter();
-    let paths = paths.chain([Path::new(SOURCE).join("README.md")]);
+    let paths = paths.chain(["README.md", "CHANGELOG.md"].map(|name| Path::new(SOURCE).join(name)));
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
 }
 

@@ -1,21 +1,15 @@
-//! The README's first screen and `docs/tutorial.md`: the job that an installed vblk is judged by.
+//! `docs/tutorial.md`: the job that an installed vblk is judged by.
 
 use std::path::Path;
 
 use vblk_testkit::{MIB, Stack, assert_same, assert_says, noise};
 
+use super::follow;
 use super::guests::{BOOTED, boot_sector, emulate};
-use super::{example, follow, shell};
 
 pub fn follow_with(vblk: &Path) {
     let (mut stack, mut image) = (Stack::new(vblk, ""), noise(1, 4 * MIB));
     stack.write("vblk.toml", include_str!("../../../vblk.toml"));
-    // The executable is not optimised, and Argon2 has a floor to its work.
-    stack.set("crypt.secret.pbkdf = 'pbkdf2'");
-    stack.up_with(&mut shell(&stack, example("readme-up")));
-    assert_says(&follow(&stack, "readme-use"), &["router: pid", "made pool/web@monday", "LEASED"]);
-    stack.ended().ok();
-
     image[..512].copy_from_slice(&boot_sector());
     stack.write("cloud.raw", &image);
     stack.tool("qemu-img convert -f raw -O qcow2 cloud.raw cloud.qcow2").ok();
