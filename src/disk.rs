@@ -6,6 +6,7 @@ use clap::Subcommand;
 use serde_json::json;
 
 use crate::client::call;
+use crate::render::print;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -14,5 +15,8 @@ pub enum Command {
 }
 
 pub fn run(Command::Evict { name }: Command, path: &Path) -> anyhow::Result<()> {
-    call(path, "disk.evict", json!({"disk": name})).map(drop)
+    match call(path, "disk.evict", json!({"disk": name}))?["client"].as_str() {
+        Some(client) => print(&format!("evicted {client}\n")),
+        None => print(&format!("no client has claimed disk \"{name}\"\n")),
+    }
 }

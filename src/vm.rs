@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
 use clap::Args;
@@ -19,6 +20,8 @@ use crate::render::print;
 
 const QEMU: &str = "qemu-system-x86_64";
 const DEFAULT_RAM: u64 = 2 << 30;
+/// How long the status may go on showing a client that has left.
+const STATUS_LAG: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Options {
@@ -44,6 +47,9 @@ pub fn run(options: &Options, path: &Path) -> anyhow::Result<()> {
         }
         disks.push(disk);
     }
+    if !options.print {
+        disks.iter().try_for_each(|disk| ensure_free(disk, path))?;
+    }
     let mut vmm =
         if vblk_os::scheme::SUPPORTED { rvvm(options)? } else { qemu(&disks, &options.args)? };
     let program = vmm.get_program().to_owned();
@@ -53,6 +59,20 @@ pub fn run(options: &Options, path: &Path) -> anyhow::Result<()> {
         return print(&(words.join(" ") + "\n"));
     }
     Err(vmm.exec()).with_context(|| not_installed(&program.to_string_lossy()))
+}
+
+/// The VMM would only say that its socket was closed, or fail at the guest's first write.
+fn ensure_free(NodeStatus { name, client, .. }: &NodeStatus, path: &Path) -> anyhow::Result<()> {
+    let (mut client, start) = (client.clone(), Instant::now());
+    while let Some(holder) = client {
+        ensure!(
+            start.elapsed() < STATUS_LAG,
+            "disk \"{name}\" is in use by {holder}; stop that, or run `vblk disk evict {name}`"
+        );
+        std::thread::sleep(STATUS_LAG / 20);
+        client = find(&status(path, "status")?, name, "disk")?.client.clone();
+    }
+    Ok(())
 }
 
 fn not_installed(program: &str) -> String {

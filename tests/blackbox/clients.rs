@@ -1,8 +1,11 @@
 //! The full stack through the harness's own vhost-user and NBD clients, which need no tools.
 
-use vblk_testkit::{KIB, Load, MIB, assert_same, noise};
+mod network;
+mod writers;
 
-use crate::{FULL_STACK, up};
+use vblk_testkit::{KIB, Load, MIB, assert_same, assert_says, noise};
+
+use crate::{CRYPT, FULL_STACK, SNAP, small, started, up};
 
 #[test]
 fn each_front_end_reads_what_the_other_wrote() {
@@ -54,4 +57,28 @@ fn a_deep_random_load_reads_back_right_also_after_a_restart() {
 
     stack.restart();
     model.verify(&stack.vhost("web.vhost").read(0, model.span()).unwrap());
+}
+
+#[test]
+#[ignore = "needs qemu-img 8.2 and nbdinfo"]
+fn nbd_tools_get_extended_headers_and_fast_zero() {
+    const URI: &str = "nbd+unix:///?socket=web.nbd";
+    for (layer, is_fast) in [(SNAP, true), (CRYPT, false)] {
+        let stack = started(small(&[layer]));
+        stack.tool("nbdinfo --can fast-zero").arg(URI).ok();
+        let mut nbd = stack.nbd("web.nbd");
+        let zeroed = nbd.request(vblk_testkit::Nbd::WRITE_ZEROES, 16, 0, MIB, &[]);
+        assert_eq!(zeroed.err().and_then(|it| it.raw_os_error()), (!is_fast).then_some(95));
+        drop(nbd);
+
+        stack.write("image", [noise(1, MIB), vec![0; 15 * MIB]].concat());
+        stack.tool("qemu-img convert -n -O raw image").arg(URI).ok();
+        stack.tool("qemu-img compare image").arg(URI).ok();
+        let map = stack
+            .tool("qemu-img -T nbd_receive_reply_chunk_header map --output=json")
+            .arg(URI)
+            .run();
+        assert_says(&map.stderr, &["block status (64-bit)"]);
+        assert_eq!(map.stdout.contains(r#""zero": true"#), is_fast, "{map:?}");
+    }
 }

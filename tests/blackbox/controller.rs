@@ -161,7 +161,8 @@ fn a_reset_waits_for_requests_and_leaves_the_old_queues_and_doorbells_alone() {
 }
 
 #[test]
-fn deleting_a_queue_aborting_and_unmapping_end_the_writes_that_wait_for_space() {
+fn deleting_a_queue_aborting_and_unmapping_have_the_host_repeat_writes_that_wait_for_space() {
+    const PATH_ERROR: u16 = 0x300;
     let (stack, mut host) = up(&[SNAP, "file.a.size = '8M'"]);
     let mut nbd = stack.nbd("web.nbd");
     let filler = std::thread::spawn(move || nbd.write(0, &noise(1, 8 * MIB)));
@@ -174,7 +175,7 @@ fn deleting_a_queue_aborting_and_unmapping_end_the_writes_that_wait_for_space() 
     };
     let id = begin(&mut host);
     assert_eq!(host.status(0, Command::new(0x08, 0, &[u32::from(id) << 16 | 1])), 0);
-    assert_eq!(host.take(1).status, 0x07);
+    assert_eq!(host.take(1).status, PATH_ERROR);
 
     begin(&mut host);
     host.vmm.unmap().unwrap();
@@ -182,11 +183,11 @@ fn deleting_a_queue_aborting_and_unmapping_end_the_writes_that_wait_for_space() 
         !stack.proc("router").shared_memory().iter().any(|(name, _)| name.contains("memfd:ram"))
     );
     host.vmm.map().unwrap();
-    assert_eq!(host.take(1).status, 0x04);
+    assert_eq!(host.take(1).status, PATH_ERROR);
 
     begin(&mut host);
     assert_eq!(host.status(0, Command::new(0x00, 0, &[1])), 0);
-    assert_eq!(host.peek(1, 0).map(|it| it.status), Some(0x08));
+    assert_eq!(host.peek(1, 0).map(|it| it.status), Some(PATH_ERROR));
     assert!(!filler.is_finished());
 }
 

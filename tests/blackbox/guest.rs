@@ -36,7 +36,9 @@ fn ext4_survives_a_snapshot_under_load_and_a_restart() {
     let mut guest = boot(&stack, machine);
     assert_eq!(guest.hear("serial"), "web");
     assert_eq!(guest.hear("queues"), "2");
-    assert_eq!(guest.hear("requests"), "4 4", "4 MiB in 1 MiB requests, written and read");
+    let requests = guest.hear("requests");
+    let is_few = |count: &str| (4..=12).contains(&count.parse().unwrap());
+    assert!(requests.split(' ').all(is_few), "4 MiB take {requests} requests of up to 126 pages");
     assert_eq!(guest.hear("discarded"), "4096");
 
     // The writers go on until they are told to stop, so the snapshot falls inside their work.

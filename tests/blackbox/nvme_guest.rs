@@ -1,9 +1,12 @@
 //! Linux's own NVMe drivers, and the firmware, on the virtual controller.
 
-use serde_json::Value;
-use vblk_testkit::{Machine, Stack, assert_says, reserve_port};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 
-use crate::{FULL_STACK, small, stack, started};
+use serde_json::Value;
+use vblk_testkit::{DEADLINE, MIB, Machine, Stack, assert_says, noise, reserve_port};
+
+use crate::{FULL_STACK, SNAP, small, stack, started};
 
 /// The end of the line that `up` prints for an endpoint.
 fn usage(stack: &mut Stack, kind: &str) -> String {
@@ -142,4 +145,79 @@ fn the_firmware_boots_from_the_disk_over_vfio_user() {
         .args(&format!("{device} -device isa-debug-exit,iobase=0xf4"));
     assert_eq!(qemu.run().fails(42 << 1 | 1), "");
     assert_eq!(stack.supervisor().stderr().matches("vfio-user").count(), 0);
+}
+
+/// Gives QEMU's monitor a command, and waits until the machine is in this state.
+fn order(stack: &Stack, command: &str, state: &str) {
+    let monitor = UnixStream::connect(stack.path("monitor")).unwrap();
+    monitor.set_read_timeout(Some(DEADLINE)).unwrap();
+    writeln!(&monitor, "{command}\ninfo status").unwrap();
+    let mut lines = BufReader::new(&monitor).lines().map(Result::unwrap);
+    assert_says(&lines.find(|line| line.contains("VM status")).unwrap(), &[state]);
+}
+
+#[test]
+#[ignore = "needs QEMU 10.1, a guest kernel and nvme-cli"]
+fn a_guest_waits_for_space_through_pauses_and_its_own_timeouts() {
+    let (stack, (address, _reserved)) = (small(&[SNAP, "file.a.size = '8M'"]), reserve_port());
+    stack.set(&format!(
+        "snap.pool.volumes = {{ pci = '4M', tcp = '4M', filler = '16M' }}
+        disk.pci = {{ on = 'pool/pci', vfio_user = 'pci.vfio' }}
+        disk.tcp = {{ on = 'pool/tcp', nvme_tcp = '{address}' }}
+        disk.filler = {{ on = 'pool/filler', nbd = 'filler.nbd' }}"
+    ));
+    let mut stack = started(stack);
+    let mut nbd = stack.nbd("filler.nbd");
+    let filler = std::thread::spawn(move || nbd.write(0, &noise(1, 8 * MIB)));
+    stack.wait_for_state("pool", "full");
+    let (device, (attach, network)) =
+        (vfio_user_device(&mut stack), over_tcp(&mut stack, address.port()));
+    let monitor = format!("-monitor unix:{},server,wait=off", stack.path("monitor").display());
+    let mut guest = Machine {
+        script: &format!("attach() {{ {attach}; }}\n{}", include_str!("guest/full.sh")),
+        disks: &[&stack.path("web.vhost")],
+        modules: &["nvme", "nvme-tcp", "virtio_net"],
+        programs: &["nvme"],
+        qemu_args: &format!("{device} {network} {monitor}"),
+        cpus: 1,
+        ..Machine::default()
+    }
+    .boot();
+    assert_ne!(guest.hear("waiting"), "0");
+    order(&stack, "stop", "paused");
+    order(&stack, "cont", "running");
+    order(&stack, "stop", "paused");
+    stack.set("file.a.size = '64M'");
+    stack.run("reload").ok();
+    filler.join().unwrap().unwrap();
+    order(&stack, "cont", "running");
+    guest.finish();
+}
+
+#[test]
+#[ignore = "needs QEMU 10.1 and a guest kernel"]
+fn a_guest_works_with_virtio_mem_and_without_indirect_descriptors() {
+    let mut stack = started(small(&["disk.web.vfio_user = 'web.vfio'"]));
+    let device = vfio_user_device(&mut stack);
+    let mut guest = Machine {
+        script: include_str!("guest/memory.sh"),
+        disks: &[&stack.path("web.vhost")],
+        modules: &["nvme", "virtio_mem"],
+        // Linux does without indirect descriptors whenever it has no memory for their table.
+        qemu_args: &format!(
+            "{device} -global vhost-user-blk-pci.indirect_desc=off -m 512M,maxmem=3G
+            -object memory-backend-memfd,id=more,size=2G,share=on,reserve=off
+            -device virtio-mem-pci,memdev=more,requested-size=1200M"
+        ),
+        kernel_args: "memhp_default_state=online transparent_hugepage=never",
+        cpus: 1,
+        ..Machine::default()
+    }
+    .boot();
+    assert_eq!(guest.hear("segments"), "126");
+    guest.hear("plugged");
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", stack.pid("router"))).unwrap();
+    assert!(maps.matches("memory-backend-memfd").count() > 509);
+    guest.tell("stop");
+    guest.finish();
 }

@@ -123,7 +123,7 @@ impl Queue {
         while self.received.len() >= 24 {
             let (kind, len) = (self.received[0], field(&self.received, 4, 4));
             let is_sound = [1, 3, RESPONSE, 7, R2T].contains(&kind) && !self.is_terminated;
-            assert!(is_sound && (24..=(128 << 10) + 132).contains(&len), "{kind} of {len} bytes");
+            assert!(is_sound && (24..=(1 << 20) + 132).contains(&len), "{kind} of {len} bytes");
             let Some(pdu) = self.received.get(..len) else { break };
             let rest: [u8; 16] = pdu[8..24].try_into().unwrap();
             self.requests.extend((kind == R2T).then_some(rest));

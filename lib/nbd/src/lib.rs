@@ -12,6 +12,8 @@ pub const OPTION_REPLY_MAGIC: u64 = 0x3_e889_0455_65a9;
 pub const REQUEST_MAGIC: u32 = 0x2560_9513;
 pub const SIMPLE_REPLY_MAGIC: u32 = 0x6744_6698;
 pub const CHUNK_MAGIC: u32 = 0x668e_33ef;
+pub const EXTENDED_REQUEST_MAGIC: u32 = 0x21e4_1c71;
+pub const EXTENDED_CHUNK_MAGIC: u32 = 0x6e8a_278c;
 
 /// "Size constraints": what a client may assume without asking.
 pub const MAX_PAYLOAD: u32 = 32 << 20;
@@ -32,6 +34,7 @@ pub mod export_flag {
     pub const SEND_WRITE_ZEROES: u16 = 1 << 6;
     pub const SEND_DF: u16 = 1 << 7;
     pub const CAN_MULTI_CONN: u16 = 1 << 8;
+    pub const SEND_FAST_ZERO: u16 = 1 << 11;
 }
 
 /// "Option types"
@@ -44,6 +47,7 @@ pub mod option {
     pub const STRUCTURED_REPLY: u32 = 8;
     pub const LIST_META_CONTEXT: u32 = 9;
     pub const SET_META_CONTEXT: u32 = 10;
+    pub const EXTENDED_HEADERS: u32 = 11;
 }
 
 /// "Option reply types"
@@ -57,6 +61,7 @@ pub mod option_reply {
     pub const ERR_INVALID: u32 = 1 << 31 | 3;
     pub const ERR_TLS_REQUIRED: u32 = 1 << 31 | 5;
     pub const ERR_UNKNOWN: u32 = 1 << 31 | 6;
+    pub const ERR_EXT_HEADER_REQD: u32 = 1 << 31 | 10;
 }
 
 /// What an [`option_reply::INFO`] describes.
@@ -83,13 +88,17 @@ pub mod command_flag {
     pub const NO_HOLE: u16 = 1 << 1;
     pub const DF: u16 = 1 << 2;
     pub const REQ_ONE: u16 = 1 << 3;
+    pub const FAST_ZERO: u16 = 1 << 4;
+    pub const PAYLOAD_LEN: u16 = 1 << 5;
 }
 
 /// "Structured reply flags" and "Structured reply types"
 pub mod chunk {
     pub const FLAG_DONE: u16 = 1;
+    pub const NONE: u16 = 0;
     pub const OFFSET_DATA: u16 = 1;
     pub const BLOCK_STATUS: u16 = 5;
+    pub const BLOCK_STATUS_EXT: u16 = 6;
     pub const ERROR: u16 = 1 << 15 | 1;
 }
 
@@ -99,6 +108,7 @@ pub mod errno {
     pub const IO: u32 = 5;
     pub const INVAL: u32 = 22;
     pub const NOSPC: u32 = 28;
+    pub const NOTSUP: u32 = 95;
     pub const SHUTDOWN: u32 = 108;
 }
 
@@ -137,6 +147,10 @@ layouts! {
     ChunkHeader, 20 { magic: U32, flags: U16, kind: U16, cookie: U64, len: U32 }
     ErrorChunk, 6 { error: U32, message_len: U16 }
     Extent, 8 { len: U32, flags: U32 }
+    /// These three take the place of their namesakes once extended headers have been agreed on.
+    ExtendedRequestHeader, 32 { magic: U32, flags: U16, command: U16, cookie: U64, offset: U64, len: U64 }
+    ExtendedChunkHeader, 32 { magic: U32, flags: U16, kind: U16, cookie: U64, offset: U64, len: U64 }
+    ExtendedExtent, 16 { len: U64, flags: U64 }
 }
 
 /// A length of ours as the protocol counts it. All of them are far below the limit.

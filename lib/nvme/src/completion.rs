@@ -56,6 +56,7 @@ impl Status {
     pub const OUT_OF_RANGE: Self = Self(0x080);
     pub const CAPACITY_EXCEEDED: Self = Self(0x081);
     pub const NOT_READY: Self = Self(0x082);
+    pub const RESERVATION_CONFLICT: Self = Self(0x083);
     pub const INVALID_COMPLETION_QUEUE: Self = Self(0x100);
     pub const INVALID_QUEUE_ID: Self = Self(0x101);
     pub const INVALID_QUEUE_SIZE: Self = Self(0x102);
@@ -72,6 +73,7 @@ impl Status {
     pub const UNRECOVERED_READ: Self = Self(0x281);
     pub const COMPARE_FAILURE: Self = Self(0x285);
     pub const ACCESS_DENIED: Self = Self(0x286);
+    pub const PATH_ERROR: Self = Self(0x300);
 
     pub const DO_NOT_RETRY: u16 = 1 << 14;
 
@@ -104,6 +106,7 @@ impl fmt::Display for Status {
             Self::OUT_OF_RANGE => "block out of range",
             Self::CAPACITY_EXCEEDED => "capacity exceeded",
             Self::NOT_READY => "namespace not ready",
+            Self::RESERVATION_CONFLICT => "reservation conflict",
             Self::WRITE_FAULT => "write fault",
             Self::UNRECOVERED_READ => "unrecovered read error",
             Self::ACCESS_DENIED => "access denied",

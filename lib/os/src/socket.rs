@@ -1,8 +1,13 @@
 //! Vectored I/O between a non-blocking socket and [`Slice`]s, with no copy and no allocation.
 //!
-//! Each call is one system call, and may move fewer bytes than it was offered.
+//! Each call is one system call, and may move fewer bytes than it was offered. The module below
+//! this one finds out who is at the other end.
 
 #![allow(unsafe_code)]
+
+#[cfg_attr(target_os = "linux", path = "socket/linux.rs")]
+#[cfg_attr(target_os = "redox", path = "socket/redox.rs")]
+mod peer;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -10,7 +15,26 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use crate::Slice;
 
+pub use peer::{
+    expire_when_silent, has_ended, has_hung_up, is_reset, limit_retransmission, local_peer,
+    peer_process, process_name, watch_process,
+};
+
 const MAX_VECTORS: usize = 256;
+
+/// The other end of a TCP connection that stays on this machine.
+#[derive(Clone, Debug)]
+pub struct LocalPeer {
+    /// Who made the socket. The kernel's own sockets are root's.
+    pub user: u32,
+    pub is_own_user: bool,
+    /// The socket is known to have been made outside our control group.
+    pub is_in_other_cgroup: bool,
+    /// The processes that were seen to have a handle of it.
+    pub holders: Vec<u32>,
+    /// The process that stands for them, and for their program's other connections.
+    pub program: Option<u32>,
+}
 
 pub fn set_nonblocking(handle: impl AsFd) -> io::Result<()> {
     let flags = rustix::fs::fcntl_getfl(&handle)? | rustix::fs::OFlags::NONBLOCK;

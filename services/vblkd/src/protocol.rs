@@ -1,9 +1,12 @@
 //! What the supervisor and a router worker say to each other. Nodes go by their slot in
 //! the supervisor's graph, and each belongs to one worker. Only a driver can serve several.
 
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use vblk_front::{Disk, ForVmm};
+use vblk_front::{Client, Disk, ForVmm, Writer};
 use vblk_router::{Edge, Event, Share};
 
 /// Processes of two releases work together only if this is equal. It stands for all that passes
@@ -96,6 +99,29 @@ pub enum Order {
         endpoints: Vec<(u64, Endpoint)>,
         /// Where TCP clients may come from.
         allow: Vec<IpNet>,
+        /// Several clients may write at once.
+        shared: bool,
+    },
+    /// Keeps a disk for the writer that it had under the last router, for at most `within`. If it
+    /// comes with a handle of that writer's process, then only until that has ended.
+    Reserve {
+        node: usize,
+        writer: Writer,
+        within: Option<Duration>,
+    },
+    /// Hangs up on a client, and refuses its claims. That ends as a reservation does.
+    Evict {
+        node: usize,
+        client: Client,
+        within: Option<Duration>,
+        /// Asks for [`Notice::Evicted`].
+        confirms: bool,
+    },
+    /// Answers [`Notice::Identify`] with the client's process, or with why it is refused.
+    Identified {
+        node: usize,
+        question: u64,
+        answer: Result<Option<u32>, String>,
     },
     /// Hangs up on its clients and flushes. Answered by [`Notice::Closed`].
     CloseDisk {
@@ -152,6 +178,21 @@ pub enum Notice {
     Blocking {
         node: usize,
         reason: String,
+    },
+    /// Who has a disk now.
+    Writer {
+        node: usize,
+        writer: Option<Writer>,
+    },
+    Evicted {
+        node: usize,
+    },
+    /// A client has connected to a disk over loopback.
+    Identify {
+        node: usize,
+        question: u64,
+        here: SocketAddr,
+        peer: SocketAddr,
     },
     /// A client of a drive's scheme wants to know.
     Question {

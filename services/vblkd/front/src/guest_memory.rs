@@ -7,11 +7,15 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use vblk_os::{Alarm, Slice};
 
-/// As many as KVM has long allowed a guest.
+/// As many as KVM has long allowed a guest. Every client can have these.
 pub const MAX_REGIONS: usize = 509;
+/// Over vfio-user, QEMU maps each block of a virtio-mem device by itself. Those beyond
+/// [`MAX_REGIONS`] come from a stock that all clients share, as Linux gives a process 65,530 mappings.
+static SPARE_REGIONS: AtomicUsize = AtomicUsize::new(32_768);
 /// Keeps one client from using up the address space that all disks share.
 const MAX_BYTES: u64 = 8 << 40;
 /// A multiple of every ordinary page size.
@@ -48,6 +52,22 @@ pub struct Region {
     pub offset: u64,
 }
 
+/// One of the [`SPARE_REGIONS`].
+struct Spare;
+
+impl Spare {
+    fn take() -> Option<Self> {
+        let less = |left: usize| left.checked_sub(1);
+        SPARE_REGIONS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less).ok().map(|_| Self)
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        SPARE_REGIONS.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
 struct Mapped {
     guest: Range<u64>,
     user_start: u64,
@@ -56,6 +76,9 @@ struct Mapped {
 
 pub struct Memory {
     lendable: bool,
+    takes_spares: bool,
+    /// One for each region beyond [`MAX_REGIONS`].
+    spares: Vec<Spare>,
     alarm: Alarm,
     regions: Vec<Mapped>,
     /// The guest ranges that were most recently removed.
@@ -64,7 +87,13 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(lendable: bool) -> Self {
-        Self { lendable, alarm: Alarm::default(), regions: Vec::new(), removed: VecDeque::new() }
+        let (spares, alarm, regions, removed) = Default::default();
+        Self { lendable, takes_spares: false, spares, alarm, regions, removed }
+    }
+
+    /// One that can have more than [`MAX_REGIONS`].
+    pub fn with_many_regions(lendable: bool) -> Self {
+        Self { takes_spares: true, ..Self::new(lendable) }
     }
 
     /// One that is like this, without its regions.
@@ -107,14 +136,18 @@ impl Memory {
         let (start, len) = (region.address, region.len);
         let end = start.checked_add(len).filter(|_| len > 0).ok_or(Error::Empty)?;
         let mapped: u64 = self.regions.iter().map(|region| region.bytes.len() as u64).sum();
-        if self.regions.len() == MAX_REGIONS || len > MAX_BYTES - mapped {
+        let needs_spare = self.regions.len() >= MAX_REGIONS;
+        let spare = (needs_spare && self.takes_spares).then(Spare::take).flatten();
+        if (needs_spare && spare.is_none()) || len > MAX_BYTES - mapped {
             return Err(Error::TooMuch);
         }
         let at = self.regions.partition_point(|other| other.guest.end <= start);
         if self.regions.get(at).is_some_and(|next| next.guest.start < end) {
             return Err(Error::Overlaps);
         }
-        let bytes = self.map(file, region.offset, len, self.lendable)?;
+        // A region that can be lent costs a handle too.
+        let bytes = self.map(file, region.offset, len, self.lendable && !needs_spare)?;
+        self.spares.extend(spare);
         self.regions.insert(at, Mapped { guest: start..end, user_start: region.user, bytes });
         Ok(())
     }
@@ -137,7 +170,10 @@ impl Memory {
         let is_cut =
             |it: &Mapped| meets(it) && (it.guest.start < range.start || it.guest.end > range.end);
         let is_whole = !self.regions.iter().any(is_cut);
-        is_whole.then(|| self.regions.extract_if(.., |it| meets(it)).map(|it| it.bytes).collect())
+        let removed = is_whole
+            .then(|| self.regions.extract_if(.., |it| meets(it)).map(|it| it.bytes).collect());
+        self.spares.truncate(self.regions.len().saturating_sub(MAX_REGIONS));
+        removed
     }
 
     /// QEMU reshapes a running guest's regions by removing them and then adding new ones, so an

@@ -29,6 +29,10 @@ impl Inbox {
         Self { bytes, header_len, start: 0, end: 0, readable: false, closing: false, ended: false }
     }
 
+    pub fn set_header_len(&mut self, header_len: usize) {
+        self.header_len = header_len;
+    }
+
     pub fn event(&mut self, closed: bool) {
         self.readable = !self.ended;
         self.closing |= closed;

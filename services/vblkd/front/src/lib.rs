@@ -5,6 +5,8 @@
 
 #![forbid(unsafe_code)]
 
+mod acceptor;
+mod claiming;
 #[cfg(target_os = "linux")]
 mod guest_memory;
 mod inbox;
@@ -12,7 +14,6 @@ mod listener;
 mod nbd;
 mod nvme;
 mod nvme_tcp;
-mod tcp;
 #[cfg(target_os = "linux")]
 mod unix;
 mod vdisk;
@@ -21,8 +22,10 @@ mod vfio_user;
 #[cfg(target_os = "linux")]
 mod vhost_user;
 mod warnings;
+mod writers;
 
 use std::io;
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
@@ -39,6 +42,7 @@ pub use vdisk::{Schemes, VdiskSocket};
 pub use vfio_user::VfioUser;
 #[cfg(target_os = "linux")]
 pub use vhost_user::VhostUser;
+pub use writers::{Client, Ticket, Writer, Writers};
 
 /// What a front end tells its clients about the disk.
 #[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
@@ -87,6 +91,17 @@ pub trait Port {
     /// Puts a question to the supervisor. [`News::Answer`] has its number.
     fn ask(&mut self, _question: usize, _method: &str) {}
 
+    /// Asks the supervisor about a client that has connected over loopback. Returns the number that
+    /// [`News::Identified`] will have, or `None` if there is nobody to ask.
+    fn identify(&mut self, _here: SocketAddr, _peer: SocketAddr) -> Option<u64> {
+        None
+    }
+
+    /// The clients of the disk with this number, or else of the front end's own.
+    fn writers(&self, _disk: Option<usize>) -> Writers {
+        Writers::default()
+    }
+
     fn poller(&self) -> &Poller;
 
     /// The poller key whose events reach [`FrontEnd::event`] with this `id`.
@@ -102,6 +117,10 @@ pub enum News {
     /// Nothing more may be acknowledged on this disk.
     Closed(usize),
     Answer(usize, Result<String, String>),
+    /// The client's process if that is known, or why the client is refused.
+    Identified(u64, Result<Option<u32>, String>),
+    /// Some [`Ticket`]s may have been evicted.
+    Evicted,
 }
 
 /// "2 NBD clients", unless there are none.
@@ -152,8 +171,8 @@ pub trait FrontEnd {
     /// `holes` answers [`Op::Holes`]: sorted, merged ranges of the disk that read as zeros.
     fn complete(&mut self, token: u64, status: Status, holes: &[Range<u64>]);
 
-    /// Whether a request that waits for space should be failed, because its client has left or
-    /// is waiting for its queue to drain.
+    /// Whether a request that waits for space should be taken back, because its client has left or
+    /// is waiting for its queue to drain. It then completes with [`Status::NoSpace`].
     fn is_abandoned(&self, token: u64) -> bool;
 
     /// Tells clients of this turn's completions.

@@ -40,6 +40,7 @@ impl Supervisor {
         share.writes_zeros = share.weight.is_some() && !geometry.unmaps;
         self.tell_router(node, &Order::SetDisk { node, edge, nodes, share }, &[]);
         self.send_classifier(node);
+        self.restore_claim(node);
         let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry;
         let name = self.config.nodes[node].name.clone();
         let uuid = self.disk_uuid(node, config);
@@ -64,7 +65,13 @@ impl Supervisor {
             .unzip();
         self.tell_router(
             node,
-            &Order::OpenDisk { node, disk, endpoints, allow: config.allow.clone() },
+            &Order::OpenDisk {
+                node,
+                disk,
+                endpoints,
+                allow: config.allow.clone(),
+                shared: config.shared,
+            },
             &handles,
         );
         let state = &mut self.nodes[node];

@@ -1,6 +1,8 @@
 //! A disk's sockets, and what their clients are told. They stay open here, so clients find them
 //! while a router restarts.
 
+mod loopback;
+
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;

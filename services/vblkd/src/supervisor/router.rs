@@ -83,12 +83,21 @@ impl Supervisor {
 
     pub(super) fn hear_router(&mut self, serial: u64, notice: Option<(Notice, Vec<OwnedFd>)>) {
         if self.router.as_ref().is_none_or(|router| router.serial != serial) {
+            // One worker's last words can come after the end of another's link.
+            if let Some((Notice::Writer { node, writer }, _)) = notice {
+                self.nodes[node].claim.hear_from_dead_router(writer);
+            }
             return;
         }
         let (notice, handles) = notice.unzip();
         match notice {
             None => self.router_died(),
             Some(Notice::NeedsTick { worker }) => drop(self.clock.asking.insert(worker)),
+            Some(Notice::Writer { node, writer }) => self.nodes[node].claim.set_writer(writer),
+            Some(Notice::Evicted { node }) => self.nodes[node].claim.eviction_is_done(),
+            Some(Notice::Identify { node, question, here, peer }) => {
+                self.identify(serial, node, question, [here, peer])
+            }
             Some(Notice::Held(clients)) => self.hear_clients(clients),
             Some(Notice::Router(RouterEvent::Hung { node })) => self.function_hung(node),
             Some(Notice::Router(RouterEvent::Poison { node, export, what })) => {
@@ -150,7 +159,10 @@ impl Supervisor {
     /// Passes on an order that was made for the router with this serial number.
     pub(super) fn forward(&mut self, serial: u64, order: &Order) {
         if self.router.as_ref().is_some_and(|router| router.serial == serial) {
-            self.tell_worker(0, order, &[]);
+            match order {
+                Order::Identified { node, .. } => self.tell_router(*node, order, &[]),
+                _ => self.tell_worker(0, order, &[]),
+            }
         }
     }
 
@@ -164,6 +176,7 @@ impl Supervisor {
             let state = &mut self.nodes[node];
             state.function.fenced();
             state.lacks_space = false;
+            state.claim.router_has_ended();
             state.remembered_by = state.remembered_by.map(|_| 0);
             state.function.deaths.total += u64::from(had_process);
             // One that has failed and has a process is waiting for its server.

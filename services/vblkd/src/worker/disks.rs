@@ -58,7 +58,10 @@ impl Worker {
         disk: &Disk,
         endpoints: Vec<((u64, Endpoint), OwnedFd)>,
         allow: &[IpNet],
+        shared: bool,
     ) -> anyhow::Result<()> {
+        self.core.writers_of(node).set_shared(shared || disk.read_only);
+        self.announce(Some(node), &News::Evicted);
         self.core.is_open.resize(self.core.is_open.len().max(node + 1), false);
         let news = match std::mem::replace(&mut self.core.is_open[node], true) {
             true => News::Changed(node, disk.clone(), allow.into()),
@@ -99,12 +102,16 @@ impl Worker {
     }
 
     fn close_endpoints(&mut self, disk: usize, picks: impl Fn(Option<u64>) -> bool) {
+        let closed_before = self.closed.len();
         for (front, id) in self.fronts.iter_mut().zip(0..) {
             if let Some(mut front) = front.take_if(|it| it.node == Some(disk) && picks(it.endpoint))
             {
                 front.front_end.close(&mut DiskPort { core: &mut self.core, node: front.node, id });
                 self.closed.push((id, disk));
             }
+        }
+        for at in closed_before..self.closed.len() {
+            self.hold_back_writers(disk, self.closed[at].0);
         }
     }
 

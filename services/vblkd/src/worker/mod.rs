@@ -4,6 +4,7 @@
 mod classifier;
 mod disks;
 mod port;
+mod writers;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,7 +13,7 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use vblk_front::{FrontEnd, News, Port};
+use vblk_front::{FrontEnd, News, Port, Ticket};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, FileIo, Interest, Link, Pace, Pacer, Poller, Ready, Slice, process, shm};
 use vblk_router::{
@@ -93,6 +94,8 @@ struct Worker {
     fronts: Vec<Option<Front>>,
     /// Those numbers, each with its disk.
     closed: Vec<(u32, usize)>,
+    /// Those of them that have requests in flight, each with what keeps the next writer waiting.
+    draining: Vec<(u32, Ticket)>,
     leaving: Vec<usize>,
     bells: Vec<Bells>,
     /// The serial number of each disk's classifier.
@@ -122,6 +125,7 @@ impl Worker {
             core,
             fronts: Vec::new(),
             closed: Vec::new(),
+            draining: Vec::new(),
             leaving: Vec::new(),
             bells: Vec::new(),
             classifiers: BTreeMap::new(),
@@ -207,6 +211,7 @@ impl Worker {
     fn turn(&mut self) -> anyhow::Result<bool> {
         let mut worked = self.core.router.resume();
         self.each_front(|front, port| worked |= front.poll(port));
+        self.report_writers()?;
         worked |= self.core.router.admit();
         // Early, so that the functions work on these while we see to their answers.
         self.publish_to_rings();
@@ -235,6 +240,8 @@ impl Worker {
             }
         }
         self.each_front(|front, port| front.publish(port));
+        self.report_writers()?;
+        self.release_the_drained();
         if !self.leaving.is_empty() {
             self.remove_the_drained();
         }
@@ -377,6 +384,7 @@ impl Worker {
             }
             Order::Remove { node } => {
                 self.close_fronts(node);
+                self.core.writers.remove(&node);
                 self.leaving.push(node);
             }
             Order::SetDisk { node, edge, nodes, share } => {
@@ -386,13 +394,23 @@ impl Worker {
             Order::Classify { node, serial, program } => {
                 self.classify(node, serial, program, handles)?
             }
-            Order::OpenDisk { node, disk, endpoints, allow } => {
+            Order::OpenDisk { node, disk, endpoints, allow, shared } => {
                 let endpoints = endpoints.into_iter().zip(handles).collect();
-                let result = self.open_disk(node, &disk, endpoints, &allow);
+                let result = self.open_disk(node, &disk, endpoints, &allow, shared);
                 let result = result
                     .inspect_err(|_| self.close_fronts(node))
                     .map_err(|error| error.to_string());
                 self.link.send(&Notice::Opened { node, result }, &[])?;
+            }
+            Order::Reserve { node, writer, within } => {
+                self.core.writers_of(node).reserve(writer, within, next().ok())
+            }
+            Order::Evict { node, client, within, confirms } => {
+                self.evict(node, client, within, next().ok());
+                self.core.questions.extend(confirms.then_some(Notice::Evicted { node }));
+            }
+            Order::Identified { node, question, answer } => {
+                self.announce(Some(node), &News::Identified(question, answer))
             }
             Order::CloseDisk { node } => self.close_disk(node),
         }

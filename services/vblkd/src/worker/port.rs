@@ -1,9 +1,13 @@
 //! What a worker's router has on either side: the port that front ends call, and the files.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::io;
+use std::net::SocketAddr;
 use std::ops::Range;
+use std::rc::Rc;
 
-use vblk_front::{Port, Request};
+use vblk_front::{Port, Request, Writers};
 use vblk_os::{FileIo, Poller, Slice};
 use vblk_ring::{Op, Status};
 use vblk_router::{Client, Completion, Files, Room, Router, Submission};
@@ -59,6 +63,11 @@ pub struct Core {
     /// By node: whether it is a disk that is open.
     pub is_open: Vec<bool>,
     pub questions: Vec<Notice>,
+    /// How many clients the supervisor has been asked to identify.
+    identified: u64,
+    /// By disk.
+    pub writers: BTreeMap<usize, Writers>,
+    pub a_writer_has_changed: Rc<Cell<bool>>,
     /// Requests are gathered here, each with its disk, so that the CPU can look up all of their
     /// pages side by side. The vectors are reused.
     batch: Vec<(usize, Submission)>,
@@ -67,9 +76,24 @@ pub struct Core {
 
 impl Core {
     pub fn new(files: FileIo, poller: Poller) -> Self {
-        let (is_open, questions, batch, buffers) = Default::default();
+        let (is_open, questions, writers, a_writer_has_changed, batch, buffers) =
+            Default::default();
         let router = Router::new(HostFiles(files));
-        Self { router, poller, is_open, questions, batch, buffers }
+        Self {
+            router,
+            poller,
+            is_open,
+            questions,
+            identified: 0,
+            writers,
+            a_writer_has_changed,
+            batch,
+            buffers,
+        }
+    }
+
+    pub fn writers_of(&mut self, disk: usize) -> &Writers {
+        self.writers.entry(disk).or_insert_with(|| Writers::new(self.a_writer_has_changed.clone()))
     }
 
     fn submit_batch(&mut self) {
@@ -130,6 +154,18 @@ impl Port for DiskPort<'_> {
 
     fn ask(&mut self, question: usize, method: &str) {
         self.core.questions.push(Notice::Question { question, method: method.into() });
+    }
+
+    fn identify(&mut self, here: SocketAddr, peer: SocketAddr) -> Option<u64> {
+        self.core.identified += 1;
+        let (node, question) = (self.node?, self.core.identified);
+        self.core.questions.push(Notice::Identify { node, question, here, peer });
+        Some(question)
+    }
+
+    fn writers(&self, disk: Option<usize>) -> Writers {
+        let writers = disk.or(self.node).and_then(|disk| self.core.writers.get(&disk));
+        writers.expect("a disk that is open").clone()
     }
 
     fn poller(&self) -> &Poller {

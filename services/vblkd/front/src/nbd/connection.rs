@@ -9,14 +9,14 @@ use std::os::fd::OwnedFd;
 
 use rustix::net::{Shutdown, shutdown};
 use vblk_ring::Status;
-use zerocopy::FromBytes;
 
 use super::command::{self, Failure};
 use super::handshake::{Handshake, Next, Terms};
 use super::jobs::Jobs;
-use super::wire::{self, RequestHeader, Violation};
-use super::{Export, token};
+use super::wire::{self, Header, Violation};
+use super::{Export, PROTOCOL, token};
 use crate::inbox::Inbox;
+use crate::writers::{Client, Ticket, Verdict};
 use crate::{Port, Request};
 
 // What one connection may do in a turn.
@@ -29,6 +29,8 @@ enum Input {
     /// Negotiated, but behind the writes of a client that has left.
     Held,
     Header,
+    /// The next request is its first write, which waits for those of the disk's last writer.
+    AwaitsDisk,
     /// The payload of a write. That of a refused one is dropped.
     Payload {
         job: usize,
@@ -64,15 +66,18 @@ pub struct Connection {
     jobs: Jobs,
     /// Set once the client has finished the handshake.
     terms: Option<Terms>,
+    client: Client,
+    /// Set once it has been admitted.
+    ticket: Option<Ticket>,
     writes_in_flight: usize,
     /// Something has changed since input last came to a halt.
     stirred: bool,
 }
 
 impl Connection {
-    pub fn new(socket: OwnedFd, id: usize, serial: u64) -> Self {
+    pub fn new(socket: OwnedFd, client: Client, id: usize, serial: u64) -> Self {
         let mut jobs = Jobs::default();
-        if let Some(job) = jobs.begin(RequestHeader::default(), 0) {
+        if let Some(job) = jobs.begin(Header::default(), 0) {
             Handshake::greet(&mut jobs.get(job).reply);
             jobs.queue_reply(job);
         }
@@ -82,9 +87,11 @@ impl Connection {
             serial,
             input: Input::Handshake(Handshake::default()),
             output: Output::Writable,
-            inbox: Inbox::new(size_of::<RequestHeader>()),
+            inbox: Inbox::new(wire::header_len(false)),
             jobs,
             terms: None,
+            client,
+            ticket: None,
             writes_in_flight: 0,
             stirred: false,
         }
@@ -106,8 +113,32 @@ impl Connection {
         matches!(self.input, Input::Held)
     }
 
-    pub fn admit(&mut self) {
-        (self.input, self.stirred) = (Input::Header, true);
+    pub fn admit(&mut self, export: &mut Export, port: &dyn Port) {
+        self.input = Input::Header;
+        self.stirred = true;
+        match port.writers(None).join(self.client.clone(), PROTOCOL, Some(&self.socket)) {
+            Ok(ticket) => self.ticket = Some(ticket),
+            Err(error) => self.drop_client(&Violation::NoHandle(error), export),
+        }
+    }
+
+    pub fn hang_up_if_evicted(&mut self, export: &mut Export) {
+        if self.ticket.as_ref().is_some_and(Ticket::is_evicted) && !self.has_ended() {
+            self.drop_client(&Violation::Evicted, export);
+        }
+    }
+
+    fn drop_client(&mut self, violation: &Violation, export: &mut Export) {
+        export.warnings.warn(format_args!("dropped a client: {violation}"));
+        self.end_input();
+        self.output = Output::Ended;
+        let _ = shutdown(&self.socket, Shutdown::Both);
+    }
+
+    /// Whether it has been waiting for the disk, and may ask again.
+    fn may_go_on(&self) -> bool {
+        matches!(self.input, Input::AwaitsDisk)
+            && !self.ticket.as_ref().is_some_and(Ticket::must_wait)
     }
 
     /// Whether it has sent its last request.
@@ -126,7 +157,7 @@ impl Connection {
     }
 
     pub fn has_work(&self) -> bool {
-        self.stirred || (self.jobs.has_replies() && self.output != Output::Full)
+        self.stirred || self.may_go_on() || (self.jobs.has_replies() && self.output != Output::Full)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -135,9 +166,12 @@ impl Connection {
 
     /// Takes a bounded batch of input. Returns whether there was any reason to look.
     pub fn poll(&mut self, export: &mut Export, port: &mut dyn Port) -> bool {
-        if !self.stirred {
+        if self.may_go_on() {
+            self.input = Input::Header;
+        } else if !self.stirred {
             return false;
         }
+        self.stirred = true;
         let mut reads = 0;
         for _ in 0..STEPS {
             match self.step(export, port) {
@@ -152,12 +186,7 @@ impl Connection {
                 }
                 Ok(Step::NeedsBytes) if self.inbox.has_ended() => self.end_input(),
                 Ok(Step::NeedsBytes | Step::Blocked) => {}
-                Err(violation) => {
-                    export.warnings.warn(format_args!("dropped a client: {violation}"));
-                    self.end_input();
-                    self.output = Output::Ended;
-                    let _ = shutdown(&self.socket, Shutdown::Both);
-                }
+                Err(violation) => self.drop_client(&violation, export),
             }
             self.stirred = false;
             break;
@@ -178,16 +207,18 @@ impl Connection {
             self.jobs.end(job);
         }
         self.input = Input::Ended;
+        self.ticket.iter().for_each(Ticket::hang_up);
     }
 
     fn step(&mut self, export: &mut Export, port: &mut dyn Port) -> Result<Step, Violation> {
         match &mut self.input {
             Input::Handshake(_) => self.negotiate(export),
-            Input::Held | Input::Ended => Ok(Step::Blocked),
+            Input::Held | Input::AwaitsDisk | Input::Ended => Ok(Step::Blocked),
             Input::Header => self.take_header(export, port),
             Input::Payload { job, received, request } => {
                 let (id, request, job) = (*job, *request, self.jobs.get(*job));
-                let missing = job.header.len.get() as usize - *received;
+                let missing =
+                    usize::try_from(job.header.len.get()).unwrap_or(usize::MAX) - *received;
                 let len = missing.min(self.inbox.bytes().len());
                 if request.is_ok() {
                     job.fill(*received, &self.inbox.bytes()[..len]);
@@ -206,7 +237,7 @@ impl Connection {
 
     fn negotiate(&mut self, export: &mut Export) -> Result<Step, Violation> {
         let Input::Handshake(handshake) = &mut self.input else { return Ok(Step::Blocked) };
-        let Some(job) = self.jobs.begin(RequestHeader::default(), 0) else {
+        let Some(job) = self.jobs.begin(Header::default(), 0) else {
             return Ok(Step::Blocked);
         };
         let reply = &mut self.jobs.get(job).reply;
@@ -224,6 +255,7 @@ impl Connection {
             Next::Transmit(terms) => {
                 self.jobs.allocate_buffers().map_err(Violation::NoMemory)?;
                 (self.input, self.terms) = (Input::Held, Some(terms));
+                self.inbox.set_header_len(wire::header_len(terms.extended));
                 export.negotiated += 1;
             }
         }
@@ -231,22 +263,32 @@ impl Connection {
     }
 
     fn take_header(&mut self, export: &mut Export, port: &mut dyn Port) -> Result<Step, Violation> {
-        let Ok((header, _)) = RequestHeader::read_from_prefix(self.inbox.bytes()) else {
+        let terms = self.terms.unwrap_or_default();
+        let Some(header) = wire::parse_header(self.inbox.bytes(), terms.extended)? else {
             return Ok(Step::NeedsBytes);
         };
-        if header.magic != wire::REQUEST_MAGIC {
-            return Err(Violation::RequestMagic);
-        }
         if header.command == wire::command::DISC {
             self.end_input();
             return Ok(Step::Blocked);
         }
-        let request = command::decode(&header, self.terms.unwrap_or_default(), &export.disk);
-        let has_data = request.is_ok_and(|request| request.op.has_data());
-        let len = if has_data { header.len.get() as usize } else { 0 };
+        let mut request = command::decode(&header, terms, &export.disk);
+        let writes = request.is_ok_and(|request| request.op.writes());
+        match self.ticket.as_ref().filter(|_| writes).map(Ticket::claim) {
+            None | Some(Verdict::Granted) => {}
+            Some(Verdict::Wait) => {
+                self.input = Input::AwaitsDisk;
+                return Ok(Step::Blocked);
+            }
+            Some(Verdict::Refused(why)) => {
+                export.warnings.warn(format_args!("refused a write by {}: {why}", self.client));
+                request = Err(command::IN_USE);
+            }
+        }
+        let len = request.ok().filter(|it| it.op.has_data()).map_or(0, |it| it.len);
+        let len = len.try_into().expect("at most the largest payload");
         let Some(job) = self.jobs.begin(header, len) else { return Ok(Step::Blocked) };
-        self.inbox.consume(size_of::<RequestHeader>());
-        if header.command == wire::command::WRITE {
+        self.inbox.consume(wire::header_len(terms.extended));
+        if command::payload_len(&header, terms) > 0 {
             self.input = Input::Payload { job, received: 0, request };
         } else {
             self.start(job, request, export, port);
@@ -268,7 +310,9 @@ impl Connection {
                 port.submit(Request { token: token(self.id, job), ..request }, &mut export.data);
             }
             Err(failure) => {
-                export.warnings.warn(format_args!("refused a request: {}", failure.message));
+                if ![command::NOT_FAST, command::IN_USE].contains(&failure) {
+                    export.warnings.warn(format_args!("refused a request: {}", failure.message));
+                }
                 self.reply(job, Err(failure));
             }
         }
@@ -298,6 +342,18 @@ impl Connection {
     }
 
     pub fn publish(&mut self) {
+        self.send();
+        // A client that has left keeps nobody waiting merely by not reading its replies.
+        if (self.has_ended() || self.inbox.is_closing())
+            && !self.has_orphaned_writes()
+            && !matches!(self.input, Input::Payload { .. })
+            && let Some(ticket) = self.ticket.as_ref().filter(|it| it.has_left())
+        {
+            ticket.release();
+        }
+    }
+
+    fn send(&mut self) {
         for _ in 0..SENDS {
             if !self.jobs.has_replies() || self.output == Output::Full {
                 break;

@@ -19,6 +19,8 @@ const FLAGS: u16 = handshake_flag::FIXED_NEWSTYLE | handshake_flag::NO_ZEROES;
 #[derive(Clone, Copy, Default)]
 pub struct Terms {
     pub structured: bool,
+    /// Implies `structured`.
+    pub extended: bool,
     pub allocation: bool,
 }
 
@@ -106,6 +108,14 @@ impl Handshake {
                 let name = disk.name.as_bytes();
                 replies.add(reply::SERVER, &[len32(name.len()).as_bytes(), name]);
             }
+            option::EXTENDED_HEADERS => {
+                data.end()?;
+                self.terms.structured = true;
+                self.terms.extended = true;
+            }
+            option::STRUCTURED_REPLY if self.terms.extended => {
+                return Err((reply::ERR_EXT_HEADER_REQD, "extended headers are in use already"));
+            }
             option::STRUCTURED_REPLY => {
                 data.end()?;
                 self.terms.structured = true;
@@ -128,7 +138,8 @@ impl Handshake {
         use export_flag::*;
         // A flush covers the writes of every connection, which is what CAN_MULTI_CONN promises.
         let mut flags = HAS_FLAGS | SEND_FLUSH | CAN_MULTI_CONN;
-        flags |= if disk.read_only { READ_ONLY } else { SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES };
+        let writing = SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES | SEND_FAST_ZERO;
+        flags |= if disk.read_only { READ_ONLY } else { writing };
         if self.terms.structured {
             flags |= SEND_DF;
         }

@@ -12,7 +12,7 @@ use std::os::fd::OwnedFd;
 use vblk_os::Slice;
 use vblk_os::socket::{self, Part};
 
-use super::wire::{MAX_PAYLOAD, RequestHeader};
+use super::wire::{Header, MAX_PAYLOAD};
 
 const MAX_JOBS: usize = 256;
 const CHUNK: usize = 64 << 10;
@@ -21,7 +21,7 @@ const CHUNKS: usize = (MAX_PAYLOAD as usize + (4 << 20)) / CHUNK;
 
 #[derive(Default)]
 pub struct Job {
-    pub header: RequestHeader,
+    pub header: Header,
     /// Holds an earlier request's data until the client or the router has filled it.
     pub payload: Vec<Slice>,
     /// Sent ahead of the payload.
@@ -69,7 +69,7 @@ impl Jobs {
     }
 
     /// Returns a job with a payload of `len` bytes, or `None` until enough others have ended.
-    pub fn begin(&mut self, header: RequestHeader, len: usize) -> Option<usize> {
+    pub fn begin(&mut self, header: Header, len: usize) -> Option<usize> {
         let remaining = self.free_chunks.len().checked_sub(len.div_ceil(CHUNK))?;
         if self.free.is_empty() && self.all.len() < MAX_JOBS {
             self.free.push(self.all.len());

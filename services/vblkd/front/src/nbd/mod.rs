@@ -23,10 +23,11 @@ use vblk_os::{Interest, Ready, Slice};
 use vblk_ring::Status;
 
 use self::connection::Connection;
-use crate::listener::Listener;
+use crate::acceptor::Acceptor;
 use crate::warnings::Warnings;
 use crate::{Disk, FrontEnd, News, Port};
 
+const PROTOCOL: &str = "NBD";
 /// A connection's poller id is one more than its place.
 const LISTENER: u32 = 0;
 const MAX_NEGOTIATED: usize = 32;
@@ -57,8 +58,7 @@ impl Export {
 
 pub struct Nbd {
     export: Export,
-    listener: Listener,
-    allow: Option<Vec<IpNet>>,
+    listener: Acceptor,
     /// Each stays until the router has finished its requests.
     connections: Slab<Connection>,
     accepted: u64,
@@ -73,23 +73,20 @@ impl Nbd {
         disk: Disk,
         port: &mut dyn Port,
     ) -> io::Result<Self> {
-        let warnings = Warnings::new(&disk.name, "NBD");
+        let warnings = Warnings::new(&disk.name, PROTOCOL);
         Ok(Self {
             export: Export { disk, warnings, negotiated: 0, data: Vec::new() },
-            listener: Listener::new(listener, LISTENER, port)?,
-            allow,
+            listener: Acceptor::new(listener, LISTENER, PROTOCOL, allow, port)?,
             connections: Slab::new(),
             accepted: 0,
         })
     }
 
-    fn accept(&mut self, port: &dyn Port) -> io::Result<()> {
-        let Some((socket, peer)) = self.listener.accept(&mut self.export.warnings) else {
+    fn accept(&mut self, port: &mut dyn Port) -> io::Result<()> {
+        let Some((socket, client)) = self.listener.accept(&mut self.export.warnings, port)? else {
             return Ok(());
         };
-        if let Some(allow) = &self.allow {
-            crate::tcp::admit(&socket, peer, allow)?;
-        } else {
+        if !self.listener.is_tcp() {
             let _ = sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER);
         }
         if self.connections.len() - self.export.negotiated >= MAX_NEGOTIATING {
@@ -104,7 +101,7 @@ impl Nbd {
         let key = port.key(u32::try_from(id + 1).map_err(io::Error::other)?);
         port.poller().add(&socket, key, Interest::EdgeBothWays)?;
         self.accepted += 1;
-        entry.insert(Connection::new(socket, id, self.accepted));
+        entry.insert(Connection::new(socket, client, id, self.accepted));
         Ok(())
     }
 
@@ -128,10 +125,16 @@ impl FrontEnd for Nbd {
     }
 
     fn hear(&mut self, news: News, _: &mut dyn Port) {
-        // The protocol cannot tell a client of a new size. It learns of that when it reconnects.
-        if let News::Changed(_, disk, allow) = news {
-            self.export.disk = disk;
-            self.allow.iter_mut().for_each(|it| it.clone_from(&allow));
+        self.listener.hear(&news);
+        match news {
+            // The protocol cannot tell a client of a new size. It learns of that when it reconnects.
+            News::Changed(_, disk, _) => self.export.disk = disk,
+            News::Evicted => {
+                for (_, connection) in &mut self.connections {
+                    connection.hang_up_if_evicted(&mut self.export);
+                }
+            }
+            _ => {}
         }
     }
 
@@ -141,7 +144,7 @@ impl FrontEnd for Nbd {
             self.export.warnings.warn(format_args!("refused a client: {error}"));
         }
         if let Some(id) = self.admissible() {
-            self.connections[id].admit();
+            self.connections[id].admit(&mut self.export, port);
         }
         for (_, connection) in &mut self.connections {
             worked |= connection.poll(&mut self.export, port);

@@ -100,6 +100,7 @@ impl Events {
                     Status::TRANSFER_ERROR
                         | Status::ABORTED
                         | Status::QUEUE_DELETED
+                        | Status::PATH_ERROR
                         | Status::CONTROLLER_BUSY
                         | Status::TRANSIENT_TRANSPORT_ERROR
                         | Status::WRITE_FAULT

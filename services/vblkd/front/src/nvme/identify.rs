@@ -71,9 +71,12 @@ impl Controller {
             return it;
         }
         if let Transport::Fabric { inline } = transport {
-            (it.sharing, it.max_descriptors) = (It::SEVERAL_CONTROLLERS, 1);
+            it.max_descriptors = 1;
             it.capsule_sizes = [(64 + inline) / 16, 1].map(Into::into);
         }
+        // A disk can have a controller on each of its endpoints. Only for such a namespace does Linux
+        // repeat a command without limit, which a write that waits for space relies on.
+        it.sharing = It::SEVERAL_CONTROLLERS;
         (it.kind, it.subsystem) = (It::IO, padded(&nqn(disk.uuid), 0));
         it.log_attributes |= It::HEALTH_BY_NAMESPACE_AND_EFFECTS_LOG;
         (it.optional_events, it.firmware_slots) =
@@ -91,7 +94,7 @@ impl Controller {
         (it.blocks, it.capacity, it.in_use) = (blocks.into(), blocks.into(), blocks.into());
         let block_shift = disk.block_size.ilog2().try_into().expect("a small power");
         it.formats[0] = Format { metadata_bytes: 0.into(), block_shift, performance: 0 };
-        it.sharing = (self.profile.transport != Transport::Pci).into();
+        it.sharing = 1;
         it.deallocation = if disk.unmaps { It::ZEROES_DEALLOCATE } else { 0 };
         it.attributes = if disk.read_only { It::WRITE_PROTECTED } else { 0 };
         it.unique_ids[..16].copy_from_slice(&disk.uuid.to_be_bytes());

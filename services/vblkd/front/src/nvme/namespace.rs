@@ -44,6 +44,10 @@ impl Plan {
         data_len: 0,
     };
 
+    pub fn writes(&self) -> bool {
+        self.op.is_some_and(|op| op.writes())
+    }
+
     pub fn takes_data(&self) -> bool {
         self.data_len > 0 && self.opcode != nvm::READ
     }
@@ -62,7 +66,7 @@ struct Job<T> {
     tag: Option<T>,
     op: Op,
     rest: Rest,
-    /// What to answer if it is waiting for space, or stops early.
+    /// Set if it must not wait for space. It is the answer if the job stops between two ranges.
     abandoned: Option<Status>,
 }
 
@@ -272,9 +276,10 @@ impl<T> Namespace<T> {
             }
             (Routed::Ok, _) if has_more => Err(abandoned.unwrap_or(Status::ABORTED)),
             (Routed::Ok, _) => Ok(0),
-            (Routed::NoSpace | Routed::Full, _) => {
-                Err(abandoned.unwrap_or(Status::CAPACITY_EXCEEDED))
-            }
+            // The host has lost patience with a write that waits for space. Linux gives up after five
+            // more attempts if it hears "aborted", and starts afresh after an error of the path.
+            (Routed::NoSpace | Routed::Full, _) if abandoned.is_some() => Err(Status::PATH_ERROR),
+            (Routed::NoSpace | Routed::Full, _) => Err(Status::CAPACITY_EXCEEDED),
             (Routed::ReadOnly, _) => Err(Status::WRITE_PROTECTED),
             _ => {
                 self.counts.media_errors += 1;
@@ -289,7 +294,7 @@ impl<T> Namespace<T> {
         job.is_none_or(|job| job.abandoned.is_some())
     }
 
-    /// Has these jobs end with `status` rather than wait for space.
+    /// Has these jobs end soon, rather than wait for space or go on to further ranges.
     pub fn abandon(&mut self, status: Status, picks: impl Fn(&T) -> bool) {
         for (_, job) in self.jobs.iter_mut().filter(|(_, job)| job.tag.as_ref().is_some_and(&picks))
         {

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use vblk_nvme::Command;
+use vblk_nvme::command::nvm;
 use vblk_nvme::tcp::{self, DATA_DIGEST, DIGEST_BYTES, Greeting, HEADER_DIGEST, Header, Transfer};
 use vblk_os::Slice;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -14,6 +15,7 @@ use super::slots::{INLINE, MAX_TRANSFER, Slots};
 use super::target::Target;
 use crate::Port;
 use crate::inbox::Inbox;
+use crate::writers::{Client, Ticket, Verdict};
 
 /// The most PDUs, or reads from the socket, in a turn.
 const BATCH: usize = 64;
@@ -40,10 +42,13 @@ pub struct Connection {
     /// Nothing has been made of the bytes in the inbox for want of more.
     is_starved: bool,
     is_writable: bool,
+    client: Client,
+    /// The next command is its first write, which waits for those of the disk's last writer.
+    awaits_disk: bool,
 }
 
 impl Connection {
-    pub fn new(socket: OwnedFd, id: usize) -> Self {
+    pub fn new(socket: OwnedFd, client: Client, id: usize) -> Self {
         Self {
             slots: Slots::new(id, &socket),
             socket,
@@ -53,6 +58,8 @@ impl Connection {
             inbox: Inbox::new(size_of::<Header>() + size_of::<Command>()),
             is_starved: true,
             is_writable: true,
+            client,
+            awaits_disk: false,
         }
     }
 
@@ -66,28 +73,47 @@ impl Connection {
     }
 
     /// Until a connection that has ended is forgotten, its writes are not yet orphans to wait for.
+    fn is_held(&self, target: &Target) -> bool {
+        self.slots.queue.is_some_and(|queue| queue.id > 0)
+            && !(target.namespace.takes_commands() && target.doomed.is_empty())
+    }
+
     fn may_receive(&self, target: &Target) -> bool {
-        let is_held = self.slots.queue.is_some_and(|queue| queue.id > 0)
-            && !(target.namespace.takes_commands() && target.doomed.is_empty());
-        !is_held
+        let must_wait =
+            self.awaits_disk && self.slots.ticket.as_ref().is_some_and(Ticket::must_wait);
+        !self.is_held(target)
+            && !must_wait
             && !matches!(self.expecting, Expecting::Nothing)
             && (!self.is_starved || self.inbox.is_readable())
     }
 
+    fn may_resume(&self, target: &Target) -> bool {
+        self.slots.resumable().is_some() && !self.is_held(target)
+    }
+
     pub fn has_work(&self, target: &Target) -> bool {
-        self.may_receive(target) || (self.is_writable && !self.slots.outbox.is_empty())
+        self.may_receive(target)
+            || self.may_resume(target)
+            || (self.is_writable && !self.slots.outbox.is_empty())
     }
 
     /// Returns whether there was work.
     pub fn poll(&mut self, target: &mut Target, port: &mut dyn Port) -> bool {
         for round in 0..BATCH {
+            if self.may_resume(target) {
+                self.slots.resume(target, port);
+                continue;
+            }
             if !self.may_receive(target) || target.doomed.contains(&self.id) {
                 return round > 0;
             }
             if self.is_starved {
                 self.read();
             }
-            match self.parse(target, port) {
+            match self
+                .parse(target, port)
+                .and_then(|progress| self.join(target, port).map(|()| progress))
+            {
                 Ok(progress) => self.is_starved = !progress,
                 Err(Fatal(status, information, why)) => {
                     target.warnings.warn(format_args!("dropped a client: {why}"));
@@ -106,6 +132,36 @@ impl Connection {
             }
         }
         true
+    }
+
+    /// Makes it one of the disk's clients, once it has said which host it is.
+    fn join(&mut self, target: &mut Target, port: &dyn Port) -> Result<(), Fatal> {
+        if self.slots.ticket.is_none()
+            && let Some(named) = target.host(self.slots.queue)
+        {
+            if let Client::Tcp { host, .. } = &mut self.client {
+                *host = Some(named);
+            }
+            let ticket =
+                port.writers(None).join(self.client.clone(), super::PROTOCOL, Some(&self.socket));
+            let no_handle = Fatal(tcp::UNSUPPORTED_PARAMETER, 0, "we are out of handles");
+            self.slots.ticket = Some(ticket.or(Err(no_handle))?);
+        }
+        Ok(())
+    }
+
+    /// Claims the disk for a command that writes. Returns false if the command has to wait.
+    #[inline]
+    fn claim_for(&mut self, command: &Command, target: &mut Target) -> bool {
+        let writes =
+            matches!(command.opcode, nvm::WRITE | nvm::WRITE_ZEROES | nvm::DATASET_MANAGEMENT)
+                && self.slots.queue.is_some_and(|queue| queue.id > 0);
+        let verdict = self.slots.ticket.as_ref().filter(|_| writes).map(Ticket::claim);
+        if let Some(Verdict::Refused(why)) = &verdict {
+            target.warnings.warn(format_args!("refused a write by {}: {why}", self.client));
+        }
+        self.awaits_disk = matches!(verdict, Some(Verdict::Wait));
+        !self.awaits_disk
     }
 
     fn read(&mut self) {
@@ -157,6 +213,9 @@ impl Connection {
             }
             tcp::COMMAND => {
                 let command = Command::read_from_bytes(rest).map_err(|_| malformed())?;
+                if !self.claim_for(&command, target) {
+                    return Ok(true);
+                }
                 self.slots.take_command(command, data_len, target, port)?
             }
             _ => {

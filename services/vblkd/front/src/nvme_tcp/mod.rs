@@ -20,9 +20,10 @@ use vblk_ring::Status;
 
 use self::connection::Connection;
 use self::target::{Tag, Target};
-use crate::listener::Listener;
-use crate::{Disk, FrontEnd, News, Port, tcp};
+use crate::acceptor::Acceptor;
+use crate::{Disk, FrontEnd, News, Port, Ticket};
 
+const PROTOCOL: &str = "NVMe/TCP";
 /// A connection's poller id is one more than its place.
 const LISTENER: u32 = 0;
 /// Beyond this, a new connection takes the place of the one that has been without a queue longest.
@@ -30,9 +31,10 @@ const MAX_UNCONNECTED: usize = 64;
 
 pub struct NvmeTcp {
     target: Target,
-    listener: Listener,
-    allow: Vec<IpNet>,
+    listener: Acceptor,
     connections: Slab<Connection>,
+    /// Those of connections that have ended, until no orphan is left.
+    departed: Vec<Ticket>,
 }
 
 impl NvmeTcp {
@@ -43,15 +45,19 @@ impl NvmeTcp {
         disk: Disk,
         port: &mut dyn Port,
     ) -> io::Result<Self> {
-        let listener = Listener::new(listener, LISTENER, port)?;
-        Ok(Self { target: Target::new(disk), listener, allow, connections: Slab::new() })
+        let listener = Acceptor::new(listener, LISTENER, PROTOCOL, Some(allow), port)?;
+        Ok(Self {
+            target: Target::new(disk),
+            listener,
+            connections: Slab::new(),
+            departed: Vec::new(),
+        })
     }
 
-    fn accept(&mut self, port: &dyn Port) -> io::Result<()> {
-        let Some((socket, peer)) = self.listener.accept(&mut self.target.warnings) else {
+    fn accept(&mut self, port: &mut dyn Port) -> io::Result<()> {
+        let Some((socket, client)) = self.listener.accept(&mut self.target.warnings, port)? else {
             return Ok(());
         };
-        tcp::admit(&socket, peer, &self.allow)?;
         let unconnected = self.connections.iter().filter(|(_, other)| other.slots.queue.is_none());
         if unconnected.clone().count() >= MAX_UNCONNECTED
             && let Some((oldest, _)) = unconnected.min_by_key(|(_, other)| other.since)
@@ -62,7 +68,7 @@ impl NvmeTcp {
         let entry = self.connections.vacant_entry();
         let (id, key) = (entry.key(), u32::try_from(entry.key() + 1).map_err(io::Error::other)?);
         port.poller().add(&socket, port.key(key), Interest::EdgeBothWays)?;
-        entry.insert(Connection::new(socket, id));
+        entry.insert(Connection::new(socket, client, id));
         Ok(())
     }
 
@@ -70,6 +76,11 @@ impl NvmeTcp {
         if let Some(connection) = self.connections.try_remove(id) {
             port.poller().remove(&connection.socket);
             self.target.forget(id, connection.slots.queue);
+            // While there are orphans no connection gets a claim, so this list stays short.
+            if let Some(ticket) = connection.slots.ticket.filter(Ticket::has_claim) {
+                ticket.hang_up();
+                self.departed.push(ticket);
+            }
         }
     }
 
@@ -90,8 +101,14 @@ impl FrontEnd for NvmeTcp {
     }
 
     fn hear(&mut self, news: News, _: &mut dyn Port) {
-        let News::Changed(_, disk, allow) = news else { return };
-        self.allow = allow;
+        self.listener.hear(&news);
+        if let News::Evicted = news {
+            let is_evicted =
+                |it: &Connection| it.slots.ticket.as_ref().is_some_and(Ticket::is_evicted);
+            let evicted = self.connections.iter().filter(|(_, it)| is_evicted(it));
+            self.target.doomed.extend(evicted.map(|(id, _)| id));
+        }
+        let News::Changed(_, disk, _) = news else { return };
         if self.target.namespace.change(disk) {
             for (_, connection) in &mut self.connections {
                 connection.slots.announce_growth(&mut self.target);
@@ -143,6 +160,9 @@ impl FrontEnd for NvmeTcp {
             }
         }
         self.hang_up_on_the_doomed(port);
+        if !self.target.namespace.has_orphans() {
+            self.departed.clear();
+        }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {

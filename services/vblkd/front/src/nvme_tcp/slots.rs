@@ -1,8 +1,10 @@
 //! The commands of one connection, each in a slot with its data, until it has been answered.
 //!
 //! A host never has more commands in flight than there are slots, and each slot has a buffer. So a
-//! command never waits for memory, with the data that would free some behind it.
+//! command never waits for memory, with the data that would free some behind it. A command that is
+//! too long for that buffer waits for one of a few large ones. Its data is asked for only then.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -15,11 +17,16 @@ use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use super::outbox::{Fatal, Outbox};
 use super::target::{Done, Queue, Tag, Target};
-use crate::Port;
 use crate::nvme::Outcome;
+use crate::{Port, Ticket};
 
 pub const SLOTS: u8 = 128;
-pub const MAX_TRANSFER: u32 = 128 << 10;
+pub const MAX_TRANSFER: u32 = 1 << 20;
+const SLOT_BYTES: u32 = 128 << 10;
+/// How many buffers of [`MAX_TRANSFER`] follow those of the slots.
+const LARGE_BUFFERS: u8 = 16;
+/// Writes can wait for ever on a full pool, so they leave this many of those to reads.
+const LARGE_FOR_READS: usize = 4;
 /// The most data that comes inside a command.
 pub const INLINE: u32 = 16 << 10;
 
@@ -35,17 +42,24 @@ struct Slot {
     sends_data: bool,
     /// It is an Asynchronous Event Request that has no answer yet.
     awaits_event: bool,
+    /// The large buffer that it has in place of its own.
+    large: Option<u8>,
 }
 
 pub struct Slots {
     pub queue: Option<Queue>,
     pub outbox: Outbox,
+    /// Set once it is a queue of the disk.
+    pub ticket: Option<Ticket>,
     connection: usize,
     /// Where the host has found us.
     here: Option<SocketAddr>,
     buffers: Option<Slice>,
     slots: Vec<Slot>,
     free: Vec<u8>,
+    free_large: Vec<u8>,
+    /// The slots that wait for a large buffer: those that read, and those that write.
+    waiting: [VecDeque<u8>; 2],
     /// How many commands have come, for the head of the submission queue.
     taken: u64,
 }
@@ -54,23 +68,70 @@ fn is_connect(command: &Command) -> bool {
     (command.opcode, command.namespace.as_bytes()[0]) == (fabrics::OPCODE, fabrics::CONNECT)
 }
 
+fn large_buffer_at(number: u8) -> usize {
+    usize::from(SLOTS) * SLOT_BYTES as usize + usize::from(number) * MAX_TRANSFER as usize
+}
+
 impl Slots {
     pub fn new(connection: usize, socket: &OwnedFd) -> Self {
         let here = rustix::net::getsockname(socket).ok().and_then(|it| it.try_into().ok());
-        let (queue, outbox, buffers, slots, free) = Default::default();
-        Self { queue, outbox, connection, here, buffers, slots, free, taken: 0 }
+        let (queue, outbox, ticket, buffers, slots, free, waiting) = Default::default();
+        let free_large = (0..LARGE_BUFFERS).rev().collect();
+        Self {
+            queue,
+            outbox,
+            ticket,
+            connection,
+            here,
+            buffers,
+            slots,
+            free,
+            free_large,
+            waiting,
+            taken: 0,
+        }
     }
 
     pub fn allocate(&mut self) -> Result<(), Fatal> {
-        let buffers = Slice::anonymous(usize::from(SLOTS) * MAX_TRANSFER as usize);
+        let buffers = Slice::anonymous(large_buffer_at(LARGE_BUFFERS));
         self.buffers =
             Some(buffers.or(Err(Fatal(tcp::UNSUPPORTED_PARAMETER, 0, "we are out of memory")))?);
         Ok(())
     }
 
     fn buffer(&self, slot: u8, offset: u32, len: u32) -> Slice {
-        let start = usize::from(slot) * MAX_TRANSFER as usize + offset as usize;
-        self.buffers.as_ref().expect("it has greeted").slice(start, len as usize)
+        let large = self.slots[usize::from(slot)].large;
+        let start = large.map_or(usize::from(slot) * SLOT_BYTES as usize, large_buffer_at);
+        self.buffers.as_ref().expect("it has greeted").slice(start + offset as usize, len as usize)
+    }
+
+    fn has_large_buffer_for(&self, writes: bool) -> bool {
+        self.free_large.len() > if writes { LARGE_FOR_READS } else { 0 }
+    }
+
+    /// Sees to it that a slot's buffer holds `len` bytes. Returns false if it cannot yet.
+    fn make_room(&mut self, number: u8, len: u32, writes: bool) -> bool {
+        let is_enough = len <= SLOT_BYTES || self.slots[usize::from(number)].large.is_some();
+        let grows = !is_enough && self.has_large_buffer_for(writes);
+        if grows {
+            self.slots[usize::from(number)].large = self.free_large.pop();
+        }
+        is_enough || grows
+    }
+
+    /// The list in `waiting` whose first command can have its large buffer now.
+    #[inline]
+    pub fn resumable(&self) -> Option<usize> {
+        let can_go = |writes: &bool| {
+            !self.waiting[usize::from(*writes)].is_empty() && self.has_large_buffer_for(*writes)
+        };
+        [true, false].into_iter().find(can_go).map(usize::from)
+    }
+
+    pub fn resume(&mut self, target: &mut Target, port: &mut dyn Port) {
+        if let Some(number) = self.resumable().and_then(|list| self.waiting[list].pop_front()) {
+            self.execute(number, target, port);
+        }
     }
 
     /// Returns its slot and the place for its data, if `inline` bytes follow.
@@ -89,6 +150,7 @@ impl Slots {
             is_garbled: false,
             sends_data: false,
             awaits_event: false,
+            large: None,
         };
         let most = if self.queue.is_some() { SLOTS } else { 1 };
         let number =
@@ -212,6 +274,12 @@ impl Slots {
             return target.admin(queue, self.connection, &command, port);
         }
         let plan = target.plan(queue, &command)?;
+        if plan.writes() && !self.ticket.as_ref().is_some_and(Ticket::may_write) {
+            return Err(Status::RESERVATION_CONFLICT);
+        } else if !self.make_room(number, plan.data_len, plan.writes()) {
+            self.waiting[usize::from(plan.writes())].push_back(number);
+            return Ok(Done::Later);
+        }
         let data = match plan.data_len {
             0 => None,
             len if !plan.takes_data() => Some(self.prepare_to_send(number, len)?),
@@ -272,6 +340,9 @@ impl Slots {
     fn prepare_to_send(&mut self, number: u8, len: u32) -> Outcome<Slice> {
         if self.descriptor(number, len)?.kind != Descriptor::BY_TRANSPORT {
             return Err(Status::INVALID_SGL_TYPE);
+        } else if !self.make_room(number, len, false) {
+            // Only an admin command gets here without room. It has been carried out, so cannot wait.
+            return Err(Status::TRANSIENT_TRANSPORT_ERROR);
         }
         let slot = &mut self.slots[usize::from(number)];
         (slot.len, slot.sends_data) = (len, true);
@@ -304,6 +375,11 @@ impl Slots {
     }
 
     pub fn send(&mut self, socket: &OwnedFd) -> io::Result<()> {
-        self.outbox.send(socket, &mut self.free)
+        let were_free = self.free.len();
+        let result = self.outbox.send(socket, &mut self.free);
+        for number in &self.free[were_free..] {
+            self.free_large.extend(self.slots[usize::from(*number)].large.take());
+        }
+        result
     }
 }

@@ -97,7 +97,7 @@ fn discovery_log(disk: &Disk, here: SocketAddr) -> Vec<u8> {
 impl Target {
     pub fn new(disk: Disk) -> Self {
         let (warnings, (doomed, sessions, data)) =
-            (Warnings::new(&disk.name, "NVMe/TCP"), Default::default());
+            (Warnings::new(&disk.name, super::PROTOCOL), Default::default());
         Self { namespace: Namespace::new(disk), warnings, doomed, sessions, last_id: 0, data }
     }
 
@@ -108,6 +108,15 @@ impl Target {
     fn session(&mut self, queue: Option<Queue>) -> Option<&mut Session> {
         let id = queue?.controller;
         self.sessions.iter_mut().find(|session| session.controller.id == id)
+    }
+
+    /// The name and the id of the host that a queue is for, unless it only discovers.
+    pub fn host(&mut self, queue: Option<Queue>) -> Option<(String, [u8; 16])> {
+        let session = self
+            .session(queue)
+            .filter(|it| it.controller.profile.transport != Transport::Discovery)?;
+        let (id, name) = &session.host;
+        Some((String::from_utf8_lossy(text(name)).into(), *id))
     }
 
     pub fn controller(&mut self, queue: Option<Queue>) -> Option<&mut Controller> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
 use crate::Disk;
+use crate::writers::{Ticket, Verdict};
 
 /// The right to use a disk. A writer's keeps others out for as long as any clone of it lasts, so
 /// every request in flight has one.
@@ -13,12 +14,24 @@ pub struct Claim {
     pub number: usize,
     pub disk: Rc<Disk>,
     writer: Option<Rc<()>>,
+    /// What keeps out the writers of the disk's other endpoints. A drive's disks have none.
+    pub ticket: Option<Rc<Ticket>>,
     _user: Rc<()>,
 }
 
 impl Claim {
     pub fn writes(&self) -> bool {
         self.writer.is_some()
+    }
+
+    pub fn is_evicted(&self) -> bool {
+        self.ticket.as_ref().is_some_and(|ticket| ticket.is_evicted())
+    }
+
+    /// Leaves it the right to read.
+    pub fn stop_writing(&mut self) {
+        self.writer = None;
+        self.ticket = None;
     }
 }
 
@@ -81,7 +94,32 @@ impl Directory {
             _ => writes.then(|| Rc::new(())),
         };
         writer.iter().for_each(|writer| entry.writer = Rc::downgrade(writer));
-        Ok(Claim { number, disk: entry.disk.clone(), writer, _user: entry.users.clone() })
+        Ok(Claim {
+            number,
+            disk: entry.disk.clone(),
+            writer,
+            ticket: None,
+            _user: entry.users.clone(),
+        })
+    }
+
+    /// Claims a disk for writing that has other endpoints too. `join` is given its number.
+    pub fn claim_among_writers(
+        &mut self,
+        name: &str,
+        join: impl FnOnce(usize) -> Option<Ticket>,
+    ) -> Result<Claim, Denial> {
+        let reader = self.claim(name, false)?;
+        if reader.disk.read_only {
+            return Err(Denial::ReadOnly);
+        }
+        let ticket = join(reader.number).filter(|it| it.claim() == Verdict::Granted);
+        let ticket = ticket.ok_or(Denial::InUse)?;
+        let claim = match ticket.is_shared() {
+            true => Claim { writer: Some(Rc::new(())), ..reader },
+            false => self.claim(name, true)?,
+        };
+        Ok(Claim { ticket: Some(Rc::new(ticket)), ..claim })
     }
 
     /// Claims what [`vblk_vdisk::Connection::open`] lists. A drive's disks have those names as

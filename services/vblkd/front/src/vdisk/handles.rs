@@ -15,7 +15,7 @@ use vblk_os::Link;
 
 use super::directory::{Claim, Denial, Directory};
 use super::ring::Rings;
-use crate::Port;
+use crate::{Client, Port};
 
 const MAX_HANDLES: usize = 4096;
 
@@ -90,7 +90,15 @@ impl SchemeSync for View<'_> {
             (Handle::Folder { .. }, "" | ".") => return Err(Error::new(EISDIR)),
             (Handle::Folder { .. }, name) if looks || flags & O_DIRECTORY == 0 => {
                 let writes = !looks && flags & O_ACCMODE & O_WRONLY != 0;
-                Handle::Disk { claim: self.directory.claim(name, writes)?, usable: !looks }
+                let claim = if writes && !self.directory.of_a_drive {
+                    let client = Client::Process(caller.pid.try_into().unwrap_or(u32::MAX));
+                    let join =
+                        |disk| self.port.writers(Some(disk)).join(client, "a scheme", None).ok();
+                    self.directory.claim_among_writers(name, join)?
+                } else {
+                    self.directory.claim(name, writes)?
+                };
+                Handle::Disk { claim, usable: !looks }
             }
             _ => return Err(Error::new(ENOTDIR)),
         };

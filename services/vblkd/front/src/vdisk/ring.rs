@@ -112,6 +112,10 @@ impl Ring {
             port.poller().remove(&peer.link);
             port.poller().remove(&peer.heard);
         }
+        // A scheme's handle keeps its claim when its ring ends.
+        if self.handle.is_none() {
+            self.claims.iter().flatten().flat_map(|it| &it.ticket).for_each(|it| it.hang_up());
+        }
     }
 }
 
@@ -195,6 +199,10 @@ impl Rings {
         if let Some(gone) = id.checked_sub(FIRST_LINK) {
             self.hang_up(port, |index, _| index == gone as usize);
         }
+    }
+
+    pub fn hang_up_on_the_evicted(&mut self, port: &dyn Port) {
+        self.hang_up(port, |_, ring| ring.claims.iter().flatten().any(Claim::is_evicted));
     }
 
     pub fn close_handle(&mut self, handle: usize, port: &dyn Port) {

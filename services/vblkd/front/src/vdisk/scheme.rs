@@ -197,6 +197,18 @@ impl FrontEnd for Schemes {
                 self.directory.remove(number);
                 self.rings.close(Some(number), port);
             }
+            News::Evicted => {
+                for (_, handle) in &mut self.handles {
+                    if let Handle::Disk { claim, .. } = handle
+                        && claim.is_evicted()
+                    {
+                        claim.stop_writing();
+                    }
+                }
+                self.plain.calls().for_each(|call| call.impatient |= call.claim.is_evicted());
+                self.rings.hang_up_on_the_evicted(port);
+            }
+            News::Identified(..) => {}
             News::Answer(question, answer) => {
                 let Some((index, tag)) = self.questions.try_remove(question) else { return };
                 let answer = answer

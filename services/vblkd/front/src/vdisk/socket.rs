@@ -8,16 +8,16 @@ use vblk_os::{Link, Ready};
 use vblk_ring::Status;
 use vblk_vdisk::Refusal;
 
-use super::directory::Directory;
+use super::directory::{Denial, Directory};
 use super::ring::{self, Rings};
-use crate::listener::Listener;
+use crate::claiming::{Arrival, ClaimingListener};
 use crate::warnings::Warnings;
 use crate::{Disk, FrontEnd, News, Port};
 
 const LISTENER: u32 = 0;
 
 pub struct VdiskSocket {
-    listener: Listener,
+    listener: ClaimingListener,
     directory: Directory,
     disk: Disk,
     rings: Rings,
@@ -29,7 +29,26 @@ impl VdiskSocket {
         let (mut directory, rings) =
             (Directory::default(), Rings::new(Warnings::new(&disk.name, "vdisk")));
         directory.add(number, disk.clone());
-        Ok(Self { listener: Listener::new(listener, LISTENER, port)?, directory, disk, rings })
+        let listener = ClaimingListener::new(listener, LISTENER, "vdisk", port)?;
+        Ok(Self { listener, directory, disk, rings })
+    }
+
+    fn accept(&mut self, port: &dyn Port) {
+        let (socket, claim) = match self.listener.poll(None, &mut self.rings.warnings, port) {
+            None => return,
+            Some(Arrival::Refused(socket)) => (socket, Err(Denial::InUse)),
+            Some(Arrival::Admitted(socket, _)) if self.disk.read_only => {
+                (socket, self.directory.claim(&self.disk.name, false))
+            }
+            Some(Arrival::Admitted(socket, ticket)) => {
+                (socket, self.directory.claim_among_writers(&self.disk.name, |_| Some(ticket)))
+            }
+        };
+        match (Link::adopt(socket), claim) {
+            (Ok(link), Ok(claim)) => self.rings.attach(link, vec![Ok(claim)], None, port),
+            (Ok(link), Err(_)) => ring::refuse(&link, Refusal::InUse),
+            (Err(_), _) => {}
+        }
     }
 }
 
@@ -41,22 +60,18 @@ impl FrontEnd for VdiskSocket {
         }
     }
 
-    fn hear(&mut self, news: News, _: &mut dyn Port) {
-        if let News::Changed(number, disk, _) = news {
-            self.directory.add(number, disk);
+    fn hear(&mut self, news: News, port: &mut dyn Port) {
+        match news {
+            News::Changed(number, disk, _) => self.directory.add(number, disk),
+            News::Evicted => self.rings.hang_up_on_the_evicted(port),
+            _ => {}
         }
     }
 
     fn poll(&mut self, port: &mut dyn Port) -> bool {
-        let knocked = self.listener.is_ready();
-        if knocked
-            && let Some((socket, _)) = self.listener.accept(&mut self.rings.warnings)
-            && let Ok(link) = Link::adopt(socket)
-        {
-            match self.directory.claim(&self.disk.name, !self.disk.read_only) {
-                Ok(claim) => self.rings.attach(link, vec![Ok(claim)], None, port),
-                Err(_) => ring::refuse(&link, Refusal::InUse),
-            }
+        let knocked = self.listener.has_work(true);
+        if knocked {
+            self.accept(port);
         }
         self.rings.poll(port) || knocked
     }
@@ -74,7 +89,7 @@ impl FrontEnd for VdiskSocket {
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        !self.listener.is_ready() && self.rings.prepare_to_sleep()
+        !self.listener.has_work(true) && self.rings.prepare_to_sleep()
     }
 
     fn awake(&mut self) {

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::config;
 use super::function::{BAR_BYTES, Function, Tag};
 use super::socket::{Header, MAX_DATA, Socket};
-use crate::guest_memory::{self, MAX_REGIONS};
+use crate::guest_memory;
 use crate::nvme::Namespace;
 use crate::warnings::Warnings;
 use crate::{Disk, Port, unix};
@@ -44,6 +44,9 @@ const TRIGGER_NOTHING: u32 = 1 << 5 | 1;
 const TRIGGER_EVENTFD: u32 = 1 << 5 | 1 << 2;
 const UNMAP_ALL: u32 = 1 << 1;
 
+/// The protocol's default. QEMU refuses virtio-mem unless this covers each of its blocks and all of
+/// KVM's 32,764 slots, of which a guest uses a handful.
+const MAX_MAPS: u32 = 65_535;
 /// Memory of this size that comes without a file is the guest's RAM, and not a ROM or a BAR.
 const SURELY_RAM: u64 = 64 << 20;
 /// The most messages that are handled in a turn.
@@ -178,7 +181,7 @@ impl Client {
             VERSION => {
                 let [0, minor] = parse::<[u16; 2]>(&self.body)? else { return Err(Errno::NOTSUP) };
                 let capabilities = format!(
-                    r#"{{"capabilities":{{"max_msg_fds":{},"max_data_xfer_size":{MAX_DATA},"max_dma_maps":{MAX_REGIONS}}}}}"#,
+                    r#"{{"capabilities":{{"max_msg_fds":{},"max_data_xfer_size":{MAX_DATA},"max_dma_maps":{MAX_MAPS}}}}}"#,
                     unix::MAX_HANDLES / 4,
                 );
                 self.reply = [[0, minor.min(1)].as_bytes(), capabilities.as_bytes(), &[0]].concat();

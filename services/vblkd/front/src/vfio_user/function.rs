@@ -60,7 +60,7 @@ impl Function {
         Self {
             config: Config::new(max_queues + 1),
             controller: Controller::new(profile, 0),
-            memory: Memory::new(disk.zero_copy),
+            memory: Memory::with_many_regions(disk.zero_copy),
             queues: Queues::default(),
             interrupts: Interrupts::new(max_queues + 1),
             admin_registers: [0; 5],

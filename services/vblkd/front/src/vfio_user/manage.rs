@@ -91,7 +91,10 @@ impl Function {
             admin::CREATE_SUBMISSION_QUEUE => {
                 let (ring, completions) =
                     (self.new_ring::<Command>(command, SUBMISSION)?, words(command, 1)[1]);
-                if completions == 0 || self.queues.completions(completions).is_none() {
+                // Section 5.4 tells an id that no I/O queue can have from one that none has yet.
+                if completions == 0 || completions > self.controller.features.queues[COMPLETION] {
+                    return Err(Status::INVALID_QUEUE_ID);
+                } else if self.queues.completions(completions).is_none() {
                     return Err(Status::INVALID_COMPLETION_QUEUE);
                 }
                 self.queues.add_submissions(id, ring, completions);

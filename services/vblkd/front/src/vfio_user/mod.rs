@@ -22,10 +22,12 @@ use vblk_ring::Status;
 
 use self::client::Client;
 use self::function::Tag;
-use crate::listener::Listener;
+use crate::claiming::{Arrival, ClaimingListener};
 use crate::nvme::Namespace;
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, News, Port};
+use crate::{Disk, FrontEnd, News, Port, Ticket};
+
+const PROTOCOL: &str = "vfio-user";
 
 const LISTENER: u32 = 0;
 const SOCKET: u32 = 1;
@@ -33,22 +35,38 @@ const SOCKET: u32 = 1;
 pub struct VfioUser {
     namespace: Namespace<Tag>,
     warnings: Warnings,
-    listener: Listener,
+    listener: ClaimingListener,
     client: Option<Client>,
+    /// That of the client, or of the last one until its requests have finished.
+    ticket: Option<Ticket>,
 }
 
 impl VfioUser {
     pub fn new(listener: OwnedFd, disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
         Ok(Self {
-            warnings: Warnings::new(&disk.name, "vfio-user"),
+            warnings: Warnings::new(&disk.name, PROTOCOL),
             namespace: Namespace::new(disk),
-            listener: Listener::new(listener, LISTENER, port)?,
+            listener: ClaimingListener::new(listener, LISTENER, PROTOCOL, port)?,
             client: None,
+            ticket: None,
         })
     }
 
-    fn may_accept(&self) -> bool {
-        self.client.is_none() && self.listener.is_ready()
+    fn accept(&mut self, port: &dyn Port) {
+        let arrival = self.listener.poll(self.ticket.as_ref(), &mut self.warnings, port);
+        let Some(Arrival::Admitted(socket, ticket)) = arrival else { return };
+        match Client::new(socket, &self.namespace.disk, port) {
+            Ok(client) => {
+                self.client = Some(client);
+                self.ticket = Some(ticket);
+            }
+            Err(error) => self.warnings.warn(format_args!("cannot serve a client: {error}")),
+        }
+    }
+
+    #[inline]
+    fn has_client_left(&self) -> bool {
+        self.client.is_some() && self.ticket.as_ref().is_some_and(Ticket::has_left)
     }
 
     fn hang_up(&mut self, port: &dyn Port) {
@@ -56,18 +74,14 @@ impl VfioUser {
             client.socket.close(port);
             self.namespace.orphan(|_| true);
         }
+        self.ticket.iter().for_each(Ticket::hang_up);
     }
 }
 
 impl FrontEnd for VfioUser {
     fn event(&mut self, id: u32, _: Ready, _: &mut dyn Port) {
         match (id, &mut self.client) {
-            (LISTENER, client) => {
-                self.listener.event();
-                if client.is_some() {
-                    self.warnings.warn("a second client is waiting for the first to disconnect");
-                }
-            }
+            (LISTENER, _) => self.listener.event(),
             (_, Some(client)) => client.socket.event(),
             _ => {}
         }
@@ -83,15 +97,16 @@ impl FrontEnd for VfioUser {
     }
 
     fn poll(&mut self, port: &mut dyn Port) -> bool {
-        let worked = self.namespace.poll(port);
-        let Some(client) = &mut self.client else {
-            let accepts = self.may_accept();
-            if accepts && let Some((socket, _)) = self.listener.accept(&mut self.warnings) {
-                let client = Client::new(socket, &self.namespace.disk, port);
-                self.client = client.inspect_err(|error| self.warnings.warn(error)).ok();
-            }
-            return worked || accepts;
-        };
+        let mut worked = self.namespace.poll(port);
+        if self.listener.has_work(self.ticket.is_none()) {
+            self.accept(port);
+            worked = true;
+        }
+        if self.has_client_left() {
+            self.hang_up(port);
+            return true;
+        }
+        let Some(client) = &mut self.client else { return worked };
         match client.poll(&mut self.namespace, &mut self.warnings, port) {
             Ok(any) => worked || any,
             Err(error) => {
@@ -121,15 +136,16 @@ impl FrontEnd for VfioUser {
     fn publish(&mut self, _: &mut dyn Port) {
         if let Some(client) = &mut self.client {
             client.function.publish();
+        } else if !self.namespace.has_orphans() {
+            self.ticket = None;
         }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        let is_idle = match &mut self.client {
-            Some(client) => client.prepare_to_sleep(&self.namespace),
-            None => !self.may_accept(),
-        };
-        is_idle && !self.namespace.has_work()
+        self.client.as_mut().is_none_or(|client| client.prepare_to_sleep(&self.namespace))
+            && !self.listener.has_work(self.ticket.is_none())
+            && !self.has_client_left()
+            && !self.namespace.has_work()
     }
 
     fn deadline(&self) -> Option<Instant> {

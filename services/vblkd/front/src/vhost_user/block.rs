@@ -18,9 +18,12 @@ use crate::Disk;
 /// Requests count in these whatever the block size (§5.2.6).
 const SECTOR: u32 = 512;
 const PAGE: u32 = 4096;
-/// 1 MiB in single pages. QEMU reads this before any feature is negotiated, so a guest that is
-/// denied indirect descriptors needs a queue of 512 entries or more.
-const MAX_SEGMENTS: u32 = 256;
+/// The size that QEMU and cloud-hypervisor give a queue unless they are told another.
+pub const USUAL_QUEUE_SIZE: u16 = 128;
+/// No chain may be longer than its queue (§2.7.5.3.1), and each has a header and a status. A VMM
+/// reads this before it says how long its queues are. Linux puts a chain into the queue itself when
+/// it has no memory for an indirect table, and waits for ever if it does not fit.
+const MAX_SEGMENTS: u32 = USUAL_QUEUE_SIZE as u32 - 2;
 /// For a discard or a write-zeroes.
 const MAX_RANGE_SECTORS: u32 = (1 << 30) / SECTOR;
 

@@ -8,12 +8,12 @@ use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRI
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::error::QueueError;
-use super::ring::{Descriptor, MAX_SIZE, Ring};
+use super::ring::{Descriptor, Ring};
 use crate::guest_memory::{GuestAddress, Memory};
 
 pub const HEADER_LEN: usize = 16;
-/// Linux lets an indirect table be longer than its queue, so the queue's size is not the limit.
-const MAX_DESCRIPTORS: usize = MAX_SIZE as usize + 2;
+/// Far more than we advertise: a driver may ignore that, or have read it from an older release.
+const MAX_DESCRIPTORS: usize = 1024 + 2;
 
 pub enum Stop {
     /// The chain names memory that the client may be about to map again.

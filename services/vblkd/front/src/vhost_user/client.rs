@@ -11,11 +11,11 @@ use vblk_os::Interrupt;
 use vhost::vhost_user::VhostUserProtocolFeatures;
 
 use super::Device;
-use super::block::{Code, Features};
+use super::block::{Code, Features, USUAL_QUEUE_SIZE};
 use super::channel::{Channel, Message};
 use super::error::QueueError;
 use super::inflight::Region;
-use super::queue::{Pending, Queue};
+use super::queue::{Pending, Queue, Unanswered};
 use super::ring::{Addresses, Ring};
 use crate::Port;
 use crate::guest_memory::Memory;
@@ -34,6 +34,7 @@ pub struct Slot {
     /// A message is waiting for the queue to fall idle.
     pub stopping: bool,
     pub queue: Option<Box<Queue>>,
+    pub unanswered: Option<Unanswered>,
 }
 
 impl Slot {
@@ -46,7 +47,7 @@ impl Slot {
     /// The queue must be idle. It starts again with its next kick handle.
     pub fn stop(&mut self, port: &dyn Port) {
         if let Some(queue) = self.queue.take() {
-            self.base = queue.stop();
+            (self.base, self.unanswered) = queue.stop();
         }
         self.drop_kick(port);
         self.stopping = false;
@@ -80,6 +81,8 @@ pub struct Client {
     pub known_size: Option<u64>,
     /// Grows to the highest queue that the client names.
     pub slots: Vec<Slot>,
+    /// That has been logged.
+    has_short_queue: bool,
     /// The slots whose queues take requests.
     polled: Vec<usize>,
     /// The slots whose queues have completions to publish.
@@ -98,6 +101,7 @@ impl Client {
             back_channel: None,
             known_size: None,
             slots: Vec::new(),
+            has_short_queue: false,
             polled: Vec::new(),
             unpublished: Vec::new(),
         })
@@ -155,6 +159,13 @@ impl Client {
                         continue;
                     }
                 }
+                if slot.size < USUAL_QUEUE_SIZE.into()
+                    && !std::mem::replace(&mut self.has_short_queue, true)
+                {
+                    device.warnings.warn(format_args!(
+                        "a queue of under {USUAL_QUEUE_SIZE} entries can hang a guest that is short of memory"
+                    ));
+                }
                 // The last router may have died between publishing and calling.
                 slot.ring_call();
             }
@@ -162,11 +173,11 @@ impl Client {
         }
     }
 
-    fn start(&self, index: usize, at: Addresses) -> Result<Queue, QueueError> {
-        let slot = &self.slots[index];
+    fn start(&mut self, index: usize, at: Addresses) -> Result<Queue, QueueError> {
+        let slot = &mut self.slots[index];
         let ring = Ring::new(&self.memory, at, slot.size, slot.base, self.features.event_idx())?;
         let record = self.inflight.as_ref().map(|region| region.record(index, ring.size()));
-        Ok(Queue::new(index, ring, record.transpose()?))
+        Ok(Queue::new(index, ring, record.transpose()?, slot.unanswered.take()))
     }
 
     pub fn memory_changed(&mut self) {
@@ -212,6 +223,10 @@ impl Client {
             }
             queue.complete(pending, code);
         }
+    }
+
+    pub fn take_back(&mut self, pending: &Pending) {
+        self.slots[pending.queue].queue.iter_mut().for_each(|queue| queue.take_back(pending));
     }
 
     #[inline]

@@ -39,6 +39,10 @@ const BATCH: usize = 8;
 /// Set beside the queue's index in a message that comes without its handle.
 const NO_HANDLE: u64 = 0x100;
 
+/// Where virtio-mmio has the configuration. cloud-hypervisor before v51 counts its offsets from
+/// there. The configuration is at most this long, so no other client's offset is as high.
+const MMIO_CONFIG: u32 = 0x100;
+
 enum Reply {
     /// Sent only if the client asked for it.
     Ack {
@@ -150,7 +154,8 @@ impl Client {
                 if space.len() != config.size as usize {
                     return Err(Error::Malformed);
                 }
-                block::read_config(&device.disk, config.offset as usize, space);
+                let offset = config.offset.checked_sub(MMIO_CONFIG).unwrap_or(config.offset);
+                block::read_config(&device.disk, offset as usize, space);
                 self.known_size = Some(device.disk.size);
                 Reply::Body(reply, None)
             }
@@ -183,6 +188,7 @@ impl Client {
             Req::RESET_OWNER | Req::RESET_DEVICE if message.body.is_empty() => {
                 for slot in &mut self.slots {
                     (slot.base, slot.addresses, slot.enabled) = (0, None, false);
+                    slot.unanswered.iter_mut().for_each(|it| it.heads.clear());
                 }
                 self.inflight = None;
             }

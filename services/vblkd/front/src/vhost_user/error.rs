@@ -46,7 +46,7 @@ impl From<rustix::io::Errno> for Error {
 /// A fault of the driver's that no status byte can report.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum QueueError {
-    #[error("its size, {0}, is not a power of two of at most 1024")]
+    #[error("its size, {0}, is not a power of two of at most 32768")]
     Size(u32),
     #[error("its rings are misaligned or outside shared memory (does the VMM share its RAM?)")]
     Rings,

@@ -15,10 +15,12 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::MAX_QUEUES;
 use super::error::{Error, QueueError};
-use super::ring::{MAX_SIZE, Ring};
+use super::ring::Ring;
 use crate::guest_memory::{self, Memory};
 
 const VERSION: u16 = 1;
+/// The largest queue that QEMU lets a guest choose.
+const LEAST_ENTRIES: u16 = 1024;
 
 /// "Inflight description". The `vhost` crate's has implicit padding, which a reply would leak.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -68,7 +70,8 @@ impl Region {
     /// Makes the memory for a region, and fills in where it is.
     pub fn create(description: &mut Description) -> Result<OwnedFd, Error> {
         // A guest may make a queue larger than the VMM expects, and untouched pages are free.
-        let len = description.queue_count()? * entry_at(MAX_SIZE).next_multiple_of(64);
+        let entries = description.queue_size.get().max(LEAST_ENTRIES);
+        let len = description.queue_count()? * entry_at(entries).next_multiple_of(64);
         (description.len, description.offset) = ((len as u64).into(), 0.into());
         Ok(shm::create("vblk-inflight", len)?)
     }

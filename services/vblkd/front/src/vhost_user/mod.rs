@@ -2,7 +2,7 @@
 //!
 //! There is one client at a time. Once it has gone its rings are left alone, because it may have
 //! reset the guest since. What it had in flight stays marked in its inflight region, and the next
-//! client is accepted only when all of that has finished, so a replay never races the original.
+//! client is served only when all of that has finished, so a replay never races the original.
 //!
 //! A request passes from [`ring`] through [`chain`] to [`block`], driven by [`queue`]. Section
 //! numbers refer to virtio 1.2, and quoted headings to QEMU's "Vhost-user Protocol".
@@ -29,9 +29,11 @@ use vblk_ring::Status;
 use self::chain::Chain;
 use self::client::Client;
 use self::queue::Pending;
-use crate::listener::Listener;
+use crate::claiming::{Arrival, ClaimingListener};
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, News, Port};
+use crate::{Disk, FrontEnd, News, Port, Ticket};
+
+const PROTOCOL: &str = "vhost-user";
 
 const LISTENER: u32 = 0;
 const SOCKET: u32 = 1;
@@ -59,50 +61,53 @@ impl Device {
 
 pub struct VhostUser {
     device: Device,
-    listener: Listener,
+    listener: ClaimingListener,
     client: Option<Client>,
-    /// A client has connected since we last looked.
-    knocked: bool,
+    /// That of the client, or of the last one until its requests have finished.
+    ticket: Option<Ticket>,
 }
 
 impl VhostUser {
     pub fn new(listener: OwnedFd, mut disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
         disk.queues = disk.queues.clamp(1, MAX_QUEUES);
-        let warnings = Warnings::new(&disk.name, "vhost-user");
+        let warnings = Warnings::new(&disk.name, PROTOCOL);
         Ok(Self {
             device: Device { disk, pending: Slab::new(), chain: Chain::default(), warnings },
-            listener: Listener::new(listener, LISTENER, port)?,
+            listener: ClaimingListener::new(listener, LISTENER, PROTOCOL, port)?,
             client: None,
-            knocked: false,
+            ticket: None,
         })
     }
 
-    fn may_accept(&self) -> bool {
-        self.client.is_none() && self.listener.is_ready() && self.device.pending.is_empty()
-    }
-
     fn accept(&mut self, port: &dyn Port) {
-        let Some((socket, _)) = self.listener.accept(&mut self.device.warnings) else { return };
+        let arrival = self.listener.poll(self.ticket.as_ref(), &mut self.device.warnings, port);
+        let Some(Arrival::Admitted(socket, ticket)) = arrival else { return };
         match Client::new(socket, self.device.disk.zero_copy, port) {
-            Ok(client) => self.client = Some(client),
+            Ok(client) => {
+                self.client = Some(client);
+                self.ticket = Some(ticket);
+            }
             Err(error) => self.device.warnings.warn(format_args!("cannot serve a client: {error}")),
         }
+    }
+
+    #[inline]
+    fn has_client_left(&self) -> bool {
+        self.client.is_some() && self.ticket.as_ref().is_some_and(Ticket::has_left)
     }
 
     fn hang_up(&mut self, port: &dyn Port) {
         if let Some(client) = self.client.take() {
             client.close(port);
         }
+        self.ticket.iter().for_each(Ticket::hang_up);
     }
 }
 
 impl FrontEnd for VhostUser {
     fn event(&mut self, id: u32, _: Ready, _: &mut dyn Port) {
         match (id, &mut self.client) {
-            (LISTENER, client) => {
-                self.listener.event();
-                self.knocked = client.is_some();
-            }
+            (LISTENER, _) => self.listener.event(),
             (SOCKET, Some(client)) => client.channel.event(),
             _ => {}
         }
@@ -116,14 +121,15 @@ impl FrontEnd for VhostUser {
     }
 
     fn poll(&mut self, port: &mut dyn Port) -> bool {
-        let Some(client) = &mut self.client else {
-            let accepts = self.may_accept();
-            if accepts {
-                self.knocked = false;
-                self.accept(port);
-            }
-            return accepts;
-        };
+        let accepts = self.listener.has_work(self.ticket.is_none());
+        if accepts {
+            self.accept(port);
+        }
+        if self.has_client_left() {
+            self.hang_up(port);
+            return true;
+        }
+        let Some(client) = &mut self.client else { return accepts };
         if client.memory.is_cut_short() {
             self.device.warnings.warn("dropped the client: it has cut its memory short");
             self.hang_up(port);
@@ -137,11 +143,10 @@ impl FrontEnd for VhostUser {
             self.hang_up(port);
             return true;
         }
-        if self.knocked {
-            self.knocked = false;
-            self.device.warnings.warn("a second client is waiting for the first to disconnect");
+        if has_messages && client.inflight.is_some() {
+            self.ticket.iter().for_each(Ticket::note_that_it_reconnects);
         }
-        client.serve(&mut self.device, port) || has_messages
+        client.serve(&mut self.device, port) || has_messages || accepts
     }
 
     fn complete(&mut self, token: u64, status: Status, _: &[Range<u64>]) {
@@ -150,7 +155,12 @@ impl FrontEnd for VhostUser {
         if let (Some(pending), Some(client)) = (pending, &mut self.client)
             && !client.memory.is_cut_short()
         {
-            client.complete(&pending, block::status_code(status));
+            let lacks_space = matches!(status, Status::NoSpace | Status::Full);
+            if lacks_space && client.is_stopping(pending.queue) {
+                client.take_back(&pending);
+            } else {
+                client.complete(&pending, block::status_code(status));
+            }
         }
     }
 
@@ -164,14 +174,15 @@ impl FrontEnd for VhostUser {
     fn publish(&mut self, _: &mut dyn Port) {
         if let Some(client) = &mut self.client {
             client.publish();
+        } else if self.device.pending.is_empty() {
+            self.ticket = None;
         }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        match &self.client {
-            Some(client) => client.prepare_to_sleep(&self.device),
-            None => !self.may_accept(),
-        }
+        !self.listener.has_work(self.ticket.is_none())
+            && !self.has_client_left()
+            && self.client.as_ref().is_none_or(|client| client.prepare_to_sleep(&self.device))
     }
 
     fn awake(&mut self) {

@@ -2,6 +2,10 @@
 //!
 //! A request is marked in the inflight record before anything is done about it, and unmarked only
 //! after the driver can see its completion. At most a ring's worth are ever taken and unpublished.
+//!
+//! A VMM that pauses its guest stops the queue, and waits for that. A request that is waiting for
+//! space is then *taken back*: it gets no answer, stays marked, and is submitted again when the same
+//! ring starts again. If the guest has reset the device by then, it is dropped.
 
 use vblk_os::Slice;
 
@@ -34,12 +38,31 @@ enum State {
     Broken,
 }
 
+/// What a stopped queue has taken from its ring, and has not answered.
+pub struct Unanswered {
+    /// Emptied when the device is reset.
+    pub heads: Vec<u16>,
+    size: u16,
+    next_available: u16,
+    used_index: u16,
+}
+
+impl Unanswered {
+    /// A VMM need not tell us of a reset. But a new ring has both indices at zero, and the old
+    /// one's differ.
+    fn belongs_to(&self, ring: &Ring) -> bool {
+        !self.heads.is_empty()
+            && (self.size, self.used_index) == (ring.size(), ring.used_index())
+            && (self.used_index != 0 || self.next_available == ring.next_available)
+    }
+}
+
 pub struct Queue {
     index: usize,
     ring: Ring,
     record: Option<Record>,
     state: State,
-    /// The heads that an earlier router left unanswered, newest first.
+    /// The heads to submit again, from the last: those taken back, or left by an earlier router.
     replay: Vec<u16>,
     /// The heads that are in the used ring, but not published.
     finished: Vec<u16>,
@@ -48,12 +71,26 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(index: usize, mut ring: Ring, mut record: Option<Record>) -> Self {
-        let replay = record.as_mut().and_then(|record| record.recover(&ring));
+    pub fn new(
+        index: usize,
+        mut ring: Ring,
+        mut record: Option<Record>,
+        mut unanswered: Option<Unanswered>,
+    ) -> Self {
+        if unanswered.take_if(|it| !it.belongs_to(&ring)).is_some() {
+            record.iter().for_each(Record::retire);
+        }
+        let mut replay = record.as_mut().and_then(|record| record.recover(&ring));
         if let Some(heads) = &replay {
             // The VMM can only guess the base of a back end that died.
             let count = u16::try_from(heads.len()).unwrap_or(0);
             ring.next_available = ring.used_index().wrapping_add(count);
+        } else if let Some(Unanswered { heads, next_available, .. }) = unanswered {
+            ring.next_available = next_available;
+            if let Some(record) = &mut record {
+                heads.iter().rev().for_each(|head| record.mark(*head));
+            }
+            replay = Some(heads);
         }
         ring.want_kicks(false);
         let (replay, finished) = (replay.unwrap_or_default(), Vec::with_capacity(BATCH.into()));
@@ -64,13 +101,23 @@ impl Queue {
         self.taken == 0
     }
 
-    /// Ends an idle queue, and returns the base from which it would resume.
-    pub fn stop(self) -> u16 {
-        if let Some(record) = self.record.filter(|_| self.replay.is_empty()) {
-            record.retire();
+    /// Leaves a request for the queue's next start. The queue must be stopping.
+    pub fn take_back(&mut self, pending: &Pending) {
+        self.taken -= 1;
+        self.replay.insert(0, pending.head);
+    }
+
+    /// Ends an idle queue. Returns the base from which it would resume, and what it has left over.
+    pub fn stop(self) -> (u16, Option<Unanswered>) {
+        let Self { ring, record, replay: heads, .. } = self;
+        ring.want_kicks(true);
+        let next_available = ring.next_available;
+        if heads.is_empty() {
+            record.iter().for_each(Record::retire);
+            return (next_available, None);
         }
-        self.ring.want_kicks(true);
-        self.ring.next_available
+        let (size, used_index) = (ring.size(), ring.used_index());
+        (next_available, Some(Unanswered { heads, size, next_available, used_index }))
     }
 
     pub fn remap(&mut self, memory: &Memory, at: Addresses) {

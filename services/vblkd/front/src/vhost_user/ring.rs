@@ -13,7 +13,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::error::QueueError;
 use crate::guest_memory::{Memory, UserAddress};
 
-pub const MAX_SIZE: u16 = 1024;
+/// The most that virtio allows, and what crosvm uses.
+pub const MAX_SIZE: u16 = 32768;
 
 // Both rings are flags, an index, the entries and an event index (§2.7.6, §2.7.8).
 const FLAGS: usize = 0;

@@ -60,6 +60,8 @@ pub struct Below {
     pub seen: Vec<Request>,
     /// Says which requests are not to complete yet.
     pub holds: fn(&Request) -> bool,
+    /// Those requests wait for space, so they end when the front end abandons them.
+    pub takes_back_held: bool,
     pub status: Status,
     pub holes: Vec<Range<u64>>,
     /// Keeps the worker from sleeping.
@@ -118,6 +120,10 @@ impl Below {
             if due && rng.bool() {
                 let (request, data) = self.in_flight.swap_remove(at);
                 front.complete(request.token, self.carry_out(&request, &data).into(), &self.holes);
+            } else if !due && self.takes_back_held && front.is_abandoned(self.in_flight[at].0.token)
+            {
+                front.complete(self.in_flight.swap_remove(at).0.token, Status::NoSpace, &[]);
+                any = true;
             }
         }
         any
@@ -176,6 +182,7 @@ impl Worker {
                 in_flight: Vec::new(),
                 seen: Vec::new(),
                 holds: |_| false,
+                takes_back_held: false,
                 status: Status::Ok,
                 holes: Vec::new(),
                 spins: false,

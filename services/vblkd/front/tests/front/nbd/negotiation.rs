@@ -16,7 +16,7 @@ fn options_list_and_describe_the_export() {
     let mut client = server.negotiate();
     assert_eq!(client.ask(3, &[]), [(2, string("web")), (ACK, vec![])]);
     let replies = client.ask(6, &[string("web"), vec![0, 1, 0, 1]].concat());
-    assert_eq!(replies[0].1, [&[0, 0], &SIZE.to_be_bytes()[..], &[1, 0x6d]].concat());
+    assert_eq!(replies[0].1, [&[0, 0], &SIZE.to_be_bytes()[..], &[9, 0x6d]].concat());
     assert_eq!(replies[1].1, [0, 3, 0, 0, 2, 0, 0, 0, 0x10, 0, 2, 0, 0, 0]);
     assert_eq!(replies[2].1, b"\0\x01web");
     assert_eq!(client.ask(9, &query("base:"))[0], (4, b"\0\0\0\0base:allocation".into()));

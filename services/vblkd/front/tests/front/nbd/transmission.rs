@@ -186,3 +186,37 @@ fn requests_wait_behind_256_others_or_36_mib() {
         assert!((0..=most).all(|_| client.reply(len).error == 0));
     }
 }
+
+#[test]
+fn fast_zero_succeeds_only_where_it_is_a_cheap_unmap() {
+    const NO_HOLE: u16 = 2;
+    const FAST: u16 = 16;
+    for (unmaps, flags, error) in [(true, FAST, 0), (true, FAST | NO_HOLE, 95), (false, FAST, 95)] {
+        let server = Server::new(Disk { unmaps, ..disk() });
+        assert_eq!(server.connect(true).call(&request(WRITE_ZEROES, flags, 0, 512)).error, error);
+        assert_eq!(server.worker.seen().len(), usize::from(error == 0));
+    }
+}
+
+#[test]
+fn extended_header_with_a_stray_payload_is_refused_and_the_stream_stays_in_step() {
+    let server = Server::new(disk());
+    let mut client = server.negotiate();
+    assert_eq!(client.verdict(11, &[]), ACK);
+    assert_eq!(client.verdict(STRUCTURED_REPLY, &[]), 1 << 31 | 10);
+    assert_eq!(client.verdict(GO, &export("")), ACK);
+    let mut call = |command, flags, len: usize, payload: &[u8]| {
+        let fields = &request(command, flags, 512, 0)[4..24];
+        client.put(&[b"\x21\xe4\x1c\x71", fields, &(len as u64).to_be_bytes(), payload].concat());
+        let header = client.take(32);
+        assert_eq!((&header[..6], &header[8..24]), (&b"\x6e\x8a\x27\x8c\0\x01"[..], &fields[4..]));
+        let len = usize::from_be_bytes(header[24..].try_into().unwrap());
+        (u16::from_be_bytes([header[6], header[7]]), client.take(len))
+    };
+    assert_eq!(call(WRITE, 32, 512, &[7; 512]), (0, vec![]));
+    assert_eq!(call(TRIM, 32, 512, &[1; 512]).0, 0x8001);
+    assert_eq!(call(READ, 0, 1 << 32 | 512, &[]).0, 0x8001);
+    assert_eq!(call(READ, 0, 512, &[]).1[8..], [7; 512]);
+    client.put(&request(FLUSH, 0, 0, 0).repeat(2));
+    assert!(client.is_hung_up());
+}

@@ -29,7 +29,7 @@ fn controller_states_its_limits() {
     let data = queue.ok(&identify(), &[]).data;
     // MDTS, CNTLID, MAXCMD, IOCCSZ and IORCSZ.
     let fields = [77..78, 78..80, 514..516, 1792..1796, 1796..1800].map(|it| number(&data[it]));
-    assert_eq!(fields, [5, queue.controller.into(), 128, 1028, 1]);
+    assert_eq!(fields, [8, queue.controller.into(), 128, 1028, 1]);
     assert_eq!(data[768..=768 + NQN.len()], [NQN.as_bytes(), &[0]].concat());
 }
 
@@ -90,7 +90,7 @@ fn abort_ends_a_write_that_finds_no_space() {
     assert_eq!(queue.ok(&admin(ABORT, &[6 << 16 | 1]), &[]).result, 1);
     server.worker.with(|below| below.status = vblk_ring::Status::NoSpace);
     server.worker.hold(|_| false);
-    assert_eq!(io.reply(&[]).status, 7);
+    assert_eq!(io.reply(&[]).status, 0x300);
 }
 
 #[test]

@@ -14,8 +14,8 @@ fn bad_commands_get_their_status_and_reach_nothing() {
     let end = u32::try_from(SIZE / 512).unwrap();
     let (read, write) = (|| blocks(READ, 0, 512), || in_capsule(blocks(WRITE, 0, 512)));
     for (command, status) in [
-        (blocks(READ, 0, (128 << 10) + 512), INVALID_FIELD),
-        (blocks(WRITE, 0, (128 << 10) + 512), INVALID_FIELD),
+        (blocks(READ, 0, (1 << 20) + 512), INVALID_FIELD),
+        (blocks(WRITE, 0, (1 << 20) + 512), INVALID_FIELD),
         (blocks(READ, end, 512), 0x80),
         (blocks(WRITE, end - 1, 1024), 0x80),
         (blocks(WRITE_ZEROES, 0, 1024).with(40, &[0xff; 8]), 0x80),
@@ -133,4 +133,32 @@ fn host_that_does_not_read_holds_up_nobody_and_loses_nothing() {
     server.worker.settle();
     assert_eq!(io.read(0, 512), data[..512]);
     assert!((0..128).all(|_| deaf.reply(&[]).data == data));
+}
+
+#[test]
+fn transfers_of_up_to_1_mib_take_turns_and_writes_that_wait_hold_up_no_read() {
+    let server = Server::new();
+    let (_admin, mut io) = server.host();
+    // The sizes of blktests' nvme/029, and the largest.
+    for len in [511, 512, 513, 1023, 1024, 1025, 2048].map(|sectors| sectors * 512) {
+        let data = noise(len as u64, len);
+        io.ok(&blocks(WRITE, 511, len), &data);
+        assert!(io.read(511, len) == data);
+    }
+    const LEN: usize = 256 << 10;
+    let first_block = |id: u8| 4096 + u32::from(id) * 512;
+    let answer = |io: &mut Queue, r2t: &[u8]| io.put(&io.answer(r2t, &vec![r2t[8]; LEN]));
+    server.worker.hold(|it| it.op == Op::Write);
+    (0..20).for_each(|id| io.submit(&blocks(WRITE, first_block(id), LEN).with(2, &[id]), &[]));
+    let asked: Vec<_> = (0..12).map(|_| io.next().0).collect();
+    asked.iter().for_each(|r2t| answer(&mut io, r2t));
+    assert_eq!(io.read(1 << 20, 1 << 20), vec![0; 1 << 20]);
+    server.worker.hold(|_| false);
+    for _ in 0..20 + 8 {
+        match io.next().0 {
+            r2t if r2t[0] == R2T => answer(&mut io, &r2t),
+            response => assert_eq!(response[22..24], [0, 0]),
+        }
+    }
+    assert!((0..20).all(|id| io.read(first_block(id), LEN) == vec![id; LEN]));
 }

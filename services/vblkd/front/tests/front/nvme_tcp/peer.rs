@@ -39,7 +39,7 @@ impl Server {
     pub fn greet_with(&self, digests: u8, alignment: u8) -> Queue {
         let mut queue = self.dial();
         queue.put(&greeting(digests, alignment));
-        let expected = greeting(digests, 0).with(0, &[1]).with(12, &le32(128 << 10));
+        let expected = greeting(digests, 0).with(0, &[1]).with(12, &le32(1 << 20));
         assert_eq!(queue.take(128), expected);
         Queue { digests, alignment: 4 * (usize::from(alignment) + 1), ..queue }
     }

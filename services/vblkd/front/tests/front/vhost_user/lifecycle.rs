@@ -4,12 +4,13 @@ use std::io::{Read, Write};
 use std::thread;
 
 use vblk_front::Disk;
+use vblk_ring::Status;
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserConfigFlags;
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 
 use super::peer::*;
-use crate::worker::{disk, eventually};
+use crate::worker::{Worker, disk, eventually};
 
 fn message(request: u32, body: &[u8]) -> Vec<u8> {
     let header = [request, 1, body.len().try_into().unwrap()].map(u32::to_ne_bytes);
@@ -33,6 +34,8 @@ fn config_reads_take_any_offset_and_length() {
     for (offset, len) in [(0, 1), (3, 7), (33, 2), (57, 100), (200, 56)] {
         assert_eq!(read(offset, len), all[offset as usize..][..len as usize]);
     }
+    assert_eq!(read(0x100, 60), all[..60], "as cloud-hypervisor before v51 asks for it");
+    assert_eq!(all[12..16], 126u32.to_le_bytes(), "with a header and a status, QEMU's ring of 128");
 }
 
 #[test]
@@ -71,6 +74,56 @@ fn stop_and_reset_are_answered_once_requests_have_completed() {
     assert_eq!(guest.read(0, 512), [1; 512]);
 }
 
+/// Stops the queue while its writes to even sectors wait for space. Returns its base.
+fn stop_while_full(worker: &Worker, vmm: &Frontend) -> u32 {
+    worker.settle();
+    worker.with(|below| below.takes_back_held = true);
+    let base = vmm.get_vring_base(0).unwrap();
+    worker.with(|below| below.takes_back_held = false);
+    base
+}
+
+#[test]
+fn writes_that_wait_for_space_outlast_stops_and_a_kill_and_are_done_once() {
+    for kills in [false, true] {
+        let (server, mut worker, mut vmm, mut guest) = running(0);
+        worker.hold(|request| request.offset / 512 % 2 == 0);
+        let statuses: Vec<_> = (0..6).map(|sector| guest.send_write(sector, &[7; 512])).collect();
+        assert_eq!((stop_while_full(&worker, &vmm), guest.used()), (6, 3));
+        guest.attach(&mut vmm);
+        assert_eq!((stop_while_full(&worker, &vmm), guest.used()), (6, 3));
+        if kills {
+            drop(worker);
+            worker = server.start();
+            vmm = server.connect(0);
+        }
+        let before = worker.seen().len();
+        worker.hold(|_| false);
+        guest.attach(&mut vmm);
+        guest.wait_for_all();
+        let sectors: Vec<_> = worker.seen()[before..].iter().map(|it| it.offset / 512).collect();
+        assert_eq!(sectors, [0, 2, 4]);
+        assert!(statuses.into_iter().all(|at| guest.get(at, 1) == [0]));
+        worker.with(|below| below.status = Status::NoSpace);
+        assert_eq!(guest.request(OUT, 0, &[(REGION, 512, 0)]), 1, "a pool may be set to fail");
+    }
+}
+
+#[test]
+fn writes_that_were_taken_back_are_dropped_if_the_guest_has_reset_the_device() {
+    for completed in [0, 1] {
+        let (_server, worker, mut vmm, mut guest) = running(0);
+        worker.hold(|request| request.offset == 0);
+        (0..=completed).for_each(|sector| _ = guest.send_write(sector, &[1; 512]));
+        stop_while_full(&worker, &vmm);
+        worker.hold(|_| false);
+        // The descriptors stay as they were, and the VMM keeps its record.
+        guest.skip_to(0);
+        guest.attach(&mut vmm);
+        assert_eq!((guest.read(0, 512), guest.used()), (vec![0; 512], 1));
+    }
+}
+
 #[test]
 fn requests_complete_exactly_once_across_kills() {
     let (server, worker, _vmm, mut guest) = running(0);
@@ -101,15 +154,15 @@ fn requests_complete_exactly_once_across_kills() {
 }
 
 #[test]
-fn next_client_waits_for_the_last_one_and_its_requests() {
+fn second_client_is_refused_and_the_next_waits_for_the_last_ones_requests() {
     let (server, worker, vmm, mut guest) = running(0);
     worker.hold(|_| true);
     guest.send_write(0, &[1; 512]);
     worker.wait_for_requests(1);
+    assert_eq!(server.socket().read(&mut [0]).unwrap(), 0);
+    drop(vmm);
     thread::scope(|scope| {
         let next = scope.spawn(|| server.connect(0));
-        worker.settle();
-        drop(vmm);
         worker.settle();
         assert!(!next.is_finished());
         worker.hold(|_| false);

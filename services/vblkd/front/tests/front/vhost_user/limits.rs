@@ -3,11 +3,13 @@
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use vblk_front::Disk;
 use vblk_os::shm;
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserInflight;
-use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
+use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
+use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use super::peer::*;
@@ -42,12 +44,12 @@ fn message_with_over_32_handles_ends_the_connection() {
 }
 
 #[test]
-fn queue_that_the_disk_lacks_is_refused_and_one_over_1024_entries_does_not_start() {
+fn queue_that_the_disk_lacks_is_refused_and_one_of_an_odd_size_does_not_start() {
     let server = Server::new(Disk { queues: 2, ..disk() });
     let worker = server.start();
     let (mut vmm, mut guest) = (server.connect(0), Guest::new(0));
     assert!(vmm.set_vring_base(1, 0).is_ok() && vmm.set_vring_base(2, 0).is_err());
-    for (size, starts) in [(2048, false), (1024, true)] {
+    for (size, starts) in [(1000, false), (1024, true)] {
         guest.describe(&mut vmm);
         vmm.set_vring_num(0, size).unwrap();
         vmm.set_vring_enable(0, true).unwrap();
@@ -55,6 +57,43 @@ fn queue_that_the_disk_lacks_is_refused_and_one_over_1024_entries_does_not_start
         vmm.set_vring_enable(0, false).unwrap();
     }
     assert!(worker.seen().is_empty());
+}
+
+#[test]
+fn queue_of_32768_entries_is_served_with_and_without_a_record() {
+    // crosvm's size. It keeps no record.
+    const ENTRIES: u16 = 32768;
+    let [descriptors, available, used] = [1, 2, 3].map(|part: usize| part << 20);
+    for keeps_a_record in [false, true] {
+        let server = Server::new(disk());
+        let _worker = server.start();
+        let (mut vmm, mut guest) = (server.connect(0), Guest::new(0));
+        let (header, status) = (guest.put(&header(FLUSH, 0)), guest.put(&[0xff]));
+        let table = guest.table(&[(header, 16, 0), (status, 1, WRITABLE)]);
+        guest.descriptor(descriptors + 16 * usize::from(ENTRIES - 1), table, 0);
+        guest.ram.store(available, &[0, 1, ENTRIES - 1].map(u16::to_le));
+        if keeps_a_record {
+            let (at, file) =
+                vmm.get_inflight_fd(&VhostUserInflight::new(0, 0, 1, ENTRIES)).unwrap();
+            vmm.set_inflight_fd(&at, file.as_raw_fd()).unwrap();
+        }
+        let address = |at: usize| guest.region(0).userspace_addr + at as u64;
+        let rings = VringConfigData {
+            queue_max_size: ENTRIES,
+            queue_size: ENTRIES,
+            desc_table_addr: address(descriptors),
+            avail_ring_addr: address(available),
+            used_ring_addr: address(used),
+            ..VringConfigData::default()
+        };
+        vmm.set_mem_table(&[guest.region(0)]).unwrap();
+        vmm.set_vring_num(0, ENTRIES).unwrap();
+        vmm.set_vring_addr(0, &rings).unwrap();
+        vmm.set_vring_kick(0, &EventFd::new(0).unwrap()).unwrap();
+        vmm.set_vring_enable(0, true).unwrap();
+        eventually(|| guest.get(used + 2, 4) == [1, 0, 0xff, 0x7f]);
+        assert_eq!(guest.get(status, 1), [0]);
+    }
 }
 
 #[test]
@@ -76,6 +115,22 @@ fn memory_is_refused_past_509_regions_or_8_tib() {
         assert!((0..count).all(|number| add(number, size).is_ok()));
         assert!(add(count, 4096).is_err());
     }
+}
+
+#[test]
+fn huge_pages_that_nobody_has_reserved_can_be_mapped() {
+    // As virtio-mem's are, until the guest plugs them.
+    let file = memfd_create("ram", MemfdFlags::HUGETLB).unwrap();
+    ftruncate(&file, 1 << 40).unwrap();
+    let (_server, _worker, mut vmm, mut guest) = running(0);
+    let region = VhostUserMemoryRegionInfo {
+        memory_size: 1 << 40,
+        mmap_offset: 0,
+        mmap_handle: file.as_raw_fd(),
+        ..guest.region(2)
+    };
+    vmm.add_mem_region(&region).unwrap();
+    assert_eq!(guest.read(0, 512), [0; 512]);
 }
 
 #[test]
