@@ -28,13 +28,15 @@ pub fn run(path: &Path, json: bool, check: bool) -> anyhow::Result<()> {
 
 fn render(Status { router, nodes }: &Status) -> String {
     let drawn = nodes.iter().map(|node| {
+        let client = node.client.as_ref().map(|client| format!("written by {client}"));
+        let detail = [Some(node.detail.clone()).filter(|it| !it.is_empty()), client];
         let cells = row([
             &node.kind,
             &node.state.to_string(),
             &or_dash(node.size.map(format_size)),
             &or_dash(node.process.pid),
             &or_dash(node.process.pid.map(|_| node.process.restarts)),
-            &node.detail,
+            &detail.into_iter().flatten().collect::<Vec<_>>().join("; "),
         ]);
         Drawn { name: &node.name, on: node.on.clone(), cells }
     });
