@@ -2,24 +2,34 @@
 //!
 //! They are hashed here, where that holds up no guest. The volume key stays in crypt.
 
+mod hash;
+
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
-use serde_json::json;
+use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
 use vblk_crypt::keys::{Listing, Proof};
 use vblk_crypt::luks::{self, SALT_SIZE};
-use vblk_function::process::MAX_SECRET;
+use vblk_crypt::passphrase::{check_new, hint, pbkdf_for};
+use vblk_function::process::read_secret;
+use vblk_os::process::secret;
 use vblkd::supervisor::Passphrase;
 use vblkd::{control, terminal};
 use zeroize::Zeroizing;
 
 use crate::client::{Call, misuse, with_unlocked_node};
 use crate::render::print;
+pub use hash::hash;
+
+/// It only passes calls on, until a process says that it handles keys.
+#[global_allocator]
+static ALLOCATOR: secret::Allocator = secret::Allocator;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -58,11 +68,6 @@ pub struct Both {
     pbkdf_force_iterations: Option<u32>,
 }
 
-#[allow(dead_code)]
-pub fn hash(_role: &str) -> anyhow::Result<()> {
-    Ok(())
-}
-
 pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     let (method, old, both) = match &command {
         Command::Add(both) => ("crypt.add-key", &both.old, Some(both)),
@@ -77,6 +82,10 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     if crypt.plain {
         return Err(misuse(format!("{title} is plain: it has no header, and so no passphrases")));
     }
+    // Every change needs randomness, so nobody is asked for a passphrase if there is none.
+    let mut salt = [0; SALT_SIZE];
+    vblk_os::process::random(&mut salt)?;
+    secret::lock_heap();
     let removes = !matches!(command, Command::Add(_));
     let passphrase = match old.key_file.as_ref().or(crypt.key_file.as_ref().filter(|_| !old.ask)) {
         Some(file) => read(file)?,
@@ -86,8 +95,14 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     let new = new_file.map(read).transpose()?;
 
     // First by itself, so that nobody types a new passphrase in vain.
-    let find = |call: Call| find_slots(call, name, &passphrase, removes);
-    let (listing, proofs) = with_unlocked_node(path, "crypt", name, Some(&passphrase), find)?;
+    let find = |call: Call| {
+        let found = find_slots(call, name, &passphrase, removes)?;
+        // A clone that cannot be read must not keep a passphrase from being removed.
+        let copies = removes.then(|| call("crypt.copies", json!({"node": name})).ok()).flatten();
+        Ok((found, copies.unwrap_or_default()))
+    };
+    let ((listing, proofs), copies) =
+        with_unlocked_node(path, "crypt", name, Some(&passphrase), find)?;
     let holds_it = |file: &&Path| {
         file.is_file() && read(file).is_ok_and(|held| held.bytes == passphrase.bytes)
     };
@@ -105,6 +120,7 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
         }
         let remove = |call: Call| call(method, json!({"node": name, "old": proofs}));
         with_unlocked_node(path, "crypt", name, Some(&passphrase), remove)?;
+        warn_of_copies(&copies);
         return print(&format!("removed a passphrase of {name}\n"));
     };
 
@@ -115,7 +131,10 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     }
     let question = format!("New passphrase for {title}");
     let new = new.map_or_else(|| ask("--new-key-file", |prompt| prompt.ask_new(&question)), Ok)?;
-    ensure!(!new.bytes.is_empty(), "{} is empty", new.name);
+    check_new(&new.name, &new.bytes)?;
+    if both.pbkdf_force_iterations.is_none() {
+        pbkdf = pbkdf_for(&new.bytes, pbkdf);
+    }
     let outdated = outdated.filter(|_| new.bytes != passphrase.bytes);
     let advice = outdated.map(|file| {
         let (file, how) = (file.display(), new_file.filter(|it| it.is_file()));
@@ -128,8 +147,7 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
         )
     });
     let write = |call: Call| {
-        let mut salt = [0; SALT_SIZE];
-        vblk_os::process::random(&mut salt)?;
+        secret::lock_stack();
         let new = listing.new_slot(pbkdf, salt, &new.bytes)?;
         call(method, json!({"node": name, "old": proofs, "new": new}))
     };
@@ -143,7 +161,32 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
         }
     }
     result?;
+    if removes {
+        warn_of_copies(&copies);
+    }
     print(&format!("{} a passphrase of {name}\n", if removes { "changed" } else { "added" }))
+}
+
+/// Says what the old passphrase still opens. The volume key is the same as before.
+fn warn_of_copies(copies: &Value) {
+    let volumes = copies["volumes"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let volumes = Vec::from_iter(volumes).join(", ").replace(char::is_control, " ");
+    if !volumes.is_empty() {
+        log::warn!(
+            "these clones have the same volume key under headers of their own, which the old \
+             passphrase may still open: {volumes}; change it there too"
+        );
+    }
+    if let Some(count @ 1..) = copies["snapshots"].as_u64() {
+        log::warn!(
+            "the raw bytes of the volume's snapshots ({count}) keep their old headers, which cannot \
+             be revoked; vblk opens them only by today's passphrases, but cryptsetup would open a copy"
+        );
+    }
+    log::warn!(
+        "any earlier copy of the header, as in a backup, a snapshot or a clone, still gives the \
+         volume key to the old passphrase"
+    );
 }
 
 /// The first slot that `passphrase` opens, or `all`: one that is removed must open none.
@@ -153,6 +196,7 @@ fn find_slots(
     passphrase: &Passphrase,
     all: bool,
 ) -> anyhow::Result<(Listing, Vec<Proof>)> {
+    secret::lock_stack();
     let listing: Listing = serde_json::from_value(call("crypt.slots", json!({"node": node}))?)?;
     let mut found = Vec::new();
     for proof in listing.proofs(&passphrase.bytes) {
@@ -164,22 +208,20 @@ fn find_slots(
             }
         }
     }
-    let newline = " (the file ends in a newline: was that meant?)";
-    let hint = if passphrase.bytes.ends_with(b"\n") { newline } else { "" };
+    let hint = hint(&passphrase.bytes);
     ensure!(!found.is_empty(), "crypt \"{node}\": {} opens no key slot{hint}", passphrase.name);
     Ok((listing, found))
 }
 
 fn read(path: &Path) -> anyhow::Result<Passphrase> {
-    let (name, file): (_, io::Result<Box<dyn Read>>) = match path.to_str() {
-        Some("-") => ("standard input".into(), Ok(Box::new(io::stdin()))),
-        _ => (path.display().to_string(), File::open(path).map(|file| Box::new(file) as _)),
+    let (name, file) = match path.to_str() {
+        // Not through the standard library's buffer, which would keep a copy.
+        Some("-") => {
+            ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
+        }
+        _ => (path.display().to_string(), File::open(path)),
     };
-    // Sized once, so that no copy is left behind by a vector that grows.
-    let mut bytes = Zeroizing::new(Vec::with_capacity(MAX_SECRET + 64));
-    file.and_then(|file| file.take(MAX_SECRET as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("{name} cannot be read"))?;
-    ensure!(bytes.len() <= MAX_SECRET, "{name} is larger than 8 MiB");
+    let bytes = file.and_then(read_secret).with_context(|| format!("{name} cannot be read"))?;
     Ok(Passphrase { name, bytes: Arc::new(bytes) })
 }
 

@@ -37,6 +37,9 @@ pub enum Command {
         from: String,
         #[arg(value_name = "B")]
         to: String,
+        /// Give the offsets of this disk, which is on B, and not those of the volume
+        #[arg(long, value_name = "NAME")]
+        disk: Option<String>,
         /// Changes nothing: it is always JSON
         #[arg(long)]
         json: bool,
@@ -80,8 +83,8 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
             ask(path, &snapshot, "snap.rollback", json!({"snapshot": snapshot}))?;
             print(&format!("rolled back to {snapshot}\n"))
         }
-        Command::Diff { from, to, json: _ } => {
-            with_node(path, "snap", pool_of(&from)?, |call| diff(call, &from, &to))
+        Command::Diff { from, to, disk, json: _ } => {
+            with_node(path, "snap", pool_of(&from)?, |call| diff(call, &from, &to, disk.as_deref()))
         }
         Command::Check { pool, json } => check(path, &pool, json),
         Command::Delete { snapshot, volume } => {
@@ -130,19 +133,20 @@ fn list(path: &Path, pool: Option<String>) -> anyhow::Result<Value> {
 
 /// Prints each page as it comes. After an error the list is left open, so that no script can take
 /// it for the whole.
-fn diff(call: Call, from: &str, to: &str) -> anyhow::Result<()> {
+fn diff(call: Call, from: &str, to: &str, disk: Option<&str>) -> anyhow::Result<()> {
     let line = |Difference { offset, length }| {
         format!("\n  {{\"offset\": {offset}, \"length\": {length}}}")
     };
     let (mut next, mut last, mut text) = (Some(0), None::<Difference>, "[".to_owned());
     while let Some(offset) = next {
-        let page: Page =
-            from_value(call("snap.diff", json!({"from": from, "to": to, "offset": offset}))?)?;
+        let params = json!({"from": from, "to": to, "disk": disk, "offset": offset});
+        let page: Page = from_value(call("snap.diff", params)?)?;
         ensure!(page.next.is_none_or(|next| next > offset), "the pool's answer makes no sense");
         for range in page.ranges {
             match &mut last {
-                Some(last) if last.offset.checked_add(last.length) == Some(range.offset) => {
-                    last.length = last.length.saturating_add(range.length);
+                Some(last) if last.offset.saturating_add(last.length) >= range.offset => {
+                    last.length =
+                        range.offset.saturating_add(range.length).saturating_sub(last.offset);
                 }
                 _ => text.extend(last.replace(range).map(|done| line(done) + ",")),
             }

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 
-use vblk_testkit::{Load, MIB, Stack, assert_same, noise};
+use vblk_testkit::{Load, MIB, Process, Stack, assert_same, assert_says, noise};
 
 use crate::{stack, up};
 
@@ -39,7 +39,12 @@ fn decrypt(stack: &Stack) -> Vec<u8> {
 }
 
 fn cryptsetup_decrypts(sector_size: usize, pbkdf: &str) {
-    let mut stack = up(&config(&format!("sector_size = {sector_size}\n{pbkdf}")));
+    let mut stack = stack(&config(&format!("sector_size = {sector_size}\n{pbkdf}")));
+    // A generated key would skip the usual hash.
+    if pbkdf.is_empty() {
+        stack.write("disk.key", "a few words");
+    }
+    stack.up();
     let mut nbd = stack.nbd("disk.nbd");
     assert_eq!(nbd.size(), DATA);
     let mut data = noise(1, DATA);
@@ -188,5 +193,33 @@ fn each_kind_of_volume_serves_a_load_and_keeps_it() {
         let (_, model) = load.finish();
         stack.restart();
         model.verify(&stack.nbd("disk.nbd").read(0, model.span()).unwrap());
+    }
+}
+
+#[test]
+#[ignore = "needs cryptsetup and sfdisk"]
+fn a_former_luks2_disk_with_partitions_or_swap_is_refused_as_cryptsetup_refuses_it() {
+    for (command, found) in [
+        ("echo ,,L | sfdisk --wipe never disk.img", "a partition table"),
+        ("echo label: gpt | sfdisk --wipe never disk.img", "a GPT partition table"),
+        (
+            "truncate -s 8M new && mkswap new && dd if=new of=disk.img bs=4K count=1 conv=notrunc",
+            "swap",
+        ),
+        (
+            "truncate -s 8M new && mke2fs new && dd if=new of=disk.img bs=4K count=1 conv=notrunc",
+            "ext4",
+        ),
+    ] {
+        let mut stack = up(&config(""));
+        let second_copy = stack.read_at("disk.img", 16 << 10, 16 << 10);
+        stack.down();
+        stack.write_at("disk.img", 0, &[0; 4096]);
+        Process::spawn(&mut crate::manual::shell(&stack, command)).wait().ok();
+        // A GPT's empty entries reach into it.
+        stack.write_at("disk.img", 16 << 10, &second_copy);
+        let test = "cryptsetup open --disable-locks --test-passphrase --key-file disk.key disk.img";
+        assert_says(&stack.tool(test).run().stderr, &["ambiguous signatures"]);
+        stack.refuses("up", 1, &[found, "what is left of a LUKS2 header"]);
     }
 }

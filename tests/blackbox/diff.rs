@@ -1,10 +1,10 @@
 //! `snap diff`.
 
 use serde_json::{Value, json};
-use vblk_testkit::{KIB, MIB, Stack, assert_same};
+use vblk_testkit::{KIB, MIB, Stack, assert_same, assert_says, noise};
 
 use crate::clone::load;
-use crate::{SNAP, fill, small, started};
+use crate::{CRYPT, SNAP, fill, small, started};
 
 fn diff(stack: &Stack, names: &str) -> Vec<(usize, usize)> {
     let ranges: Vec<Value> =
@@ -73,4 +73,43 @@ fn a_long_one_comes_in_pages_that_the_command_joins() {
     assert!(page["next"].is_u64());
     assert_eq!(page["ranges"].as_array().unwrap().last().unwrap()["length"], CLUSTER);
     assert_eq!(diff(&stack, "pool/web@empty pool/web"), ranges);
+}
+
+#[test]
+fn with_a_disk_its_ranges_are_that_disks_through_slices_crypt_growth_and_a_new_key() {
+    let layers = "snap.pool.volumes.web = '6M'\nslice.part = { on = 'pool/web', offset = 1536 }\n\
+                  crypt.secret = { on = 'part', format = 'luks1' }\ndisk.web.block_size = 4096";
+    let mut stack = started(small(&[SNAP, CRYPT, layers]));
+    let mut backup = stack.nbd("web.nbd").read_all().unwrap();
+    let mut catch_up = |stack: &Stack, from: &str| {
+        let (ranges, mut disk) =
+            (diff(stack, &format!("pool/web@{from} pool/web --disk web")), stack.nbd("web.nbd"));
+        backup.resize(disk.size(), 0);
+        for &(offset, len) in &ranges {
+            backup[offset..][..len].copy_from_slice(&disk.read(offset, len).unwrap());
+        }
+        assert_same(&backup, &disk.read_all().unwrap(), from);
+        ranges
+    };
+    stack.run("snap create pool/web@a").ok();
+    let mut nbd = stack.nbd("web.nbd");
+    let size = nbd.size();
+    for offset in [0, MIB + 8 * KIB, size - 4 * KIB] {
+        nbd.write(offset, &noise(1, 4 * KIB)).unwrap();
+    }
+    drop(nbd);
+    let ranges = catch_up(&stack, "a");
+    assert_eq!(ranges[..2], [(0, 64 * KIB), (MIB - 4 * KIB, 68 * KIB)]);
+
+    stack.run("snap create pool/web@b").ok();
+    crate::reload::reload(&stack, "snap.pool.volumes.web = '7M'");
+    assert_eq!(catch_up(&stack, "b"), [(size, MIB)]);
+
+    stack.run("snap create pool/web@c").ok();
+    stack.down();
+    stack.run("format secret --yes").ok();
+    stack.up();
+    assert_eq!(catch_up(&stack, "c"), [(0, size + MIB)]);
+    let elsewhere = stack.run("snap diff pool/web@a pool/web@b --disk web");
+    assert_says(&elsewhere.fails(2), &["disk web is on pool/web, not on pool/web@b"]);
 }

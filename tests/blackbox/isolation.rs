@@ -3,6 +3,8 @@
 //!
 //! Every search also looks where the thing must be, so that a blind search cannot pass.
 
+mod swap;
+
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;

@@ -167,7 +167,8 @@ fn crypt_opens_on_a_size_that_is_no_multiple_of_its_sectors() {
         stack.open("a.img").set_len((20 * MIB + 1536 + 100) as u64).unwrap();
         stack.up();
         let (mut nbd, last) = (stack.nbd("web.nbd"), noise(1, block));
-        assert_eq!(nbd.size(), 4 * MIB + 1536 / block * block);
+        // The file is rounded up to whole sectors of 512 bytes.
+        assert_eq!(nbd.size(), 4 * MIB + 2048 / block * block);
         let end = nbd.size() - block;
         nbd.write(end, &last).unwrap();
         stack.restart();

@@ -1,5 +1,8 @@
 //! Passphrases: `vblk crypt`, with the stack up and down, and the questions on a terminal.
 
+mod key_files;
+mod snapshots;
+
 use serde_json::json;
 use vblk_testkit::{Load, MIB, Stack, Terminal, assert_says, contains, wait_until};
 

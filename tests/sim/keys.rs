@@ -2,6 +2,8 @@
 //! an I/O error at any step. Each slot must then belong to a passphrase that may be there, each
 //! passphrase that must be there must have a slot, and the data must be whole.
 
+mod rollback;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -25,10 +27,16 @@ const CHEAP: Pbkdf = Pbkdf::Pbkdf2 { hash: Hash::Sha256, iterations: 1 };
 type Key = u8;
 type Slots = BTreeMap<Key, Proof>;
 
+fn passphrase(key: Key) -> Vec<u8> {
+    format!("passphrase {key}").into()
+}
+
 struct Run {
     rng: Rng,
     stack: Stack,
     top: usize,
+    /// The node and the export that the guest uses.
+    disk: (usize, usize),
     /// Only a file is below, and nothing else would have to recover from its errors.
     is_bare: bool,
     luks1: bool,
@@ -46,18 +54,20 @@ struct Run {
 }
 
 impl Run {
-    fn new(seed: u64) -> Self {
+    /// Without `layers`, the seed chooses them.
+    fn new(seed: u64, layers: Option<&[Kind]>) -> Self {
         fastrand::seed(seed);
         let mut rng = Rng::with_seed(seed);
         let (mut stack, luks1) = (Stack::new(&mut rng), rng.bool());
         stack.router.files.immediate = false;
-        let layers: &[Kind] = match rng.u8(..8) {
+        let chosen: &[Kind] = match rng.u8(..8) {
             0 => &[Kind::Crypt, Kind::Mirror],
             1 => &[Kind::Crypt, Kind::Snap],
             _ => &[Kind::Crypt],
         };
+        let layers = layers.unwrap_or(chosen);
         let top = stack.build(layers, if luks1 { 3 << 20 } else { 17 << 20 }, false, &mut rng);
-        stack.nodes[top].secret = vec![0];
+        stack.nodes[top].secret = passphrase(0);
         stack.nodes[top].settings = json!({
             "key_file": "key", "plain": false, "luks1": luks1,
             "pbkdf": "pbkdf2", "iterations": 1000, "allow_discards": false,
@@ -76,6 +86,7 @@ impl Run {
             rng,
             stack,
             top,
+            disk: (top, 0),
         }
     }
 
@@ -121,8 +132,9 @@ impl Run {
         let submission =
             Submission { client, op, offset, len, write_through: false, volatile: true };
         // Zeros are for damaging the header.
-        let node = if op == Op::Zero { self.stack.nodes[self.top].on[0] } else { self.top };
-        let edge = self.stack.edge(node, 0);
+        let (node, export) =
+            if op == Op::Zero { (self.stack.nodes[self.top].on[0], 0) } else { self.disk };
+        let edge = self.stack.edge(node, export);
         self.request = Some((op, sectors, self.clock));
         self.stack.router.submit(&edge, submission, &mut Vec::from_iter(data));
     }
@@ -152,7 +164,7 @@ impl Run {
     /// Starts the stack, which has crashed, with the first of `keys` that opens it.
     fn boot(&mut self, keys: &[Key]) {
         for key in keys {
-            self.stack.nodes[self.top].secret = vec![*key];
+            self.stack.nodes[self.top].secret = passphrase(*key);
             self.run_until(|run| run.stack.is_settled());
             if self.stack.is_up(self.top) {
                 return;
@@ -180,7 +192,8 @@ impl Run {
     /// Opening a slot is slow, so the proofs that are `known` are mostly believed.
     fn survey(&mut self, candidates: &[Key], known: &Slots) -> Slots {
         let (listing, mut found) = (self.listing(), Slots::new());
-        let proofs = |key: Key| listing.proofs(&[key]).map(Result::unwrap).collect::<Vec<_>>();
+        let proofs =
+            |key: Key| listing.proofs(&passphrase(key)).map(Result::unwrap).collect::<Vec<_>>();
         let mut rest = Vec::new();
         for key in candidates {
             let same = proofs(*key).into_iter().find(|it| json!(it) == json!(known.get(key)));
@@ -225,7 +238,7 @@ impl Run {
         };
         let fills = self.is_crowded && self.keys.len() < 6;
         let salt = std::array::from_fn(|_| self.rng.u8(..));
-        let slot = self.listing().new_slot(CHEAP, salt, &[new]).unwrap();
+        let slot = self.listing().new_slot(CHEAP, salt, &passphrase(new)).unwrap();
         let params = json!({"old": [slots[&old]], "new": slot});
         if method == "remove-key" && self.keys.len() == 1 {
             assert!(self.call(method, params).unwrap_err().contains("last passphrase"));
@@ -352,7 +365,7 @@ fn the_old_or_the_new_passphrase_opens_whatever_fails() {
     let seeds = if std::env::var_os("VBLK_SEEDS").is_some() { crate::seeds() } else { 0..60 };
     let mut tally = BTreeMap::<_, u32>::new();
     for seed in seeds.clone() {
-        let run = std::panic::catch_unwind(|| Run::new(seed).run());
+        let run = std::panic::catch_unwind(|| Run::new(seed, None).run());
         let ends = run.inspect_err(|_| println!("that was seed {seed}")).expect("a seed failed");
         ends.into_iter().for_each(|(end, count)| *tally.entry(end).or_default() += count);
     }

@@ -11,6 +11,7 @@ use crate::VBLK;
 
 const MISSING: &str = "VBLK_MISSING_CALLS";
 pub const NAMESPACES: i64 = libc::SYS_unshare;
+pub const MOUNT: i64 = libc::SYS_mount;
 pub const LANDLOCK: i64 = libc::SYS_landlock_create_ruleset;
 
 pub fn up_without(stack: &mut Stack, calls: &[i64]) {

@@ -63,6 +63,7 @@ fn main() -> ExitCode {
         trespass::a_program_that_skips_the_kit_gets_nowhere,
         trespass::nor_does_it_under_an_ordinary_user,
         trespass::landlock_alone_holds_it,
+        trespass::where_mounts_are_refused_no_process_leaves_its_namespaces,
         trespass::namespaces_alone_hold_it,
         trespass::with_neither_it_is_not_run,
         trespass::a_function_that_opens_a_library_is_killed,

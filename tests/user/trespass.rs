@@ -17,7 +17,7 @@ use rustix::process::{
 };
 use vblk_testkit::{Process, Stack, allows_namespaces, assert_says, wait_for};
 
-use crate::kernel::{LANDLOCK, NAMESPACES, up_without};
+use crate::kernel::{LANDLOCK, MOUNT, NAMESPACES, up_without};
 use crate::parts::{Part, install};
 use crate::{VBLK, stack, up};
 
@@ -116,6 +116,25 @@ pub fn nor_does_it_under_an_ordinary_user() {
 
 pub fn landlock_alone_holds_it() {
     assert_eq!(deeds(|stack| up_without(stack, &[NAMESPACES])).1, "[stat]");
+}
+
+/// As for an ordinary user on Ubuntu 24.04. There AppArmor also refuses a process that has unshared
+/// the use of its handles, so none may have.
+pub fn where_mounts_are_refused_no_process_leaves_its_namespaces() {
+    let (stack, deeds) = deeds(|stack| {
+        stack.set("slice.part.on = 'c'\ndisk.other.on = 'part'");
+        up_without(stack, &[MOUNT]);
+        for name in ["router", "part", "mine"] {
+            let child = stack.proc(name);
+            assert_eq!(child.status("Seccomp"), ["2"], "{name}");
+            for kind in ["ns/user", "ns/mnt"] {
+                let ours = fs::read_link(Path::new("/proc/self").join(kind)).unwrap();
+                assert_eq!(fs::read_link(child.path(kind)).unwrap(), ours, "{name}");
+            }
+        }
+    });
+    assert_eq!(deeds, "[stat]");
+    stack.nbd("other.nbd").write(0, &[1; 512]).unwrap();
 }
 
 pub fn namespaces_alone_hold_it() {

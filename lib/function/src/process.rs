@@ -1,15 +1,19 @@
 //! The `main` of a function's process: sandbox first, then the ring.
 
 pub mod generated;
+pub mod hashing;
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use serde_json::Value;
+use vblk_os::process::secret;
 use vblk_os::sandbox::{self, Policy};
-use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, process, shm};
+use vblk_os::{Doorbell, Interest, Link, Pace, Pacer, Poller, process, shm};
 use zeroize::Zeroizing;
 
 use crate::control::{Hello, PROTOCOL, Remembered, Report};
@@ -19,6 +23,11 @@ use crate::{Environment, Function, Runner, Start};
 pub const MAX_SECRET: usize = 8 << 20;
 const LINK: u64 = 0;
 const BELL: u64 = 1;
+
+thread_local! {
+    /// For [`random`], which is called through a plain function pointer.
+    static SUPERVISOR: OnceCell<Rc<Link>> = const { OnceCell::new() };
+}
 
 /// The whole `main` of a user's function.
 pub fn main<F: Function>() -> ! {
@@ -40,35 +49,44 @@ fn is_a_users() -> bool {
 ///
 /// The first message on the link is the [`Start`] and the [`Remembered`], with these handles in order: our doorbell,
 /// the router's, the ring, the own pool, the keep; the upper and the lower pool, if it changes
-/// data; and its key file, or a pipe with its passphrase, if it has one. A user's function
-/// asks for that with a [`Hello`].
+/// data; and if it has a key file, or a pipe with a passphrase, that and the link of [`hashing`].
+/// A user's function asks for the message with a [`Hello`].
 pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
-    let link = process::attach(role)?;
+    let link = Rc::new(process::attach(role)?);
+    SUPERVISOR.with(|it| drop(it.set(link.clone())));
+    let holds_keys = role == "crypt";
+    if holds_keys {
+        secret::lock_heap();
+        secret::lock_stack();
+    }
     sandbox::isolate().context("the sandbox could not be set up")?;
     if is_a_users() {
         link.send(&Hello { vblk_function: PROTOCOL, changes_data: F::CHANGES_DATA }, &[])?;
     }
-    let ((start, remembered), handles) = link.receive::<(Start, Remembered)>()?;
+    let ((mut start, remembered), handles) = link.receive::<(Start, Remembered)>()?;
     let mut handles = handles.into_iter();
     let mut next = || handles.next().context("a handle is missing");
     let (bell, router) = (next()?, Doorbell::from(next()?));
     let mut map = || anyhow::Ok(shm::map(next()?)?);
     let (ring, own, keep) = (map()?, map()?, map()?);
     let pools = if start.transforms { Some((map()?, map()?)) } else { None };
-    let secret = handles.next().map(read_secret).transpose();
+    let passphrase = handles.next().map(|file| read_secret(File::from(file))).transpose();
+    let live_header = handles.next().map(hashing::connect).transpose()?;
 
     let mut poller = Poller::new()?;
     poller.add(&link, LINK, Interest::Level)?;
     poller.add(&bell, BELL, Interest::Bell)?;
-    sandbox::filter(Policy::Function).context("the sandbox could not be set up")?;
+    let policy = if holds_keys { Policy::Crypt } else { Policy::Function };
+    sandbox::filter(policy).context("the sandbox could not be set up")?;
 
-    let secret = match secret {
-        Ok(secret) => secret,
-        Err(error) => {
-            return Ok(link.send(&Report::Refused(format!("its key file: {error}")), &[])?);
-        }
+    let passphrase = passphrase.map_err(|error| format!("its key file: {error}"));
+    let (secret, live_header) = match (passphrase, live_header.unwrap_or(Ok(Value::Null))) {
+        (Ok(passphrase), Ok(live_header)) => (passphrase, live_header),
+        (Err(why), _) | (_, Err(why)) => return Ok(link.send(&Report::Refused(why), &[])?),
     };
-    let random = |bytes: &mut [u8]| process::random(bytes).expect("the kernel has randomness");
+    if !live_header.is_null() {
+        start.settings["live_header"] = live_header;
+    }
     let mut runner = Runner::new::<F>(
         start,
         Environment { ring, own, pools, keep, secret, random, remembered },
@@ -81,6 +99,10 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
             router.ring();
         }
         for report in runner.take_reports() {
+            if holds_keys && matches!(report, Report::Ready(_)) {
+                hashing::disconnect();
+                secret::lock_stack();
+            }
             link.send(&report, &[])?;
             if matches!(
                 report,
@@ -107,14 +129,37 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     }
 }
 
-fn read_secret(handle: OwnedFd) -> io::Result<Zeroizing<Vec<u8>>> {
-    // Sized once, so that no copy is left behind by a vector that grows.
-    let mut secret = Zeroizing::new(Vec::with_capacity(MAX_SECRET + 64));
-    File::from(handle).take(MAX_SECRET as u64 + 1).read_to_end(&mut secret)?;
-    if secret.len() > MAX_SECRET {
-        return Err(io::Error::other("it is larger than 8 MiB"));
+/// Ends the process if there is no randomness that is fit for keys, before anything is made of it.
+fn random(bytes: &mut [u8]) {
+    let Err(error) = process::random(bytes) else { return };
+    log::error!("{error}");
+    let refusal = Report::Refused(error.to_string());
+    SUPERVISOR.with(|link| link.get().map(|link| link.send(&refusal, &[])));
+    std::process::exit(1)
+}
+
+/// Reads a passphrase to its end, into memory that is locked, and leaves no copy behind.
+pub fn read_secret(mut source: File) -> io::Result<Zeroizing<Vec<u8>>> {
+    let mut bytes = Zeroizing::new(Vec::new());
+    for capacity in [256, 16 << 10, 512 << 10, MAX_SECRET + 1] {
+        let mut larger = Zeroizing::new(vec![0; capacity]);
+        secret::lock(larger.as_slice());
+        let mut len = bytes.len();
+        larger[..len].copy_from_slice(&bytes);
+        bytes = larger;
+        while len < capacity {
+            match source.read(&mut bytes[len..]) {
+                Ok(0) => {
+                    bytes.truncate(len);
+                    return Ok(bytes);
+                }
+                Ok(count) => len += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
     }
-    Ok(secret)
+    Err(io::Error::other("it is larger than 8 MiB"))
 }
 
 #[cfg(test)]
@@ -123,7 +168,8 @@ mod tests {
 
     #[test]
     fn key_file_over_8_mib_is_refused() {
-        let read = |len| read_secret(shm::create("key", len).unwrap()).map(|key| key.len()).ok();
+        let file = |len| File::from(shm::create("key", len).unwrap());
+        let read = |len| read_secret(file(len)).map(|key| key.len()).ok();
         assert_eq!([read(8 << 20), read((8 << 20) + 1)], [Some(8 << 20), None]);
     }
 }

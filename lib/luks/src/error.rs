@@ -32,6 +32,8 @@ pub enum Error {
     Read { offset: u64, length: usize, cause: String },
     #[error("cannot allocate the {kib} KiB that Argon2 needs")]
     OutOfMemory { kib: u32 },
+    #[error("this CPU gives wrong results for AES, so nothing is encrypted or decrypted with it")]
+    FaultyCipher,
     #[error(transparent)]
     Key(#[from] KeyError),
 }

@@ -34,6 +34,9 @@ pub async fn find(
             // A valid first copy says where its twin is. Any other is left from an older format.
             return Ok(luks2(match load(&read, device_size, first.size).await {
                 Ok(second) if second.binary.seqid > first.binary.seqid => second,
+                Ok(second) if second.binary.seqid == first.binary.seqid => {
+                    luks2::Header { has_twin: true, ..first }
+                }
                 Err(Fault::Failed(error)) => luks2::Header { unread: Some(error), ..first },
                 _ => first,
             }));
@@ -102,6 +105,7 @@ async fn load(
         offset,
         size: size as u64,
         unread: None,
+        has_twin: false,
         json: json.to_vec(),
         binary,
         metadata,

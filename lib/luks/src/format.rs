@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use zerocopy::FromBytes;
 use zeroize::Zeroizing;
 
 use super::binary::{BinaryHeader, SIZES};
@@ -101,6 +102,11 @@ pub fn format(
     image.extend(slot.seal(&volume.key, &slot_key, &mut random)?);
     image.resize(image.len().next_multiple_of(BLOCK), 0);
     Ok((volume, image))
+}
+
+/// The UUID in an image that [`format`] has made. Both versions have it in the same place.
+pub fn uuid_of(image: &[u8]) -> String {
+    BinaryHeader::ref_from_prefix(image).expect("a whole block").0.uuid()
 }
 
 fn metadata(volume: &Volume, digest: KeyDigest, slot: &KeySlot) -> Metadata {

@@ -68,6 +68,24 @@ impl Header {
         }
     }
 
+    /// Whether it is one copy of two, and the other is missing, damaged or older.
+    pub fn lacks_its_twin(&self) -> bool {
+        matches!(&self.stored, Stored::Luks2(header) if !header.has_twin)
+    }
+
+    /// Where and how the data is stored. The key is empty.
+    pub fn locked_volume(&self) -> Result<Volume, Error> {
+        Ok(self.layout()?.volume)
+    }
+
+    /// Whether the key slots of either header open the other's data. The two then have one digest
+    /// of the volume key. Their UUIDs prove nothing: re-encryption keeps that, and changes the key.
+    pub fn has_the_key_of(&self, other: &Self) -> bool {
+        let (Ok(one), Ok(other)) = (self.layout(), other.layout()) else { return false };
+        let shape = |it: &Volume| (it.data_offset, it.sector_size, it.first_tweak);
+        one.digest == other.digest && shape(&one.volume) == shape(&other.volume)
+    }
+
     /// The slots that a passphrase can open here, by number.
     pub fn slots(&self) -> Result<Vec<(u8, KeySlot)>, Error> {
         let all = self.layout()?.slots.into_iter();
@@ -81,13 +99,26 @@ impl Header {
         read: impl AsyncFn(u64, &mut [u8]) -> Result<(), String>,
         passphrase: &[u8],
     ) -> Result<Volume, Error> {
+        self.unlock_in_turn(read, passphrase, |_| ()).await
+    }
+
+    /// The same. Before each hash, `wait_for_turn` is told how much memory that needs. What it
+    /// returns is dropped when the hash has ended.
+    pub async fn unlock_in_turn<Turn>(
+        &self,
+        read: impl AsyncFn(u64, &mut [u8]) -> Result<(), String>,
+        passphrase: &[u8],
+        wait_for_turn: impl Fn(u64) -> Turn,
+    ) -> Result<Volume, Error> {
         let Layout { volume, digest, slots } = self.layout()?;
         if slots.is_empty() {
             return Err(Error::NoKeySlot);
         }
         let open = async |slot: Result<KeySlot, Error>| {
             let slot = slot?;
+            let turn = wait_for_turn(slot.pbkdf.memory());
             let slot_key = slot.pbkdf.derive(passphrase, &slot.salt, slot.slot_key_size)?;
+            drop(turn);
             open_slot(&read, &slot, &slot_key).await
         };
         let mut unusable = None;

@@ -85,11 +85,12 @@ impl KeySlot {
             let refused = format!("a key of {} bytes for this slot", slot_key.len());
             return Err(Error::Unsupported(refused));
         }
-        Ok(Xts::new(slot_key)?)
+        Xts::new(slot_key)
     }
 }
 
 /// A salted hash of the volume key.
+#[derive(PartialEq)]
 pub struct KeyDigest {
     pub hash: Hash,
     pub iterations: u32,

@@ -9,6 +9,7 @@
 
 mod binary;
 mod error;
+mod excerpt;
 mod find;
 mod format;
 mod hash;
@@ -19,20 +20,23 @@ mod luks2;
 mod metadata;
 mod pbkdf;
 mod rewrite;
+mod signature;
 mod stripes;
 pub mod xts;
 
 use zeroize::Zeroizing;
 
 pub use error::Error;
+pub use excerpt::Excerpt;
 pub use find::find;
-pub use format::{Options, Version, format};
+pub use format::{Options, Version, format, uuid_of};
 pub use hash::Hash;
 pub use header::{Header, NewKey, Step};
 pub use key_slot::{KeySlot, SALT_SIZE};
 pub use luks2::MAX_SLOTS;
 pub use metadata::{Base64, Kdf};
 pub use pbkdf::{Argon2Cost, Pbkdf};
+pub use signature::foreign_signature;
 
 /// The alignment of every read.
 const BLOCK: usize = 4096;

@@ -22,6 +22,8 @@ pub struct Header {
     pub size: u64,
     /// Why the other copy could not be read. It may then be the newer one.
     pub unread: Option<Error>,
+    /// The other copy is intact too, and as new.
+    pub has_twin: bool,
     pub binary: BinaryHeader,
     pub json: Vec<u8>,
     pub metadata: Metadata,

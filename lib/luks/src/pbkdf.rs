@@ -84,6 +84,14 @@ impl Pbkdf {
         Ok(self)
     }
 
+    /// How many bytes of memory it takes, if it is run at all.
+    pub fn memory(self) -> u64 {
+        match self {
+            Pbkdf::Argon2id(cost) | Pbkdf::Argon2i(cost) => u64::from(cost.memory_kib) << 10,
+            Pbkdf::Pbkdf2 { .. } => 0,
+        }
+    }
+
     pub(super) fn check(self) -> Result<(), Error> {
         match self {
             Pbkdf::Argon2id(cost) | Pbkdf::Argon2i(cost) => cost.params().map(drop),

@@ -4,8 +4,9 @@
 //! output and error. It has no terminal, no arguments but its name and no environment to speak
 //! of, and it does not outlive its parent.
 
-use std::io::{self, PipeReader, Write};
+pub mod secret;
 
+use std::io::{self, PipeReader, Write};
 use std::os::fd::AsFd;
 
 pub use crate::system::process::{

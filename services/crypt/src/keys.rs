@@ -7,8 +7,9 @@ use anyhow::{Context as _, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vblk_function::{Context, Geometry, Lock, Status};
+use zeroize::Zeroizing;
 
-use crate::luks::{self, Base64, Hash, Kdf, NewKey, Pbkdf, SALT_SIZE, Step};
+use crate::luks::{self, Base64, Excerpt, Hash, Header, Kdf, NewKey, Pbkdf, SALT_SIZE, Step};
 use crate::open;
 
 /// The answer to `slots`. It comes from crypt, so its methods believe none of it.
@@ -48,7 +49,32 @@ fn derive(kdf: &Kdf, passphrase: &[u8], size: usize) -> anyhow::Result<Base64> {
     Ok(Base64(kdf.pbkdf()?.derive(passphrase, &kdf.salt.0, size)?.to_vec()))
 }
 
+/// What shows that the caller has the key of a plain volume.
+pub(crate) fn plain_hash(key: &[u8]) -> Result<Zeroizing<Vec<u8>>, luks::Error> {
+    Pbkdf::Pbkdf2 { hash: Hash::Sha256, iterations: 64 }.derive(key, b"vblk plain key", 32)
+}
+
+impl Proof {
+    pub fn of_a_plain_key(key: &[u8]) -> anyhow::Result<Self> {
+        Ok(Self { slot: 0, key: Base64(plain_hash(key)?.to_vec()) })
+    }
+}
+
+/// The header in `live`, if it is the one to open a snapshot that has the header `own`.
+pub(crate) async fn live_slots<'a>(
+    own: &Header,
+    live: Option<&'a Excerpt>,
+) -> Option<(Header, &'a Excerpt)> {
+    let header = live?.header().await.ok()??;
+    header.has_the_key_of(own).then_some((header, live?))
+}
+
 impl Listing {
+    /// The most memory that [`Self::proofs`] takes at once, in bytes.
+    pub fn memory(&self) -> u64 {
+        self.slots.iter().filter_map(|it| Some(it.kdf.pbkdf().ok()?.memory())).max().unwrap_or(0)
+    }
+
     /// Hashes `passphrase` for one slot after the other. Only `test-key` tells which are right.
     pub fn proofs(&self, passphrase: &[u8]) -> impl Iterator<Item = anyhow::Result<Proof>> {
         self.slots.iter().take(luks::MAX_SLOTS.into()).map(|Recipe { slot, kdf, key_size }| {
@@ -87,15 +113,27 @@ impl Keys {
 
     pub async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
         let volume = open::recall(&self.cx).context("its volume key is lost")?;
+        if volume.is_plain() && method == "test-key" {
+            let proof: Proof = parse(&params, "key")?;
+            return Ok((proof.key.0 == *plain_hash(&volume.key)?).into());
+        }
         ensure!(!volume.is_plain(), "format = \"plain\" has no header, and so no passphrases");
         let _turn = self.turn.take().await;
         let read = async |offset, into: &mut [u8]| {
             self.cx.read(0, offset, into).await.map_err(|status| status.to_string())
         };
         let header = luks::find(read, self.child.size).await?.context("its header has gone")?;
+        // A snapshot is read-only, so no change is ever worked out from its volume's header.
+        let live: Option<Excerpt> = parse(&params, "live_header")?;
+        let live = live_slots(&header, live.as_ref().filter(|_| self.child.read_only)).await;
+        let header = live.as_ref().map_or(&header, |(header, _)| header);
+        let read = async |offset, into: &mut [u8]| match &live {
+            Some((_, excerpt)) => excerpt.read(offset, into),
+            None => read(offset, into).await,
+        };
         let opens = async |it: &Proof| header.opens(read, it.slot, &it.key.0, &volume.key).await;
         let (adds, removes) = match method {
-            "slots" => return list(&header, volume.key.len()),
+            "slots" => return list(header, volume.key.len()),
             "test-key" => return Ok(opens(&parse(&params, "key")?).await?.into()),
             "add-key" => (true, false),
             "change-key" => (true, true),

@@ -5,6 +5,7 @@
 
 pub mod keys;
 mod open;
+pub mod passphrase;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,7 +19,7 @@ pub use vblk_luks::{self as luks, xts};
 use keys::Keys;
 use xts::{TWEAK_UNIT, Xts};
 
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Settings {
     /// For messages only: the content comes as the secret. Without it, somebody is asked.
     pub key_file: Option<String>,
@@ -32,6 +33,10 @@ pub struct Settings {
     /// In place of the usual cost. The config has no key for it.
     pub iterations: Option<u32>,
     pub allow_discards: bool,
+    /// On a snapshot: the header that the volume has today. If that has the snapshot's volume key,
+    /// only its key slots are tried.
+    #[serde(default)]
+    pub live_header: Option<luks::Excerpt>,
 }
 
 pub struct Crypt {

@@ -3,13 +3,14 @@
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use vblk_function::control::{Locked, Making, NeedsKey};
-use vblk_function::process::generated::is_generated;
+use vblk_function::process::hashing::wait_for_turn;
 use vblk_function::{Context, Geometry, Op, Start, store};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use zeroize::{Zeroize, Zeroizing};
 
-use crate::Settings;
-use crate::luks::{self, Hash, Pbkdf, Version, Volume};
+use crate::luks::{self, Hash, Header, Pbkdf, Version, Volume};
+use crate::xts::Xts;
+use crate::{Settings, keys, passphrase};
 
 /// How far into a device the header of an earlier format may reach.
 const OLD_HEADER: u64 = Version::Luks2.data_offset();
@@ -25,6 +26,8 @@ struct Kept {
     /// Zero for "to the end".
     data_size: u64,
     first_tweak: u64,
+    /// What the record knows the volume by, padded with zeros.
+    identity: [u8; 256],
 }
 
 impl Drop for Kept {
@@ -50,11 +53,19 @@ pub fn recall(cx: &Context) -> Option<Volume> {
     })
 }
 
-fn remember(cx: &Context, volume: &Volume) -> anyhow::Result<()> {
+fn recall_identity(cx: &Context) -> String {
+    let identity: [u8; 256] = cx.keep().load(std::mem::offset_of!(Kept, identity));
+    String::from_utf8_lossy(&identity).trim_end_matches('\0').to_owned()
+}
+
+fn remember(cx: &Context, volume: &Volume, identity: &str) -> anyhow::Result<()> {
     let mut kept = Kept::new_zeroed();
     kept.key[..volume.key.len()].copy_from_slice(&volume.key);
-    (kept.key_len, kept.sector_size) = (volume.key.len().try_into()?, volume.sector_size);
-    (kept.data_offset, kept.data_size) = (volume.data_offset, volume.data_size.unwrap_or(0));
+    kept.identity[..identity.len()].copy_from_slice(identity.as_bytes());
+    kept.key_len = volume.key.len().try_into()?;
+    kept.sector_size = volume.sector_size;
+    kept.data_offset = volume.data_offset;
+    kept.data_size = volume.data_size.unwrap_or(0);
     kept.first_tweak = volume.first_tweak;
     cx.keep().store(0, &kept);
     std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
@@ -72,80 +83,163 @@ pub async fn volume(
     let (name, child) = start.only_child()?;
     if let Some(volume) = recall(cx) {
         check_settings(settings, &volume, name)?;
+        // The predecessor may have died before the record heard of it.
+        store::recognise(cx, start, recall_identity(cx))?;
         return Ok((volume, None));
     }
-    let key_file = settings.key_file.as_deref().unwrap_or("the passphrase");
-    let missing = || match settings.key_file {
-        Some(_) => anyhow!("its key file {key_file} is missing; put it back from a backup"),
-        None => Locked.into(),
-    };
     let sector_size = settings.sector_size.unwrap_or(child.block_size);
     ensure!(
         sector_size >= child.block_size,
         "sector_size = {sector_size} is less than the {}-byte blocks of {name}",
         child.block_size
     );
-    let read =
-        async |offset, into: &mut [u8]| cx.read(0, offset, into).await.map_err(|e| e.to_string());
+    let opening = Opening { cx, start, settings, name, child, sector_size };
     // A volume is never used while the marker stands, even if its second header is whole.
     let anew = start.making == Making::Always || is_half_made(cx).await;
+    let read = async |offset, into: &mut [u8]| opening.read(offset, into).await;
     let header = if anew { Ok(None) } else { luks::find(read, child.size).await };
-    let (volume, made) = match header {
-        // Any key "opens" a plain volume, so this is the one mistake that can be caught.
-        Ok(Some(_)) if settings.plain => {
+    let ((volume, identity), made) = match header.context(name.to_owned())? {
+        Some(_) if settings.plain => {
             bail!("{name} has a LUKS header, which format = \"plain\" would overwrite")
         }
-        Err(error) => bail!("{name}: {error}"),
-        Ok(None) if settings.plain => {
-            let key = secret.ok_or_else(missing)?;
-            let len = key.len();
-            ensure!(
-                matches!(len, 32 | 64),
-                "{key_file} has {len} bytes, but a plain key has 32 or 64"
-            );
-            if start.making == Making::Always {
-                cx.request(Op::Unmap, 0, 0, child.size.min(OLD_HEADER)).await?;
-                cx.flush(0).await?;
-            }
-            (Volume { key, data_offset: 0, data_size: None, sector_size, first_tweak: 0 }, None)
-        }
-        Ok(Some(header)) => {
-            let passphrase = secret.ok_or_else(missing)?;
-            let volume = header.unlock(read, &passphrase).await.map_err(|error| match error {
-                luks::Error::WrongKey if settings.key_file.is_none() => Locked.into(),
-                luks::Error::WrongKey => {
-                    let newline = " (the file ends in a newline: was that meant?)";
-                    let hint = if passphrase.ends_with(b"\n") { newline } else { "" };
-                    anyhow!("{key_file} opens no key slot on {name}{hint}")
-                }
-                error => anyhow!("{name}: {error}"),
-            })?;
-            check_settings(settings, &volume, name)?;
-            (volume, None)
-        }
-        Ok(None) => {
-            let mut options = options(settings, sector_size)?;
-            let (version, room) = (options.version.name(), options.version.data_offset());
-            ensure!(
-                child.size > room,
-                "{name} is too small: a {version} header takes {} MiB",
-                room >> 20
-            );
-            let blank = store::check_blank(cx, start, 0, child).await;
-            blank.with_context(|| format!("{name} has no LUKS header"))?;
-            let passphrase = secret.ok_or(NeedsKey)?;
-            ensure!(!passphrase.is_empty(), "its key file {key_file} is empty");
-            if is_generated(&passphrase) {
-                options.pbkdf = Pbkdf::least(Hash::Sha256);
-            }
-            let (volume, image) = luks::format(&options, &passphrase, |bytes| cx.random(bytes))?;
-            let written = write_image(cx, child, anew, &image).await;
-            written.with_context(|| format!("writing a LUKS header to {name} failed"))?;
-            (volume, Some(options.version))
+        None if settings.plain => (opening.plain(secret).await?, None),
+        Some(header) => (opening.unlock(&header, secret).await?, None),
+        None => {
+            let options = options(settings, sector_size)?;
+            (opening.make(options, secret, anew).await?, Some(options.version))
         }
     };
-    remember(cx, &volume)?;
+    remember(cx, &volume, &identity)?;
     Ok((volume, made))
+}
+
+type Secret = Option<Zeroizing<Vec<u8>>>;
+
+/// A first start. Each way to open gives the volume, and the identity that the record has accepted.
+struct Opening<'a> {
+    cx: &'a Context,
+    start: &'a Start,
+    settings: &'a Settings,
+    /// The child's.
+    name: &'a str,
+    child: Geometry,
+    /// For a volume that has no header to say.
+    sector_size: u32,
+}
+
+impl Opening<'_> {
+    async fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), String> {
+        self.cx.read(0, offset, into).await.map_err(|status| status.to_string())
+    }
+
+    fn key_file(&self) -> &str {
+        self.settings.key_file.as_deref().unwrap_or("the passphrase")
+    }
+
+    fn missing_key(&self) -> anyhow::Error {
+        match &self.settings.key_file {
+            Some(path) => anyhow!("its key file {path} is missing; put it back from a backup"),
+            None => Locked.into(),
+        }
+    }
+
+    fn recognise_luks(&self, uuid: &str) -> anyhow::Result<String> {
+        let identity = format!("the LUKS volume {uuid}");
+        store::recognise(self.cx, self.start, identity.clone())?;
+        Ok(identity)
+    }
+
+    async fn plain(&self, secret: Secret) -> anyhow::Result<(Volume, String)> {
+        let Self { cx, start, child, sector_size, .. } = *self;
+        let key = secret.ok_or_else(|| self.missing_key())?;
+        ensure!(
+            matches!(key.len(), 32 | 64),
+            "{} has {} bytes, but a plain key has 32 or 64{}",
+            self.key_file(),
+            key.len(),
+            passphrase::hint(&key)
+        );
+        // Any key and any sector size "open" a plain volume, so only the record can tell. It gets
+        // 16 bits, which single out no key, of a hash that is slower than a guess at the data.
+        let check = keys::plain_hash(&key)?;
+        let identity = format!(
+            "a plain volume with sector_size = {sector_size} and a key with the check value {:02x}{:02x}",
+            check[0], check[1]
+        );
+        store::recognise(cx, start, identity.clone())
+            .with_context(|| format!("{} or its sector size has changed", self.key_file()))?;
+        if start.making == Making::Always {
+            // A faulty cipher is found out before anything is destroyed.
+            Xts::new(&key)?;
+            cx.request(Op::Unmap, 0, 0, child.size.min(OLD_HEADER)).await?;
+            cx.flush(0).await?;
+        }
+        Ok((Volume { key, data_offset: 0, data_size: None, sector_size, first_tweak: 0 }, identity))
+    }
+
+    async fn unlock(&self, header: &Header, secret: Secret) -> anyhow::Result<(Volume, String)> {
+        let Self { name, settings, .. } = *self;
+        let read = async |offset, into: &mut [u8]| self.read(offset, into).await;
+        if header.lacks_its_twin()
+            && let Some(found) = luks::foreign_signature(read, self.child.size).await
+        {
+            bail!(
+                "{name} holds {found}, beside what is left of a LUKS2 header; if the LUKS volume \
+                 is the one to keep, `cryptsetup repair` mends it"
+            );
+        }
+        let identity = self.recognise_luks(&header.uuid())?;
+        let passphrase = secret.ok_or_else(|| self.missing_key())?;
+        let live = keys::live_slots(header, settings.live_header.as_ref()).await;
+        let unlocked = match &live {
+            Some((live, excerpt)) => {
+                let read = async |offset, into: &mut [u8]| excerpt.read(offset, into);
+                let unlocked = live.unlock_in_turn(read, &passphrase, wait_for_turn).await;
+                unlocked
+                    .and_then(|Volume { key, .. }| Ok(Volume { key, ..header.locked_volume()? }))
+            }
+            None => header.unlock_in_turn(read, &passphrase, wait_for_turn).await,
+        };
+        let volume = unlocked.map_err(|error| match error {
+            luks::Error::WrongKey if settings.key_file.is_none() => Locked.into(),
+            luks::Error::WrongKey => {
+                let rule = "; a snapshot opens with the passphrases that its volume has today";
+                let rule = if live.is_some() { rule } else { "" };
+                let hint = passphrase::hint(&passphrase);
+                anyhow!("{} opens no key slot on {name}{hint}{rule}", self.key_file())
+            }
+            error => anyhow!("{name}: {error}"),
+        })?;
+        check_settings(settings, &volume, name)?;
+        Ok((volume, identity))
+    }
+
+    async fn make(
+        &self,
+        mut options: luks::Options,
+        secret: Secret,
+        anew: bool,
+    ) -> anyhow::Result<(Volume, String)> {
+        let Self { cx, start, name, child, .. } = *self;
+        let (version, room) = (options.version.name(), options.version.data_offset());
+        ensure!(
+            child.size > room,
+            "{name} is too small: a {version} header takes {} MiB",
+            room >> 20
+        );
+        // This refuses a volume that the record knows, before any key file is generated for it.
+        let blank = store::check_blank(cx, start, 0, child).await;
+        blank.with_context(|| format!("{name} has no LUKS header"))?;
+        let passphrase = secret.ok_or(NeedsKey)?;
+        passphrase::check_new(&format!("its key file {}", self.key_file()), &passphrase)?;
+        options.pbkdf = passphrase::pbkdf_for(&passphrase, options.pbkdf);
+        let turn = wait_for_turn(options.pbkdf.memory());
+        let (volume, image) = luks::format(&options, &passphrase, |bytes| cx.random(bytes))?;
+        drop(turn);
+        let written = write_image(cx, child, anew, &image).await;
+        written.with_context(|| format!("writing a LUKS header to {name} failed"))?;
+        Ok((volume, self.recognise_luks(&luks::uuid_of(&image))?))
+    }
 }
 
 /// A successor may have been given other settings than the volume was opened with.

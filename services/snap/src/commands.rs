@@ -1,5 +1,8 @@
 //! `snap create`, `snap clone` and `snap rollback`.
 
+mod graft;
+mod luks;
+
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, from_value, to_value};
@@ -7,6 +10,7 @@ use vblk_function::join_all;
 
 use crate::Snap;
 use crate::format::{MAX_VOLUMES, Name, RECORDS_PER_BLOCK, Record};
+use crate::metadata::Metadata;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Create {
@@ -21,17 +25,41 @@ pub struct NewClone {
     /// As `VOLUME@NAME`.
     pub snapshot: String,
     pub volume: String,
+    #[serde(default)]
+    pub headers: Headers,
 }
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Rollback {
+    /// `snapshot` is `VOLUME@NAME`.
+    WithHeaders {
+        snapshot: String,
+        headers: Headers,
+    },
+    Snapshot(String),
+}
+
+/// The offsets in a snapshot's volume at which the config has crypt nodes. `None` says that the
+/// config does not tell what the volume is for. A LUKS header anywhere else is a guest's own.
+pub type Headers = Option<Vec<u64>>;
 
 impl Snap {
     /// Runs a command. The caller holds `one_command`.
-    #[allow(dead_code)]
     pub(crate) async fn run_command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
         match method {
             "diff" => return Ok(to_value(self.diff(from_value(params)?).await?)?),
             "create" => self.create(from_value(params)?).await?,
             "clone" => self.clone_snapshot(from_value(params)?).await?,
-            "rollback" => self.roll_back(&from_value::<String>(params)?).await?,
+            "rollback" => match from_value(params)? {
+                Rollback::WithHeaders { snapshot, headers } => {
+                    self.roll_back(&snapshot, headers).await?
+                }
+                Rollback::Snapshot(snapshot) => self.roll_back(&snapshot, None).await?,
+            },
+            "live-header" => return Ok(to_value(self.live_header(from_value(params)?).await?)?),
+            "key-copies" => return Ok(to_value(self.key_copies(from_value(params)?).await?)?),
+            "mark-header" => self.mark_header(from_value(params)?).await?,
             "delete" => self.delete(&from_value::<String>(params)?).await?,
             _ => anyhow::bail!("it has no command {method}"),
         }
@@ -106,15 +134,33 @@ impl Snap {
     pub(crate) async fn clone_snapshot(&self, order: NewClone) -> anyhow::Result<()> {
         let (snapshot, name) = (self.find_source(&order.snapshot)?, Name::new(&order.volume)?);
         ensure!(self.find(&order.volume).is_err(), "{} exists already", order.volume);
-        Ok(self.change_by_checkpoint(|metadata| metadata.clone_snapshot(snapshot, name)).await?)
+        let kept = self.headers_to_keep(snapshot, order.headers).await?;
+        if self.clusters_to_graft(snapshot, &kept).await?.is_empty() {
+            let clone = |metadata: &mut Metadata| metadata.clone_snapshot(snapshot, name);
+            return Ok(self.change_by_checkpoint(clone).await?);
+        }
+        // The header is taken at one instant, and no write lease is left on what it shares.
+        let _busy = self.seize(self.origin_of(snapshot)).await?;
+        let finish = |metadata: &mut Metadata, staged| metadata.name_staged(staged, name);
+        Ok(self.graft(snapshot, &kept, finish).await?)
     }
 
-    pub(crate) async fn roll_back(&self, name: &str) -> anyhow::Result<()> {
+    async fn roll_back(&self, name: &str, headers: Headers) -> anyhow::Result<()> {
         let snapshot = self.find_source(name)?;
-        let volume = self.metadata.borrow().volumes[snapshot].origin.get() as usize;
+        let volume = self.origin_of(snapshot);
         let _busy = self.seize(volume).await?;
-        self.change_by_checkpoint(|metadata| metadata.roll_back(snapshot)).await?;
+        let kept = self.headers_to_keep(snapshot, headers).await?;
+        if self.clusters_to_graft(snapshot, &kept).await?.is_empty() {
+            self.change_by_checkpoint(|metadata| metadata.roll_back(snapshot)).await?;
+        } else {
+            let finish = |metadata: &mut Metadata, staged| metadata.swap_staged(staged, volume);
+            self.graft(snapshot, &kept, finish).await?;
+        }
         self.begin_to_reclaim();
         Ok(())
+    }
+
+    fn origin_of(&self, snapshot: usize) -> usize {
+        self.metadata.borrow().volumes[snapshot].origin.get() as usize
     }
 }

@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::termios::{
     self, LocalModes, OptionalActions, QueueSelector, SpecialCodeIndex, Termios,
 };
+use vblk_os::process::secret;
 use zeroize::Zeroizing;
 
 /// What a terminal holds of one line.
@@ -88,7 +89,7 @@ impl Prompt {
     pub fn ask_new(&self, question: &str) -> anyhow::Result<Zeroizing<Vec<u8>>> {
         for _ in 0..3 {
             let first = self.ask(question)?;
-            if first.is_empty() {
+            if first.trim_ascii().is_empty() {
                 self.show("It cannot be empty.\n");
             } else if first == self.ask("The same again")? {
                 return Ok(first);
@@ -114,6 +115,8 @@ impl Prompt {
             return Err(ErrorKind::Interrupted.into());
         }
         let mut line = Zeroizing::new(vec![0; MAX_LINE]);
+        secret::expect_secrets();
+        secret::lock(line.as_slice());
         let len = (&self.terminal).read(&mut line)?;
         line.truncate(len);
         Ok(line)

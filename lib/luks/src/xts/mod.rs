@@ -2,15 +2,22 @@
 //!
 //! Every engine must agree with `reference`, allocate nothing, and write each byte of the
 //! destination once, with its final value: another process maps that buffer, and anything
-//! half-done there would show it plaintext or tweaks.
+//! half-done there would show it plaintext or tweaks. Processors and emulators have had faulty
+//! vector instructions, so no engine is used before it has passed `self_test`.
 
 mod portable;
-#[cfg(test)]
 mod reference;
+mod self_test;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod vector;
+
+use std::sync::OnceLock;
+
+use vblk_os::process::secret;
+
+use crate::Error;
 
 /// The bytes that one step of the tweak stands for, whatever the sector size.
 pub const TWEAK_UNIT: usize = 512;
@@ -29,8 +36,9 @@ pub struct KeyError {
     pub length: usize,
 }
 
-/// An expanded key and the fastest engine that this processor runs. Zeroised on drop.
+/// An expanded key and the fastest engine that works on this processor. Zeroised on drop.
 pub struct Xts {
+    name: &'static str,
     engine: Engine,
 }
 
@@ -40,41 +48,62 @@ enum Engine {
     Vector(Box<vector::Cipher>),
     Portable128(Box<portable::Cipher<aes::Aes128>>),
     Portable256(Box<portable::Cipher<aes::Aes256>>),
+    Reference128(Box<reference::Cipher<aes::Aes128>>),
+    Reference256(Box<reference::Cipher<aes::Aes256>>),
+}
+
+/// An engine's name, and what expands a key for it if this processor has its instructions.
+#[derive(Clone, Copy)]
+struct Kind(&'static str, fn(&[u8]) -> Option<Engine>);
+
+const REFERENCE: Kind = Kind("reference", |key| match key.len() {
+    32 => reference::Cipher::new(key).map(Engine::Reference128),
+    _ => reference::Cipher::new(key).map(Engine::Reference256),
+});
+
+const FASTEST_FIRST: &[Kind] = &[
+    #[cfg(target_arch = "x86_64")]
+    Kind("vaes512", |key| vector::Cipher::new(key, vector::Width::Bits512).map(Engine::Vector)),
+    #[cfg(target_arch = "x86_64")]
+    Kind("vaes256", |key| vector::Cipher::new(key, vector::Width::Bits256).map(Engine::Vector)),
+    Kind("portable", |key| match key.len() {
+        32 => portable::Cipher::new(key).map(Engine::Portable128),
+        _ => portable::Cipher::new(key).map(Engine::Portable256),
+    }),
+    REFERENCE,
+];
+
+impl Kind {
+    fn expand(self, key: &[u8]) -> Option<Xts> {
+        Some(Xts { name: self.0, engine: self.1(key)? })
+    }
 }
 
 impl Xts {
     /// Expands `key`: the data key and then the tweak key, 32 or 64 bytes in all.
-    pub fn new(key: &[u8]) -> Result<Xts, KeyError> {
-        #[cfg(target_arch = "x86_64")]
-        for width in vector::Width::WIDEST_FIRST {
-            if let Some(xts) = Self::vector(key, width) {
-                return Ok(xts);
-            }
+    pub fn new(key: &[u8]) -> Result<Xts, Error> {
+        static CHOSEN: [OnceLock<Option<Kind>>; 2] = [const { OnceLock::new() }; 2];
+        let length = key.len();
+        if !matches!(length, 32 | 64) {
+            return Err(KeyError { length }.into());
         }
-        Self::portable(key)
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    fn vector(key: &[u8], width: vector::Width) -> Option<Xts> {
-        let engine = Engine::Vector(vector::Cipher::new(key, width)?);
-        Some(Xts { engine })
-    }
-
-    fn portable(key: &[u8]) -> Result<Xts, KeyError> {
-        let engine = match key.len() {
-            32 => Engine::Portable128(portable::Cipher::new(key)?),
-            _ => Engine::Portable256(portable::Cipher::new(key)?),
-        };
-        Ok(Xts { engine })
+        let kind = CHOSEN[length / 64]
+            .get_or_init(|| self_test::first_that_passes(FASTEST_FIRST, REFERENCE, length));
+        let xts = kind.and_then(|kind| kind.expand(key)).ok_or(Error::FaultyCipher)?;
+        match &xts.engine {
+            #[cfg(target_arch = "x86_64")]
+            Engine::Vector(cipher) => secret::lock(&**cipher),
+            Engine::Portable128(cipher) => secret::lock(&**cipher),
+            Engine::Portable256(cipher) => secret::lock(&**cipher),
+            Engine::Reference128(cipher) => secret::lock(&**cipher),
+            Engine::Reference256(cipher) => secret::lock(&**cipher),
+        }
+        Ok(xts)
     }
 
     /// The name of the engine in use, for logs and benchmarks.
     pub fn engine(&self) -> &'static str {
-        match &self.engine {
-            #[cfg(target_arch = "x86_64")]
-            Engine::Vector(cipher) => cipher.name(),
-            Engine::Portable128(_) | Engine::Portable256(_) => "portable",
-        }
+        self.name
     }
 
     /// Encrypts the sectors of `src` into `dst`.
@@ -101,6 +130,8 @@ impl Xts {
             Engine::Vector(cipher) => cipher.run::<ENCRYPT>(tweak, sector_size, src, dst),
             Engine::Portable128(cipher) => cipher.run::<ENCRYPT>(tweak, sector_size, src, dst),
             Engine::Portable256(cipher) => cipher.run::<ENCRYPT>(tweak, sector_size, src, dst),
+            Engine::Reference128(cipher) => cipher.run::<ENCRYPT>(tweak, sector_size, src, dst),
+            Engine::Reference256(cipher) => cipher.run::<ENCRYPT>(tweak, sector_size, src, dst),
         }
     }
 }

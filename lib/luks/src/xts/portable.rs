@@ -6,7 +6,7 @@
 use aes::Block;
 use aes::cipher::{BlockCipherDecrypt, BlockCipherEncrypt, KeyInit, consts::U16};
 
-use super::{KeyError, MAX_SECTOR_SIZE, TWEAK_UNIT};
+use super::{MAX_SECTOR_SIZE, TWEAK_UNIT};
 
 /// Every sector size divides this, so a batch holds whole sectors.
 const BATCH_BYTES: usize = MAX_SECTOR_SIZE;
@@ -17,10 +17,10 @@ pub struct Cipher<C> {
 }
 
 impl<C: KeyInit + BlockCipherEncrypt<BlockSize = U16> + BlockCipherDecrypt> Cipher<C> {
-    pub fn new(key: &[u8]) -> Result<Box<Self>, KeyError> {
-        let expand = |half| C::new_from_slice(half).map_err(|_| KeyError { length: key.len() });
+    pub fn new(key: &[u8]) -> Option<Box<Self>> {
+        let expand = |half| C::new_from_slice(half).ok();
         let (data, tweak) = key.split_at(key.len() / 2);
-        Ok(Box::new(Cipher { data: expand(data)?, tweak: expand(tweak)? }))
+        Some(Box::new(Cipher { data: expand(data)?, tweak: expand(tweak)? }))
     }
 
     pub fn run<const ENCRYPT: bool>(

@@ -1,38 +1,39 @@
-//! XTS by the `xts-mode` crate: slow, in place, and written by someone else.
+//! XTS by the `xts-mode` crate: a block at a time, and written by someone else.
 //!
-//! It is the judge of the fast engines, so it must share no code with them.
+//! It judges the fast engines, so it must share no code with them. It serves where they all fail.
 
 use aes::cipher::{BlockCipherDecrypt, BlockCipherEncrypt, KeyInit, consts::U16};
 use xts_mode::{Xts128, get_tweak_default};
 
-use super::{KeyError, TWEAK_UNIT};
+use super::{MAX_SECTOR_SIZE, TWEAK_UNIT};
 
-/// Encrypts `data`, a whole number of sectors, in place.
-pub fn encrypt(
-    key: &[u8],
-    first_tweak: u64,
-    sector_size: usize,
-    data: &mut [u8],
-) -> Result<(), KeyError> {
-    match key.len() {
-        32 => encrypt_with::<aes::Aes128>(key, first_tweak, sector_size, data),
-        _ => encrypt_with::<aes::Aes256>(key, first_tweak, sector_size, data),
-    }
-}
+pub struct Cipher<C>(Xts128<C>);
 
-fn encrypt_with<C: KeyInit + BlockCipherEncrypt<BlockSize = U16> + BlockCipherDecrypt>(
-    key: &[u8],
-    first_tweak: u64,
-    sector_size: usize,
-    data: &mut [u8],
-) -> Result<(), KeyError> {
-    let expand = |half| C::new_from_slice(half).map_err(|_| KeyError { length: key.len() });
-    let (data_key, tweak_key) = key.split_at(key.len() / 2);
-    let xts = Xts128::new(expand(data_key)?, expand(tweak_key)?);
-    for (index, sector) in data.chunks_exact_mut(sector_size).enumerate() {
-        let number = first_tweak.wrapping_add((index * sector_size / TWEAK_UNIT) as u64);
-        let iv = get_tweak_default(number.into());
-        xts.encrypt_sector(sector, iv);
+impl<C: KeyInit + BlockCipherEncrypt<BlockSize = U16> + BlockCipherDecrypt> Cipher<C> {
+    pub fn new(key: &[u8]) -> Option<Box<Self>> {
+        let expand = |half| C::new_from_slice(half).ok();
+        let (data, tweak) = key.split_at(key.len() / 2);
+        Some(Box::new(Self(Xts128::new(expand(data)?, expand(tweak)?))))
     }
-    Ok(())
+
+    pub fn run<const ENCRYPT: bool>(
+        &self,
+        mut tweak: u64,
+        sector_size: usize,
+        src: &[u8],
+        dst: &mut [u8],
+    ) {
+        // The crate works in place, and nothing half done may be in the destination.
+        let sector = &mut [0; MAX_SECTOR_SIZE][..sector_size];
+        for (src, dst) in src.chunks(sector_size).zip(dst.chunks_mut(sector_size)) {
+            sector.copy_from_slice(src);
+            if ENCRYPT {
+                self.0.encrypt_sector(sector, get_tweak_default(tweak.into()));
+            } else {
+                self.0.decrypt_sector(sector, get_tweak_default(tweak.into()));
+            }
+            dst.copy_from_slice(sector);
+            tweak = tweak.wrapping_add((sector_size / TWEAK_UNIT) as u64);
+        }
+    }
 }

@@ -1,38 +1,37 @@
 //! Holds every engine that this processor runs to the reference and to IEEE 1619.
 
-use super::reference;
 use super::*;
 
 fn engines(key: &[u8]) -> Vec<Xts> {
-    let engines = std::iter::once(Xts::portable(key).unwrap());
-    #[cfg(target_arch = "x86_64")]
-    let engines = vector::Width::WIDEST_FIRST
-        .into_iter()
-        .filter_map(|width| Xts::vector(key, width))
-        .chain(engines);
-    engines.collect()
-}
-
-fn hex(text: &str) -> Vec<u8> {
-    let byte = |at| u8::from_str_radix(&text[at..at + 2], 16).unwrap();
-    (0..text.len()).step_by(2).map(byte).collect()
+    FASTEST_FIRST.iter().filter_map(|kind| kind.expand(key)).collect()
 }
 
 #[test]
-fn every_engine_reproduces_ieee_1619_vector_10() {
-    let key = hex(concat!(
-        "2718281828459045235360287471352662497757247093699959574966967627",
-        "3141592653589793238462643383279502884197169399375105820974944592",
-    ));
-    let head = hex("1c3b3a102f770386e4836c99e370cf9bea00803f5e482357a4ae12d414a3e63b");
-    let tail = hex("c4f36ffda9fcea70b9c6e693e148c151");
-    let plain: Vec<u8> = (0..=255).chain(0..=255).collect();
-    for xts in engines(&key) {
-        let mut cipher = [0; 512];
-        xts.encrypt(0xff, 512, &plain, &mut cipher);
-        assert_eq!(cipher[..32], head, "{}", xts.engine());
-        assert_eq!(cipher[496..], tail, "{}", xts.engine());
+fn every_engine_reproduces_ieee_1619_and_passes_the_self_test() {
+    for length in [32, 64] {
+        for kind in FASTEST_FIRST.iter().filter(|kind| kind.expand(&vec![1; length]).is_some()) {
+            assert!(
+                self_test::first_that_passes(&[*kind], REFERENCE, length).is_some(),
+                "{}",
+                kind.0
+            );
+            assert!(
+                self_test::first_that_passes(&[REFERENCE], *kind, length).is_some(),
+                "{}",
+                kind.0
+            );
+        }
     }
+}
+
+#[test]
+fn an_engine_that_gives_wrong_results_is_passed_over() {
+    // It decrypts what it has encrypted, so only an outside answer shows the fault.
+    let faulty = Kind("faulty", |key| REFERENCE.1(&vec![7; key.len()]));
+    let chosen =
+        |kinds: &[Kind], judge| self_test::first_that_passes(kinds, judge, 64).map(|it| it.0);
+    assert_eq!(chosen(&[faulty, REFERENCE], REFERENCE), Some("reference"));
+    assert_eq!(chosen(&[faulty], faulty), None);
 }
 
 #[test]
@@ -52,7 +51,7 @@ fn every_engine_agrees_with_the_reference_at_any_length_alignment_and_tweak() {
         rng.fill(&mut input);
         let plain = &input[rng.usize(..64)..][..length];
         let mut expected = plain.to_vec();
-        reference::encrypt(&key, tweak, sector_size, &mut expected).unwrap();
+        REFERENCE.expand(&key).unwrap().encrypt(tweak, sector_size, plain, &mut expected);
 
         for xts in engines(&key) {
             let mut output = vec![0; length + 64];
@@ -74,7 +73,7 @@ fn the_fastest_engine_is_chosen() {
 #[test]
 fn keys_of_other_lengths_are_refused() {
     for length in [0, 16, 31, 33, 48, 63, 65, 128] {
-        assert_eq!(Xts::new(&vec![1; length]).err(), Some(KeyError { length }));
+        assert_eq!(Xts::new(&vec![1; length]).err(), Some(KeyError { length }.into()));
     }
 }
 

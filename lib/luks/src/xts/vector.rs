@@ -31,8 +31,6 @@ pub enum Width {
 }
 
 impl Width {
-    pub const WIDEST_FIRST: [Width; 2] = [Width::Bits512, Width::Bits256];
-
     fn is_supported(self) -> bool {
         let common = is_x86_feature_detected!("aes")
             && is_x86_feature_detected!("avx2")
@@ -83,13 +81,6 @@ impl Cipher {
             invert(&cipher.encrypt[..=rounds], &mut cipher.decrypt);
         }
         Some(cipher)
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self.width {
-            Width::Bits512 => "vaes512",
-            Width::Bits256 => "vaes256",
-        }
     }
 
     pub fn run<const ENCRYPT: bool>(&self, tweak: u64, sector: usize, src: &[u8], dst: &mut [u8]) {

@@ -16,7 +16,7 @@ use std::process::Command;
 use rustix::fs::{self, OFlags};
 use rustix::process::{self, Resource, Rlimit, Signal};
 
-use super::sandbox::user;
+use super::sandbox::{namespaces, user};
 use crate::process::{Spawned, spawn};
 
 /// One particular executable, whatever becomes of its name.
@@ -57,6 +57,9 @@ pub fn start(
     command.stdout(log.try_clone_to_owned()?).stderr(log.try_clone_to_owned()?);
     // glibc opens files in /proc and /sys to manage further arenas, which the sandbox forbids.
     command.env_clear().env("MALLOC_ARENA_MAX", "1");
+    if !namespaces::are_usable() {
+        command.env(namespaces::UNUSABLE, "1");
+    }
 
     // SAFETY: the closure makes only async-signal-safe system calls, and closes nothing that
     // the standard library still needs before the exec.
@@ -127,6 +130,25 @@ pub fn slowness() -> u32 {
 pub fn raise_handle_limit() {
     let maximum = process::getrlimit(Resource::Nofile).maximum;
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Lifts the limit on locked memory as far as this process may, and returns it. Root needs that
+/// too, as its privilege ends at the sandbox.
+pub fn raise_lock_limit() -> u64 {
+    let maximum = process::getrlimit(Resource::Memlock).maximum;
+    let set =
+        |limit| process::setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
+    let _ = set(None).or_else(|_| set(maximum));
+    process::getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX)
+}
+
+/// Keeps the pages of this range out of swap, until they are unmapped.
+pub fn lock_memory(start: *const u8, len: usize) -> io::Result<()> {
+    // SAFETY: mlock changes no byte, and fails for a range that is not mapped.
+    match len == 0 || unsafe { libc::syscall(libc::SYS_mlock, start, len) } == 0 {
+        true => Ok(()),
+        false => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Runs `make` so that what it makes is open to its owner only. Other threads are affected too.

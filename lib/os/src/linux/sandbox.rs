@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 pub mod ceph;
+pub(super) mod namespaces;
 pub(super) mod user;
 
 use std::collections::BTreeMap;
@@ -15,9 +16,8 @@ use landlock::{
     ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreated, RulesetError, Scope,
 };
 use libc::*;
-use rustix::mount::{self, MountFlags};
 use rustix::process::{self, Resource, Rlimit};
-use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -28,6 +28,8 @@ use super::pci::vfio;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
     Function,
+    /// A function that holds keys, and may lock its memory.
+    Crypt,
     Driver,
     Router,
 }
@@ -70,7 +72,7 @@ const ROUTER: &[c_long] = &[
 /// Gives up capabilities and every view of the system. Call it before starting any thread.
 pub fn isolate() -> io::Result<()> {
     forbid_core_dumps();
-    let _ = enter_empty_namespaces();
+    let _ = namespaces::enter().and_then(|()| namespaces::enter_empty_root());
     thread::set_no_new_privs(true)?;
     let _ = deny_all().and_then(RulesetCreated::restrict_self);
     drop_capabilities()
@@ -103,24 +105,6 @@ fn drop_capabilities() -> io::Result<()> {
     )?)
 }
 
-fn enter_namespaces() -> rustix::io::Result<()> {
-    let flags = UnshareFlags::NEWUSER
-        | UnshareFlags::NEWNS
-        | UnshareFlags::NEWNET
-        | UnshareFlags::NEWIPC
-        | UnshareFlags::NEWUTS;
-    // SAFETY: only unsharing the descriptor table can invalidate handles, and we do not.
-    unsafe { thread::unshare_unsafe(flags) }
-}
-
-fn enter_empty_namespaces() -> rustix::io::Result<()> {
-    enter_namespaces()?;
-    // Any directory serves. Mounts in a new user namespace never propagate out of it.
-    mount::mount("none", "/proc", "tmpfs", MountFlags::RDONLY, None)?;
-    process::chroot("/proc")?;
-    process::chdir("/")
-}
-
 /// From here on, a system call outside the policy kills the process. Covers all its threads.
 pub fn filter(policy: Policy) -> io::Result<()> {
     let program = compile(policy).map_err(io::Error::other)?;
@@ -146,6 +130,7 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
     rules.insert(SYS_tgkill, vec![when(0, SeccompCmpOp::Eq, std::process::id().into())?]);
     let (calls, fcntl, ioctls): (_, &[_], &[u64]) = match policy {
         Policy::Function => (&[][..], &[F_GETFD], &[]),
+        Policy::Crypt => (&[SYS_mlock], &[F_GETFD], &[]),
         Policy::Driver => (DRIVER, &[F_GETFD], &[vfio::MAP_DMA as _, vfio::UNMAP_DMA as _]),
         Policy::Router => (
             ROUTER,

@@ -46,6 +46,15 @@ pub fn slowness() -> u32 {
 /// There is no limit to raise.
 pub fn raise_handle_limit() {}
 
+/// There is no swap, so all memory is as good as locked.
+pub fn raise_lock_limit() -> u64 {
+    u64::MAX
+}
+
+pub fn lock_memory(_start: *const u8, _len: usize) -> io::Result<()> {
+    Ok(())
+}
+
 /// Runs `make` so that what it makes is open to its owner only. Other threads are affected too.
 #[allow(unsafe_code)]
 pub fn privately<T>(make: impl FnOnce() -> T) -> T {
@@ -61,7 +70,7 @@ pub fn privately<T>(make: impl FnOnce() -> T) -> T {
 /// memory lasts for one boot. Before ipcd runs, each process has its own.
 pub fn boot_id() -> io::Result<u128> {
     let mut id = [0; 16];
-    random(&mut id)?;
+    read_generator(&mut id)?;
     // Without a hardware generator, randd gives the same bytes in every boot.
     let fresh =
         u128::from_le_bytes(id) ^ SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
@@ -75,8 +84,53 @@ pub fn boot_id() -> io::Result<u128> {
     }
 }
 
-/// Fills `bytes` from the system's cryptographic generator. The sandbox keeps it open.
+/// Fills `bytes` from the system's cryptographic generator, unless that has no seed.
 pub fn random(bytes: &mut [u8]) -> io::Result<()> {
+    if !is_seeded() {
+        return Err(io::Error::other(
+            "this CPU has no working RDRAND, so Redox's random numbers are the same in every boot, \
+             and vblk makes no key, salt or UUID from them; use a CPU that has it (in QEMU, \
+             `-cpu max`), or make the volume on another machine",
+        ));
+    }
+    read_generator(bytes)
+}
+
+/// Does what needs a path, before the sandbox forbids that.
+pub(super) fn prepare_random() -> io::Result<()> {
+    is_seeded();
+    read_generator(&mut [])
+}
+
+/// randd takes its seed from the CPU's generator alone. Without one, the seed is all zeros.
+fn is_seeded() -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    *ANSWER.get_or_init(has_generator)
+}
+
+/// Some CPUs claim RDRAND and return one value for ever, which randd does not notice.
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+fn has_generator() -> bool {
+    let draw = |_| {
+        let mut value = 0;
+        // SAFETY: this is called only after the feature has been found.
+        (unsafe { std::arch::x86_64::_rdrand64_step(&mut value) } == 1).then_some(value)
+    };
+    std::is_x86_feature_detected!("rdrand")
+        && (0..16).filter_map(draw).collect::<std::collections::BTreeSet<_>>().len() >= 8
+}
+
+/// Of the other architectures, randd has a seed only on AArch64, with the feature `rand`.
+#[cfg(not(target_arch = "x86_64"))]
+fn has_generator() -> bool {
+    let cpu = std::fs::read_to_string("/scheme/sys/cpu").unwrap_or_default();
+    let features = cpu.lines().find_map(|line| line.strip_prefix("Features:"));
+    cfg!(target_arch = "aarch64")
+        && features.is_some_and(|all| all.split(' ').any(|it| it == "rand"))
+}
+
+fn read_generator(bytes: &mut [u8]) -> io::Result<()> {
     static SOURCE: OnceLock<io::Result<File>> = OnceLock::new();
     let source = SOURCE.get_or_init(|| File::open("/scheme/rand"));
     source.as_ref().map_err(|error| io::Error::from(error.kind()))?.read_exact(bytes)

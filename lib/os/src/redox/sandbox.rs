@@ -17,6 +17,8 @@ use super::{number, own};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
     Function,
+    /// A function that holds keys, and may lock its memory.
+    Crypt,
     Driver,
     Router,
 }
@@ -64,7 +66,7 @@ unsafe extern "C" {
 /// From here on nothing can be opened, and the process is not root. Covers all its threads.
 pub fn filter(policy: Policy) -> io::Result<()> {
     // Both open the generator on first use, and keep it.
-    super::process::random(&mut [])?;
+    super::process::prepare_random()?;
     let _ = RandomState::new();
 
     // Nothing can be opened relative to a pipe once its other end has been made.

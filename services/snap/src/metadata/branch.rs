@@ -5,8 +5,9 @@
 
 use zerocopy::FromZeros;
 
+use super::space::Purpose;
 use super::{Metadata, Need, Snag};
-use crate::format::{FANOUT, HAS_CLONES, HAS_DELETED, Name, VOLUMES_PER_LEAF, Volume};
+use crate::format::{FANOUT, HAS_CLONES, HAS_DELETED, Name, Record, VOLUMES_PER_LEAF, Volume};
 
 /// How many more nodes than one change a rollback can take, for its further directory entries.
 const FURTHER_NODES: u64 = 4;
@@ -60,5 +61,86 @@ impl Metadata {
         self.place(spare, Volume { kind: Volume::DELETED.into(), ..present });
         self.features |= HAS_DELETED;
         Ok(())
+    }
+}
+
+/// The steps of a staged map. They leave a full pool what it needs to give space back.
+impl Metadata {
+    /// Puts a copy of a snapshot's map in the vacant place `staged`.
+    pub fn stage(&mut self, snapshot: usize, staged: usize) -> Result<(), Snag> {
+        self.check_room_beside(Need::Release, FURTHER_NODES)?;
+        self.touch(staged)?;
+        self.share_root(snapshot)?;
+        let Volume { size, root, depth, mapped, .. } = self.volumes[snapshot];
+        let kind = Volume::STAGED.into();
+        self.place(staged, Volume { kind, size, root, depth, mapped, ..Volume::new_zeroed() });
+        self.features |= HAS_DELETED;
+        Ok(())
+    }
+
+    /// Makes the staged map as deep as that of a volume, which may have grown.
+    pub fn deepen_staged(&mut self, staged: usize, volume: usize) -> Result<(), Snag> {
+        let [depth, wanted] = [staged, volume].map(|it| self.volumes[it].tree().depth);
+        self.check_room_beside(Need::Release, wanted.saturating_sub(depth).into())?;
+        self.change_map(staged, |this, tree| this.deepen(tree, FANOUT.pow(wanted)))
+    }
+
+    /// Sets a cluster aside, as [`Self::reserve`] does, but from the room that guests leave.
+    pub fn reserve_for_staged(&mut self) -> Result<u64, Snag> {
+        self.check_room_beside(Need::Release, 1)?;
+        let cluster = self.find_free(Purpose::Data)?;
+        self.hold(cluster);
+        Ok(cluster)
+    }
+
+    /// `cluster` is one that is set aside, one that another map has, or zero for a hole.
+    pub fn map_staged(&mut self, staged: usize, index: u64, cluster: u64) -> Result<(), Snag> {
+        let tree = self.volumes[staged].tree();
+        let (mut copies, mut is_own) = (tree.depth, true);
+        self.descend(tree, index, |node| {
+            is_own = is_own && !self.is_shared(node)? && self.cache.is_dirty(node);
+            copies -= u32::from(is_own);
+            Ok(())
+        })?;
+        self.check_room_beside(Need::Release, copies.into())?;
+        if cluster != 0 {
+            self.count(cluster)?;
+        }
+        let number = staged.try_into().expect("at most MAX_VOLUMES");
+        self.replace(&Record::new(Record::MAP, number, index, cluster), 1, cluster)
+    }
+
+    /// Ends a clone.
+    pub fn name_staged(&mut self, staged: usize, name: Name) -> Result<(), Snag> {
+        self.touch_staged(staged)?;
+        self.volumes[staged].name = name;
+        self.volumes[staged].kind = Volume::WRITABLE.into();
+        self.features |= HAS_CLONES;
+        Ok(())
+    }
+
+    /// Ends a rollback. The volume's present map takes the staged one's place, as deleted.
+    pub fn swap_staged(&mut self, staged: usize, volume: usize) -> Result<(), Snag> {
+        self.touch_staged(staged)?;
+        self.touch(volume)?;
+        let (present, Volume { root, depth, mapped, .. }) =
+            (self.volumes[volume], self.volumes[staged]);
+        self.volumes[volume] = Volume { root, depth, mapped, ..present };
+        self.volumes[staged] = Volume { kind: Volume::DELETED.into(), ..present };
+        Ok(())
+    }
+
+    pub fn abandon_staged(&mut self, staged: usize) -> Result<(), Snag> {
+        if self.volumes[staged].kind == Volume::STAGED {
+            self.touch_staged(staged)?;
+            self.volumes[staged].kind = Volume::DELETED.into();
+        }
+        Ok(())
+    }
+
+    /// The nodes of the directory that this moves are free again after the checkpoint.
+    fn touch_staged(&mut self, staged: usize) -> Result<(), Snag> {
+        self.check_room(Need::Release)?;
+        self.touch(staged)
     }
 }

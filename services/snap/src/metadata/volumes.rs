@@ -27,6 +27,10 @@ fn directory_index(volume: usize) -> u64 {
 }
 
 impl Volume {
+    /// A map that a rollback or a clone is building. This kind is only in memory, where it keeps
+    /// the map from being freed. It is stored as [`Self::DELETED`].
+    pub const STAGED: u32 = 4;
+
     pub fn tree(&self) -> Tree {
         Tree {
             root: Pointer(self.root.get()),
@@ -65,7 +69,10 @@ impl Metadata {
                 Ok(())
             });
             found.expect("its path is dirty");
-            if let Some(volume) = self.volumes.get(number) {
+            if let Some(mut volume) = self.volumes.get(number).copied() {
+                if volume.kind == Volume::STAGED {
+                    volume.kind = Volume::DELETED.into();
+                }
                 let at = number % VOLUMES_PER_LEAF * size_of::<Volume>();
                 self.cache.edit(leaf).as_mut_bytes()[at..][..size_of::<Volume>()]
                     .copy_from_slice(volume.as_bytes());
@@ -148,6 +155,14 @@ impl Metadata {
             this.deepen(tree, size.div_ceil(this.layout.cluster_size))
         })?;
         self.volumes[number].size = size.into();
+        Ok(())
+    }
+
+    /// The log has no record for this: a checkpoint must follow.
+    pub fn set_luks_header(&mut self, number: usize, mark: u64) -> Result<(), Snag> {
+        self.check_room(Need::Release)?;
+        self.touch(number)?;
+        self.volumes[number].luks_header = mark.into();
         Ok(())
     }
 
@@ -242,7 +257,12 @@ impl Metadata {
     }
 
     /// Sets `count` entries of one leaf to `cluster`, and releases what they held.
-    fn replace(&mut self, record: &Record, count: u64, cluster: u64) -> Result<(), Snag> {
+    pub(super) fn replace(
+        &mut self,
+        record: &Record,
+        count: u64,
+        cluster: u64,
+    ) -> Result<(), Snag> {
         let (number, index) = (record.volume.get() as usize, record.index.get());
         let leaf = self.change_map(number, |this, tree| this.own_path(tree, index))?;
         let first = digit(index, 0);

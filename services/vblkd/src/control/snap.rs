@@ -3,9 +3,10 @@
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use vblk_config::Kind;
+use vblk_config::{Config, Kind};
 
-use super::{Error, Server, parse};
+use super::{Error, Server, find, parse};
+use crate::supervisor::key::place::headers_in;
 
 /// The pool, and the name within it.
 fn split(full: &str) -> Result<(&str, &str), Error> {
@@ -18,6 +19,44 @@ fn split_snapshot(full: &str) -> Result<(&str, &str), Error> {
     parts.ok_or_else(|| Error::misuse(format!("{full} is not POOL/VOLUME@NAME")))
 }
 
+/// The layers from `volume` up to a disk on it, as the pool's `diff` takes them.
+fn layers_under(config: &Config, disk: &str, volume: &str) -> Result<Vec<Value>, Error> {
+    let (mut node, mut layers) = (&config.nodes[find(config, disk, "disk")?], Vec::new());
+    loop {
+        match &node.kind {
+            Kind::Disk(it) if it.classifier.is_none() => {
+                layers.push(json!({"disk": {"block_size": it.block_size.unwrap_or(512)}}));
+            }
+            Kind::Slice(it) => {
+                layers.push(json!({"slice": {"offset": it.offset, "size": it.size}}))
+            }
+            Kind::Cache(_) => {}
+            // The pool cannot read a header that lies inside another crypt node.
+            Kind::Crypt(it) if !layers.contains(&json!("luks")) => layers.push(match it.plain {
+                true => json!({"plain": {"sector_size": it.sector_size.unwrap_or(512)}}),
+                false => json!("luks"),
+            }),
+            other => {
+                return Err(Error::misuse(format!(
+                    "disk {disk} must be on {volume}, with only slices, caches and a crypt node \
+                     between; {} \"{}\" has offsets of its own",
+                    other.name(),
+                    node.name
+                )));
+            }
+        }
+        let below = config.edge_name(node.on[0]);
+        node = &config.nodes[node.on[0].node];
+        if below == volume {
+            layers.reverse();
+            return Ok(layers);
+        }
+        if matches!(node.kind, Kind::Snap(_)) {
+            return Err(Error::misuse(format!("disk {disk} is on {below}, not on {volume}")));
+        }
+    }
+}
+
 impl Server {
     pub(super) fn snap(&self, method: &str, params: &Value) -> Result<Value, Error> {
         match method {
@@ -28,7 +67,9 @@ impl Server {
                 let full: String = parse(params, "snapshot")?;
                 let (pool, snapshot) = split_snapshot(&full)?;
                 let volume = snapshot.split_once('@').unwrap_or_default().0;
-                self.command_alone("snap", pool, volume, "rollback", snapshot.into())
+                let headers = headers_in(&self.config(), pool, volume);
+                let params = json!({"snapshot": snapshot, "headers": headers});
+                self.command_alone("snap", pool, volume, "rollback", params)
             }
             "diff" => self.diff(params),
             "check" => {
@@ -53,7 +94,7 @@ impl Server {
             let (pool, snapshot) = split_snapshot(full)?;
             let name = snapshot.split_once('@').unwrap_or_default().1;
             vblk_config::check_name(name).map_err(|why| Error::misuse(format!("{full}: {why}")))?;
-            super::find(&self.config(), pool, "snap")?;
+            find(&self.config(), pool, "snap")?;
             if *only.get_or_insert(pool) != pool {
                 return Err(Error::misuse("snapshots that are taken together must be in one pool"));
             }
@@ -72,7 +113,10 @@ impl Server {
             Error::misuse(format!("{to} is not {pool}/NEW: a clone is in the pool of its snapshot"))
         })?;
         vblk_config::check_name(volume).map_err(|why| Error::misuse(format!("{to}: {why}")))?;
-        self.command("snap", pool, "clone", json!({"snapshot": snapshot, "volume": volume}))
+        let origin = snapshot.split_once('@').unwrap_or_default().0;
+        let headers = headers_in(&self.config(), pool, origin);
+        let params = json!({"snapshot": snapshot, "volume": volume, "headers": headers});
+        self.command("snap", pool, "clone", params)
     }
 
     fn diff(&self, params: &Value) -> Result<Value, Error> {
@@ -82,7 +126,12 @@ impl Server {
             return Err(Error::misuse(format!("{from} and {to} are not in one pool")));
         }
         let offset = parse::<Option<u64>>(params, "offset")?.unwrap_or(0);
-        self.command("snap", pool, "diff", json!({"names": [one, other], "offset": offset}))
+        let layers = match parse::<Option<String>>(params, "disk")? {
+            Some(disk) => layers_under(&self.config(), &disk, &to)?,
+            None => Vec::new(),
+        };
+        let params = json!({"names": [one, other], "offset": offset, "layers": layers});
+        self.command("snap", pool, "diff", params)
     }
 
     fn delete(&self, params: &Value) -> Result<Value, Error> {

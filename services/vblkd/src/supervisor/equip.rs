@@ -65,6 +65,7 @@ impl Supervisor {
         let lower = shm::create("vblk-lower", POOL_BYTES)?;
         let upper = start.transforms.then(|| shm::create("vblk-upper", POOL_BYTES)).transpose()?;
         let keep = self.nodes[node].function.keep(KEEP_BYTES)?;
+        let keys = self.key_handles(node, &keep, key)?;
         let routers: Vec<_> = routers_bells
             .iter()
             .chain(&rings)
@@ -75,7 +76,7 @@ impl Supervisor {
         // One that only maps addresses gets no data: its lower pool is for the router's copies.
         let pools = upper.iter().flat_map(|upper| [upper, &lower]);
         let own = its_bells.iter().chain(&rings).chain([&keep]).chain(pools).map(AsFd::as_fd);
-        let own: Vec<_> = own.chain(key.as_ref().map(AsFd::as_fd)).collect();
+        let own: Vec<_> = own.chain(keys.iter().map(AsFd::as_fd)).collect();
 
         let edges = self.config.nodes[node].on.iter().zip(&start.children);
         let children =

@@ -4,27 +4,32 @@
 //! Only a node that has never been open needs one; its successors have the keep. It says so and
 //! exits, and stays `Starting` without a process until there is something to start it with.
 
+mod budget;
+mod files;
+pub(crate) mod hashing;
+pub(crate) mod place;
+
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
 use serde_json::{Value, json};
 use vblk_config::{Crypt, Kind};
+use vblk_function::control::KEEP_BYTES;
 use vblk_function::process::generated;
+use vblk_os::process::secret;
 use vblk_os::{file, process};
 use zeroize::Zeroizing;
+
+pub use files::KeyFiles;
 
 use super::{Event, Job, Phase, Supervisor, say};
 use crate::terminal::{self, Hidden, Interrupted};
 
 const TRIES: u8 = 3;
-
-#[allow(dead_code)]
-#[derive(Debug, Default)]
-pub struct KeyFiles {}
 
 /// A passphrase that stands in for the config's `key_file`.
 #[derive(Clone)]
@@ -49,9 +54,16 @@ pub enum Need {
 
 pub type Typed = anyhow::Result<Zeroizing<Vec<u8>>>;
 
-/// All of it is forgotten once the node is open, or has failed.
 #[derive(Default)]
 pub struct State {
+    search: Search,
+    /// Holds the keep, and so the volume key, out of swap, also between two processes.
+    keep: Option<secret::Resident>,
+}
+
+/// The way to a node's passphrase. All of it is forgotten once the node is open, or has failed.
+#[derive(Default)]
+struct Search {
     /// It waits for the terminal.
     wants: Option<Need>,
     /// It has the terminal, for the question with this serial number.
@@ -74,8 +86,11 @@ fn open_key(path: &Path) -> anyhow::Result<Option<File>> {
 
 fn generate_key(path: &Path) -> anyhow::Result<()> {
     let mut random = Zeroizing::new([0; generated::RANDOM_BYTES]);
+    secret::expect_secrets();
+    secret::lock(&*random);
     process::random(random.as_mut_slice())?;
     let key = generated::passphrase(&random);
+    secret::lock(key.as_bytes());
     match file::create(path, |file| file.write_all(key.as_bytes())) {
         // Another node has the same key file, and was quicker.
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
@@ -96,9 +111,27 @@ fn pipe_of(bytes: Arc<Zeroizing<Vec<u8>>>) -> io::Result<OwnedFd> {
 }
 
 impl Supervisor {
-    #[allow(dead_code)]
-    pub(super) fn key_trouble(&self, _node: usize) -> Option<String> {
-        None
+    /// Why a node that is open would not open again.
+    pub(super) fn key_trouble(&self, node: usize) -> Option<String> {
+        let node = &self.config.nodes[node];
+        let has_file = matches!(&node.kind, Kind::Crypt(crypt) if crypt.key_file.is_some());
+        self.server.key_files.trouble(&node.name).filter(|_| has_file)
+    }
+
+    /// The handles that follow a function's pools: its key, and the link for hashing that.
+    pub(super) fn key_handles(
+        &mut self,
+        node: usize,
+        keep: &OwnedFd,
+        key: Option<OwnedFd>,
+    ) -> io::Result<Vec<OwnedFd>> {
+        let Some(key) = key else { return Ok(Vec::new()) };
+        secret::expect_secrets();
+        let resident = &mut self.nodes[node].key.keep;
+        if resident.is_none() {
+            *resident = secret::Resident::new(keep.as_fd(), KEEP_BYTES);
+        }
+        Ok(vec![key, hashing::serve(self.server.clone(), place::places(&self.config, node))?])
     }
 
     pub(super) fn crypt_settings(
@@ -128,8 +161,17 @@ impl Supervisor {
             (Job::Ask { node: asked, key: Some(key), .. }, _) if *asked == node => {
                 (Some(key.name.clone()), Some(pipe_of(key.bytes.clone())?))
             }
-            (_, Some(path)) => (Some(path.display().to_string()), open_key(path)?.map(Into::into)),
-            (_, None) => (None, self.nodes[node].key.typed.clone().map(pipe_of).transpose()?),
+            (_, Some(path)) => {
+                let file = open_key(path)?;
+                if let Some(file) = &file {
+                    let name = &self.config.nodes[node].name;
+                    self.server.key_files.trust(name, files::Stamp::of(file)?);
+                }
+                (Some(path.display().to_string()), file.map(Into::into))
+            }
+            (_, None) => {
+                (None, self.nodes[node].key.search.typed.clone().map(pipe_of).transpose()?)
+            }
         })
     }
 
@@ -138,24 +180,38 @@ impl Supervisor {
         let Kind::Crypt(crypt) = &config.nodes[node].kind else { bail!("it has no key file") };
         ensure!(self.nodes[node].exports.is_none(), "it has lost its volume key");
         self.end_function(node, false);
+        let known_sharer = self.order.iter().copied().find(|other| {
+            let shares = matches!(&config.nodes[*other].kind, Kind::Crypt(it) if it.key_file == crypt.key_file);
+            shares && self.remembered(*other).identity.is_some()
+        });
         let state = &mut self.nodes[node];
         match &crypt.key_file {
             Some(path) => {
-                let first = std::mem::replace(&mut state.key.tries, 1) == 0;
+                let first = std::mem::replace(&mut state.key.search.tries, 1) == 0;
                 ensure!(
                     first && need == Need::ToMake,
                     "its key file {} cannot be found or made",
                     path.display()
                 );
+                // Putting the lost file back later would lock this node out.
+                if let Some(other) = known_sharer.filter(|_| !path.exists()) {
+                    bail!(
+                        "its key file {} is missing, and crypt \"{}\" was made with that file; put \
+                         it back from a backup, or name another `key_file`",
+                        path.display(),
+                        config.nodes[other].name
+                    );
+                }
                 generate_key(path)?;
                 state.phase = Phase::Waiting;
             }
             None => {
                 ensure!(
-                    state.key.tries < TRIES,
+                    state.key.search.tries < TRIES,
                     "none of the {TRIES} passphrases that were typed opens a key slot"
                 );
-                (state.key.wants, state.key.typed) = (Some(need), None);
+                state.key.search.wants = Some(need);
+                state.key.search.typed = None;
             }
         }
         Ok(())
@@ -165,15 +221,15 @@ impl Supervisor {
     pub(super) fn ask_for_keys(&mut self) {
         for node in &mut self.nodes {
             if !matches!(node.phase, Phase::Waiting | Phase::Starting) {
-                node.key = State::default();
+                node.key.search = Search::default();
             }
         }
         while self.stopping.is_none()
-            && self.nodes.iter().all(|node| node.key.question.is_none())
-            && let Some(node) = self.nodes.iter().position(|node| node.key.wants.is_some())
+            && self.nodes.iter().all(|node| node.key.search.question.is_none())
+            && let Some(node) = self.nodes.iter().position(|node| node.key.search.wants.is_some())
         {
             if let Err(error) = self.ask_for_key(node) {
-                self.nodes[node].key = State::default();
+                self.nodes[node].key.search = Search::default();
                 self.fail(node, format!("it has no `key_file`, and {error:#}"));
             }
         }
@@ -183,7 +239,7 @@ impl Supervisor {
         let (hidden, prompt) = terminal::open()?;
         self.serials += 1;
         let (serial, title, events) = (self.serials, self.title(node), self.events.clone());
-        let State { wants, tries, .. } = self.nodes[node].key;
+        let Search { wants, tries, .. } = self.nodes[node].key.search;
         std::thread::Builder::new().spawn(move || {
             let again = if tries > 0 { "That opens no key slot.\n" } else { "" };
             let typed = match wants {
@@ -192,20 +248,22 @@ impl Supervisor {
             };
             let _ = events.send(Event::Typed { serial, typed });
         })?;
-        self.nodes[node].key.question = Some((serial, hidden));
+        self.nodes[node].key.search.question = Some((serial, hidden));
         Ok(())
     }
 
     pub(super) fn hear_terminal(&mut self, serial: u64, typed: Typed) {
-        let asked = |it: &super::Node| it.key.question.as_ref().is_some_and(|it| it.0 == serial);
+        let asked =
+            |it: &super::Node| it.key.search.question.as_ref().is_some_and(|it| it.0 == serial);
         let Some(node) = self.nodes.iter().position(asked) else { return };
-        let tries = std::mem::take(&mut self.nodes[node].key).tries + 1;
+        let tries = std::mem::take(&mut self.nodes[node].key.search).tries + 1;
         match typed {
             Ok(typed) => {
                 // A new router may have had it started once more, with nothing.
                 self.end_function(node, false);
                 let state = &mut self.nodes[node];
-                state.key = State { typed: Some(Arc::new(typed)), tries, ..State::default() };
+                state.key.search =
+                    Search { typed: Some(Arc::new(typed)), tries, ..Search::default() };
                 state.phase = Phase::Waiting;
             }
             // Disks that are being served go on: the user has only declined this question.

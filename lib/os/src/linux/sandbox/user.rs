@@ -113,7 +113,7 @@ fn confine(program: &OwnedFd) -> io::Result<()> {
 /// The mounts can be written, but the filter has no call that would.
 fn enter_root_of_libraries() -> io::Result<()> {
     let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
-    super::enter_namespaces()?;
+    super::namespaces::enter()?;
     // Only a user that is mapped can make the mount points.
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{NOBODY} {user} 1"))?;

@@ -1,0 +1,67 @@
+//! Works out from a config where in a pool's volumes the crypt nodes have their LUKS headers.
+
+use serde_json::{Value, json};
+use vblk_config::{Config, Kind};
+
+/// Where a mirror's data starts on each of its legs.
+const MIRROR_DATA: u64 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    pub pool: String,
+    /// As `VOLUME` or `VOLUME@NAME`.
+    pub name: String,
+    pub offset: u64,
+}
+
+impl Place {
+    pub fn volume(&self) -> &str {
+        self.name.split('@').next().unwrap_or_default()
+    }
+
+    pub fn is_a_snapshot(&self) -> bool {
+        self.name.contains('@')
+    }
+
+    /// As the pool's commands take it.
+    pub fn params(&self) -> Value {
+        json!({"name": self.name, "offset": self.offset})
+    }
+}
+
+/// Where a node has its LUKS header: in one place, or one for each leg of a mirror. There is none
+/// if a layer in between scatters or changes its bytes.
+pub fn places(config: &Config, node: usize) -> Vec<Place> {
+    let is_luks = matches!(&config.nodes[node].kind, Kind::Crypt(crypt) if !crypt.plain);
+    let mut next = if is_luks { vec![(node, 0u64)] } else { Vec::new() };
+    let mut found = Vec::new();
+    while let Some((node, offset)) = next.pop() {
+        for edge in &config.nodes[node].on {
+            let child = &config.nodes[edge.node];
+            match &child.kind {
+                Kind::Snap(_) => found.push(Place {
+                    pool: child.name.clone(),
+                    name: child.exports[edge.export].clone(),
+                    offset,
+                }),
+                Kind::Cache(_) => next.push((edge.node, offset)),
+                Kind::Slice(slice) => next.push((edge.node, offset.saturating_add(slice.offset))),
+                Kind::Mirror(_) => next.push((edge.node, offset.saturating_add(MIRROR_DATA))),
+                _ => {}
+            }
+        }
+    }
+    found
+}
+
+/// The offsets of crypt nodes' headers in a volume. `None` says that there is no crypt node on it
+/// and nothing else writes to it, so that the config does not tell what it holds.
+pub fn headers_in(config: &Config, pool: &str, volume: &str) -> Option<Vec<u64>> {
+    let all = (0..config.nodes.len()).flat_map(|node| places(config, node));
+    let here = all.filter(|place| place.pool == pool && place.name == volume);
+    let offsets: Vec<_> = here.map(|place| place.offset).collect();
+    let full_name = format!("{pool}/{volume}");
+    let mut written = config.nodes.iter().filter(|node| node.writes).flat_map(|node| &node.on);
+    (!offsets.is_empty() || written.any(|edge| config.edge_name(*edge) == full_name))
+        .then_some(offsets)
+}
