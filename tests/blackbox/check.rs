@@ -36,8 +36,11 @@ fn leaf(stack: &Stack) -> usize {
     find(stack, b"vblknode", |block| block.words[31] != 0)
 }
 
+/// A cluster that [`fill`] has given to data. In a small pool the first ones go to nodes.
+const DATA: usize = 60;
+
 fn counts(stack: &Stack) -> usize {
-    find(stack, b"vblkspac", |block| block.words[31] != 0)
+    find(stack, b"vblkspac", |block| block.words[DATA] != 0)
 }
 
 #[test]
@@ -104,8 +107,12 @@ fn it_names_rot_with_the_stack_down_and_behind_the_cache_of_a_running_one() {
 fn it_names_what_is_wrong_under_a_right_checksum() {
     type Case = (fn(&Stack) -> usize, fn(&mut Block), &'static [&'static str]);
     let cases: [Case; 5] = [
-        (counts, |it| it.words[9] += 1, &["pool/web: the cluster at", "count of 2 instead of 1"]),
-        (counts, |it| it.words[9].set(0), &["does not add up"]),
+        (
+            counts,
+            |it| it.words[DATA] += 1,
+            &["pool/web: the cluster at", "count of 2 instead of 1"],
+        ),
+        (counts, |it| it.words[DATA].set(0), &["does not add up"]),
         (leaf, |it| it.words[9].set(0), &["count of 1, but nothing refers to it"]),
         (leaf, |it| it.words[9] = it.words[8], &["count of 1 instead of 2", "nothing refers"]),
         (leaf, |it| it.words[9].set(u64::MAX), &["pool/web, from byte 589824", "outside"]),

@@ -15,6 +15,7 @@ mod cryptsetup;
 mod delete;
 mod diff;
 mod errors;
+mod files;
 mod fixtures;
 mod guest;
 mod isolation;

@@ -34,6 +34,8 @@ pub struct Device {
     pub flush_fails: bool,
     /// Its file system has no space to fill a hole.
     pub full: bool,
+    /// Its file system needs space for an overwrite too.
+    pub copies_on_write: bool,
     /// It has just failed a request, or taken a header.
     pub is_at_a_turn: bool,
     pub discards: u64,
@@ -67,6 +69,11 @@ impl Device {
                 self.set(sector, before.as_ref());
             }
         }
+    }
+
+    /// How many sectors take space on its file system.
+    pub fn allocated(&self) -> usize {
+        self.filled.iter().filter(|it| **it).count()
     }
 
     fn set(&mut self, sector: usize, bytes: Option<&Bytes>) {
@@ -108,8 +115,9 @@ impl Device {
                 self.is_at_a_turn |=
                     [b"vblkpool", b"vblkmirr", b"vblkstrp"].iter().any(|it| data.starts_with(*it));
                 for (sector, bytes) in sectors.zip(data.as_chunks().0) {
-                    if self.full && !self.filled[sector] {
-                        return Err(io::ErrorKind::StorageFull.into());
+                    if self.full && (self.copies_on_write || !self.filled[sector]) {
+                        let kinds = [io::ErrorKind::StorageFull, io::ErrorKind::QuotaExceeded];
+                        return Err(kinds[sector % 2].into());
                     }
                     self.write(sector, Some(bytes));
                 }

@@ -9,8 +9,10 @@ mod guest;
 mod keys;
 mod layers;
 mod legs;
+mod losses;
 mod model;
 mod snapshots;
+mod space;
 mod stack;
 mod surveys;
 mod world;
@@ -48,7 +50,7 @@ fn guests_see_only_what_they_may_whatever_fails() {
     let mut tally = Tally::default();
     let fails = |&seed: &u64| {
         let run = std::panic::catch_unwind(move || World::new(seed, tally).run());
-        run.map(|sum| tally = sum).inspect_err(|_| println!("that was seed {seed}")).is_err()
+        run.map(|sum| tally = sum).is_err()
     };
     let most = std::env::var("VBLK_FAILURES").map_or(1, |count| count.parse().unwrap());
     let failed: Vec<_> = seeds().filter(fails).take(most).collect();

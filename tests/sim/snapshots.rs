@@ -151,7 +151,7 @@ impl World {
         }
     }
 
-    fn take_snapshots(&mut self, disks: std::ops::Range<usize>) {
+    pub fn take_snapshots(&mut self, disks: std::ops::Range<usize>) {
         let (first, all) = (self.snapshots.all.len(), &mut self.snapshots.all);
         for disk in disks {
             let name = format!("{}@at{}", VOLUMES[disk], self.clock);
@@ -275,6 +275,13 @@ impl World {
             {
                 false
             }
+            (Command::Make(_) | Command::RollBack(_), Err(error))
+                if self.crowded && error.contains("out of space") =>
+            {
+                false
+            }
+            // Only where an overwrite needs space can a deletion lack it.
+            (_, Err(error)) if error.contains("no space below") && self.may_starve() => false,
             (_, Err(error)) => {
                 assert!(self.excused || self.is_wounded(), "{error}");
                 false

@@ -43,6 +43,8 @@ pub struct Node {
     pub legs: Legs,
     health: Health,
     pub settings: Value,
+    /// What the record has of it.
+    pub notes: Value,
     /// The content of its key file.
     pub secret: Vec<u8>,
     phase: Phase,
@@ -150,6 +152,7 @@ impl Stack {
             legs: Legs::default(),
             health,
             settings,
+            notes: Value::Null,
             secret: (0..).skip(self.nodes.len()).take(64).collect(),
             phase,
             geometry: Vec::new(),
@@ -319,6 +322,11 @@ impl Stack {
                 | Report::Progress(_)
                 | Report::Identity(_)
                 | Report::Gauges(_) => {}
+                Report::Remember { ticket, notes } => {
+                    node.notes = notes;
+                    let order = Order::Remembered { ticket, is_durable: true };
+                    node.runner.iter_mut().for_each(|it| it.order(order.clone()).unwrap());
+                }
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);
                     self.router.detach(index, false);
@@ -370,7 +378,7 @@ impl Stack {
         let upper = start.transforms.then_some(upper);
         ring.zero();
         let environment = Environment {
-            remembered: Default::default(),
+            remembered: control::Remembered { notes: node.notes.clone(), ..Default::default() },
             ring: ring.clone(),
             own: own.clone(),
             pools: upper.clone().map(|upper| (upper, lower.clone())),

@@ -62,7 +62,7 @@ impl World {
                 assert_eq!(found, json!({"problems": []}));
                 self.tally.checks += 1;
             }
-            Err(error) if error.contains("changed too much") => assert!(self.tight),
+            Err(error) if error.contains("changed too much") => assert!(self.tight || self.crowded),
             Err(error) => assert!(self.excused && !error.contains("damaged"), "{error}"),
         }
     }

@@ -57,6 +57,7 @@ pub enum Faults {
 }
 
 pub struct World {
+    seed: u64,
     pub rng: Rng,
     pub stack: Stack,
     pub top: usize,
@@ -87,6 +88,14 @@ pub struct World {
     pub tally: Tally,
 }
 
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("that was seed {}", self.seed);
+        }
+    }
+}
+
 impl World {
     pub fn new(seed: u64, tally: Tally) -> Self {
         fastrand::seed(seed);
@@ -107,9 +116,12 @@ impl World {
         let mut stack = Stack::new(&mut rng);
         let top = stack.build(&layers, SECTORS as u64 * SECTOR, tight, &mut rng);
         let devices = stack.router.files.all.len();
+        let copies_on_write = seed % 3 == 0 && !layers.contains(&Kind::Mirror);
+        stack.router.files.all.iter_mut().for_each(|it| it.copies_on_write = copies_on_write);
         let mut guest = Guest::default();
         guest.strays = [0, 0, 2, 20][rng.usize(..4)];
         Self {
+            seed,
             top,
             models: vec![Model::new(SECTORS, unwritten); stack.nodes[top].exports.len()],
             unwritten,
@@ -348,7 +360,7 @@ impl World {
         }
     }
 
-    fn shut_down(&mut self) {
+    pub fn shut_down(&mut self) {
         self.run_until(|world| world.guest.requests.is_empty() && world.snapshots.is_idle());
         for node in (0..self.stack.nodes.len()).rev() {
             if self.stack.is_up(node) && !self.stack.nodes[node].on.is_empty() {

@@ -27,6 +27,8 @@ pub const MAX_VOLUMES: usize = 65_536;
 pub const MAX_VOLUME_SIZE: u64 = 1 << 50;
 pub const RECORDS_PER_BLOCK: usize = 41;
 pub const VOLUMES_PER_LEAF: usize = 28;
+/// With these, a header still fits one sector.
+pub const LISTED_SPARES: usize = 48;
 const MAX_LOG_BLOCKS: u64 = 1024;
 const ADDRESS_BITS: u32 = 40;
 
@@ -43,6 +45,11 @@ pub struct Header {
     pub directory: U64,
     pub directory_depth: U32,
     pub volumes: U32,
+    /// Not zero if both homes of every block of counts have been written. Earlier releases ignore
+    /// this and what follows, and write zeros here.
+    pub has_filled_homes: U64,
+    /// Free clusters whose first block has space below, or zeros. Only a hint.
+    pub spares: [U64; LISTED_SPARES],
 }
 
 /// Where a block of metadata is, in blocks, under 24 bits of the generation that wrote it. So
@@ -174,7 +181,7 @@ pub struct LogBlock {
     pub records: [Record; RECORDS_PER_BLOCK],
 }
 
-const _: () = assert!(size_of::<Header>() == 48 && size_of::<Record>() == 96);
+const _: () = assert!(size_of::<Header>() == 440 && size_of::<Record>() == 96);
 const _: () = assert!(size_of::<Volume>() * VOLUMES_PER_LEAF == WORDS * 8);
 const _: () = assert!(size_of::<LogBlock>() <= WORDS * 8);
 

@@ -71,7 +71,7 @@ impl Snap {
     }
 
     pub(crate) fn recover_from_full(&self) {
-        if self.trouble.borrow().0 == Health::Full {
+        if self.trouble.borrow().0 == Health::Full && !self.starved.get() {
             self.set_health(Health::Ok, String::new());
         }
     }

@@ -15,8 +15,10 @@ mod format;
 mod health;
 mod list;
 mod log;
+mod loss;
 mod metadata;
 mod open;
+mod prepare;
 mod punch;
 mod serve;
 mod survey;
@@ -63,6 +65,8 @@ pub struct Settings {
 pub struct Snap {
     cx: Context,
     is_far: bool,
+    /// Its child makes zeros without writing them.
+    unmaps: bool,
     name: String,
     uuid: Uuid,
     layout: Layout,
@@ -82,6 +86,12 @@ pub struct Snap {
     snapshots: Cell<u64>,
     /// Odd while free clusters are held to be punched.
     punches: Cell<u64>,
+    /// Odd while free clusters are held to be prepared.
+    preparations: Cell<u64>,
+    /// A cluster that reads as blank may not yet be so after a loss of the child's cache.
+    has_unflushed_holes: Cell<bool>,
+    /// The generation in which a flush of the child last failed.
+    suspect_log: Cell<Option<u64>>,
     one_command: Lock,
     one_survey: Lock,
     one_commit: Lock,
@@ -92,6 +102,8 @@ pub struct Snap {
     reclaimable: Cell<bool>,
     /// Metadata could not be written. From then on only reads are served.
     broken: Cell<bool>,
+    /// A checkpoint has found no space below. Nothing changes until one has succeeded.
+    starved: Cell<bool>,
     stopping: Cell<bool>,
     /// Its state, and the reason for that.
     trouble: RefCell<(Health, String)>,
@@ -102,6 +114,8 @@ pub struct Snap {
 enum Error {
     /// The pool itself is out of clusters.
     Full,
+    /// See [`Snap::starved`].
+    Starved,
     Damaged,
     Below(Status),
 }
@@ -116,6 +130,13 @@ impl std::fmt::Display for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Full => f.write_str("the pool is full"),
+            Self::Starved => f.write_str(
+                "there is no space below it for its metadata; a change that it could not store \
+                 takes effect once there is, unless the stack is stopped first",
+            ),
+            Self::Below(status) if status.is_out_of_space() => {
+                f.write_str("what it sits on is out of space")
+            }
             Self::Damaged => f.write_str("the pool's metadata is damaged"),
             Self::Below(status) => status.fmt(f),
         }
@@ -128,13 +149,23 @@ impl Function for Snap {
     type Settings = Settings;
 
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
-        open::open(cx, &start, &settings).await
+        match open::open(cx.clone(), &start, &settings).await {
+            Err(error) if error.downcast_ref() == Some(&Error::Starved) => {
+                ::log::warn!("no volume can be made or grown: what it sits on is out of space");
+                open::open(cx, &start, &Settings { volumes: BTreeMap::new(), ..settings }).await
+            }
+            opened => opened,
+        }
     }
 
     async fn serve(&self, call: &Call) -> Reply {
         let Ok(volume) = self.volume_of(call) else { return Reply::Done(Status::Io) };
         let whole_clusters = call.extent.len.is_multiple_of(self.layout.cluster_size);
         let reply = match (call.op, call.outcome) {
+            (Op::Flush, Some(outcome)) => {
+                self.note_flush(outcome.status());
+                Ok(Reply::Done(outcome.status()))
+            }
             (_, Some(outcome)) => Ok(Reply::Done(outcome.status())),
             (Op::Flush, None) if self.is_committed() => Ok(Reply::Route(Legs::one(0, 0))),
             (Op::Flush, None) => self.commit().await.map(|()| Reply::Done(Status::Ok)),
@@ -147,6 +178,7 @@ impl Function for Snap {
             Ok(Reply::Done(status)) | Err(Error::Below(status)) => status,
             Ok(route) => return route,
             Err(Error::Full) => Status::NoSpace,
+            Err(Error::Starved) => Status::Full,
             Err(Error::Damaged) => Status::Io,
         };
         // `when_full` holds for what is below the pool too.
@@ -156,11 +188,14 @@ impl Function for Snap {
 
     async fn background(&self) {
         if !self.read_only {
-            let chores: [Pin<&mut dyn Future<Output = ()>>; 4] = [
+            let chores: [Pin<&mut dyn Future<Output = ()>>; 7] = [
                 pin!(self.look_after_deleted()),
                 pin!(self.settle_releases()),
                 pin!(self.punch_freed()),
                 pin!(self.keep_reporting()),
+                pin!(self.end_starvation()),
+                pin!(self.fill_old_homes()),
+                pin!(self.record_suspect_logs()),
             ];
             join_all(chores).await;
         }
@@ -182,8 +217,13 @@ impl Function for Snap {
         if !self.read_only {
             // Or it would go on giving more to punch. The next start takes it up.
             self.stopping.set(true);
+            self.retry_checkpoint().await;
             if self.log.borrow().has_news() || self.metadata.borrow().has_released_data() {
-                self.checkpoint().await?;
+                match self.checkpoint().await {
+                    // The log has all that was acknowledged.
+                    Err(Error::Starved) if self.is_committed() => {}
+                    result => result?,
+                }
             }
             self.finish_punching().await;
         }
@@ -215,12 +255,17 @@ impl Snap {
         match snag {
             Snag::Miss(pointer, magic) => self.fetch(pointer, magic).await,
             Snag::NoSpace => self.make_room().await,
+            Snag::Unprepared(purpose, wanted) => self.prepare(purpose, wanted).await,
             Snag::Damaged => Err(self.damaged()),
         }
     }
 
     /// Gets back some of the clusters that are held for no volume's sake.
     async fn make_room(&self) -> Result<(), Error> {
+        if self.is_preparing() {
+            self.finish_preparing().await;
+            return Ok(());
+        }
         if self.is_punching() {
             let punches = self.punches.get();
             self.changed.until(|| self.punches.get() != punches).await;

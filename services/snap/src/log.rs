@@ -8,6 +8,10 @@
 //! A *checkpoint* writes the changed blocks and then the header, and starts the log over. Each
 //! process begins with one before it appends, so no log block is ever written twice in a
 //! generation, and nothing left of an older log can be taken for its continuation.
+//!
+//! A log block that finds no space below is replaced by a checkpoint, whose space has been taken in
+//! advance (`prepare.rs`). If even that finds none, as on a file system that copies on write, the
+//! pool is *starved*: it changes nothing more, and tries that checkpoint again every second.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -55,8 +59,10 @@ impl Log {
 
 impl Snap {
     /// Returns the records that count, from the log that a predecessor left.
-    pub(crate) async fn read_log(&self) -> Result<Vec<Record>, Error> {
+    /// A log that `is_suspect` is read as if the machine had been booted since.
+    pub(crate) async fn read_log(&self, is_suspect: bool) -> Result<Vec<Record>, Error> {
         let (generation, boot) = (self.metadata.borrow().generation, self.log.borrow().boot);
+        let boot = if is_suspect { !boot } else { boot };
         let (mut blocks, mut batch) = (Vec::<LogBlock>::new(), vec![Block::new_zeroed(); 32]);
         let (mut committed, mut certain) = (0, 0);
         for first in (0..self.layout.log_blocks).step_by(batch.len()) {
@@ -88,7 +94,11 @@ impl Snap {
     }
 
     pub(crate) fn check_writable(&self) -> Result<(), Error> {
-        if self.broken.get() { Err(Status::Io.into()) } else { Ok(()) }
+        match (self.broken.get(), self.starved.get()) {
+            (true, _) => Err(Status::Io.into()),
+            (_, true) => Err(Error::Starved),
+            _ => Ok(()),
+        }
     }
 
     /// Returns when the metadata may be changed, which it then may until the next `await`.
@@ -158,20 +168,20 @@ impl Snap {
             if needed() {
                 let generation = self.metadata.borrow().generation;
                 let Log { position, written, .. } = *self.log.borrow();
-                self.cx.flush(0).await?;
+                self.flush_below().await?;
                 self.as_writer(async || match position {
                     _ if self.metadata.borrow().generation != generation => Ok(()),
                     Some(blocks) => self.write_block(blocks).await,
                     None => self.write_checkpoint().await,
                 })
                 .await?;
-                self.cx.flush(0).await?;
+                self.flush_below().await?;
                 let mut log = self.log.borrow_mut();
                 log.committed = log.committed.max(written);
                 return Ok(());
             }
         }
-        Ok(self.cx.flush(0).await?)
+        Ok(self.flush_below().await?)
     }
 
     /// Makes a change that the log has no record for. It is durable before any other is made.
@@ -208,9 +218,20 @@ impl Snap {
         // In turn, or a task that writes block after block would keep every flush waiting.
         let _held = self.one_writer.take().await;
         self.check_writable()?;
+        self.run_writer(write).await
+    }
+
+    /// The caller holds `one_writer`.
+    async fn run_writer(
+        &self,
+        write: impl AsyncFnOnce() -> Result<(), Status>,
+    ) -> Result<(), Error> {
         self.log.borrow_mut().writing = true;
         let result = write().await;
-        if let Err(status) = result {
+        self.starved.set(result.is_err_and(Status::is_out_of_space));
+        if self.starved.get() {
+            self.set_health(Health::Full, "there is no space below it for its metadata".into());
+        } else if let Err(status) = result {
             // Memory is ahead of the disk now, and there is no telling by how much.
             self.set_health(
                 Health::Failed,
@@ -222,24 +243,27 @@ impl Snap {
         let mut log = self.log.borrow_mut();
         (log.writing, log.frozen) = (false, false);
         self.changed.notify();
-        Ok(result?)
+        if self.starved.get() { Err(Error::Starved) } else { Ok(result?) }
     }
 
-    /// Waits out a file system that is full: what is in memory cannot be taken back.
-    async fn insist(
-        &self,
-        mut write: impl AsyncFnMut() -> Result<(), Status>,
-    ) -> Result<(), Status> {
-        let mut result = write().await;
-        while result.is_err_and(Status::is_out_of_space) {
-            self.set_health(Health::Full, "there is no space below it for its metadata".into());
-            self.cx.sleep(RETRY_WHEN_FULL).await;
-            result = write().await;
-            if result.is_ok() {
-                self.recover_from_full();
-            }
+    /// Tries again the checkpoint that has left the pool starved, if one has.
+    pub(crate) async fn retry_checkpoint(&self) {
+        let _held = self.one_writer.take().await;
+        if self.starved.get()
+            && self.run_writer(async || self.write_checkpoint().await).await.is_ok()
+        {
+            self.announce_room();
+            // It may have stored a deletion.
+            self.begin_to_reclaim();
         }
-        result
+    }
+
+    pub(crate) async fn end_starvation(&self) {
+        loop {
+            self.changed.until(|| self.starved.get()).await;
+            self.cx.sleep(RETRY_WHEN_FULL).await;
+            self.retry_checkpoint().await;
+        }
     }
 
     /// Appends a block of pending records, which says that `committed` blocks are.
@@ -248,7 +272,8 @@ impl Snap {
             .log
             .borrow()
             .position
-            .filter(|position| u64::from(*position) < self.layout.log_blocks);
+            .filter(|position| u64::from(*position) < self.layout.log_blocks)
+            .filter(|_| self.suspect_log.get() != Some(self.metadata.borrow().generation));
         let Some(position) = position else { return self.write_checkpoint().await };
         let (mut block, mut body) = (Block::new(LOG_MAGIC, self.uuid), LogBlock::new_zeroed());
         {
@@ -266,11 +291,10 @@ impl Snap {
         (block.generation, block.address) =
             (self.metadata.borrow().generation.into(), u64::from(position).into());
         block.set_body(&body);
-        let bytes = block.sealed();
-        self.insist(async || {
-            self.cx.write(0, self.layout.log_offset(position.into()), bytes).await
-        })
-        .await?;
+        match self.cx.write(0, self.layout.log_offset(position.into()), block.sealed()).await {
+            Err(status) if status.is_out_of_space() => return self.write_checkpoint().await,
+            result => result?,
+        }
         let mut log = self.log.borrow_mut();
         log.written += u64::from(body.count.get());
         log.position = Some(position + 1);
@@ -284,20 +308,21 @@ impl Snap {
         for batch in dirty.chunks(32) {
             let writes = batch.iter().map(async |pointer| {
                 let (offset, bytes) = self.metadata.borrow_mut().cache.sealed(*pointer);
-                self.insist(async || self.cx.write(0, offset, &bytes).await).await
+                self.cx.write(0, offset, &bytes).await
             });
             join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
         }
         // Both these blocks and the data that they map, before the header points at them.
-        self.cx.flush(0).await?;
+        self.flush_below().await?;
         let mut copy = self.log.borrow().header_copy;
-        self.insist(async || store::write_header(&self.cx, 0, &mut header, &mut copy).await)
-            .await?;
+        let written = store::write_header(&self.cx, 0, &mut header, &mut copy).await;
+        self.log.borrow_mut().header_copy = copy;
+        written?;
         self.metadata.borrow_mut().checkpointed();
         let mut log = self.log.borrow_mut();
         log.pending.clear();
         (log.written, log.committed) = (log.appended, log.appended);
-        (log.position, log.header_copy) = (Some(0), copy);
+        log.position = Some(0);
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use zerocopy::FromZeros;
 use crate::format::{FEATURES, HEADER_MAGIC, Header, Layout, Name, Record, Volume};
 use crate::log::Log;
 use crate::metadata::{Metadata, Need, Snag};
-use crate::{Error, Settings, Snap};
+use crate::{Error, Settings, Snap, loss};
 
 const CLUSTER_SIZE: u32 = 64 << 10;
 const READ_AHEAD: usize = 32;
@@ -24,6 +24,9 @@ pub async fn open(
     start: &Start,
     settings: &Settings,
 ) -> anyhow::Result<(Snap, Offer)> {
+    if start.children.iter().any(|child| child.geometry.is_err()) && !settings.is_far {
+        loss::suspect_unread_log(&cx).await;
+    }
     let (below, child) = start.only_child()?;
     ensure!(child.size >= 2 * store::BLOCK_BYTES, "{below} is too small for a pool");
     let found = match start.making {
@@ -52,7 +55,9 @@ pub async fn open(
         );
     }
     let mut log = Log::default();
-    (log.boot, log.header_copy) = (start.boot, header_copy);
+    log.boot = start.boot;
+    log.header_copy = header_copy;
+    let suspect_log = loss::is_suspect(&cx, block.generation.get()).await;
     let mut snap = Snap {
         name: start.name.clone(),
         uuid: block.store,
@@ -60,7 +65,7 @@ pub async fn open(
         read_only: child.read_only,
         fail_when_full: settings.fail_when_full,
         is_far: settings.is_far,
-
+        unmaps: child.unmaps,
         exports: Vec::new(),
         metadata: RefCell::new(Metadata::new(block.store, layout, block.generation.get(), &header)),
         log: RefCell::new(log),
@@ -68,6 +73,10 @@ pub async fn open(
         fetching: RefCell::default(),
         snapshots: Cell::new(0),
         punches: Cell::new(0),
+        preparations: Cell::new(0),
+        has_unflushed_holes: Cell::new(false),
+        suspect_log: Cell::new(None),
+        starved: Cell::new(false),
         one_command: Lock::new(&cx),
         one_survey: Lock::new(&cx),
         one_commit: Lock::new(&cx),
@@ -84,7 +93,7 @@ pub async fn open(
     let directory =
         snap.persist(|metadata| metadata.read_volumes(header.volumes.get() as usize)).await;
     directory.context("its list of volumes cannot be read")?;
-    snap.replay().await.context("its log cannot be replayed")?;
+    snap.replay(suspect_log).await.context("its log cannot be replayed")?;
     let existed: Vec<_> =
         start.exports.iter().map(|name| snap.metadata.borrow().find_volume(name)).collect();
     if !snap.read_only && (start.making != Making::Never || settings.is_reloaded) {
@@ -141,8 +150,9 @@ async fn make(cx: &Context, start: &Start, settings: &Settings) -> anyhow::Resul
     );
     let uuid = store::new_uuid(cx);
     let empty = Header { directory_depth: 1.into(), ..Header::new_zeroed() };
-    let (mut header, mut copy) =
-        (Metadata::new(uuid, layout, 0, &empty).checkpoint(Block::new(HEADER_MAGIC, uuid)), 0);
+    let mut metadata = Metadata::new(uuid, layout, 0, &empty);
+    metadata.has_filled_homes = true;
+    let (mut header, mut copy) = (metadata.checkpoint(Block::new(HEADER_MAGIC, uuid)), 0);
     let write = async {
         store::write_marker(cx, 0, child).await?;
         store::write_header(cx, 0, &mut header, &mut copy).await
@@ -152,8 +162,8 @@ async fn make(cx: &Context, start: &Start, settings: &Settings) -> anyhow::Resul
 }
 
 impl Snap {
-    async fn replay(&self) -> Result<(), Error> {
-        let records = self.read_log().await?;
+    async fn replay(&self, is_suspect: bool) -> Result<(), Error> {
+        let records = self.read_log(is_suspect).await?;
         let data = || {
             records
                 .iter()

@@ -17,13 +17,13 @@ const MAX_BACKLOG: usize = 1 << 16;
 
 impl Snap {
     pub(crate) async fn settle_releases(&self) {
-        let is_due = || self.metadata.borrow().has_released_data() && !self.broken.get();
+        let is_due = || self.metadata.borrow().has_released_data() && self.check_writable().is_ok();
         loop {
             self.changed.until(is_due).await;
             let generation = self.metadata.borrow().generation;
             self.cx.sleep(PATIENCE).await;
             if self.metadata.borrow().generation == generation {
-                // A failure has been reported, and has left the pool broken.
+                // A failure has been reported, and has left the pool broken or starved.
                 let _ = self.checkpoint().await;
             }
         }
@@ -40,6 +40,7 @@ impl Snap {
             });
             // One that fails leaves a free cluster as it was.
             join_all(discards).await;
+            self.has_unflushed_holes.set(true);
             runs.into_iter().flatten().for_each(|it| self.metadata.borrow_mut().let_go(it));
             self.punches.update(|count| count + 1);
             self.changed.notify();

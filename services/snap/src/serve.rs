@@ -1,7 +1,7 @@
 //! Reads, writes and discards that the router has no lease for.
 //!
-//! A cluster is mapped only once all of it has been written, because it may hold another
-//! volume's old data; and a mapping is leased or acknowledged only once it is in the log.
+//! A cluster is mapped only once all of it has been written, because a blank one need not read as
+//! zeros; and a mapping is leased or acknowledged only once it is in the log.
 
 use std::ops::Range;
 
@@ -148,6 +148,10 @@ impl Snap {
                 // After a checkpoint the cluster may be the volume's alone.
                 Err(Error::Full) if self.metadata.borrow().generation != generation => {}
                 Err(Error::Full) => self.wait_for_space().await?,
+                Err(Error::Below(status)) if status.is_out_of_space() => {
+                    self.metadata.borrow_mut().forget_blank();
+                    return Err(status.into());
+                }
                 result => result?,
             }
         }
@@ -184,7 +188,7 @@ impl Snap {
         }
         status.result()?;
         if self.is_far {
-            self.cx.flush(0).await?;
+            self.flush_below().await?;
         }
 
         let change =
@@ -202,7 +206,7 @@ impl Snap {
     async fn wait_for_space(&self) -> Result<(), Error> {
         let has_room = || {
             let metadata = self.metadata.borrow();
-            metadata.check_room(Need::Data).is_ok()
+            metadata.has_room(Need::Data, 0)
                 || metadata.has_released()
                 || metadata.kept_for_view() > 0
         };

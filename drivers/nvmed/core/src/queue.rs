@@ -66,6 +66,8 @@ pub struct Queue<'a, P> {
     /// Something has completed since the last watch.
     alive: bool,
     busy_turns: u8,
+    /// Write Zeroes is offered, and has not failed. Many drives offer one that does not work.
+    write_zeroes: bool,
 }
 
 impl<'a, P: Platform> Queue<'a, P> {
@@ -93,6 +95,7 @@ impl<'a, P: Platform> Queue<'a, P> {
             next_watch: Duration::ZERO,
             alive: false,
             busy_turns: 0,
+            write_zeroes: controller.drive.write_zeroes,
         }
     }
 
@@ -116,6 +119,7 @@ impl<'a, P: Platform> Queue<'a, P> {
     ) -> Option<Status> {
         let job = *self.free_jobs.last().expect("room for a request");
         let status = self.jobs[usize::from(job)].accept(&self.controller.drive, request, runs);
+        self.jobs[usize::from(job)].uses_write_zeroes = self.write_zeroes;
         if status.is_none() {
             self.free_jobs.pop();
             self.waiting.push_back(job);
@@ -221,6 +225,14 @@ impl<'a, P: Platform> Queue<'a, P> {
                     Some(Status::Io)
                 }
                 DriveStatus::SUCCESS => Some(Status::Ok),
+                code if slot.command.opcode == nvm::WRITE_ZEROES
+                    && code != DriveStatus::CAPACITY_EXCEEDED =>
+                {
+                    // Bad media says nothing about the command.
+                    let is_broken = !completion.status().is_media_error();
+                    self.fall_back_on_writes(index.into(), is_broken);
+                    continue;
+                }
                 _ => judge(self.controller, slot, &completion),
             };
             let Some(status) = status else { continue };
@@ -237,6 +249,23 @@ impl<'a, P: Platform> Queue<'a, P> {
             self.mask(true);
         }
         any
+    }
+
+    /// Frees the slot of a Write Zeroes that has failed, and has its job write the zeros instead.
+    #[cold]
+    fn fall_back_on_writes(&mut self, index: usize, is_broken: bool) {
+        if is_broken && core::mem::take(&mut self.write_zeroes) {
+            log::warn!("the drive has failed a Write Zeroes, so zeros are written from now on");
+        }
+        let slot = &mut self.slots[index];
+        slot.stage = Stage::Free;
+        self.free_slots.push(slot.command.id.get().to_le_bytes()[0]);
+        let job = &mut self.jobs[usize::from(slot.job)];
+        job.commands -= 1;
+        job.start_over_with_writes();
+        if !core::mem::replace(&mut job.is_waiting, true) {
+            self.waiting.push_back(slot.job);
+        }
     }
 
     /// Masks or unmasks our vector if the queue counts as busy, and has the vector to itself.
@@ -275,6 +304,11 @@ impl<'a, P: Platform> Queue<'a, P> {
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
             if slot.stage == Stage::Free {
+                continue;
+            }
+            // It may be what has hung the drive.
+            if slot.command.opcode == nvm::WRITE_ZEROES {
+                self.fall_back_on_writes(index, true);
                 continue;
             }
             slot.resets += 1;

@@ -62,11 +62,14 @@ pub(crate) struct Job {
     pub commands: u16,
     /// It is on the list of those that have more to send.
     pub is_waiting: bool,
+    /// If it makes zeros, it does so by that command, and not by writing them.
+    pub uses_write_zeroes: bool,
     op: Op,
     namespace: u32,
     block_shift: u8,
     unmaps: bool,
     boundary: u16,
+    first_block: u64,
     /// What is left to be sent. A flush counts as one block.
     block: u64,
     blocks: u64,
@@ -81,11 +84,13 @@ impl Job {
             status: Status::Ok,
             commands: 0,
             is_waiting: false,
+            uses_write_zeroes: false,
             op: Op::Flush,
             namespace: 0,
             block_shift: 0,
             unmaps: false,
             boundary: 0,
+            first_block: 0,
             block: 0,
             blocks: 0,
             sent_bytes: 0,
@@ -126,9 +131,18 @@ impl Job {
         (self.tag, self.op, self.status, self.sent_bytes) = (tag, op, Status::Ok, 0);
         (self.namespace, self.block_shift, self.unmaps) = (id, block_shift, unmaps);
         (self.block, self.blocks) = (volume.start + (offset >> block_shift), blocks);
+        self.first_block = self.block;
         self.boundary = if op.has_data() { boundary } else { 0 };
         self.is_waiting = true;
         None
+    }
+
+    /// Has all of its zeros written, unless it is doing so already.
+    pub fn start_over_with_writes(&mut self) {
+        if core::mem::take(&mut self.uses_write_zeroes) {
+            self.blocks += self.block - self.first_block;
+            self.block = self.first_block;
+        }
     }
 
     /// Whether more commands have to be sent for it.
@@ -170,7 +184,7 @@ impl Job {
                 command.data = [list, ZEROS].map(|at| memory.address_of(at).into());
                 return Some(command);
             }
-            Op::Zero | Op::Unmap if drive.write_zeroes => {
+            Op::Zero | Op::Unmap if self.uses_write_zeroes => {
                 command.opcode = nvm::WRITE_ZEROES;
                 flags = if self.op == Op::Unmap && self.unmaps { nvm::MAY_DEALLOCATE } else { 0 };
             }

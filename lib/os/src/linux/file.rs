@@ -51,8 +51,8 @@ pub fn pin(path: &Path) -> io::Result<Pinned> {
     Ok(Pinned { path, locked: None, fence: None, witness: None })
 }
 
-/// Fails with `WouldBlock` if another program, or a dead stack's I/O, holds the file. `writes`
-/// must be the same at every call.
+/// Fails with `WouldBlock` if another program, or a dead stack's I/O, holds the file, and with
+/// `InvalidData` if it has lost writes since the last call. `writes` must be the same at every call.
 pub fn open(pinned: &mut Pinned, writes: bool) -> io::Result<Locked> {
     let mut file = match &pinned.locked {
         Some(locked) => locked.try_clone()?,
@@ -107,7 +107,10 @@ fn check_write_back(witness: &File) -> io::Result<()> {
     let error = io::Error::last_os_error();
     match error.raw_os_error() {
         Some(libc::ENOSYS | libc::EINVAL | libc::EPERM) => Ok(()),
-        _ => Err(io::Error::other(format!("a write-back failed, so writes may be lost: {error}"))),
+        _ => {
+            let text = format!("a write-back failed, so writes may be lost: {error}");
+            Err(io::Error::new(io::ErrorKind::InvalidData, text))
+        }
     }
 }
 

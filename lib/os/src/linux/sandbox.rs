@@ -135,7 +135,8 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
         Policy::Router => (
             ROUTER,
             &[F_GETFD, F_GETFL, F_SETFL, F_ADD_SEALS, F_GET_SEALS, F_DUPFD_CLOEXEC],
-            &[FIONBIO as _, FIONREAD as _],
+            // The last is BLKDISCARD, for a block device that it was given.
+            &[FIONBIO as _, FIONREAD as _, _IO(0x12, 119) as _],
         ),
     };
     rules.extend(calls.iter().map(|&call| (call, vec![])));

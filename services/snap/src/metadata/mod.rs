@@ -13,6 +13,7 @@ mod compare;
 mod reclaim;
 mod release;
 mod space;
+mod stock;
 mod tally;
 mod tree;
 mod view;
@@ -24,6 +25,7 @@ use std::collections::BTreeSet;
 use vblk_function::store::{Block, Uuid};
 
 pub use cache::{Cache, Words};
+pub use space::Purpose;
 pub use tally::Tally;
 pub use tree::Tree;
 pub use view::View;
@@ -35,6 +37,8 @@ use crate::format::{Header, Layout, Pointer, Volume};
 pub enum Snag {
     Miss(Pointer, [u8; 8]),
     NoSpace,
+    /// Too few free clusters are ready for this purpose. The number is how many are needed.
+    Unprepared(Purpose, usize),
     Damaged,
 }
 
@@ -60,6 +64,8 @@ pub struct Metadata {
     /// That of the last checkpoint.
     pub generation: u64,
     pub features: u16,
+    /// See [`Header::has_filled_homes`].
+    pub has_filled_homes: bool,
     /// What replaying the changes of counts since the last checkpoint would take: about a
     /// microsecond each.
     pub effort: u64,
@@ -70,11 +76,12 @@ pub struct Metadata {
     /// Those whose entry in the directory is out of date. Their leaves are dirty already.
     changed_volumes: BTreeSet<usize>,
     /// Clusters that have no reference and yet are not free: being filled or punched, kept for a
-    /// view, or in `released` or `moved`.
+    /// view, or in `released` or `released_nodes`.
     held: BTreeSet<u64>,
     released: Vec<u64>,
-    /// Released by nodes that were changed. The next such node takes one, so they are not punched.
-    moved: Vec<u64>,
+    /// These are not punched, but become spares for later nodes.
+    released_nodes: Vec<u64>,
+    stock: stock::Stock,
     /// Clusters that a volume has let go of since the last checkpoint, and a clone may still have.
     left: BTreeSet<u64>,
     /// Free, and still taking space below.
@@ -87,12 +94,16 @@ pub struct Metadata {
 impl Metadata {
     /// The volumes are still to be read, with [`Self::read_volumes`].
     pub fn new(uuid: Uuid, layout: Layout, generation: u64, header: &Header) -> Self {
+        let mut stock = stock::Stock::default();
+        stock.spares.extend(header.spares.iter().map(|it| it.get()));
+        stock.spares.retain(|cluster| layout.is_usable(*cluster));
         Self {
             layout,
             cache: Cache::new(uuid),
             volumes: Vec::new(),
             generation,
             features: 0,
+            has_filled_homes: header.has_filled_homes != 0,
             effort: 0,
             further_misses: Cell::default(),
             space: header.space.get(),
@@ -103,7 +114,8 @@ impl Metadata {
             changed_volumes: BTreeSet::new(),
             held: BTreeSet::new(),
             released: Vec::new(),
-            moved: Vec::new(),
+            released_nodes: Vec::new(),
+            stock,
             left: BTreeSet::new(),
             unpunched: BTreeSet::new(),
             viewer: None,
@@ -120,7 +132,10 @@ impl Metadata {
         self.store_volumes();
         block.generation = (self.generation + 1).into();
         block.features = self.features.into();
+        let mut spares = self.spares_to_list();
         block.set_body(&Header {
+            has_filled_homes: u64::from(self.has_filled_homes).into(),
+            spares: std::array::from_fn(|_| spares.next().unwrap_or(0).into()),
             cluster_size: self.layout.cluster_size.into(),
             log_blocks: self.layout.log_blocks.into(),
             clusters: self.layout.clusters.into(),

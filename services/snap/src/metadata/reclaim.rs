@@ -85,7 +85,7 @@ impl Metadata {
         let is_sound = unless_damaged(self.check_references(&data))?.is_some();
         // Nothing can miss from here on.
         for node in nodes {
-            unless_damaged(self.release_node(node, false))?;
+            unless_damaged(self.release_node(node))?;
         }
         if is_sound {
             unless_damaged(self.add_all(&data, -1))?;

@@ -1,11 +1,12 @@
 //! The way of a cluster from its last reference to being free, and to being a hole below.
 //!
 //! It is held until the next checkpoint. From then on it is free, and waits to be punched unless
-//! it is taken first. While it is being punched it is held again.
+//! it is taken first. While it is being punched it is held again. A node's cluster is not
+//! punched: it keeps its space below for a later node.
 
 use std::ops::Range;
 
-use super::{Metadata, Need, Snag};
+use super::{Metadata, Need, Purpose, Snag};
 use crate::format::Pointer;
 
 /// How many runs are punched at once, and how many clusters in all.
@@ -13,23 +14,23 @@ const RUNS: usize = 8;
 const CLUSTERS: u64 = 2048;
 
 impl Metadata {
-    /// Drops a reference to a node. `is_moving` says that a copy takes its place.
-    pub(super) fn release_node(&mut self, node: Pointer, is_moving: bool) -> Result<(), Snag> {
+    /// Drops a reference to a node.
+    pub(super) fn release_node(&mut self, node: Pointer) -> Result<(), Snag> {
         let (cluster, before) = (self.layout.cluster_at(node), self.released.len());
         self.add(cluster, -1)?;
         if self.released.len() > before {
+            self.released.truncate(before);
             if self.keep_for_view(cluster) {
-                self.released.remove(before);
-            } else if is_moving {
-                self.moved.push(self.released.remove(before));
+                return Ok(());
             }
+            self.released_nodes.push(cluster);
         }
         Ok(())
     }
 
     /// Whether a checkpoint would free any cluster, or let one be written in place.
     pub fn has_released(&self) -> bool {
-        self.has_released_data() || !self.moved.is_empty() || !self.left.is_empty()
+        self.has_released_data() || !self.released_nodes.is_empty() || !self.left.is_empty()
     }
 
     /// Whether a checkpoint would give anything to punch.
@@ -37,24 +38,26 @@ impl Metadata {
         !self.released.is_empty()
     }
 
-    /// Whether any cluster is being filled or punched.
+    /// Whether any cluster is being filled, prepared or punched.
     pub fn has_reserved(&self) -> bool {
-        self.held.len() > self.released.len() + self.moved.len() + self.kept_for_view()
+        self.held.len() > self.released.len() + self.released_nodes.len() + self.kept_for_view()
     }
 
     /// All releases so far are durable.
     pub(super) fn settle_releases(&mut self) {
         self.left.clear();
         self.unpunched.extend(&self.released);
-        let released = std::mem::take(&mut self.released);
-        for cluster in released.into_iter().chain(std::mem::take(&mut self.moved)) {
+        for cluster in std::mem::take(&mut self.released) {
             self.let_go(cluster);
+        }
+        for cluster in std::mem::take(&mut self.released_nodes) {
+            self.take_back(cluster, Some(Purpose::Node));
         }
     }
 
     /// How many clusters wait to be punched, if any can be held without the pool seeming full.
     pub fn punchable(&self) -> usize {
-        self.check_room_beside(Need::Data, 1).map_or(0, |()| self.unpunched.len())
+        if self.has_room(Need::Data, 1) { self.unpunched.len() } else { 0 }
     }
 
     /// Holds some runs of free clusters, to be punched and then given to [`Self::let_go`]. They

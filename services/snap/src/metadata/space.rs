@@ -20,8 +20,8 @@ fn used(entry: u64) -> u64 {
     entry & (SECOND_HOME - 1)
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Purpose {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
     Data,
     Node,
 }
@@ -76,6 +76,39 @@ impl Metadata {
         let entry = self.space_word(cluster, level + 1)?;
         let pointer = self.space_block(cluster, level, entry);
         Ok((entry != 0).then_some(Counts { pointer, used: used(entry) }))
+    }
+
+    /// The offsets of both homes of each block that a first count for `cluster` would make. The
+    /// way to its count must be in the cache.
+    pub fn new_homes(&self, cluster: u64) -> Vec<u64> {
+        let new = (0..SPACE_LEVELS).filter(|level| self.space_word(cluster, level + 1) == Ok(0));
+        let homes =
+            new.flat_map(|level| [0, SECOND_HOME].map(|it| self.space_block(cluster, level, it)));
+        homes.map(|home| home.address() * BLOCK_BYTES).collect()
+    }
+
+    /// The offsets of about `count` homes that the last checkpoint does not use, of the blocks that
+    /// start at the cluster `from` or later. Also returns the cluster to go on from.
+    pub fn unused_homes(&self, mut from: u64, count: usize) -> Result<(Vec<u64>, u64), Snag> {
+        let mut homes = Vec::new();
+        while from < self.layout.clusters && homes.len() < count {
+            let mut step = FANOUT;
+            for level in (0..SPACE_LEVELS).rev() {
+                let (entry, span) = (self.space_word(from, level + 1)?, FANOUT.pow(level + 1));
+                if entry == 0 {
+                    step = span;
+                    break;
+                }
+                // A block that has been changed has moved to that home already, but only in memory.
+                let has_moved = self.cache.is_dirty(self.space_block(from, level, entry));
+                let unused = if has_moved { entry } else { entry ^ SECOND_HOME };
+                if from.is_multiple_of(span) {
+                    homes.push(self.space_block(from, level, unused).address() * BLOCK_BYTES);
+                }
+            }
+            from = (from + 1).next_multiple_of(step);
+        }
+        Ok((homes, from))
     }
 
     /// The counts of a cluster's group, unless they are all zero.
@@ -196,21 +229,37 @@ impl Metadata {
     }
 
     pub(super) fn check_room_beside(&self, need: Need, more: u64) -> Result<(), Snag> {
-        let taken = self.used_clusters() + self.held.len() as u64 + more;
-        if taken + need as u64 <= self.layout.usable_below(u64::MAX) {
-            Ok(())
-        } else {
-            Err(Snag::NoSpace)
-        }
+        if self.has_room(need, more) { self.check_spares(need, more) } else { Err(Snag::NoSpace) }
     }
 
-    /// A free cluster, whose count is in the cache.
-    pub(super) fn find_free(&mut self, purpose: Purpose) -> Result<u64, Snag> {
+    /// Whether the pool itself has the clusters, whatever space there is below it.
+    pub fn has_room(&self, need: Need, more: u64) -> bool {
+        let taken = self.used_clusters() + self.held.len() as u64 + more;
+        taken + need as u64 <= self.layout.usable_below(u64::MAX)
+    }
+
+    pub(super) fn free_clusters(&self) -> u64 {
+        let taken = self.used_clusters() + self.held.len() as u64;
+        self.layout.usable_below(u64::MAX).saturating_sub(taken)
+    }
+
+    /// A free cluster that is no spare, and whose count is in the cache.
+    pub(super) fn find_unprepared(&mut self, purpose: Purpose) -> Result<u64, Snag> {
         let mut cursor = self.cursors[purpose as usize];
         let found = self.search(&mut cursor);
         self.cursors[purpose as usize] = cursor;
-        self.unpunched.remove(&found?);
-        found
+        found.inspect(|cluster| self.claim(*cluster))
+    }
+
+    /// Takes a free cluster off every list of those.
+    fn claim(&mut self, cluster: u64) {
+        self.unpunched.remove(&cluster);
+        self.stock.blank.remove(&cluster);
+        self.stock.spares.remove(&cluster);
+    }
+
+    fn is_set_aside(&self, cluster: u64) -> bool {
+        self.held.contains(&cluster) || self.stock.spares.contains(&cluster)
     }
 
     /// Where the first part with a free cluster starts, from `from` on, under the block at `level`.
@@ -226,7 +275,7 @@ impl Metadata {
         let found = parts.find(|&(at, start)| {
             let word = words.map_or(0, |words| words[at].get());
             match level {
-                0 => word == 0 && layout.is_usable(start) && !self.held.contains(&start),
+                0 => word == 0 && layout.is_usable(start) && !self.is_set_aside(start),
                 _ if start + span <= layout.clusters => used(word) < whole,
                 _ => used(word) < layout.usable_below(u64::MAX) - layout.usable_below(start),
             }
@@ -267,15 +316,16 @@ impl Metadata {
         Err(Snag::Damaged)
     }
 
-    /// Sets a cluster aside for data. Nothing on disk says so until it is mapped.
+    /// Sets a blank cluster aside for data. Nothing on disk says so until it is mapped.
     pub fn reserve(&mut self) -> Result<u64, Snag> {
         self.check_room(Need::Data)?;
-        let cluster = self.find_free(Purpose::Data)?;
+        let cluster = *self.stock.blank.first().ok_or(Snag::Unprepared(Purpose::Data, 1))?;
         self.hold(cluster);
         Ok(cluster)
     }
 
     pub fn hold(&mut self, cluster: u64) {
+        self.claim(cluster);
         self.held.insert(cluster);
     }
 

@@ -80,7 +80,7 @@ impl Metadata {
         // The last step that can miss.
         let copy = self.new_node(words)?;
         self.add_all(&below, 1)?;
-        self.release_node(node, true)?;
+        self.release_node(node)?;
         if !shared {
             self.cache.forget(node);
         }

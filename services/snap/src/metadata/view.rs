@@ -41,7 +41,7 @@ impl Metadata {
     }
 
     pub fn close_view(&mut self) {
-        self.released.extend(self.viewer.take().into_iter().flat_map(|viewer| viewer.kept));
+        self.released_nodes.extend(self.viewer.take().into_iter().flat_map(|viewer| viewer.kept));
     }
 
     pub fn has_view(&self) -> bool {

@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
-use vblk_config::{File, format_size};
+use vblk_config::{File, Kind, format_size};
 use vblk_function::control::Making;
 use vblk_function::{Geometry, Health};
 use vblk_os::file::{self, Locked};
@@ -82,7 +82,12 @@ impl Supervisor {
             {
                 bail!("{path} does not exist (a new file needs a `size`)")
             }
-            Err(error) => return Err(error).context(format!("{path} cannot be opened")),
+            Err(error) => {
+                if error.kind() == ErrorKind::InvalidData {
+                    self.suspect_logs_above(node);
+                }
+                return Err(error).context(format!("{path} cannot be opened"));
+            }
         };
         if making == Making::Always || (size == 0 && writes && making == Making::IfBlank) {
             if file.metadata()?.is_file() {
@@ -130,6 +135,25 @@ impl Supervisor {
             [file.as_fd()].into_iter().chain(fence.as_ref().map(AsFd::as_fd)).collect();
         self.tell_router(node, &Order::AddFile { node, alignment }, &handles);
         Ok(())
+    }
+
+    /// For a file that is found to have lost writes while no pool runs that could hear of it. Leaves
+    /// each pool above the note that it would have left itself (`loss.rs` in snap).
+    fn suspect_logs_above(&mut self, child: usize) {
+        let config = self.config.clone();
+        for (parent, node) in config.nodes.iter().enumerate() {
+            match node.kind {
+                _ if !node.on.iter().any(|edge| edge.node == child) => continue,
+                // Its other legs have the writes.
+                Kind::Mirror(_) if node.on.len() > 1 => continue,
+                Kind::Snap(_) => {
+                    let notes = serde_json::json!({"suspect_log": u64::MAX});
+                    self.recorder.record.entry(&config, parent).notes = notes;
+                }
+                _ => {}
+            }
+            self.suspect_logs_above(parent);
+        }
     }
 
     /// The router has found a file or a driver out of space, or with space again.

@@ -198,6 +198,23 @@ fn request_with_a_failed_part_ends_only_when_the_drive_has_let_go_of_the_others(
 }
 
 #[test]
+fn zeros_are_written_once_write_zeroes_has_failed_or_hung() {
+    for fate in [Fate::Fail(0x4002), Fate::Fail(0x006), Fate::HangUntilAborted, Fate::Hang] {
+        let model = drive(Shape { queues: 1, mdts: 1, ..Shape::default() });
+        model.state().namespaces.get_mut(&1).unwrap().bytes.fill(7);
+        with_rig(&model, |rig| {
+            // The second of the four commands that this takes.
+            model.state().fates.extend([Fate::CompleteTwice, fate]);
+            assert_eq!(rig.once(Op::Unmap, 512, 32 << 10), Ok(Status::Ok), "{fate:?}");
+            assert_eq!(rig.once(Op::Zero, 512 + (32 << 10), 512), Ok(Status::Ok));
+            assert_eq!(rig.opcodes(), [8, 8, 8, 8, 1, 1, 1, 1, 1], "{fate:?}");
+        });
+        let expected = [&[7; 512][..], &[0; (32 << 10) + 512], &[7; 512]].concat();
+        assert!(model.state().namespaces[&1].bytes.starts_with(&expected), "{fate:?}");
+    }
+}
+
+#[test]
 fn failed_flush_is_final() {
     let model = drive(Shape { queues: 1, ..Shape::default() });
     with_rig(&model, |rig| {
