@@ -64,7 +64,7 @@ impl World {
 fn a_stripe_is_made_and_grown_wherever_the_power_fails() {
     let new = |seed| World::new(seed, Tally::default());
     let suits = |seed: &u64| {
-        let World { stack, faults, top, .. } = new(*seed);
+        let World { ref stack, faults, top, .. } = new(*seed);
         let is_bare = stack.nodes[top].on.len() == top && !stack.router.files.immediate;
         stack.nodes[top].kind == Kind::Stripe && is_bare && faults == Faults::None
     };
