@@ -87,6 +87,8 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     if !live_header.is_null() {
         start.settings["live_header"] = live_header;
     }
+    // Our other functions draw only UUIDs, which need not be secret.
+    let random = if holds_keys || is_a_users() { random } else { unique };
     let mut runner = Runner::new::<F>(
         start,
         Environment { ring, own, pools, keep, secret, random, remembered },
@@ -136,6 +138,10 @@ fn random(bytes: &mut [u8]) {
     let refusal = Report::Refused(error.to_string());
     SUPERVISOR.with(|link| link.get().map(|link| link.send(&refusal, &[])));
     std::process::exit(1)
+}
+
+fn unique(bytes: &mut [u8]) {
+    process::unique(bytes).expect("the system has a generator");
 }
 
 /// Reads a passphrase to its end, into memory that is locked, and leaves no copy behind.

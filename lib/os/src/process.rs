@@ -10,7 +10,8 @@ use std::io::{self, PipeReader, Write};
 use std::os::fd::AsFd;
 
 pub use crate::system::process::{
-    Child, Executable, boot_id, installed_path, notify_ready, privately, raise_handle_limit, random,
+    Child, Executable, boot_id, installed_path, notify_ready, privately, raise_handle_limit,
+    random, unique,
 };
 use crate::{Link, system};
 

@@ -80,8 +80,8 @@ fn a_generated_key_skips_the_slow_hash_in_every_node_and_is_never_generated_twic
 }
 
 #[test]
-fn no_more_than_two_nodes_hash_at_once() {
-    let stack = many_nodes(4);
+fn nodes_take_turns_at_the_slow_hash() {
+    let stack = many_nodes(3);
     stack.write("shared.key", "a few words");
     let mut up = Process::spawn(&mut stack.command("up"));
     let children = Proc(up.pid()).path(&format!("task/{}/children", up.pid()));
@@ -92,11 +92,13 @@ fn no_more_than_two_nodes_hash_at_once() {
     };
     assert!(up.prints("vblk up to be ready", |out| {
         let pids = fs::read_to_string(&children).unwrap();
-        most.set(most.get().max(pids.split_whitespace().filter(is_hashing).count()));
+        // Twice, as one may hand over to the next while we look.
+        let hashing: Vec<_> = pids.split_whitespace().filter(is_hashing).collect();
+        most.set(most.get().max(hashing.into_iter().filter(is_hashing).count()));
         out.lines().any(|line| line == "ready")
     }));
-    assert!((1..=2).contains(&most.get()), "{most:?} hashed at once");
-    assert_eq!(kdf_of(&stack, "c3")["type"], "argon2id");
+    assert_eq!(most.get(), 1);
+    assert_eq!(kdf_of(&stack, "c2")["type"], "argon2id");
     stack.run("status --check").ok();
 }
 

@@ -94,7 +94,7 @@ impl Pool {
 /// Returns each method that was run, with whether it was answered and whether it took effect.
 fn run(seed: u64) -> Vec<(&'static str, bool, bool)> {
     // A slice makes the header begin and end inside a cluster.
-    let layers: &[Kind] = if seed % 2 == 0 {
+    let layers: &[Kind] = if seed.is_multiple_of(2) {
         &[Kind::Crypt, Kind::Snap]
     } else {
         &[Kind::Crypt, Kind::Slice, Kind::Snap]

@@ -174,3 +174,8 @@ pub fn random(mut bytes: &mut [u8]) -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Fills `bytes` so that they differ from any others, as a UUID must.
+pub fn unique(bytes: &mut [u8]) -> io::Result<()> {
+    random(bytes)
+}

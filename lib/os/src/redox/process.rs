@@ -1,6 +1,7 @@
 //! Redox's side of [`crate::process`].
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::FileExt;
 
@@ -70,10 +71,8 @@ pub fn privately<T>(make: impl FnOnce() -> T) -> T {
 /// memory lasts for one boot. Before ipcd runs, each process has its own.
 pub fn boot_id() -> io::Result<u128> {
     let mut id = [0; 16];
-    read_generator(&mut id)?;
-    // Without a hardware generator, randd gives the same bytes in every boot.
-    let fresh =
-        u128::from_le_bytes(id) ^ SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    unique(&mut id)?;
+    let fresh = u128::from_le_bytes(id);
     let path = "/scheme/shm/vblk-boot-id";
     match File::create_new(path) {
         Ok(file) => file.write_all_at(&fresh.to_le_bytes(), 0).map(|()| fresh),
@@ -89,11 +88,32 @@ pub fn random(bytes: &mut [u8]) -> io::Result<()> {
     if !is_seeded() {
         return Err(io::Error::other(
             "this CPU has no working RDRAND, so Redox's random numbers are the same in every boot, \
-             and vblk makes no key, salt or UUID from them; use a CPU that has it (in QEMU, \
+             and vblk makes no key or salt from them; use a CPU that has it (in QEMU, \
              `-cpu max`), or make the volume on another machine",
         ));
     }
     read_generator(bytes)
+}
+
+/// Fills `bytes` so that they differ from any others, as a UUID must. They may be guessable: where
+/// the generator has no seed, only the time, the CPU's cycle count and the pid set them apart.
+pub fn unique(bytes: &mut [u8]) -> io::Result<()> {
+    read_generator(bytes)?;
+    let mut hasher = DefaultHasher::new();
+    for part in bytes.chunks_mut(8) {
+        (SystemTime::now(), Instant::now(), cycles(), std::process::id()).hash(&mut hasher);
+        part.iter_mut().zip(hasher.finish().to_le_bytes()).for_each(|(byte, mask)| *byte ^= mask);
+    }
+    Ok(())
+}
+
+#[allow(unsafe_code)]
+fn cycles() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has this instruction, which only reads a counter.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    0
 }
 
 /// Does what needs a path, before the sandbox forbids that.

@@ -1,7 +1,7 @@
 //! The rule that bounds the memory which hashing passphrases takes at once.
 
-/// Room for two hashes at vblk's own cost.
-const LIMIT: u64 = 512 << 20;
+/// One hash at vblk's own cost, or several cheaper ones.
+const LIMIT: u64 = 256 << 20;
 
 #[derive(Debug, Default)]
 pub struct Budget {
@@ -30,10 +30,10 @@ mod tests {
     #[test]
     fn hashes_share_the_limit_and_a_larger_one_runs_alone() {
         let mut budget = Budget::default();
-        assert_eq!([256 << 20; 3].map(|bytes| budget.try_take(bytes)), [true, true, false]);
-        budget.give_back(256 << 20);
+        assert_eq!([128 << 20; 3].map(|bytes| budget.try_take(bytes)), [true, true, false]);
+        budget.give_back(128 << 20);
         assert!(!budget.try_take(1 << 30));
-        budget.give_back(256 << 20);
+        budget.give_back(128 << 20);
         assert_eq!([1 << 30, 1].map(|bytes| budget.try_take(bytes)), [true, false]);
     }
 }
