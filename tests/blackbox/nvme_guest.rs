@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
-use vblk_testkit::{DEADLINE, MIB, Machine, Stack, assert_says, noise, reserve_port};
+use vblk_testkit::{DEADLINE, MIB, Machine, Nbd, Stack, assert_says, noise, reserve_port};
 
 use crate::{FULL_STACK, SNAP, small, stack, started};
 
@@ -168,7 +168,7 @@ fn a_guest_waits_for_space_through_pauses_and_its_own_timeouts() {
     ));
     let mut stack = started(stack);
     let mut nbd = stack.nbd("filler.nbd");
-    let filler = std::thread::spawn(move || nbd.write(0, &noise(1, 8 * MIB)));
+    nbd.send(Nbd::WRITE, 0, 0, 8 * MIB, &noise(1, 8 * MIB)).unwrap();
     stack.wait_for_state("pool", "full");
     let (device, (attach, network)) =
         (vfio_user_device(&mut stack), over_tcp(&mut stack, address.port()));
@@ -176,7 +176,8 @@ fn a_guest_waits_for_space_through_pauses_and_its_own_timeouts() {
     let mut guest = Machine {
         script: &format!("attach() {{ {attach}; }}\n{}", include_str!("guest/full.sh")),
         disks: &[&stack.path("web.vhost")],
-        modules: &["nvme", "nvme-tcp", "virtio_net"],
+        // ext4 brings the CRC that the digests need.
+        modules: &["ext4", "nvme", "nvme-tcp", "virtio_net"],
         programs: &["nvme"],
         qemu_args: &format!("{device} {network} {monitor}"),
         cpus: 1,
@@ -189,7 +190,7 @@ fn a_guest_waits_for_space_through_pauses_and_its_own_timeouts() {
     order(&stack, "stop", "paused");
     stack.set("file.a.size = '64M'");
     stack.run("reload").ok();
-    filler.join().unwrap().unwrap();
+    nbd.reply(0).unwrap();
     order(&stack, "cont", "running");
     guest.finish();
 }

@@ -70,8 +70,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// Fails with `WouldBlock` while the disk has another writer, or that one's requests are
-    /// still in flight.
+    /// Fails with `WouldBlock` while the disk has another writer. On Redox it also does while the
+    /// last one's requests are still in flight.
     pub fn open(path: &Path) -> io::Result<Self> {
         let connection = Connection::open(path, None)?;
         let disk = connection.disks.first().cloned().ok_or(ErrorKind::InvalidData)?;

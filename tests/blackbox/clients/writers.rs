@@ -111,14 +111,12 @@ fn the_next_writer_waits_for_the_last_writes_of_one_that_left_by_another_endpoin
     vhost.send();
     wait_until("the write to be taken", || stack.calls("secret") == calls + 1);
     drop(vhost);
-    // A write of 4096 bytes at offset 0, whose answer is read later.
-    let header = [&b"\x25\x60\x95\x13\0\0\0\x01"[..], &[0; 16], &4096u32.to_be_bytes()].concat();
-    next.send_raw(&[header, vec![2; 4096]].concat()).unwrap();
+    next.send(Nbd::WRITE, 0, 0, 4096, &[2; 4096]).unwrap();
     // By the end of another client's handshake the router has seen that write.
     served.nbd(3);
     assert_eq!((stack.calls("secret"), stack.restarts("secret")), (calls + 1, 0));
     crypt.signal(Signal::CONT);
-    assert_eq!(next.receive_raw(16).unwrap()[4..8], [0; 4]);
+    next.reply(0).unwrap();
     assert_eq!(next.read(0, 4096).unwrap(), [2; 4096]);
 }
 
@@ -172,24 +170,33 @@ fn paused_vm(stack: &Stack, reconnect: &str) -> Process {
 #[test]
 #[ignore = "needs QEMU 9.2"]
 fn a_second_vm_is_refused_at_once_even_while_the_first_has_not_reconnected() {
-    let stack = started(small(&[]));
+    let mut stack = started(small(&[]));
     let mut first = paused_vm(&stack, ",reconnect-ms=200");
+    // The firmware starts the device, and so QEMU asks for a record of its requests.
+    first.tell("cont");
+    wait_until("the device to start", || stack.path("run/web.claim").exists());
     let holder = format!("process {}", first.pid());
     wait_for_client(&stack, &holder);
-    let assert_is_kept = || {
-        assert_says(&paused_vm(&stack, ",reconnect-ms=200").wait().fails(1), &["vhost-user-blk"]);
+    let assert_is_kept = |stack: &Stack| {
+        assert_says(&paused_vm(stack, ",reconnect-ms=200").wait().fails(1), &["vhost-user-blk"]);
         assert_refused(stack.nbd("web.nbd").write(0, &[1; 512]));
     };
-    assert_is_kept();
+    assert_is_kept(&stack);
     stack.wait_for_log(&[&format!("{holder} over vhost-user has the disk")]);
     first.signal(Signal::STOP);
     stack.kill("router");
-    assert_is_kept();
+    assert_is_kept(&stack);
+    stack.restart();
+    assert_is_kept(&stack);
     first.signal(Signal::CONT);
     wait_until("it to be back", || !stack.node("web")["client"].to_string().contains("yet"));
 
     stack.run("disk evict web").ok();
-    stack.wait_for_log(&[&format!("refused {holder}: it has been evicted")]);
+    let is_refused = format!("refused {holder}: it has been evicted");
+    stack.wait_for_log(&[&is_refused]);
+    drop(stack.stop(Signal::KILL));
+    stack.up();
+    stack.wait_for_log(&[&is_refused]);
     drop(first);
     let mut second = paused_vm(&stack, "");
     wait_for_client(&stack, &format!("process {}", second.pid()));

@@ -1,6 +1,8 @@
 //! The ways to attach a disk: `vblk vm`, QEMU by hand, libvirt, and the host's own kernel.
 
-use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::{fs, thread};
 
 use vblk_testkit::{Drive, Lab, Process, Stack, assert_says, locate, tools_cache};
 
@@ -104,7 +106,7 @@ fn mount_by_nbd_and_connect_by_nvme_tcp() {
     let run = |stack: &Stack, script: &str| Process::spawn(&mut shell(stack, script)).wait().ok();
     run(
         &stack,
-        "sudo nbd-client -unix web.nbd -name web /dev/nbd1; sudo mke2fs -q /dev/nbd1; sudo nbd-client -d /dev/nbd1",
+        "sudo nbd-client -unix web.nbd -name web -C 4 /dev/nbd1; sudo mke2fs -q /dev/nbd1; sudo nbd-client -d /dev/nbd1",
     );
     follow(&stack, "guests-mount");
     fs::write("/mnt/note", "kept").unwrap();
@@ -124,6 +126,32 @@ fn mount_by_nbd_and_connect_by_nvme_tcp() {
     stack.down();
 }
 
+/// The profiles stand for a guest's, without and with the rule that the package adds to it.
+fn reach_the_socket_under_apparmor() {
+    fs::create_dir_all("/run/vblk").unwrap();
+    let stack = started(small(&["disk.web.vhost_user = '/run/vblk/web.vhost'"]));
+    let rule = include_str!("../../../packaging/libvirt-qemu.apparmor");
+    stack.write(
+        "profiles",
+        format!("profile bare {{ unix, }}\nprofile packaged {{ unix,\n{rule} }}"),
+    );
+    stack.tool("mount -t securityfs none /sys/kernel/security").ok();
+    stack.tool("apparmor_parser --skip-cache profiles").ok();
+    // This kernel does not check `connect`. Those that do ask for the same rights as opening does,
+    // which a socket then refuses with another error.
+    let is_denied = |profile: &str, socket: &Path| {
+        let confined = || {
+            let change = format!("changeprofile {profile}");
+            fs::write("/proc/thread-self/attr/apparmor/current", change).unwrap();
+            fs::File::options().read(true).write(true).open(socket).unwrap_err().kind()
+        };
+        thread::scope(|scope| scope.spawn(confined).join().unwrap()) == ErrorKind::PermissionDenied
+    };
+    let socket = Path::new("/run/vblk/web.vhost");
+    assert_eq!([is_denied("bare", socket), is_denied("packaged", socket)], [true, false]);
+    assert!(is_denied("packaged", &stack.path("run/control.sock")));
+}
+
 fn set_a_drive_up() {
     let mut stack = stack(example("nvme-config"));
     Lab::device(Lab::PCI[0], 1);
@@ -141,11 +169,12 @@ fn the_examples_that_need_the_hosts_kernel_work_in_a_guest() {
     let lab = Lab {
         drives: &[Drive { options: "", namespaces: &[(1, 48, "")] }],
         modules: &["nbd", "nvme-tcp", "ext4"],
-        programs: &["nbd-client", "nvme", "mke2fs"],
+        programs: &["nbd-client", "nvme", "mke2fs", "apparmor_parser"],
         ..Lab::default()
     };
     lab.test(VBLK, || {
         mount_by_nbd_and_connect_by_nvme_tcp();
+        reach_the_socket_under_apparmor();
         set_a_drive_up();
     });
 }

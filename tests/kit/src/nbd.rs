@@ -137,6 +137,19 @@ impl Nbd {
         len: usize,
         payload: &[u8],
     ) -> io::Result<Vec<u8>> {
+        self.send(command, flags, offset, len, payload)?;
+        self.reply(if command == Self::READ { len } else { 0 })
+    }
+
+    /// Sends a request, whose [`Nbd::reply`] must be taken before the next.
+    pub fn send(
+        &mut self,
+        command: u16,
+        flags: u16,
+        offset: usize,
+        len: usize,
+        payload: &[u8],
+    ) -> io::Result<()> {
         self.cookie += 1;
         let request: [&[u8]; 7] = [
             &REQUEST_MAGIC.to_be_bytes(),
@@ -147,12 +160,16 @@ impl Nbd {
             &u32::try_from(len).unwrap().to_be_bytes(),
             payload,
         ];
-        self.send_raw(&request.concat())?;
+        self.send_raw(&request.concat())
+    }
+
+    /// `len` bytes of data follow a reply that reports success.
+    pub fn reply(&mut self, len: usize) -> io::Result<Vec<u8>> {
         assert_eq!(u32::from_be_bytes(self.take()?), SIMPLE_REPLY_MAGIC);
         let error = i32::from_be_bytes(self.take()?);
         assert_eq!(u64::from_be_bytes(self.take()?), self.cookie);
         match error {
-            0 => self.receive_raw(if command == Self::READ { len } else { 0 }),
+            0 => self.receive_raw(len),
             _ => Err(io::Error::from_raw_os_error(error)),
         }
     }

@@ -231,11 +231,21 @@ fn holders_of(inode: u64) -> Vec<u32> {
     entries("/proc").filter_map(|it| it.file_name().to_str()?.parse().ok()).filter(holds).collect()
 }
 
+/// When a process started, in ticks since the machine did.
+pub fn process_start(pid: u32) -> Option<u64> {
+    stat_field(pid, 22)
+}
+
 fn parent_of(pid: u32) -> Option<u32> {
+    stat_field(pid, 4)
+}
+
+/// `number` is as in proc_pid_stat(5).
+fn stat_field<T: std::str::FromStr>(pid: u32, number: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name comes before, and may hold any byte.
+    // The second field is its name, which may hold any byte.
     let fields = stat.rsplit(|byte| *byte == b')').next()?;
-    str::from_utf8(fields).ok()?.split_whitespace().nth(1)?.parse().ok()
+    str::from_utf8(fields).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
 }
 
 /// A proxy that forks for each connection still relays one client, so a process that runs its

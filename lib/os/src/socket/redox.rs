@@ -39,6 +39,10 @@ pub fn process_name(_pid: u32) -> Option<String> {
     None
 }
 
+pub fn process_start(_pid: u32) -> Option<u64> {
+    None
+}
+
 pub fn local_peer(_here: SocketAddr, _peer: SocketAddr) -> io::Result<LocalPeer> {
     Err(ErrorKind::Unsupported.into())
 }

@@ -1,8 +1,11 @@
 //! Which client may write to a disk. The router decides that, and it is kept here too, so that it
 //! outlives the router: a successor is told whom to keep the disk for, and who has been evicted.
 
+mod saved;
+
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -10,6 +13,7 @@ use vblk_config::Kind;
 use vblk_front::Writer;
 use vblk_os::socket;
 
+use self::saved::{Process, Saved};
 use super::{Answer, Supervisor};
 use crate::protocol::Order;
 
@@ -71,15 +75,13 @@ pub struct State {
     barred: Vec<Known>,
     /// The router that runs now has not been told any of this.
     is_news: bool,
+    /// What its file holds, once that has been read.
+    saved: Option<Saved>,
     /// The commands that wait for the router to confirm an eviction, with their results.
     evictions: Vec<(Answer, Value)>,
 }
 
 impl State {
-    pub fn set_writer(&mut self, writer: Option<Writer>) {
-        self.holder = writer.map(Known::new).map_or(Holder::Nobody, Holder::Connected);
-    }
-
     /// It counts until the next router has been told.
     pub fn hear_from_dead_router(&mut self, writer: Option<Writer>) {
         if self.is_news {
@@ -125,8 +127,62 @@ impl Supervisor {
         }
     }
 
+    pub(super) fn set_writer(&mut self, node: usize, writer: Option<Writer>) {
+        self.nodes[node].claim.holder =
+            writer.map(Known::new).map_or(Holder::Nobody, Holder::Connected);
+        // Otherwise it is we who have hung up.
+        if self.stopping.is_none() {
+            self.save_claim(node);
+        }
+    }
+
+    fn claim_file(&self, node: usize) -> PathBuf {
+        self.config
+            .control_socket()
+            .with_file_name(format!("{}.claim", self.config.nodes[node].name))
+    }
+
+    fn load_claim(&mut self, node: usize) {
+        let path = self.claim_file(node);
+        let saved = Saved::load(&path, self.boot)
+            .inspect_err(|error| log::warn!("{} is ignored: {error}", path.display()))
+            .unwrap_or_default();
+        let (state, known) =
+            (&mut self.nodes[node].claim, |it: &Process| Known::new(it.writer.clone()));
+        state.holder = saved.holder.as_ref().map(known).map_or(Holder::Nobody, Holder::Away);
+        state.barred = saved.barred.iter().map(known).filter(|it| it.process.is_ok()).collect();
+        state.is_news = true;
+        state.saved = Some(saved);
+    }
+
+    fn save_claim(&mut self, node: usize) {
+        let (path, state) = (self.claim_file(node), &mut self.nodes[node].claim);
+        let process = |known: &Known| {
+            known
+                .handle()
+                .filter(|it| !socket::has_ended(it))
+                .and(Process::of(&known.writer, self.boot))
+        };
+        let holder = match &state.holder {
+            Holder::Connected(known) | Holder::Away(known) if known.writer.reconnects => {
+                process(known)
+            }
+            _ => None,
+        };
+        let saved = Saved { holder, barred: state.barred.iter().filter_map(process).collect() };
+        if state.saved.as_ref() != Some(&saved)
+            && let Err(error) = saved.store(&path)
+        {
+            return log::warn!("{} cannot be written: {error}", path.display());
+        }
+        state.saved = Some(saved);
+    }
+
     /// Precedes a disk's opening, so that no client of a new router comes first.
     pub(super) fn restore_claim(&mut self, node: usize) {
+        if self.nodes[node].claim.saved.is_none() {
+            self.load_claim(node);
+        }
         let (mut state, now) = (std::mem::take(&mut self.nodes[node].claim), Instant::now());
         if std::mem::take(&mut state.is_news) {
             state.forget_the_expired(now);
@@ -180,10 +236,13 @@ impl Supervisor {
         let result = json!({"client": client});
         if is_told_now {
             self.send_eviction(node, &known, true);
+        }
+        self.nodes[node].claim.barred.push(known);
+        self.save_claim(node);
+        if is_told_now {
             self.nodes[node].claim.evictions.push((answer, result));
         } else {
             let _ = answer.send(Ok(result));
         }
-        self.nodes[node].claim.barred.push(known);
     }
 }

@@ -93,7 +93,7 @@ impl Supervisor {
         match notice {
             None => self.router_died(),
             Some(Notice::NeedsTick { worker }) => drop(self.clock.asking.insert(worker)),
-            Some(Notice::Writer { node, writer }) => self.nodes[node].claim.set_writer(writer),
+            Some(Notice::Writer { node, writer }) => self.set_writer(node, writer),
             Some(Notice::Evicted { node }) => self.nodes[node].claim.eviction_is_done(),
             Some(Notice::Identify { node, question, here, peer }) => {
                 self.identify(serial, node, question, [here, peer])

@@ -1,7 +1,7 @@
 //! Disks for programs on this machine: by plain reads and writes, or by a ring.
 //!
 //! All of the logic is portable. `scheme.rs` ties it to Redox's schemes, and `socket.rs` gives
-//! out rings on a Unix socket. A disk has one writer at a time, and the next is let in only when
+//! out rings on a Unix socket. A disk that is not shared has one writer at a time, and the next is let in only when
 //! all requests of the last one have finished.
 
 #![cfg_attr(not(target_os = "redox"), allow(dead_code, reason = "much is only for the schemes"))]

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use vblk_front::{Disk, FrontEnd, Port, Request};
+use vblk_front::{Disk, FrontEnd, Port, Request, Writers};
 use vblk_os::{Doorbell, Interest, Poller, Slice, shm};
 use vblk_ring::{Op, Status};
 
@@ -62,6 +62,8 @@ pub struct Below {
     pub holds: fn(&Request) -> bool,
     /// Those requests wait for space, so they end when the front end abandons them.
     pub takes_back_held: bool,
+    /// Shared, unless a test says otherwise.
+    pub writers: Writers,
     pub status: Status,
     pub holes: Vec<Range<u64>>,
     /// Keeps the worker from sleeping.
@@ -78,6 +80,10 @@ impl Port for Below {
         assert!(self.in_flight.iter().all(|(other, _)| other.token != request.token));
         self.seen.push(request);
         self.in_flight.push((request, std::mem::take(data)));
+    }
+
+    fn writers(&self, _: Option<usize>) -> Writers {
+        self.writers.clone()
     }
 
     fn poller(&self) -> &Poller {
@@ -183,6 +189,7 @@ impl Worker {
                 seen: Vec::new(),
                 holds: |_| false,
                 takes_back_held: false,
+                writers: Writers::default(),
                 status: Status::Ok,
                 holes: Vec::new(),
                 spins: false,

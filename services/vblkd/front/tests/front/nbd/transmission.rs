@@ -220,3 +220,15 @@ fn extended_header_with_a_stray_payload_is_refused_and_the_stream_stays_in_step(
     client.put(&request(FLUSH, 0, 0, 0).repeat(2));
     assert!(client.is_hung_up());
 }
+
+#[test]
+fn writer_that_has_stopped_sending_and_reads_nothing_keeps_nobody_waiting() {
+    let server = Server::new(disk());
+    server.worker.with(|below| below.writers.set_shared(false));
+    let mut stalled = server.connect(false);
+    assert_eq!(stalled.call(&write(0, &[1; 512])).error, 0);
+    stalled.put(&request(READ, 0, 0, 1 << 20).repeat(100));
+    stalled.socket.shutdown(Shutdown::Write).unwrap();
+    server.worker.settle();
+    assert_eq!(server.connect(false).call(&write(0, &[2; 512])).error, 0);
+}

@@ -145,3 +145,30 @@ fn any_command_moves_the_deadline() {
         assert!(last >= sent + Duration::from_secs(3600));
     }
 }
+
+#[test]
+fn second_host_reads_but_writes_only_after_the_first_has_left_and_its_writes_have_ended() {
+    let server = Server::new();
+    server.worker.with(|below| below.writers.set_shared(false));
+    let other_host = |queue: u16, controller: u16| {
+        let mut it = server.greet();
+        let reply = it.ok(&connect(queue), &names(controller, NQN).with(0, &[0xee; 16]));
+        (it, u16::try_from(reply.result).unwrap())
+    };
+    let (mut admin, controller) = other_host(0, 0xffff);
+    admin.set(CC, ENABLED);
+    let (mut io, _) = other_host(1, controller);
+    let first = stuck_host(&server);
+    start_write(&mut io, 3);
+    let refusal = io.reply(&[]);
+    assert_eq!((refusal.status, refusal.may_retry), (0x83, false));
+    server.worker.hold(|it| it.op == Op::Write);
+    assert_eq!(io.read(0, 512), [0; 512]);
+    drop(first);
+    start_write(&mut io, 2);
+    server.worker.settle();
+    assert_eq!(server.worker.seen().len(), 2);
+    server.worker.hold(|_| false);
+    assert_eq!(io.reply(&[]).status, 0);
+    assert_eq!(io.read(0, 512), [2; 512]);
+}
