@@ -65,7 +65,8 @@ fn nbd_tools_get_extended_headers_and_fast_zero() {
     const URI: &str = "nbd+unix:///?socket=web.nbd";
     for (layer, is_fast) in [(SNAP, true), (CRYPT, false)] {
         let stack = started(small(&[layer]));
-        stack.tool("nbdinfo --can fast-zero").arg(URI).ok();
+        let offer = stack.tool("nbdinfo --can fast-zero").arg(URI).run();
+        assert_eq!(offer.code, Some(if is_fast { 0 } else { 2 }));
         let mut nbd = stack.nbd("web.nbd");
         let zeroed = nbd.request(vblk_testkit::Nbd::WRITE_ZEROES, 16, 0, MIB, &[]);
         assert_eq!(zeroed.err().and_then(|it| it.raw_os_error()), (!is_fast).then_some(95));
@@ -81,4 +82,17 @@ fn nbd_tools_get_extended_headers_and_fast_zero() {
         assert_says(&map.stderr, &["block status (64-bit)"]);
         assert_eq!(map.stdout.contains(r#""zero": true"#), is_fast, "{map:?}");
     }
+}
+
+/// Like cloud-hypervisor, libblkio reads the size once and opens no channel for news.
+#[test]
+fn a_vmm_that_takes_no_news_works_on_after_a_grow_and_sees_it_when_it_connects_again() {
+    let stack = started(small(&[]));
+    let mut vhost = stack.vhost("web.vhost");
+    stack.set("file.a.size = '64M'");
+    stack.run("reload").ok();
+    vhost.write(0, &[1; 512]).unwrap();
+    assert_eq!(vhost.size(), 32 * MIB);
+    drop(vhost);
+    assert_eq!(stack.vhost("web.vhost").size(), 64 * MIB);
 }

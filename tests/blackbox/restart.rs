@@ -153,6 +153,8 @@ fn a_luks_header_that_was_left_half_made_is_made_again_before_it_is_used() {
         b"vblk is making a store here, and will begin again at its next start.\n".to_vec();
     sector.resize(512, 0);
     stack.write_at("a.img", 0, &sector);
+    // A store is recorded only once it is whole.
+    fs::remove_file(stack.path("vblk.record")).unwrap();
     stack.up();
     assert_eq!(stack.read_at("a.img", 0, 4), b"LUKS");
 }

@@ -138,8 +138,11 @@ impl Handshake {
         use export_flag::*;
         // A flush covers the writes of every connection, which is what CAN_MULTI_CONN promises.
         let mut flags = HAS_FLAGS | SEND_FLUSH | CAN_MULTI_CONN;
-        let writing = SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES | SEND_FAST_ZERO;
-        flags |= if disk.read_only { READ_ONLY } else { writing };
+        flags |= if disk.read_only { READ_ONLY } else { SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES };
+        // A client has no other way to learn that zeros are not written out.
+        if disk.unmaps && !disk.read_only {
+            flags |= SEND_FAST_ZERO;
+        }
         if self.terms.structured {
             flags |= SEND_DF;
         }

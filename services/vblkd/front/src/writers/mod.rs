@@ -159,7 +159,7 @@ impl Ticket {
         self.writers.change(|rule| rule.look_at_socket(self.id));
     }
 
-    #[cfg(target_os = "linux")]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "there is no vhost-user"))]
     pub(crate) fn note_that_it_reconnects(&self) {
         self.writers.change(|rule| rule.note_that_it_reconnects(self.id));
     }
