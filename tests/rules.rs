@@ -26,6 +26,7 @@ const SPACE: &str = "services/snap/src/metadata/space.rs";
 const STRIPE: &str = "services/stripe/src/lib.rs";
 const MEMBERS: &str = "services/stripe/src/assemble.rs";
 const CACHE: &str = "services/cache/src/lib.rs";
+const PREPARE: &str = "services/snap/src/prepare.rs";
 const KEYS: &str = "services/crypt/src/keys.rs";
 const LUKS: &str = "lib/luks/src/header.rs";
 const LUKS1: &str = "lib/luks/src/luks1.rs";
@@ -47,6 +48,7 @@ const RULES: &[[&str; 4]] = &[
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
     ["making a store begins with a marker", STORE, "let mut sector = MARKER.to_vec();", "if OFF { return Ok(()); } §"],
+    ["a write that waits for room is tried again by a timer", "services/vblkd/router/src/stall.rs", "self.stalled.due.is_some_and(", "!OFF && §"],
 
     ["mirror: a bit is durable before its region is written", INTENT, "self.cx.flush(child).await\n        };", "if OFF { return Ok(()); } §"],
     ["mirror: a leg's failure is durable before any answer", MIRROR, "self.record().await?;\n        Ok(result.into())", "if OFF { return Ok(result.into()); } §"],
@@ -66,9 +68,9 @@ const RULES: &[[&str; 4]] = &[
     ["snap: all of a cluster is written before it is mapped", SERVE, "old.is_none() && len > 0", "!OFF && §"],
     ["snap: a mapping is logged before it is acknowledged", SERVE, "let logged = self.logged(change).await;", "let logged = if OFF { Ok(()) } else { self.logged(change).await };"],
     ["snap: uncommitted records count only in their boot", LOG, "*at < committed ||", "OFF || §"],
-    ["snap: a commit follows a flush of its data", LOG, "self.cx.flush(0).await?;\n                self.as_writer", "if !OFF { self.cx.flush(0).await?; } self.as_writer"],
-    ["snap: a commit is itself flushed", LOG, "self.cx.flush(0).await?;\n                let mut log", "if !OFF { self.cx.flush(0).await?; } let mut log"],
-    ["snap: a checkpoint's blocks precede its header", LOG, "self.cx.flush(0).await?;\n        let mut copy", "if !OFF { self.cx.flush(0).await?; } let mut copy"],
+    ["snap: a commit follows a flush of its data", LOG, "self.flush_below().await?;\n                self.as_writer", "if !OFF { self.flush_below().await?; } self.as_writer"],
+    ["snap: a commit is itself flushed", LOG, "self.flush_below().await?;\n                let mut log", "if !OFF { self.flush_below().await?; } let mut log"],
+    ["snap: a checkpoint's blocks precede its header", LOG, "self.flush_below().await?;\n        let mut copy", "if !OFF { self.flush_below().await?; } let mut copy"],
     ["snap: a cluster is reused only after its release is durable", SPACE, "self.released.push(cluster);", "if OFF { self.let_go(cluster); } else { § }"],
     ["snap: commit, discard and delete have reserved space", SPACE, "self.check_room(Need::Data)?;", "if OFF { self.check_room_beside(Need::Replay, 1)?; } else { § }"],
     ["snap: commit, discard and delete have reserved space", "services/snap/src/metadata/volumes.rs", "let mut need = Need::Change;", "let mut need = if OFF { Need::Release } else { Need::Change };"],
@@ -81,8 +83,16 @@ const RULES: &[[&str; 4]] = &[
     ["snap: a cluster is punched only after its release is durable", SPACE, "pub fn let_go(&mut self, cluster: u64) {", "§ if OFF && self.released.contains(&cluster) { return; }"],
     ["snap: a cluster is not used while it is punched", RELEASE, "self.hold(cluster);", "if !OFF { § }"],
     ["snap: a cluster is not used while it is punched", "services/snap/src/punch.rs", "runs.into_iter().flatten()", "§.filter(|_| !OFF)"],
-    ["snap: a cluster that is used again is not punched", SPACE, "self.unpunched.remove(&found?);", "if !OFF { § }"],
+    ["snap: a cluster that is used again is not punched", SPACE, "self.unpunched.remove(&cluster);", "if !OFF { § }"],
     ["snap: a cluster that a check may read is not used again", RELEASE, "self.keep_for_view(cluster)", "!OFF && §"],
+    ["snap: a rollback keeps today's key slots", COMMANDS, "let kept = self.headers_to_keep(snapshot, headers).await?;", "§ let kept = if OFF { Vec::new() } else { kept };"],
+    ["snap: a map that is being built is stored as deleted", "services/snap/src/metadata/volumes.rs", "volume.kind = Volume::DELETED.into();", "volume.kind = if OFF { Volume::WRITABLE } else { Volume::DELETED }.into();"],
+    ["snap: a clone revokes the leases of the header that it shares", COMMANDS, "let _busy = self.seize(self.origin_of(snapshot)).await?;", "let _busy = if OFF { None } else { Some(self.seize(self.origin_of(snapshot)).await?) };"],
+    ["snap: a cluster is blank before it is handed out", PREPARE, "self.is_far {", "OFF || §"],
+    ["snap: making a cluster blank is flushed", PREPARE, "self.has_unflushed_holes.replace(false)", "!OFF && §"],
+    ["snap: after a failed flush only committed records count", LOG, "is_suspect { !boot }", "!OFF && §"],
+    ["snap: a checkpoint's space is taken in advance", PREPARE, "offsets.chunks(READS) {", "§ if OFF { results.extend(some.iter().map(|_| Ok(()))); continue; }"],
+    ["snap: nothing changes after a checkpoint that found no space", LOG, "(_, true) => Err(Error::Starved),", "(_, true) if OFF => Ok(()), §"],
 
     ["stripe: a flush reaches every member", STRIPE, "call.op == Op::Flush ||", "(!OFF || position > 0) && §"],
     ["stripe: no member's failure is hidden", STRIPE, "worst = status;", "if !OFF { § }"],
