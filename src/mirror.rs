@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context as _, bail, ensure};
 use clap::Subcommand;
 use serde_json::json;
 use vblk_config::{Config, format_size};
@@ -11,22 +11,31 @@ use vblk_mirror::Scrubbed;
 use vblkd::control;
 use vblkd::supervisor::{self, Job};
 
-use crate::client::{find, misuse, status, with_node};
+use crate::client::{confirm, find, misuse, status, with_node};
 use crate::progress::{self, Line};
 use crate::render::{pretty, print, row, table};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Declare one leg the truth; the others are overwritten with it
-    Force { name: String, leg: String },
+    Force {
+        name: String,
+        leg: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
     /// Wait until a resync has ended; fails if the mirror is not whole then
     Wait { name: String },
     /// Compare the legs; fails if they differ and are not repaired
     Scrub {
         name: String,
-        /// Write what most legs have, or else what has been read so far, over the rest
+        /// Write what most legs have over the rest, and what can be read over what cannot
         #[arg(long)]
         repair: bool,
+        /// Where there is no majority, as with two legs, take this leg to be right
+        #[arg(long, value_name = "LEG", requires = "repair")]
+        trust: Option<String>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -35,16 +44,22 @@ pub enum Command {
 
 pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     match command {
-        Command::Force { name, leg } => force(Config::load(path)?, &name, &leg),
+        Command::Force { name, leg, yes } => force(Config::load(path)?, &name, &leg, yes),
         Command::Wait { name } => wait(path, &name),
-        Command::Scrub { name, repair, json } => {
-            let params = json!({"mirror": name, "repair": repair});
+        Command::Scrub { name, repair, trust, json } => {
+            let params = json!({"mirror": name, "repair": repair, "trust": trust});
             let reply = with_node(path, "mirror", &name, |call| {
                 progress::during(call, &name, || call("mirror.scrub", params))
             })?;
             let found = serde_json::from_value::<Scrubbed>(reply.clone())?;
             print(&if json { pretty(&reply) } else { render(&found) })?;
-            let hint = if repair { "not all could be repaired" } else { "--repair mends that" };
+            let hint = match repair {
+                _ if found.undecided > 0 => {
+                    "nothing says which is right: find that out, and name it with --repair --trust LEG"
+                }
+                true => "not all could be repaired",
+                false => "--repair mends that",
+            };
             ensure!(found.repaired == found.damaged, "the legs of {name} differ; {hint}");
             Ok(())
         }
@@ -88,7 +103,25 @@ fn render(found: &Scrubbed) -> String {
     }
 }
 
-fn force(config: Config, name: &str, leg: &str) -> anyhow::Result<()> {
+/// Says what a force would cost, for a stack that is down. It opens everything read-only.
+fn preview(mut config: Config, mirror: usize, leg: &str) -> anyhow::Result<String> {
+    config.nodes.iter_mut().for_each(|node| node.writes = false);
+    let run = || supervisor::run(config.clone(), Job::Force { mirror, leg: leg.to_owned() });
+    // The mirror answers by refusing to open, which is no error to show.
+    let level = log::max_level();
+    log::set_max_level(log::LevelFilter::Off);
+    let refusal = run().err().map(|error| error.to_string());
+    log::set_max_level(level);
+    refusal.as_deref().and_then(Job::preview_in).map_or_else(
+        || {
+            let error = run().err().context("the mirror has not said how stale the leg is")?;
+            Job::preview_in(&error.to_string()).ok_or(error)
+        },
+        Ok,
+    )
+}
+
+fn force(config: Config, name: &str, leg: &str, yes: bool) -> anyhow::Result<()> {
     let mirror = control::find(&config, name, "mirror")?;
     let legs: Vec<_> = config.nodes[mirror].on.iter().map(|edge| config.edge_name(*edge)).collect();
     if !legs.iter().any(|known| known == leg) {
@@ -97,9 +130,18 @@ fn force(config: Config, name: &str, leg: &str) -> anyhow::Result<()> {
             legs.join(", ")
         )));
     }
-    if control::call(&config.control_socket(), "mirror.force", json!({"mirror": name, "leg": leg}))?
-        .is_none()
-    {
+    ensure!(config.nodes[mirror].writes, "mirror \"{name}\" is read-only");
+    let call = |dry_run: bool| {
+        let params = json!({"mirror": name, "leg": leg, "dry_run": dry_run});
+        control::call(&config.control_socket(), "mirror.force", params)
+    };
+    let warning = match call(true)? {
+        Some(reply) => reply["warning"].as_str().unwrap_or_default().replace(char::is_control, " "),
+        None => preview(config.clone(), mirror, leg)?,
+    };
+    eprintln!("{}", warning.replace(". ", ".\n"));
+    confirm(yes)?;
+    if call(false)?.is_none() {
         supervisor::run(config, Job::Force { mirror, leg: leg.to_owned() })?;
         log::logger().flush();
     }

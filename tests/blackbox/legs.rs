@@ -3,10 +3,14 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use vblk_testkit::{Drive, KIB, Lab, MIB, Stack, assert_same, assert_says, noise, wait_for};
+use vblk_testkit::{
+    Drive, KIB, Lab, MIB, Signal, Stack, assert_same, assert_says, noise, wait_for,
+};
 
 use crate::reload::{load, reload};
-use crate::{MIRROR, VBLK, assert_filled, assert_legs_identical, fill, small, started, used};
+use crate::{
+    FILLED, MIRROR, VBLK, assert_filled, assert_legs_identical, fill, small, started, used,
+};
 
 fn detail(stack: &Stack) -> String {
     stack.node("safe")["detail"].as_str().unwrap().into()
@@ -76,8 +80,8 @@ fn a_running_mirror_never_takes_its_data_from_a_leg_that_was_forced_elsewhere() 
     let mut elsewhere = small(&[MIRROR, "mirror.safe.on = ['b']"]);
     stack.rename("b.img", elsewhere.path("b.img").to_str().unwrap());
     stack.unset("file.b.size");
-    stack.run("mirror force safe a").ok();
-    elsewhere.run("mirror force safe b").ok();
+    stack.run("mirror force safe a --yes").ok();
+    elsewhere.run("mirror force safe b --yes").ok();
     // So that its header is the newer one.
     for _ in 0..3 {
         elsewhere.up();
@@ -145,6 +149,59 @@ fn scrub_finds_what_differs_under_load_and_the_majority_repairs_it() {
     stack.run("mirror scrub safe").ok();
     stack.write_at("b.img", MIB, b"rot");
     stack.run("mirror scrub safe").fails(1);
+}
+
+#[test]
+fn scrub_repairs_two_legs_only_when_told_which_is_right_and_its_result_outlives_the_stack() {
+    let mut stack = used(small(&[MIRROR]));
+    stack.write_at("a.img", MIB + 4096, b"rot");
+    stack.refuses("mirror scrub safe --repair", 1, &["--repair --trust LEG"]);
+    stack.refuses("mirror scrub safe --repair --trust c", 1, &["no leg c"]);
+    stack.up();
+    let results = || {
+        let metrics = stack.run("metrics").ok();
+        ["compared", "damaged", "repaired"].map(|name| {
+            let start = format!("vblk_scrub_{name}_bytes{{");
+            let line = metrics.lines().find(|line| line.starts_with(&start)).expect(name);
+            line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
+        })
+    };
+    assert_eq!(results(), [31 * MIB, 4 * KIB, 0]);
+    stack.run("mirror scrub safe --repair --trust b").ok();
+    assert_eq!(results(), [31 * MIB, 4 * KIB, 4 * KIB]);
+    assert_filled(&stack, 1);
+    assert_legs_identical(&stack);
+}
+
+#[test]
+fn filling_a_leg_spreads_no_rot_although_it_is_interrupted() {
+    let mut stack = used(small(&[MIRROR, &file("c", "32M")]));
+    let sound = stack.read("b.img").split_off(MIB);
+    stack.write_at("a.img", 3 * MIB - 512, b"rot");
+    stack.up();
+    reload(&stack, "mirror.safe = { on = ['a', 'b', 'c'], resync_rate = '1K' }");
+    stack.kill("safe");
+    drop(stack.stop(Signal::KILL));
+    stack.unset("mirror.safe.resync_rate");
+    stack.up();
+    stack.run("mirror wait safe").ok();
+    assert_same(&stack.read("b.img")[MIB..], &sound, "the sound leg");
+}
+
+#[test]
+fn what_was_written_while_a_leg_was_out_is_not_copied_between_the_others() {
+    let mut stack =
+        started(small(&[MIRROR, &file("c", "32M"), "mirror.safe.on = ['a', 'b', 'c']"]));
+    stack.open("c.img").set_len(31 * MIB as u64).unwrap();
+    fill(&stack, 1);
+    stack.nbd("web.nbd").flush().unwrap();
+    stack.down();
+    stack.open("c.img").set_len(32 * MIB as u64).unwrap();
+    stack.write_at("a.img", MIB, b"rot");
+    stack.up();
+    stack.run("mirror wait safe").ok();
+    assert_same(&stack.read_at("b.img", MIB, FILLED), &noise(1, FILLED), "the sound leg");
+    assert!(stack.read("c.img")[MIB..] == stack.read("a.img")[MIB..]);
 }
 
 #[test]

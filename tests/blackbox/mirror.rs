@@ -1,6 +1,9 @@
 //! The mirror through the loss, return and replacement of its legs. A stale leg is never read, and
 //! when vblk cannot know which leg is right it asks.
 
+mod missing;
+mod space;
+
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -81,7 +84,7 @@ fn a_leg_cut_short_is_put_out_by_a_read_and_may_then_be_missing() {
     assert_filled(&stack, 2);
 
     stack.set("file.a.size = '32M'");
-    stack.restart();
+    stack.run("reload --overwrite a").ok();
     assert_heals(&mut stack, 2);
 }
 
@@ -116,20 +119,21 @@ fn a_leg_cut_short_is_not_read_after_a_write_has_made_it_long_again() {
 }
 
 #[test]
-fn a_leg_missing_at_a_cold_start_needs_force_and_a_blank_one_is_then_filled() {
+fn without_the_record_a_missing_leg_needs_force_and_a_blank_one_is_then_filled() {
     let mut stack = mirror();
     fs::remove_file(stack.path("a.img")).unwrap();
+    fs::remove_file(stack.path("vblk.record")).unwrap();
     stack.refuses("up", 1, &[r#"mirror "safe""#, "missing", "`vblk mirror force safe b`"]);
     stack.refuses("mirror force safe a", 1, &["leg a cannot be used"]);
     stack.refuses("mirror force safe c", 2, &["no leg c", "a, b"]);
 
-    stack.run("mirror force safe b").ok();
+    stack.run("mirror force safe b --yes").ok();
     stack.up();
     assert_out(&stack, "a");
     assert_filled(&stack, 1);
 
     stack.set("file.a.size = '32M'");
-    stack.restart();
+    stack.run("reload --overwrite a").ok();
     assert_heals(&mut stack, 1);
 }
 
@@ -138,12 +142,13 @@ fn force_starts_the_failed_disk_of_a_running_stack() {
     let mut stack = used(small(&[MIRROR, OTHER_DISK]));
     // It is made anew, but a blank leg is no proof that the lost one held nothing newer.
     fs::remove_file(stack.path("a.img")).unwrap();
+    fs::remove_file(stack.path("vblk.record")).unwrap();
     stack.up();
     let mut other = stack.nbd("other.nbd");
     assert_eq!(stack.node("web")["state"], "failed");
     stack.refuses("mirror force safe a", 1, &["leg a is blank"]);
 
-    stack.run("mirror force safe b").ok();
+    stack.run("mirror force safe b --yes").ok();
     stack.wait_for_state("web", "ok");
     other.read(0, 512).unwrap();
     assert_heals(&mut stack, 1);
@@ -180,14 +185,14 @@ fn legs_that_went_on_separately_need_force() {
         let mut stack = mirror();
         for (leg, absent, seed) in [("a", "b.img", 2), ("b", "a.img", 3)] {
             stack.rename(absent, "away");
-            stack.run(&format!("mirror force safe {leg}")).ok();
+            stack.run(&format!("mirror force safe {leg} --yes")).ok();
             stack.up();
             fill(&stack, seed);
             stack.down();
             stack.rename("away", absent);
         }
         stack.refuses("up", 1, &["legs a and b went on separately", "`vblk mirror force safe"]);
-        stack.run(&format!("mirror force safe {winner}")).ok();
+        stack.run(&format!("mirror force safe {winner} --yes")).ok();
         stack.up();
         assert_heals(&mut stack, winning_seed);
     }
@@ -198,8 +203,7 @@ fn resync_rate_slows_a_resync_that_a_load_runs_through() {
     let mut stack = started(small(&[MIRROR]));
     stack.vhost("web.vhost").write(0, &noise(1, 31 * MIB)).unwrap();
     stack.down();
-    fs::remove_file(stack.path("a.img")).unwrap();
-    stack.run("mirror force safe b").ok();
+    stack.run("mirror force safe b --yes").ok();
 
     // At this rate it takes longer than a test may, and without one well under a second.
     stack.set("mirror.safe.resync_rate = '128K'");
@@ -238,9 +242,9 @@ fn a_half_filled_leg_cannot_be_forced_over_a_whole_one() {
     stack.open("b.img").set_len(0).unwrap();
     stack.nbd("web.nbd").flush().unwrap();
     stack.set("file.b.size = '32M'\nmirror.safe.resync_rate = '1K'");
-    stack.restart();
+    stack.run("reload --overwrite b").ok();
     stack.wait_for_state("safe", "resyncing");
-    assert_says(&stack.run("mirror force safe b").fails(1), &["leg b lacks writes"]);
+    assert_says(&stack.run("mirror force safe b --yes").fails(1), &["leg b lacks writes"]);
     stack.down();
     stack.refuses("mirror force safe b", 1, &["filled only in part"]);
 }
@@ -250,7 +254,7 @@ fn a_leg_of_another_mirror_is_left_alone_for_good_after_a_force() {
     let (mut stack, foreign) = (mirror(), used(small(&[MIRROR])).read("b.img"));
     stack.write("b.img", &foreign);
     stack.refuses("up", 1, &["different mirrors", "`vblk mirror force safe LEG`"]);
-    stack.run("mirror force safe a").ok();
+    stack.run("mirror force safe a --yes").ok();
     stack.up();
     stack.kill("safe");
     assert_out(&stack, "b");

@@ -1,5 +1,7 @@
 //! Disks on servers: nbdkit, a second vblk and Linux's NVMe target, behind a link that is cut.
 
+mod owner;
+
 use std::any::Any;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -51,6 +53,8 @@ impl Server {
     fn start(&mut self) {
         let (address, port, image) = (self.address, self.address.port(), self.home.path("far.img"));
         let vblk = |endpoint| {
+            // It serves whatever a test has put in the disk's place.
+            let _ = std::fs::remove_file(self.home.path("vblk.record"));
             self.home.configure(&format!("file.a.path = 'far.img'\ndisk.far = {{ on = 'a', {endpoint} = '{address}', uuid = '{UUID}' }}"));
             let mut up = Process::spawn(&mut self.home.command("up"));
             assert!(up.prints("the server", |said| said.ends_with("ready\n")));
@@ -164,7 +168,7 @@ fn mirror_survives(kind: Kind) {
     assert_eq!(stack.stop(Signal::KILL).code, None);
     let mut second = small(&[&server.node(), "mirror.safe.on = ['far']\ndisk.web.on = 'safe'"]);
     assert_says(&second.up_refused().fails(1), &["vblk mirror force safe far"]);
-    second.run("mirror force safe far").ok();
+    second.run("mirror force safe far --yes").ok();
     second.up();
     let image = second.nbd("web.nbd").read(0, 20 * MIB).unwrap();
     model.verify(&image[..model.span()]);
@@ -238,6 +242,29 @@ fn a_server_with_small_limits_and_no_zeroing_gets_what_it_can_take() {
     load.advance(500);
     let (_, model) = load.finish();
     model.verify(&server.home.read_at("far.img", 0, model.span()));
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_trim_through_a_mirror_is_not_written_out_on_a_server_that_cannot_unmap() {
+    let zeroing =
+        "--filter=log --filter=nozero file far.img logfile=log zeromode=plugin fastzeromode=ignore";
+    for (args, unmaps) in [
+        (zeroing, true),
+        (
+            "--filter=log --filter=nozero file far.img logfile=log zeromode=emulate fastzeromode=none",
+            false,
+        ),
+    ] {
+        let server = Server::new(Kind::Nbdkit(args));
+        let stack = server.mirrored();
+        fill(&stack, 1);
+        let before = server.home.read("log").len();
+        stack.nbd("web.nbd").trim(0, 16 * MIB).unwrap();
+        let log = server.home.read("log").split_off(before);
+        assert_eq!(vblk_testkit::contains(&log, b" Zero "), unmaps);
+        assert_same(&server.home.read("far.img")[MIB..], &stack.read("a.img")[MIB..], "the leg");
+    }
 }
 
 #[test]
@@ -530,6 +557,8 @@ fn an_unreadable_block_keeps_only_itself_from_a_new_leg() {
     server.home.tool("chmod +x plugin").ok();
     server.kind = Kind::Nbdkit("sh ./plugin");
     server.start();
+    stack.refuses("up", 1, &["cannot flush", "`needs_flush = false`"]);
+    stack.set("remote.far.needs_flush = false");
     stack.up();
     reload(&stack, "mirror.safe.on = ['far', 'a']");
     wait_for_detail(&stack, "safe", "unreadable block at byte 8192");

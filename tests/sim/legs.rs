@@ -1,5 +1,8 @@
 //! Drops, adds and scrubs a mirror's legs, as `vblk reload` and `vblk mirror scrub` do.
 
+pub mod record;
+mod trials;
+
 use serde_json::{Value, json};
 use vblk_function::control::Order;
 use vblk_mirror::Scrubbed;
@@ -87,7 +90,10 @@ impl World {
 
     pub fn scrub(&mut self) {
         let Some(mirror) = self.running_mirror() else { return };
-        let params = json!({"repair": self.rng.bool()});
+        let legs = &self.stack.nodes[mirror].on;
+        let trusted =
+            self.rng.choice(legs).filter(|_| self.rng.bool()).map(|it| format!("node{it}"));
+        let params = json!({"repair": self.rng.bool(), "trust": trusted});
         self.stack.order(mirror, Order::Command { id: 0, method: "scrub".into(), params });
     }
 

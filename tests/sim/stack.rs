@@ -13,6 +13,7 @@ use zeroize::Zeroizing;
 
 use crate::device::{Device, Devices};
 use crate::legs::Legs;
+use crate::legs::record::Record;
 use crate::snapshots::VOLUMES;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,10 +42,11 @@ pub struct Node {
     pub on: Vec<usize>,
     pub exports: Vec<String>,
     pub legs: Legs,
+    pub record: Record,
+    /// What its process has said of its store, for the record once it has opened.
+    identity: Option<String>,
     health: Health,
     pub settings: Value,
-    /// What the record has of it.
-    pub notes: Value,
     /// The content of its key file.
     pub secret: Vec<u8>,
     phase: Phase,
@@ -125,7 +127,11 @@ impl Stack {
                 on.extend(
                     (0..legs).map(|_| self.build(&layers[1..], size + (1 << 20), false, rng)),
                 );
-                json!({"region_size": 32_768 << rng.u32(..4), "far": [rng.u8(..4) == 0]})
+                let region_size = 32_768 << rng.u32(..4);
+                let is_far = rng.u8(..4) == 0;
+                let reach = json!({"is_far": is_far, "is_layered": is_far, "is_shared": is_far});
+                let host = json!({"id": vec![1; 16], "name": "here"});
+                json!({"region_size": region_size, "reach": [reach, {}, {}], "host": host})
             }
             Kind::Slice => {
                 let offset = 512 * rng.u64(..40);
@@ -150,9 +156,10 @@ impl Stack {
             on,
             exports,
             legs: Legs::default(),
+            record: Record::default(),
+            identity: None,
             health,
             settings,
-            notes: Value::Null,
             secret: (0..).skip(self.nodes.len()).take(64).collect(),
             phase,
             geometry: Vec::new(),
@@ -177,6 +184,7 @@ impl Stack {
         for (index, node) in self.nodes.iter_mut().enumerate() {
             (node.phase, node.runner, node.geometry) = (Phase::Waiting, None, Vec::new());
             node.keep.zero();
+            node.record.reopen();
             if node.kind == Kind::Stripe {
                 rng.shuffle(&mut node.on);
             }
@@ -301,7 +309,9 @@ impl Stack {
         }
         let node = &mut self.nodes[index];
         let Some(runner) = node.runner.as_mut().filter(|_| !node.frozen) else { return false };
-        let worked = runner.turn(self.now).unwrap();
+        let was_noting = node.record.is_busy();
+        node.record.turn().into_iter().for_each(|answer| runner.order(answer).unwrap());
+        let worked = runner.turn(self.now).unwrap() || was_noting;
         let _ = runner.publish();
         for report in runner.take_reports() {
             match report {
@@ -309,6 +319,7 @@ impl Stack {
                     (node.phase, node.geometry) = (Phase::Up, offer.exports);
                     self.router.serve(index, offer.boundary);
                     node.legs.before = None;
+                    node.record.identity = node.identity.take();
                 }
                 Report::Health(health, detail) => {
                     log::info!("node {index} is {health}: {detail}");
@@ -318,15 +329,14 @@ impl Stack {
                     node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
                 }
                 Report::Reply { id, result } => self.replies.push((id, result)),
+                Report::Remember { ticket, notes } => node.record.take(ticket, notes),
+                Report::Identity(identity) if node.kind == Kind::Mirror => {
+                    node.identity = Some(identity)
+                }
                 Report::Space(_)
                 | Report::Progress(_)
                 | Report::Identity(_)
                 | Report::Gauges(_) => {}
-                Report::Remember { ticket, notes } => {
-                    node.notes = notes;
-                    let order = Order::Remembered { ticket, is_durable: true };
-                    node.runner.iter_mut().for_each(|it| it.order(order.clone()).unwrap());
-                }
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);
                     self.router.detach(index, false);
@@ -350,6 +360,7 @@ impl Stack {
     }
 
     fn start(&mut self, index: usize) {
+        let remembered = self.nodes[index].record.tell_process();
         let node = &self.nodes[index];
         let first = node.geometry.is_empty();
         let child = |&child: &usize| {
@@ -365,6 +376,9 @@ impl Stack {
         let (children, edges) = node.on.iter().map(child).unzip();
         let mut settings = node.settings.clone();
         settings["legs"] = node.changed_legs();
+        if let Some(Value::Array(reach)) = settings.get_mut("reach") {
+            reach.truncate(node.on.len());
+        }
         let start = Start {
             name: format!("node{index}"),
             settings,
@@ -378,7 +392,7 @@ impl Stack {
         let upper = start.transforms.then_some(upper);
         ring.zero();
         let environment = Environment {
-            remembered: control::Remembered { notes: node.notes.clone(), ..Default::default() },
+            remembered,
             ring: ring.clone(),
             own: own.clone(),
             pools: upper.clone().map(|upper| (upper, lower.clone())),

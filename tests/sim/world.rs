@@ -305,7 +305,8 @@ impl World {
         log::info!("a device is wounded");
         self.tally.device_faults += 1;
         self.wounded = true;
-        self.excused |= self.faults == Faults::Any;
+        // A leg that is out for lack of space cannot make up for this one.
+        self.excused |= self.faults == Faults::Any || self.crowded;
     }
 
     /// Ends every process, and perhaps the machine.

@@ -14,9 +14,10 @@ use vblk_function::{Geometry, Health, Offer};
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
-use crate::keep::{Disk, Keep, mark_of};
+use crate::keep::{Disk, Flag, Keep, SECTOR, TAKEN_OVER, mark_of};
 use crate::recover;
-use crate::server::{Command, Dialer, MAX_DATA, Server, Shape, Site, silence};
+use crate::server::{Command, Dialer, HAS_A_WRITER, MAX_DATA, Server, Shape, Site, silence};
+use crate::watch::Watch;
 
 /// The pause between attempts doubles from the first to the last.
 const RETRY: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
@@ -38,8 +39,19 @@ struct Job {
     status: Status,
 }
 
-/// A command in flight, and since when. A flush has no job.
-struct Sent(Option<usize>, Duration);
+enum Purpose {
+    /// A part of the job with this number, and whether it writes the first sector.
+    Job {
+        number: usize,
+        is_header: bool,
+    },
+    Flush,
+    /// The read of the first block that [`Watch`] has asked for.
+    Look,
+}
+
+/// A command in flight, and since when.
+struct Sent(Purpose, Duration);
 
 struct Connection<S> {
     server: S,
@@ -53,6 +65,7 @@ struct Connection<S> {
     /// The mark of the last write to the first sector that has ended, and of the last that the
     /// flush in flight covers.
     marks: [Option<u32>; 2],
+    watch: Watch,
 }
 
 type Opening<S> = Pin<Box<dyn Future<Output = anyhow::Result<(S, Shape)>>>>;
@@ -60,6 +73,11 @@ type Opening<S> = Pin<Box<dyn Future<Output = anyhow::Result<(S, Shape)>>>>;
 enum State<S> {
     Opening(Opening<S>),
     Open(Connection<S>),
+    /// It has been told to stop, and takes its leave of the server.
+    Leaving(Pin<Box<dyn Future<Output = ()>>>),
+    Left,
+    /// Another stack has taken the disk over.
+    Replaced,
 }
 
 pub struct Engine<D: Dialer> {
@@ -67,6 +85,7 @@ pub struct Engine<D: Dialer> {
     dialer: Rc<D>,
     keep: Keep,
     zeros: Slice,
+    first_block: Slice,
     state: State<D::Server>,
     jobs: Slab<Job>,
     waiting: VecDeque<usize>,
@@ -79,6 +98,8 @@ pub struct Engine<D: Dialer> {
     retry: Duration,
     /// How many connections have been lost since one was steady.
     lapses: u32,
+    /// Since when the server has refused every write.
+    refused_since: Option<Duration>,
     /// Why there is no connection.
     trouble: String,
     reported: (Health, String),
@@ -87,7 +108,7 @@ pub struct Engine<D: Dialer> {
 impl<D: Dialer> Engine<D> {
     pub fn new(site: Rc<Site>, dialer: D, keep: Keep) -> anyhow::Result<Self> {
         let (dialer, zeros) = (Rc::new(dialer), Slice::anonymous(MAX_DATA as usize)?);
-        keep.set_given_up(keep.has_given_up() && site.settings.gives_up);
+        keep.set(Flag::HasGivenUp, keep.has(Flag::HasGivenUp) && site.settings.gives_up);
         let (jobs, waiting, flushes, done, progress, next_watch, retry, lapses, reported) =
             Default::default();
         let state = State::Opening(Box::pin(std::future::pending()));
@@ -97,6 +118,8 @@ impl<D: Dialer> Engine<D> {
             dialer,
             keep,
             zeros,
+            first_block: Slice::anonymous(4096)?,
+            refused_since: None,
             state,
             jobs,
             waiting,
@@ -112,7 +135,7 @@ impl<D: Dialer> Engine<D> {
         engine.dial(Duration::ZERO);
         if let Some(disk) = engine.keep.disk() {
             engine.offer(disk)?;
-            if engine.keep.has_given_up() {
+            if engine.keep.has(Flag::HasGivenUp) {
                 engine.report()?;
             }
         }
@@ -126,7 +149,8 @@ impl<D: Dialer> Engine<D> {
     }
 
     fn report(&mut self) -> anyhow::Result<()> {
-        let health = match (&self.state, self.keep.has_given_up()) {
+        let health = match (&self.state, self.keep.has(Flag::HasGivenUp)) {
+            _ if self.keep.has(Flag::IsTaken) => (Health::Failed, TAKEN_OVER.into()),
             (State::Open(_), _) => Default::default(),
             (_, false) => (Health::Degraded, format!("reconnecting: {}", self.trouble)),
             (_, true) => (Health::Failed, format!("reconnecting: {}", self.trouble)),
@@ -148,6 +172,42 @@ impl<D: Dialer> Engine<D> {
             site.sleep(after).await;
             recover::connect(&site, &*dialer, &keep, &zeros).await
         }));
+    }
+
+    /// Takes the server's reservation before the first write. The header has just been checked.
+    fn reserve(&mut self) {
+        let State::Open(Connection { mut server, shape, .. }) =
+            std::mem::replace(&mut self.state, State::Left)
+        else {
+            unreachable!("only an open connection has a write to send")
+        };
+        let (dialer, keep) = (self.dialer.clone(), self.keep.clone());
+        self.state = State::Opening(Box::pin(async move {
+            dialer.reserve(&mut server, true).await?;
+            keep.set(Flag::HasReserved, true);
+            Ok((server, shape))
+        }));
+    }
+
+    pub fn leave(&mut self) {
+        if let State::Open(mut connection) = std::mem::replace(&mut self.state, State::Left) {
+            self.state = State::Leaving(Box::pin(async move {
+                if let Err(error) = connection.server.leave().await {
+                    log::warn!("its reservation was not given back: {error:#}");
+                }
+            }));
+        }
+    }
+
+    pub fn has_left(&self) -> bool {
+        matches!(self.state, State::Left)
+    }
+
+    fn fail_all(&mut self, status: Status, answers: &mut Answers) {
+        self.waiting.clear();
+        let flushes = self.flushes.iter_mut().flat_map(|tags| tags.drain(..));
+        answers
+            .extend(self.jobs.drain().map(|job| job.tag).chain(flushes).map(|tag| (tag, status)));
     }
 
     fn is_idle(&self) -> bool {
@@ -173,10 +233,30 @@ impl<D: Dialer> Engine<D> {
     /// Returns whether it got any further.
     pub fn turn(&mut self, answers: &mut Answers) -> anyhow::Result<bool> {
         let had_opened = self.keep.disk().is_some();
-        let State::Opening(opening) = &mut self.state else {
-            return self.serve(answers).or_else(|error| self.lose(&error).map(|()| true));
+        let mut context = Context::from_waker(Waker::noop());
+        let polled = match &mut self.state {
+            State::Left => return Ok(false),
+            State::Leaving(leaving) => {
+                if leaving.as_mut().poll(&mut context).is_ready() {
+                    self.state = State::Left;
+                }
+                return Ok(false);
+            }
+            State::Opening(opening) if !self.keep.has(Flag::IsTaken) => {
+                opening.as_mut().poll(&mut context)
+            }
+            State::Open(_) => {
+                return self.serve(answers).or_else(|error| self.lose(&error).map(|()| true));
+            }
+            // A mirror takes this status as the sign to stop.
+            State::Opening(_) | State::Replaced => {
+                let had_work = !self.is_idle();
+                self.state = State::Replaced;
+                self.report()?;
+                self.fail_all(Status::ReadOnly, answers);
+                return Ok(had_work);
+            }
         };
-        let polled = opening.as_mut().poll(&mut Context::from_waker(Waker::noop()));
         if let Some(disk) = self.keep.disk().filter(|_| !had_opened) {
             self.offer(disk)?;
         }
@@ -191,13 +271,14 @@ impl<D: Dialer> Engine<D> {
                     sent,
                     flush: None,
                     marks: [None; 2],
+                    watch: Watch::default(),
                 });
                 self.retry = Duration::ZERO;
                 // Requests do not get a new timeout from a server that only ever shakes hands.
-                if self.keep.has_given_up() || !self.site.settings.gives_up {
+                if self.keep.has(Flag::HasGivenUp) || !self.site.settings.gives_up {
                     self.progress = since;
                 }
-                self.keep.set_given_up(false);
+                self.keep.set(Flag::HasGivenUp, false);
             }
             Poll::Ready(Err(error)) => {
                 self.retry = (self.retry * 2).clamp(RETRY[0], RETRY[1]);
@@ -212,17 +293,13 @@ impl<D: Dialer> Engine<D> {
         let crate::Settings { gives_up, timeout, .. } = self.site.settings;
         if self.is_idle()
             || !gives_up
-            || !(self.keep.has_given_up() || self.site.has_come(self.progress + timeout))
+            || !(self.keep.has(Flag::HasGivenUp) || self.site.has_come(self.progress + timeout))
         {
             return Ok(false);
         }
-        self.keep.set_given_up(true);
+        self.keep.set(Flag::HasGivenUp, true);
         self.report()?;
-        self.waiting.clear();
-        let flushes = self.flushes.iter_mut().flat_map(|tags| tags.drain(..));
-        answers.extend(
-            self.jobs.drain().map(|job| job.tag).chain(flushes).map(|tag| (tag, Status::Io)),
-        );
+        self.fail_all(Status::Io, answers);
         Ok(true)
     }
 
@@ -250,7 +327,7 @@ impl<D: Dialer> Engine<D> {
         let (State::Open(connection), now) = (&mut self.state, self.site.now()) else {
             return Ok(false);
         };
-        let Connection { server, shape, sent, flush, marks, .. } = connection;
+        let Connection { server, shape, sent, flush, marks, watch, .. } = connection;
         let id_of = |key: usize| u16::try_from(key).expect("below the depth");
         let has_room = |sent: &Slab<Sent>| sent.len() < shape.depth.into();
         if flush.is_none() && self.keep.logged() == 0 {
@@ -262,12 +339,31 @@ impl<D: Dialer> Engine<D> {
             self.flushes.swap(0, 1);
             (*flush, marks[1]) = (Some(self.keep.logged()), marks[0].take());
             let command = Command { op: Op::Flush, offset: 0, len: 0, data: None };
-            server.submit(id_of(sent.insert(Sent(None, now))), command);
+            server.submit(id_of(sent.insert(Sent(Purpose::Flush, now))), command);
         }
         while let Some(&number) = self.waiting.front().filter(|_| has_room(sent)) {
             let job = &mut self.jobs[number];
             if job.whole.op.writes() && self.keep.is_full() {
                 break;
+            }
+            let is_header = job.rest.op.writes() && job.rest.offset == 0;
+            if job.whole.op.writes() && self.keep.has_header() {
+                if watch.begins_look(now) {
+                    let len = shape.block_size;
+                    let data = Some(self.first_block.slice(0, len as usize));
+                    let look = Command { op: Op::Read, offset: 0, len: len.into(), data };
+                    server.submit(id_of(sent.insert(Sent(Purpose::Look, now))), look);
+                    continue;
+                } else if !watch.allows_write(is_header, now) {
+                    break;
+                }
+            }
+            if job.whole.op.writes() && shape.reserves && !self.keep.has(Flag::HasReserved) {
+                if !sent.is_empty() {
+                    break;
+                }
+                self.reserve();
+                return Ok(true);
             }
             let command = shape.cut(&mut job.rest, &self.zeros);
             if job.rest.len == 0 || command.is_none() {
@@ -278,17 +374,40 @@ impl<D: Dialer> Engine<D> {
                 Some(command) => {
                     job.in_flight += 1;
                     self.keep.note(&command);
-                    server.submit(id_of(sent.insert(Sent(Some(number), now))), command);
+                    watch.header_writes += usize::from(is_header);
+                    let purpose = Purpose::Job { number, is_header };
+                    server.submit(id_of(sent.insert(Sent(purpose, now))), command);
                 }
             }
         }
 
         let worked = server.poll(&mut self.done)? | !self.done.is_empty();
-        for (id, status) in self.done.drain(..) {
-            let Sent(number, _) =
+        for (id, mut status) in self.done.drain(..) {
+            let Sent(purpose, _) =
                 sent.try_remove(id.into()).ok_or_else(|| anyhow!("it answered twice"))?;
+            if let Purpose::Look = purpose {
+                ensure!(status == Status::Ok, "its first block cannot be read: {status}");
+                let sector: [u8; SECTOR] = self.first_block.load(0);
+                self.keep.check_not_taken(&sector)?;
+                self.keep.check_sector(shape, true, &sector)?;
+                watch.confirm(now);
+                // A server that only reads must not hide that writes are stuck.
+                if sent.is_empty() && self.refused_since.is_none() {
+                    self.progress = now;
+                }
+                continue;
+            }
+            if status == Status::ReadOnly {
+                // The next connection finds out whether the other writer has taken over. A node
+                // that has written nothing has nothing to wait for, once a dead client had time to go.
+                let since = *self.refused_since.get_or_insert(now);
+                let is_overdue = now >= since + self.site.settings.timeout;
+                ensure!(is_overdue && !self.keep.has(Flag::HasWritten), HAS_A_WRITER);
+                log::error!("{HAS_A_WRITER}");
+                status = Status::Io;
+            }
             self.progress = now;
-            let Some(number) = number else {
+            let Purpose::Job { number, is_header } = purpose else {
                 let failed = status != Status::Ok;
                 answers.extend(
                     self.flushes[0]
@@ -301,7 +420,12 @@ impl<D: Dialer> Engine<D> {
                 marks[1].take().inspect(|mark| self.keep.forget_marks_before(*mark));
                 continue;
             };
+            watch.header_writes -= usize::from(is_header);
             let job = &mut self.jobs[number];
+            if status == Status::Ok && job.whole.op.writes() {
+                self.keep.set(Flag::HasWritten, true);
+                self.refused_since = None;
+            }
             (job.in_flight, job.status) = (job.in_flight - 1, job.status.and(status));
             if job.in_flight == 0 && job.rest.len == 0 {
                 let Job { tag, whole, status, .. } = self.jobs.remove(number);

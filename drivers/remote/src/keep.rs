@@ -3,9 +3,10 @@
 //! that loses its cache loses nothing.
 
 use anyhow::ensure;
+use vblk_function::store::{Block, Uuid};
 use vblk_os::Slice;
 use vblk_ring::Op;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::server::{Command, Shape};
 
@@ -16,7 +17,7 @@ const WANTS_FLUSH: usize = 24 << 20;
 const IS_FULL: usize = LOG_BYTES - (16 << 20);
 
 const DISK: usize = 0;
-const HAS_GIVEN_UP: usize = 64;
+const FLAGS: usize = 64;
 /// The start and the length of the log, in one word, so that a kill cannot part them.
 const BOUNDS: usize = 72;
 const MARKS: usize = 80;
@@ -26,6 +27,21 @@ pub const KEEP_BYTES: usize = LOG + LOG_BYTES;
 pub const SECTOR: usize = 512;
 /// How the reason for turning such a disk away begins.
 pub const ANOTHER_DISK: &str = "it is another disk";
+/// The reason for using a disk no more.
+pub const TAKEN_OVER: &str =
+    "another stack has taken it over, so this one neither reads nor writes it until `vblk down`";
+
+#[derive(Clone, Copy)]
+pub enum Flag {
+    /// Requests fail until there is a connection again.
+    HasGivenUp,
+    /// The server has taken a write.
+    HasWritten,
+    /// This node has had the server's reservation, and so never takes it from another host again.
+    HasReserved,
+    /// Another stack has written a later header of the same store.
+    IsTaken,
+}
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -44,7 +60,17 @@ pub struct Disk {
 struct Marks {
     sums: [u32; 8],
     /// The newest is a header that one of our functions keeps.
-    is_ours: u32,
+    is_ours: u64,
+    /// The newest's store and generation, if it is in vblk's own format.
+    store: Uuid,
+    generation: u64,
+}
+
+fn store_of(sector: &[u8; SECTOR]) -> Option<(Uuid, u64)> {
+    let mut block = Block::new_zeroed();
+    block.as_mut_bytes()[..SECTOR].copy_from_slice(sector);
+    let is_header = sector.starts_with(b"vblk") && !vblk_function::store::is_marker(sector);
+    is_header.then(|| (block.store, block.generation.get()))
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -82,12 +108,31 @@ impl Keep {
         Some(self.head.load::<Disk>(DISK)).filter(|disk| disk.size != 0)
     }
 
-    pub fn has_given_up(&self) -> bool {
-        self.head.load::<u8>(HAS_GIVEN_UP) != 0
+    pub fn has(&self, flag: Flag) -> bool {
+        self.head.load::<u8>(FLAGS + flag as usize) != 0
     }
 
-    pub fn set_given_up(&self, has: bool) {
-        self.head.store(HAS_GIVEN_UP, &u8::from(has));
+    pub fn set(&self, flag: Flag, value: bool) {
+        self.head.store(FLAGS + flag as usize, &u8::from(value));
+    }
+
+    /// Whether the first sector is a header, which shows who has used the disk last.
+    pub fn has_header(&self) -> bool {
+        self.head.load::<Marks>(MARKS).is_ours != 0
+    }
+
+    /// Fails, now and for good, if a writer finds a later header of its store than it has written.
+    pub fn check_not_taken(&self, sector: &[u8; SECTOR]) -> anyhow::Result<()> {
+        let marks: Marks = self.head.load(MARKS);
+        let is_later = |(store, generation)| store == marks.store && generation > marks.generation;
+        if self.disk().is_some_and(|disk| disk.read_only == 0)
+            && store_of(sector).is_some_and(is_later)
+            && !marks.sums.contains(&crc32c::crc32c(sector))
+        {
+            self.set(Flag::IsTaken, true);
+        }
+        ensure!(!self.has(Flag::IsTaken), TAKEN_OVER);
+        Ok(())
     }
 
     /// Checks that a connection is to the disk of the first one.
@@ -110,7 +155,7 @@ impl Keep {
         Ok(())
     }
 
-    /// The same by its first sector. That also shows if another stack has taken the disk over.
+    /// The same by its first sector.
     pub fn check_sector(
         &self,
         shape: &Shape,
@@ -120,8 +165,7 @@ impl Keep {
         if self.disk().is_none() {
             self.mark(sector);
             let Shape { identity, block_size, size, .. } = *shape;
-            let (read_only, unmaps) =
-                ((shape.read_only || !writes).into(), (shape.max_zeros > 0).into());
+            let (read_only, unmaps) = ((shape.read_only || !writes).into(), shape.unmaps.into());
             let disk = Disk { identity, block_size, read_only, unmaps, size: 0 };
             self.head.store(DISK, &disk);
             self.head.store(DISK, &Disk { size, ..disk });
@@ -142,6 +186,7 @@ impl Keep {
             marks.sums[0] = sum;
         }
         marks.is_ours = (sector.starts_with(b"vblk") || sector.starts_with(b"LUKS")).into();
+        (marks.store, marks.generation) = store_of(sector).unwrap_or_default();
         self.head.store(MARKS, &marks);
     }
 

@@ -18,6 +18,7 @@ mod server;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -35,7 +36,7 @@ use vblk_ring::{Channel, Side, ToDriver, ToRouter};
 
 use engine::Engine;
 use keep::Keep;
-pub use keep::{ANOTHER_DISK, KEEP_BYTES};
+pub use keep::{ANOTHER_DISK, KEEP_BYTES, TAKEN_OVER};
 use server::{Command, Dialer, SERVER, Site};
 use socket::Sockets;
 
@@ -82,13 +83,19 @@ pub struct Rbd {
     pub node: [u8; 16],
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub struct Settings {
     pub timeout: Duration,
     /// A mirror can do without this disk, so requests fail after the timeout. Otherwise they wait.
     pub gives_up: bool,
     pub writes: bool,
     pub fresh: bool,
+    /// A server that has no flush command is refused.
+    pub needs_flush: bool,
+    /// A mirror is above, which writes only after it has found that this host may.
+    pub is_leg: bool,
+    /// Nothing above keeps a header on it, so only the server can tell it from another disk.
+    pub is_raw: bool,
 }
 
 /// The `main` of its process.
@@ -151,6 +158,11 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
             worked = true;
         }
         worked |= engine.turn(&mut answers)?;
+        if engine.has_left() {
+            // The connection is closed first: once we have answered, we are killed.
+            drop(engine);
+            return obey(&site.link, &DriverOrder::Order(Order::Stop)).map(drop);
+        }
         while answers
             .front()
             .is_some_and(|&(tag, status)| channel.push(&ToRouter::Answer { tag, status }.encode()))
@@ -177,11 +189,7 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
                 (DriverOrder::Dialed(result), sockets) => {
                     site.dialed.set(Some(result.map(|()| sockets)))
                 }
-                (order @ DriverOrder::Order(Order::Stop), _) => {
-                    // The connection is closed first: once we have answered, we are killed.
-                    drop(engine);
-                    return obey(&site.link, &order).map(drop);
-                }
+                (DriverOrder::Order(Order::Stop), _) => engine.leave(),
                 (order, _) => drop(obey(&site.link, &order)?),
             }
         }

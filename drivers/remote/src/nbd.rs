@@ -101,8 +101,18 @@ impl Dialer for Dial {
     async fn open(&self) -> anyhow::Result<(Connection, Shape)> {
         let [mut stream] = self.sockets.dial().await?;
         let (export, sizes) = self.negotiate(&mut stream).await?;
-        self.sockets.fence(vec![stream.socket.clone()], Duration::ZERO, || Ok(())).await?;
         let has = |flag| export.flags.get() & flag != 0;
+        let settings = self.sockets.site.settings;
+        let writes = settings.writes && !has(export_flag::READ_ONLY);
+        ensure!(
+            has(export_flag::SEND_FLUSH) || !(writes && settings.needs_flush),
+            "the server cannot flush, so a power cut there would lose flushed data; turn that on \
+             (`flush = true` for nbd-server), or say `needs_flush = false` if it has no write cache"
+        );
+        self.sockets.fence(vec![stream.socket.clone()], Duration::ZERO, || Ok(())).await?;
+        // NBD does not say whether zeros are written out. A server with all three has a way not to.
+        let unmaps =
+            [export_flag::SEND_WRITE_ZEROES, export_flag::SEND_TRIM, export_flag::SEND_FAST_ZERO];
         let max_data =
             sizes.map_or(wire::MAX_PAYLOAD, |it| it.maximum.get().min(wire::MAX_PAYLOAD)).into();
         let shape = Shape {
@@ -110,6 +120,10 @@ impl Dialer for Dial {
             block_size: sizes.map_or(1, |it| it.minimum.get()).max(512),
             read_only: has(export_flag::READ_ONLY),
             identity: [0; 16],
+            lasting_identity: [0; 16],
+            refusal: None,
+            reserves: false,
+            unmaps: unmaps.into_iter().all(has),
             has_cache: has(export_flag::SEND_FLUSH),
             max_data,
             max_zeros: if has(export_flag::SEND_WRITE_ZEROES) { max_data } else { 0 },
@@ -156,6 +170,7 @@ impl Server for Connection {
             let status = match reply.error.get() {
                 0 => Status::Ok,
                 errno::NOSPC => Status::NoSpace,
+                errno::PERM if command.op != Op::Read => Status::ReadOnly,
                 errno::SHUTDOWN => bail!("it is shutting down"),
                 error => {
                     log::warn!(

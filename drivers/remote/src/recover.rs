@@ -4,11 +4,12 @@
 use std::ops::Range;
 
 use anyhow::{Context as _, ensure};
+use vblk_function::control::Report;
 use vblk_os::Slice;
-use vblk_ring::Op;
+use vblk_ring::{Op, Status};
 
-use crate::keep::Keep;
-use crate::server::{Command, Dialer, MAX_DATA, Server, Shape, Site};
+use crate::keep::{Flag, Keep, SECTOR};
+use crate::server::{Command, Dialer, HAS_A_WRITER, MAX_DATA, Server, Shape, Site};
 
 struct Replay<'a, S> {
     site: &'a Site,
@@ -28,8 +29,11 @@ impl<S: Server> Replay<'_, S> {
             };
             self.site.until(self.site.settings.timeout, look).await?;
             for (id, status) in done.drain(..) {
-                status.result()?;
                 self.in_flight[usize::from(id)] = None;
+                match status {
+                    Status::ReadOnly => return Err(status).context(HAS_A_WRITER),
+                    status => status.result()?,
+                }
             }
         }
         Ok(())
@@ -51,6 +55,13 @@ impl<S: Server> Replay<'_, S> {
 
     async fn drain(&mut self) -> anyhow::Result<()> {
         self.wait(|all| all.iter().any(Option::is_some)).await
+    }
+
+    async fn first_sector(&mut self, block: Slice) -> anyhow::Result<[u8; SECTOR]> {
+        let (len, data) = (block.len() as u64, Some(block.clone()));
+        self.send(Command { op: Op::Read, offset: 0, len, data }).await?;
+        self.drain().await.context("its first block cannot be read")?;
+        Ok(block.load(0))
     }
 }
 
@@ -76,24 +87,39 @@ pub async fn connect<D: Dialer>(
         shape.size
     );
     shape.size -= shape.size % u64::from(block_size);
-    keep.check_shape(&shape)?;
 
     let (depth, size) = (usize::from(shape.depth.min(32)), MAX_DATA as usize);
     let buffers = Slice::anonymous(depth * size)?;
     let mut replay = Replay { site, server, in_flight: vec![None; depth] };
-    let data = Some(buffers.slice(0, block_size as usize));
-    replay.send(Command { op: Op::Read, offset: 0, len: block_size.into(), data }).await?;
-    replay.drain().await.context("its first block cannot be read")?;
+    let block = buffers.slice(0, block_size as usize);
+    let sector = replay.first_sector(block.clone()).await?;
+    keep.check_not_taken(&sector)?;
+    shape.refusal.map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))?;
+    keep.check_shape(&shape)?;
     // Whoever had the disk before may have left writes in the cache, which the log knows nothing of.
     if keep.disk().is_none() && shape.has_cache && site.settings.writes && !shape.read_only {
         replay.send(Command { op: Op::Flush, offset: 0, len: 0, data: None }).await?;
-        replay.drain().await.context("it cannot be flushed")?;
+        match replay.drain().await {
+            // Another host has reserved it, and it can still be read.
+            Err(error) if error.downcast_ref() == Some(&Status::ReadOnly) => {}
+            flushed => flushed.context("it cannot be flushed")?,
+        }
     }
-    keep.check_sector(&shape, site.settings.writes, &buffers.load(0))?;
+    if keep.disk().is_none() && site.settings.is_raw && shape.lasting_identity != [0; 16] {
+        let identity = vblk_function::store::identity("disk", shape.lasting_identity);
+        site.link.send(&Report::Identity(identity), &[])?;
+    }
+    keep.check_sector(&shape, site.settings.writes, &sector)?;
+    if shape.reserves && keep.has(Flag::HasReserved) {
+        dialer.reserve(&mut replay.server, false).await?;
+    }
 
     let write_again = async {
         let mut at = 0;
         while at < keep.logged() {
+            if at > 0 && keep.has_header() {
+                keep.check_not_taken(&replay.first_sector(block.clone()).await?)?;
+            }
             for number in 0..depth {
                 let Some(mut rest) = keep.read(&mut at, &buffers.slice(number * size, size)) else {
                     break;

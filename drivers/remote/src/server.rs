@@ -19,6 +19,10 @@ pub const SERVER: u64 = 2;
 /// The most data in one of the router's requests, and so in a command.
 pub const MAX_DATA: u32 = 128 << 10;
 
+/// Why a server refuses writes, which a protocol reports as [`Status::ReadOnly`].
+pub const HAS_A_WRITER: &str = "the server refuses writes, most likely because another client \
+    writes this disk (on a vblk server, `vblk disk evict` ends that)";
+
 #[derive(Clone)]
 pub struct Command {
     pub op: Op,
@@ -47,6 +51,14 @@ pub struct Shape {
     pub read_only: bool,
     /// Zeros if the protocol has none.
     pub identity: [u8; 16],
+    /// What names the disk from one run of the stack to the next, or zeros.
+    pub lasting_identity: [u8; 16],
+    /// Why this connection may only look at the disk's header.
+    pub refusal: Option<&'static str>,
+    /// Other hosts are kept out by [`Dialer::reserve`].
+    pub reserves: bool,
+    /// Zeros that may be unmapped are not written out.
+    pub unmaps: bool,
     /// It may lose what has not been flushed. Otherwise it is sent no flush.
     pub has_cache: bool,
     pub max_data: u64,
@@ -63,6 +75,11 @@ pub trait Server {
 
     /// Sends, and adds what has ended to `done`. Returns whether it got any further.
     fn poll(&mut self, done: &mut Vec<(u16, Status)>) -> anyhow::Result<bool>;
+
+    /// Gives back what keeps other hosts out, before an orderly stop.
+    async fn leave(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
 }
 
 pub trait Dialer: 'static {
@@ -70,6 +87,11 @@ pub trait Dialer: 'static {
 
     /// Ends only once earlier connections can write no more, as far as the protocol can tell.
     async fn open(&self) -> anyhow::Result<(Self::Server, Shape)>;
+
+    /// Makes this host the only one that can write. No command is in flight.
+    async fn reserve(&self, _server: &mut Self::Server, _may_preempt: bool) -> anyhow::Result<()> {
+        Ok(())
+    }
 }
 
 /// The process, as a protocol sees it.

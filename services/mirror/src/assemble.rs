@@ -4,115 +4,186 @@
 //! cannot be known to be the newest, the user has to say which leg is: nothing is written
 //! until that is settled.
 
-use anyhow::{Context as _, anyhow, bail, ensure};
-use vblk_function::control::{Child, Making};
-use vblk_function::store::{self, BLOCK_BYTES, Uuid};
+use anyhow::{Context as _, bail, ensure};
+use serde_json::json;
+use vblk_function::control::Child;
+use vblk_function::store::{self, Uuid};
 use vblk_function::{Context, MAX_LEGS, Start};
 
-use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Layout};
+use crate::examine::{Access, Content, Found, examine_all};
+use crate::force;
+use crate::format::{DATA_OFFSET, Layout, Tenure};
 use crate::make::make;
 use crate::members::{
-    KEPT_ALIKE, KEPT_IN_SYNC, KEPT_MIRROR, KEPT_RECORDED, KEPT_TRIED, Member, Members,
+    KEPT_ALIKE, KEPT_IN_SYNC, KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Member, Members,
 };
+use crate::notes::{Notes, Vouchers};
+use crate::owner::{self, Claim};
 use crate::{Mirror, Settings};
 
 /// Puts a forced header ahead of any that an absent leg holds from the same past.
 const FORCE_LEAP: u64 = 1 << 32;
 
-/// A child's header.
-pub(crate) struct Found {
-    pub mirror: Uuid,
-    pub generation: u64,
-    pub header: Header,
-    copy: u8,
-}
-
-pub(crate) enum Content {
-    Leg(Box<Found>),
-    Blank,
-    Foreign(String),
-    Unusable(String),
-}
-
-async fn examine(cx: &Context, start: &Start, child: u8) -> anyhow::Result<Content> {
-    let geometry =
-        start.children[usize::from(child)].geometry.clone().map_err(|why| anyhow!(why))?;
-    ensure!(
-        geometry.size >= DATA_OFFSET + BLOCK_BYTES,
-        "it is too small: a leg's metadata takes 1 MiB"
-    );
-    let stored = match start.making {
-        Making::Always => None,
-        _ => store::read_header(cx, child, HEADER_MAGIC).await?,
-    };
-    let Some((block, copy)) = stored else {
-        if start.making != Making::Always
-            && let Some(found) = store::content(cx, child, geometry).await?
-        {
-            return Ok(Content::Foreign(format!("it holds {found}")));
-        }
-        ensure!(!geometry.read_only, "it is blank, but read-only");
-        return Ok(Content::Blank);
-    };
-    let header = Header::parse(&block)?;
-    ensure!(geometry.size - DATA_OFFSET >= header.size.get(), "it is shorter than the mirror");
-    Ok(Content::Leg(Box::new(Found {
-        mirror: block.store,
-        generation: block.generation.get(),
-        header,
-        copy,
-    })))
-}
-
-impl Found {
-    /// Whether it was in sync when its header was written.
-    fn is_complete(&self) -> bool {
-        self.header.has_in_sync(self.header.leg)
-    }
-
-    /// Whether an older header of this mirror has been used without any leg that is in sync here.
-    pub fn has_parted_from(&self, other: &Self) -> bool {
-        let went_on =
-            self.header.limit_of(other.header.leg).is_some_and(|limit| other.generation > limit);
-        went_on
-            && !other
-                .header
-                .slots()
-                .any(|slot| slot.in_sync != 0 && self.header.has_in_sync(slot.leg))
-    }
-
-    /// Whether `other` is of this mirror, or has been turned away by a force.
-    fn accounts_for(&self, other: &Self) -> bool {
-        other.mirror == self.mirror || self.header.slots().any(|slot| slot.leg == other.header.leg)
-    }
-}
-
-impl Content {
-    pub fn found(&self) -> Option<&Found> {
-        if let Self::Leg(found) = self { Some(found) } else { None }
-    }
-}
-
 pub async fn open(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
     let mirror = assemble(cx, start, settings).await?;
+    mirror.cx.keep().store(KEPT_TENURE, &mirror.members.borrow().tenure);
     mirror.cx.keep().store(KEPT_MIRROR, &mirror.uuid);
+    mirror.update_notes().await;
     Ok(mirror)
 }
 
-async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
-    let mut contents = Vec::new();
-    for (child, _) in (0..).zip(&start.children) {
-        let content = examine(&cx, start, child).await;
-        contents.push(content.unwrap_or_else(|error| Content::Unusable(format!("{error:#}"))));
+/// The mirror's UUID, if an earlier process of this stack has served it.
+fn running_mirror(cx: &Context) -> Option<Uuid> {
+    Some(cx.keep().load(KEPT_MIRROR)).filter(|uuid| *uuid != Uuid::default())
+}
+
+/// The tenure of this process on the legs of `mirror`, or the child that another host has taken.
+fn find_tenure(
+    cx: &Context,
+    start: &Start,
+    settings: &Settings,
+    contents: &[Content],
+    mirror: Uuid,
+) -> Result<Tenure, u8> {
+    let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
+    let legs = (0..).zip(contents).filter_map(|(child, content)| Some((child, content.found()?)));
+    let (children, claims): (Vec<u8>, Vec<_>) = legs
+        .filter(|(_, found)| found.mirror == mirror)
+        .map(|(child, Found { header, .. })| {
+            let is_shared = settings.reach(child).is_shared;
+            (child, Claim { tenure: header.tenure, is_open: header.is_open != 0, is_shared })
+        })
+        .unzip();
+    let tenures = claims.iter().map(|claim| claim.tenure);
+    if settings.force.is_some() {
+        let epochs = tenures.chain(notes.map(|it| it.tenure())).map(|it| it.epoch.get());
+        return Ok(Tenure::forced_by(settings.host.id, epochs.max().unwrap_or(0)));
     }
+    if start.children.iter().flat_map(|child| &child.geometry).any(|it| it.read_only) {
+        return Ok(tenures.max_by_key(|tenure| tenure.epoch).unwrap_or_default());
+    }
+    if running_mirror(cx).is_none() {
+        let noted = notes.map(|notes| notes.tenure());
+        return owner::judge(settings.host.id, &claims, noted).map_err(|at| children[at]);
+    }
+
+    let kept: Tenure = cx.keep().load(KEPT_TENURE);
+    let name = |child: u8| &start.children[usize::from(child)].name;
+    // The driver of such a leg lets nothing be read, so only the notes say whether it was ours.
+    let is_ours = |child: u8| notes.as_ref().is_none_or(|it| it.was_current(name(child)).is_some());
+    let by_driver = (0..).zip(&settings.reach).filter(|(child, it)| it.is_taken && is_ours(*child));
+    // A leg of this machine that was forced elsewhere, while this mirror was too, is merely foreign.
+    let by_header = children.iter().zip(&claims).filter(|(child, claim)| {
+        kept.yields_to(&claim.tenure)
+            && (claim.is_shared || claim.tenure.epoch > kept.epoch)
+            && !settings.legs.asks_for(name(**child))
+    });
+    let mut taken = by_driver.map(|(child, _)| child).chain(by_header.map(|(child, _)| *child));
+    taken.next().map_or(Ok(kept), Err)
+}
+
+/// Refuses to go on if another host has taken a leg of `mirror`, now or at an earlier start.
+async fn claim(
+    cx: &Context,
+    start: &Start,
+    settings: &Settings,
+    contents: &[Content],
+    mirror: Uuid,
+) -> anyhow::Result<Tenure> {
+    let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
+    let writes = start.children.iter().flat_map(|child| &child.geometry).all(|it| !it.read_only);
+    if let Some(why) = notes.as_ref().and_then(|notes| notes.taken.as_ref()) {
+        ensure!(settings.force.is_some() || !writes, "{why}");
+    }
+    let child = match find_tenure(cx, start, settings, contents, mirror) {
+        Ok(tenure) => return Ok(tenure),
+        Err(child) => usize::from(child),
+    };
+    let leg = name_of(start, child);
+    let why = owner::refusal(&start.name, leg, contents[child].found().map(|it| &it.header));
+    // If the leg was out, a later start could not tell from the others that it must not go on.
+    if let Some(mut notes) = notes.filter(|notes| notes.was_current(leg) != Some(true)) {
+        notes.taken = Some(why.clone());
+        cx.remember(json!(notes)).await;
+    }
+    bail!(why)
+}
+
+/// The same, as far as it can be told before a header has been chosen.
+async fn claim_early(
+    cx: &Context,
+    start: &Start,
+    settings: &Settings,
+    contents: &[Content],
+) -> anyhow::Result<()> {
+    let mut mirrors = contents.iter().filter_map(Content::found).map(|found| found.mirror);
+    let only = mirrors.next().filter(|first| mirrors.all(|other| other == *first));
+    if let Some(mirror) = running_mirror(cx).or(only) {
+        claim(cx, start, settings, contents, mirror).await?;
+    }
+    Ok(())
+}
+
+/// A leg that has turned blank may be the wrong drive, or a mount point with nothing on it.
+fn spare_known_legs(start: &Start, settings: &Settings, notes: &Notes, contents: &mut [Content]) {
+    for (child, content) in start.children.iter().zip(contents) {
+        let is_meant = settings.force.is_some()
+            || settings.legs.asks_for(&child.name)
+            || child.geometry.as_ref().is_ok_and(|it| it.fresh);
+        if matches!(content, Content::Blank)
+            && !is_meant
+            && notes.was_current(&child.name).is_some()
+        {
+            *content = Content::Unusable(format!(
+                "it was a leg, and is now blank; `vblk reload --overwrite {}` fills it anew",
+                child.name
+            ));
+        }
+    }
+}
+
+async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
+    let is_shared = settings.reach.iter().any(|it| it.is_shared);
+    // Not even a header's older copy is mended before it is known whose leg that is.
+    if is_shared || settings.preview.is_some() {
+        let contents = examine_all(&cx, start, Access::ReadOnly).await;
+        if let Some(prefix) = &settings.preview {
+            let (chosen, notes) =
+                (choose(start, settings, &contents)?, Notes::about(&cx, &contents));
+            bail!(
+                "{prefix}{}",
+                force::describe(start, settings, &contents, notes.as_ref(), chosen)
+            );
+        }
+        claim_early(&cx, start, settings, &contents).await?;
+    }
+    let mut contents = examine_all(&cx, start, Access::Repair).await;
+    claim_early(&cx, start, settings, &contents).await?;
     settings.legs.screen(&cx, start, &mut contents);
     if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
         return make(cx, start, settings, &contents).await;
     }
+    let notes = Notes::about(&cx, &contents);
+    if let Some(notes) = &notes {
+        spare_known_legs(start, settings, notes, &mut contents);
+    }
     let truth = choose(start, settings, &contents)?;
+    let notes = notes.filter(|notes| notes.is_about(truth.mirror));
+    store::recognise(&cx, start, store::identity("mirror", truth.mirror))?;
+    let tenure = claim(&cx, start, settings, &contents, truth.mirror).await?;
+    match settings.force {
+        Some(_) => Vouchers::overrule(&cx),
+        None => Vouchers::begin(&cx, notes.as_ref()),
+    }
     let stored =
         Layout { size: truth.header.size.get(), region_size: truth.header.region_size.get() };
-    let (members, copy_all) = enrol(&cx, start, settings, &contents, truth)?;
+    let (mut members, to_fill) = enrol(&cx, start, settings, &contents, truth, notes.as_ref())?;
+    members.tenure = tenure;
+    let takes_over = is_shared && tenure.epoch > truth.header.tenure.epoch;
+    // Where no leg is this host's alone, only the header can keep a second host from starting.
+    if takes_over || (settings.shares_all() && truth.header.is_open == 0) {
+        members.changes += 1;
+    }
     let has_source = truth.header.source_leg() == members.list[members.source].uuid;
     settings.legs.check(
         start,
@@ -133,11 +204,12 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
         start.children.iter().map(room).min().filter(|_| members.is_whole()).unwrap_or(0),
     );
     let mirror = Mirror::new(cx, start, settings, truth.mirror, layout, members);
-    let in_sync: Vec<_> = mirror.members.borrow().in_sync().collect();
-    for child in in_sync {
-        mirror.read_bitmap(child, stored).await;
+    if let Some(notes) = notes {
+        mirror.set_last_scrub(notes.scrub);
+        mirror.noted.replace(notes);
     }
-    if copy_all && !mirror.geometry.read_only {
+    mirror.read_bitmaps(stored).await;
+    if (!to_fill.is_empty() || settings.force.is_some()) && !mirror.geometry.read_only {
         for (child, content) in (0..).zip(&contents) {
             if let (Content::Blank, Ok(geometry)) =
                 (content, &start.children[usize::from(child)].geometry)
@@ -147,13 +219,33 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
             }
         }
         // Before any header says that these legs need only what the bitmap lists.
-        mirror.mark_unsynced(layout.all());
+        mirror.regions.borrow_mut().set_all_intent(&layout);
+        for child in to_fill {
+            mirror.regions.borrow_mut().mark_lacking(child, 0..layout.regions());
+        }
         mirror.write_bitmap().await.context("the bitmap cannot be written")?;
     }
     if layout.size > stored.size {
         mirror.extend_from(stored.size).await?;
     }
-    mirror.record().await.context("the headers cannot be written")?;
+    let recorded = async {
+        mirror.record().await?;
+        if takes_over && !mirror.geometry.read_only {
+            mirror.outlast_previous_owner().await?;
+        }
+        Ok::<(), vblk_function::Status>(())
+    };
+    let is_unchanged_successor = running_mirror(&mirror.cx).is_some()
+        && !settings.legs.dropped
+        && settings.legs.new.is_empty()
+        && layout.size == stored.size;
+    match (recorded.await, mirror.taken.get()) {
+        (_, Some(why)) => bail!("{why}"),
+        // Requests try again, and wait as they did under the predecessor.
+        (Err(status), _) if status.is_out_of_space() && is_unchanged_successor => {}
+        (Err(_), _) if mirror.record_is_stuck.get() => bail!(crate::STUCK_RECORD),
+        (result, _) => result.context("the headers cannot be written")?,
+    }
     Ok(mirror)
 }
 
@@ -225,29 +317,19 @@ fn choose<'a>(
     Ok(truth)
 }
 
-/// Gives each child its place. Also returns whether some leg needs all of the data.
+/// Gives each child its place. Also returns the children that need all of the data.
 fn enrol(
     cx: &Context,
     start: &Start,
     settings: &Settings,
     contents: &[Content],
     truth: &Found,
-) -> anyhow::Result<(Members, bool)> {
+    notes: Option<&Notes>,
+) -> anyhow::Result<(Members, Vec<u8>)> {
     let forced = settings.force.is_some();
-    let (mut list, mut copy_all) = (Vec::<Member>::new(), forced);
+    let (mut list, mut to_fill) = (Vec::<Member>::new(), Vec::new());
     for ((child, content), given) in (0..).zip(contents).zip(&start.children) {
-        let name = given.name.clone();
-        let mut member = Member {
-            uuid: Uuid::default(),
-            name,
-            child: Ok(child),
-            in_sync: false,
-            promoted: false,
-            known: 0,
-            tried: 0,
-            copy: 0,
-            repairs: 0,
-        };
+        let mut member = Member::new(given.name.clone(), child);
         let room =
             given.geometry.as_ref().map_or(0, |geometry| geometry.size.saturating_sub(DATA_OFFSET));
         match content {
@@ -255,10 +337,18 @@ fn enrol(
             Content::Blank if room < truth.header.size.get() => {
                 member.child = Err("it is shorter than the mirror".into())
             }
-            Content::Blank => (member.uuid, copy_all) = (store::new_uuid(cx), true),
+            Content::Blank => {
+                member.uuid = store::new_uuid(cx);
+                to_fill.push(child);
+            }
             Content::Leg(found) if found.mirror != truth.mirror => {
                 (member.uuid, member.child) =
                     (found.header.leg, Err("it is a leg of another mirror".into()))
+            }
+            // Under a new UUID, so that the leg counts as dropped from now on.
+            Content::Leg(found) if forced && force::spares(settings, child, found, truth) => {
+                member.uuid = store::new_uuid(cx);
+                member.child = Err(format!("it belongs to {}", found.header.host_name()));
             }
             Content::Leg(found) => {
                 let twin = list.iter().find(|other| other.uuid == found.header.leg);
@@ -268,9 +358,10 @@ fn enrol(
                 (member.uuid, member.known, member.copy) =
                     (found.header.leg, found.generation, found.copy);
                 match truth.header.slots().find(|slot| slot.leg == member.uuid) {
-                    _ if forced => member.in_sync = member.uuid == truth.header.leg,
+                    _ if forced && member.uuid == truth.header.leg => member.in_sync = true,
+                    _ if forced => to_fill.push(child),
                     // An old copy of the leg: the bitmap does not go back that far.
-                    Some(slot) if found.generation < slot.known.get() => copy_all = true,
+                    Some(slot) if found.generation < slot.known.get() => to_fill.push(child),
                     Some(slot) => {
                         member.in_sync =
                             slot.in_sync != 0 && !settings.legs.reopened.contains(&member.name)
@@ -303,13 +394,22 @@ fn enrol(
         list.iter_mut().for_each(|member| member.in_sync &= in_sync.contains(&member.uuid));
     }
     // A predecessor that had recorded no more than this header says rules out that an absent leg
-    // went on alone. After a cold start nothing does.
-    let settled = forced || (1..=truth.generation).contains(&recorded);
+    // went on alone. After a cold start only the record can.
+    let mut settled = forced || (1..=truth.generation).contains(&recorded);
     let absent: Vec<_> =
         truth.header.slots().filter(|slot| list.iter().all(|m| m.uuid != slot.leg)).collect();
-    if !settled && absent.iter().any(|slot| slot.in_sync != 0)
-        || !list.iter().any(|member| member.in_sync)
+    let mut missing = absent.iter().filter(|slot| slot.in_sync != 0).peekable();
+    let lacks_a_leg = missing.peek().is_some();
+    if let Some(notes) = notes.filter(|_| !settled && lacks_a_leg)
+        && truth.header.tenure.owner == settings.host.id
+        && missing.all(|slot| notes.is_private(slot.leg))
     {
+        for (member, content) in list.iter_mut().zip(contents) {
+            member.in_sync &= content.found().is_some_and(|found| notes.vouch_for(found));
+        }
+        settled = true;
+    }
+    if !settled && lacks_a_leg || !list.iter().any(|member| member.in_sync) {
         let causes = list.iter().zip(contents).filter_map(|(member, content)| {
             match (&member.child, content) {
                 (Err(why), _) => Some(format!("{}: {why}; ", member.name)),
@@ -341,7 +441,8 @@ fn enrol(
     let is_source = |member: &Member| member.in_sync && member.uuid == truth.header.source_leg();
     let source = list.iter().position(is_source);
     let unchanged = source.is_some()
-        && !copy_all
+        && !forced
+        && to_fill.is_empty()
         && list.iter().all(|member| member.child.is_err() || member.known == truth.generation)
         && list.len() == truth.header.slots().count()
         && list.iter().all(|member| {
@@ -350,6 +451,8 @@ fn enrol(
                 .slots()
                 .any(|slot| slot.leg == member.uuid && (slot.in_sync != 0) == member.in_sync)
         });
+    let is_agreed = list.iter().all(|member| !member.in_sync || member.known == truth.generation);
+    let recorded_source = source.filter(|_| is_agreed);
     let source = source.or(list.iter().position(|member| member.in_sync)).unwrap_or_default();
     let newest =
         contents.iter().filter_map(Content::found).filter(|found| found.mirror == truth.mirror);
@@ -358,6 +461,14 @@ fn enrol(
     if unchanged {
         cx.keep().store(KEPT_RECORDED, &truth.generation);
     }
-    let changes = (!unchanged).into();
-    Ok((Members { list, source, generation, changes, recorded: 0, announced: false }, copy_all))
+    let members = Members {
+        list,
+        source,
+        generation,
+        changes: (!unchanged).into(),
+        recorded_source,
+        session: truth.header.session.get(),
+        ..Members::default()
+    };
+    Ok((members, to_fill))
 }

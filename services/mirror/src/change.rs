@@ -8,9 +8,9 @@ use vblk_function::store::Uuid;
 use vblk_function::{Context, Extent, Op, Start};
 
 use crate::Mirror;
-use crate::assemble::Content;
-use crate::format::DATA_OFFSET;
-use crate::members::{KEPT_MIRROR, KEPT_RECORDED, KEPT_TRIED, Members};
+use crate::examine::Content;
+use crate::format::{DATA_OFFSET, Tenure};
+use crate::members::{KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Members};
 
 /// By name.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -26,6 +26,11 @@ pub struct ChangedLegs {
 }
 
 impl ChangedLegs {
+    /// Whether the user has named this leg in the reload.
+    pub(crate) fn asks_for(&self, name: &String) -> bool {
+        self.new.contains(name) || self.overwrite.contains(name)
+    }
+
     /// Turns away all that a running mirror cannot know for its own.
     pub(crate) fn screen(&self, cx: &Context, start: &Start, contents: &mut [Content]) {
         let mirror: Uuid = cx.keep().load(KEPT_MIRROR);
@@ -35,8 +40,12 @@ impl ChangedLegs {
         }
         let ours = || contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
         let truth = ours().filter(|it| it.generation <= newest).max_by_key(|it| it.generation);
+        let tenure: Tenure = cx.keep().load(KEPT_TENURE);
         let objection = |content: &Content| match (content.found()?, truth) {
             (found, _) if found.mirror != mirror => Some("it is a leg of another mirror"),
+            (found, _) if tenure.yields_to(&found.header.tenure) => {
+                Some("it went on separately, under another host")
+            }
             (found, Some(truth)) => match truth.header.limit_of(found.header.leg) {
                 None => Some("it was dropped"),
                 Some(limit) => (found.generation > limit.max(newest)
@@ -73,8 +82,8 @@ impl ChangedLegs {
         let old = legs().filter(|((child, _), _)| !self.new.contains(&child.name));
         let block_size =
             old.filter_map(|((child, _), _)| Some(child.geometry.as_ref().ok()?.block_size)).max();
-        let is_asked_for = |name| self.new.contains(name) || self.overwrite.contains(name);
-        for ((child, content), member) in legs().filter(|((child, _), _)| is_asked_for(&child.name))
+        for ((child, content), member) in
+            legs().filter(|((child, _), _)| self.asks_for(&child.name))
         {
             let name = &child.name;
             match (&member.child, content, &child.geometry) {

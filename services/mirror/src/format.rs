@@ -1,5 +1,5 @@
-//! What a leg holds: two copies of the header, the write-intent bitmap, and from
-//! `data_offset` on the data, byte for byte.
+//! What a leg holds: two copies of the header, the write-intent bitmap, the alike bitmap, and
+//! from `data_offset` on the data, byte for byte.
 
 use std::ops::Range;
 
@@ -11,6 +11,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const HEADER_MAGIC: [u8; 8] = *b"vblkmirr";
 pub const BITMAP_MAGIC: [u8; 8] = *b"vblkbits";
+pub const ALIKE_MAGIC: [u8; 8] = *b"vblksame";
+/// The `generation` of a bitmap block whose block of alike bits is valid.
+pub const HAS_ALIKE: u64 = 1;
 pub const DATA_OFFSET: u64 = 1 << 20;
 pub const REGIONS_PER_BLOCK: usize = WORDS * 64;
 const BITMAP_OFFSET: u64 = 2 * BLOCK_BYTES;
@@ -32,6 +35,26 @@ pub struct Header {
     pub slots: [Slot; MAX_LEGS],
     /// For each slot, the last generation that was sent to its leg. Zero if that is not known.
     pub tried: [U64; MAX_LEGS],
+    /// The fields from here on are zeros in the headers of the first release.
+    pub tenure: Tenure,
+    /// The first generation that this run of the owner's stack wrote.
+    pub session: U64,
+    /// In seconds since 1970.
+    pub written_at: U64,
+    /// 0 if the owner has stopped and given the legs up, else 1.
+    pub is_open: U64,
+    /// The owner's name, filled up with zeros.
+    pub host: [u8; 64],
+}
+
+/// Who may write the legs: see `owner.rs`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Tenure {
+    pub owner: Uuid,
+    pub epoch: U64,
+    /// The epoch that the last force began.
+    pub forced: U64,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -44,7 +67,7 @@ pub struct Slot {
     pub known: U64,
 }
 
-const _: () = assert!(size_of::<Header>() == 216);
+const _: () = assert!(size_of::<Header>() == 336);
 
 impl Header {
     pub fn parse(block: &Block) -> anyhow::Result<Self> {
@@ -81,6 +104,10 @@ impl Header {
     pub fn source_leg(&self) -> Uuid {
         let source = self.slots().zip(0u64..).find(|(_, slot)| *slot == self.source.get());
         source.map(|(slot, _)| slot.leg).unwrap_or_default()
+    }
+
+    pub fn host_name(&self) -> String {
+        String::from_utf8_lossy(&self.host).trim_end_matches('\0').into()
     }
 
     pub fn has_in_sync(&self, leg: Uuid) -> bool {
@@ -136,6 +163,12 @@ impl Layout {
 
     pub fn bitmap_blocks(&self) -> Range<usize> {
         0..self.regions().div_ceil(REGIONS_PER_BLOCK)
+    }
+
+    /// Alike bits fill the bitmap's space from its end. The very largest mirrors have none.
+    pub fn alike_offset(&self, block: usize) -> Option<u64> {
+        let fits = bitmap_offset(2 * self.bitmap_blocks().end) <= DATA_OFFSET;
+        fits.then(|| DATA_OFFSET - (block as u64 + 1) * BLOCK_BYTES)
     }
 
     pub fn regions_in_block(&self, block: usize) -> Range<usize> {

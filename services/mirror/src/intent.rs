@@ -1,10 +1,10 @@
 //! The write-intent bitmap: a set bit says that the legs may differ in that region.
 //!
 //! A bit is cleared only after a revoke and a flush of every leg, and never while a leg is out,
-//! so the bitmap is also the list of what a returning leg has missed.
+//! so the bitmap is also the list of what a returning leg has missed. A second bitmap says which of
+//! those regions are alike on the legs in sync, so that no start copies them between those.
 
-use std::collections::BTreeSet;
-use std::ops::Range;
+use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
 use vblk_function::store::Block;
@@ -12,75 +12,89 @@ use vblk_function::{Extent, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Mirror;
-use crate::format::{BITMAP_MAGIC, Layout, REGIONS_PER_BLOCK, bitmap_offset};
+use crate::format::{ALIKE_MAGIC, BITMAP_MAGIC, HAS_ALIKE, Layout, bitmap_offset};
+use crate::members::KEPT_ALIKE;
 
+/// How long a region goes unwritten before its bit is cleared.
+pub const QUIET: Duration = Duration::from_secs(5);
 /// The most that is marked ahead of a sequential writer.
 const LOOK_AHEAD: u64 = 64 << 20;
 
-pub struct Regions {
-    /// What the bitmap should say.
-    pub intent: FixedBitSet,
-    /// The part of `intent` that every live leg has durably.
-    durable: FixedBitSet,
-    /// The blocks of the bitmap that some leg may not have as in `intent`.
-    stale: BTreeSet<usize>,
-    /// Written since the last revoke of all write leases.
-    pub touched: FixedBitSet,
-    /// To be copied from the source. A part of `intent`.
-    pub unsynced: FixedBitSet,
-    /// Counts additions to `unsynced`, so that a copy can tell that it was overtaken.
-    pub spoiled: u64,
+/// One block of the bitmap, ready to be written.
+struct Encoded {
+    index: usize,
+    intent: Block,
+    /// With its offset, if any of its bits is set.
+    alike: Option<(u64, Block)>,
 }
 
-impl Regions {
-    pub fn new(layout: &Layout) -> Self {
-        let none = FixedBitSet::with_capacity(layout.regions());
-        Self {
-            intent: none.clone(),
-            durable: none.clone(),
-            stale: layout.bitmap_blocks().collect(),
-            touched: none.clone(),
-            unsynced: none,
-            spoiled: 0,
-        }
-    }
+/// The regions whose bits can change for the better.
+struct Idle {
+    clean: FixedBitSet,
+    alike: FixedBitSet,
+}
 
-    pub fn is_durable(&self, regions: &Range<usize>) -> bool {
-        self.durable.contains_all_in_range(regions.clone())
+impl Idle {
+    fn is_empty(&self) -> bool {
+        self.clean.is_clear() && self.alike.is_clear()
     }
+}
 
-    fn want(&mut self, regions: Range<usize>) {
-        for region in regions {
-            if !self.intent.put(region) {
-                self.stale.insert(region / REGIONS_PER_BLOCK);
-            }
-        }
-    }
+fn has_bit(block: &Block, bit: usize) -> bool {
+    block.words[bit / 64].get() >> (bit % 64) & 1 != 0
 }
 
 impl Mirror {
-    /// Adds a leg's bitmap to ours. A block that is torn or unreadable counts as all set.
-    pub(crate) async fn read_bitmap(&self, child: u8, stored: Layout) {
+    async fn read_bits(&self, child: u8, magic: [u8; 8], index: usize, at: u64) -> Option<Block> {
         let mut block = Block::new_zeroed();
-        for index in stored.bitmap_blocks() {
-            let read = self.cx.read(child, bitmap_offset(index), block.as_mut_bytes()).await;
-            let sound = read.is_ok() && block.is(BITMAP_MAGIC, self.uuid, index as u64);
-            let mut regions = self.regions.borrow_mut();
-            for (bit, region) in stored.regions_in_block(index).enumerate() {
-                if !sound || block.words[bit / 64].get() >> (bit % 64) & 1 != 0 {
-                    regions.intent.insert(region);
-                    regions.unsynced.insert(region);
+        self.cx.read(child, at, block.as_mut_bytes()).await.ok()?;
+        block.is(magic, self.uuid, index as u64).then_some(block)
+    }
+
+    /// Takes the bitmaps of the legs in sync, and works out what each leg lacks. A block that is
+    /// torn or unreadable says that the legs may differ everywhere in it.
+    pub(crate) async fn read_bitmaps(&self, stored: Layout) {
+        let mut intent = FixedBitSet::with_capacity(self.layout.regions());
+        let mut dirty = intent.clone();
+        let in_sync: Vec<_> = self.members.borrow().in_sync().collect();
+        for &child in &in_sync {
+            for index in stored.bitmap_blocks() {
+                let bits = self.read_bits(child, BITMAP_MAGIC, index, bitmap_offset(index)).await;
+                let has_alike = bits.as_ref().is_some_and(|it| it.generation == HAS_ALIKE);
+                let alike = match stored.alike_offset(index).filter(|_| has_alike) {
+                    Some(at) => self.read_bits(child, ALIKE_MAGIC, index, at).await,
+                    None => None,
+                };
+                for (bit, region) in stored.regions_in_block(index).enumerate() {
+                    if bits.as_ref().is_none_or(|bits| has_bit(bits, bit)) {
+                        intent.insert(region);
+                        if !alike.as_ref().is_some_and(|alike| has_bit(alike, bit)) {
+                            dirty.insert(region);
+                        }
+                    }
                 }
             }
         }
+        let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
+        for child in members.live().filter(|child| *child != members.source()) {
+            let lacks = if in_sync.contains(&child) { &dirty } else { &intent };
+            regions.set_lacks(child, lacks.clone());
+        }
+        regions.alike.clone_from(&intent);
+        regions.alike.difference_with(&dirty);
+        regions.intent = intent;
     }
 
+    /// Notes that any leg may differ from the source here.
     pub(crate) fn mark_unsynced(&self, extent: Extent) {
-        let mut regions = self.regions.borrow_mut();
-        regions.want(self.layout.regions_of(extent));
-        regions.unsynced.insert_range(self.layout.regions_of(extent));
-        regions.spoiled += 1;
-        drop(regions);
+        self.cx.keep().store(KEPT_ALIKE, &0u8);
+        {
+            let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
+            regions.make_dirty(self.layout.regions_of(extent));
+            for child in members.written().filter(|child| *child != members.source()) {
+                regions.mark_lacking(child, self.layout.regions_of(extent));
+            }
+        }
         self.report();
     }
 
@@ -90,12 +104,12 @@ impl Mirror {
         let (regions, range) = (self.regions.borrow(), self.layout.regions_of(write));
         let size = self.layout.region_size;
         let Some(last) = range.clone().next_back() else { return write };
-        let enters = write.offset <= last as u64 * size && !regions.intent[last];
+        let enters = write.offset <= last as u64 * size && !regions.is_dirty(last);
         // A returning leg is sent all that is marked.
         if !enters || !self.members.borrow().is_whole() {
             return write;
         }
-        let behind = (0..range.start).rev().take_while(|region| regions.intent[*region]);
+        let behind = (0..range.start).rev().take_while(|region| regions.is_dirty(*region));
         let ahead = behind.zip(0..LOOK_AHEAD / size).count();
         self.layout.extent_of(range.start..range.end + ahead)
     }
@@ -105,11 +119,50 @@ impl Mirror {
         self.announce_writes().await?;
         let range = self.layout.regions_of(extent);
         while !self.regions.borrow().is_durable(&range) {
-            self.regions.borrow_mut().want(range.clone());
+            self.regions.borrow_mut().make_dirty(range.clone());
             self.changed.notify();
             self.write_bitmap().await?;
         }
         Ok(())
+    }
+
+    fn encode(&self, index: usize) -> Encoded {
+        let regions = self.regions.borrow();
+        let block_of = |magic, bits: &FixedBitSet| {
+            let mut block = Block::new(magic, self.uuid);
+            block.address = (index as u64).into();
+            for (bit, region) in self.layout.regions_in_block(index).enumerate() {
+                block.words[bit / 64] |= u64::from(bits[region]) << (bit % 64);
+            }
+            block
+        };
+        let has_alike = regions.alike.contains_any_in_range(self.layout.regions_in_block(index));
+        let offset = self.layout.alike_offset(index).filter(|_| has_alike);
+        let alike = offset.map(|offset| (offset, block_of(ALIKE_MAGIC, &regions.alike)));
+        Encoded { index, intent: block_of(BITMAP_MAGIC, &regions.intent), alike }
+    }
+
+    /// A block of the bitmap points to its alike bits only once those are durable.
+    async fn write_blocks(&self, child: u8, blocks: &[Encoded]) -> Result<(), Status> {
+        let mut alike = Ok(());
+        for (offset, block) in blocks.iter().filter_map(|block| block.alike.as_ref()) {
+            alike = alike.and(self.cx.write(child, *offset, block.clone().sealed()).await);
+        }
+        match alike {
+            // The mirror can do without them, and must not need new space to go on.
+            Err(status) if status.is_out_of_space() => {}
+            Err(status) => return Err(status),
+            Ok(()) if blocks.iter().all(|block| block.alike.is_none()) => {}
+            Ok(()) => self.cx.flush(child).await?,
+        }
+        for block in blocks {
+            let mut intent = block.intent.clone();
+            if block.alike.is_some() && alike.is_ok() {
+                intent.generation = HAS_ALIKE.into();
+            }
+            self.cx.write(child, bitmap_offset(block.index), intent.sealed()).await?;
+        }
+        self.cx.flush(child).await
     }
 
     /// Brings every live leg's bitmap up to date. Callers that queue up share one flush.
@@ -119,26 +172,12 @@ impl Mirror {
         if stale.is_empty() {
             return Ok(());
         }
-        let mut written = self.regions.borrow().intent.clone();
-        let encode = |&index: &usize| {
-            let mut block = Block::new(BITMAP_MAGIC, self.uuid);
-            block.address = (index as u64).into();
-            for (bit, region) in self.layout.regions_in_block(index).enumerate() {
-                block.words[bit / 64] |= u64::from(written[region]) << (bit % 64);
-            }
-            (bitmap_offset(index), block.sealed().to_vec())
-        };
-        let blocks: Vec<_> = stale.iter().map(encode).collect();
-        let write = async |child| {
-            for (offset, bytes) in &blocks {
-                self.cx.write(child, *offset, bytes).await?;
-            }
-            self.cx.flush(child).await
-        };
-        let result = self.on_every_leg(write).await;
+        let mut written = self.regions.borrow().dirty();
+        let blocks: Vec<_> = stale.iter().map(|index| self.encode(*index)).collect();
+        let result = self.on_every_leg(async |child| self.write_blocks(child, &blocks).await).await;
         let regions = &mut *self.regions.borrow_mut();
         if result.is_ok() {
-            written.intersect_with(&regions.intent);
+            written.intersect_with(&regions.dirty());
             regions.durable = written;
         } else {
             regions.stale.extend(stale);
@@ -146,31 +185,56 @@ impl Mirror {
         result
     }
 
+    /// Clears the bits of regions that go quiet. Sleeps for good once there are none to clear.
+    pub(crate) async fn sweep(&self) {
+        loop {
+            self.changed.until(|| !self.has_ended() && !self.find_idle(true).is_empty()).await;
+            // Leased writes pass unseen, so take the leases away and see who comes back.
+            self.regions.borrow_mut().touched.clear();
+            let revoked = self.cx.revoke_writes(self.layout.all()).await;
+            self.cx.sleep(QUIET).await;
+            if let Err(status) = revoked.and(self.clear_idle_regions(false).await) {
+                log::warn!("the bitmap could not be cleared: {status}");
+            }
+        }
+    }
+
+    /// `quiet` says to count the regions that have been written lately too.
+    fn find_idle(&self, quiet: bool) -> Idle {
+        let (regions, members) = (self.regions.borrow(), self.members.borrow());
+        let mut alike = regions.intent.clone();
+        alike.difference_with(&regions.lacked_by(members.in_sync()));
+        if !quiet {
+            alike.difference_with(&regions.touched);
+        }
+        let mut clean = alike.clone();
+        clean.difference_with(&regions.lacked_by(members.live()));
+        if !members.is_whole() {
+            clean.clear();
+        }
+        alike.difference_with(&regions.alike);
+        if members.in_sync().count() == 1 {
+            alike.clear();
+        }
+        Idle { clean, alike }
+    }
+
     /// Clears the bits of the regions that nobody has written since write leases were last
     /// revoked; that revoke must have finished. `quiet` says that no write can have followed it.
     pub(crate) async fn clear_idle_regions(&self, quiet: bool) -> Result<(), Status> {
-        let keep_only_idle = |candidates: &mut FixedBitSet| {
-            let (regions, members) = (self.regions.borrow(), self.members.borrow());
-            candidates.difference_with(&regions.unsynced);
-            if !quiet {
-                candidates.difference_with(&regions.touched);
-            }
-            members.is_whole() && !candidates.is_clear()
-        };
-        let mut idle = self.regions.borrow().intent.clone();
-        if !keep_only_idle(&mut idle) {
+        let (mut idle, spoiled) = (self.find_idle(quiet), self.regions.borrow().spoiled);
+        if idle.is_empty() || self.settling.get() > 0 {
             return Ok(());
         }
         self.on_every_leg(async |child| self.cx.flush(child).await).await?;
         // The bitmap is about to forget what an older copy of a leg lacks.
         self.move_on().await?;
-        if keep_only_idle(&mut idle) {
-            {
-                let regions = &mut *self.regions.borrow_mut();
-                regions.intent.difference_with(&idle);
-                regions.durable.difference_with(&idle);
-                regions.stale.extend(idle.ones().map(|region| region / REGIONS_PER_BLOCK));
-            }
+        let still = self.find_idle(quiet);
+        idle.clean.intersect_with(&still.clean);
+        idle.alike.intersect_with(&still.alike);
+        // What has been spoiled and copied again since the flush is not durable yet.
+        if self.regions.borrow().spoiled == spoiled && self.settling.get() == 0 {
+            self.regions.borrow_mut().settle(&idle.clean, &idle.alike);
             self.write_bitmap().await?;
         }
         self.record().await

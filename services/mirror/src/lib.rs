@@ -4,62 +4,110 @@
 //! stay true:
 //! - a region's intent bit is durable before a write to it is routed or leased (`intent.rs`);
 //! - a leg's failure is durable on the others before any call is answered (`members.rs`);
-//! - only the recorded source leg is read, so a sector has one value even where legs differ.
+//! - only the recorded source leg is read, so a sector has one value even where legs differ;
+//! - the record stops vouching for a leg before any header puts that leg out (`notes.rs`);
+//! - nothing is written once another host has taken a leg (`owner.rs`).
 
 #![forbid(unsafe_code)]
 
 mod assemble;
 mod change;
+mod examine;
+mod force;
 mod format;
 mod intent;
 mod make;
 mod members;
+mod notes;
+mod owner;
 mod progress;
+mod regions;
 mod repair;
 mod resync;
+mod space;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+use std::time::Duration;
 
-use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vblk_function::control::Job;
 use vblk_function::store::Uuid;
 use vblk_function::{
-    Call, Context, Extent, Function, Geometry, Health, Legs, Lock, Offer, Op, Outcome, Reply,
-    Signal, Start, Status,
+    Call, Context, Extent, Function, Geometry, Health, Leg, Legs, Lock, Offer, Op, Outcome, Reply,
+    Signal, Start, Status, join_all,
 };
 
 use format::{DATA_OFFSET, Layout};
-use intent::Regions;
 use members::Members;
+use notes::Notes;
+use owner::Host;
 use progress::Progress;
+use regions::Regions;
+use repair::LastScrub;
 
 pub use change::ChangedLegs;
 pub use repair::Scrubbed;
 
+const STUCK_RECORD: &str = "the stack's record vouches for a leg that is out, and can be neither \
+    written nor removed; make it writable, or `vblk mirror force` a leg that is in sync";
+/// How long a mirror that stops waits for a server, in order to give its legs up.
+const FAREWELL: Duration = Duration::from_secs(3);
+
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub struct Settings {
     /// Bytes a second.
     pub resync_rate: Option<u64>,
     /// The leg that the user has declared to be right.
     pub force: Option<String>,
+    /// Refuse to open with these words, followed by what forcing that leg would cost.
+    pub preview: Option<String>,
     /// For a new mirror; by default it follows from the size.
     pub region_size: Option<u64>,
-    #[serde(default)]
     pub legs: ChangedLegs,
-    /// For each child, whether it is on the network.
-    #[serde(default)]
-    pub far: Vec<bool>,
+    /// For each child.
+    pub reach: Vec<Reach>,
+    pub host: Host,
+    /// The time at the start, in seconds since 1970.
+    pub now: u64,
+}
+
+/// Where a child is, and who else can get at it.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Reach {
+    /// A remote driver serves it, or some of it, over the network.
+    pub is_far: bool,
+    /// It is far, and another function lies between it and that driver.
+    pub is_layered: bool,
+    /// Another host can reach it: it is far, or on storage that the kernel gets over a network.
+    pub is_shared: bool,
+    /// Its driver has found that another stack writes it.
+    pub is_taken: bool,
+}
+
+impl Settings {
+    fn reach(&self, child: u8) -> Reach {
+        self.reach.get(usize::from(child)).copied().unwrap_or_default()
+    }
+
+    fn shares_all(&self) -> bool {
+        !self.reach.is_empty() && self.reach.iter().all(|it| it.is_shared)
+    }
 }
 
 pub struct Mirror {
     cx: Context,
+    name: String,
     uuid: Uuid,
     layout: Layout,
     geometry: Geometry,
-    resync_rate: Option<u64>,
-    far: Vec<bool>,
+    settings: Settings,
+    opened_at: Duration,
     members: RefCell<Members>,
     regions: RefCell<Regions>,
     /// Held while headers or the bitmap are written.
@@ -73,9 +121,22 @@ pub struct Mirror {
     /// The last block that a resync could not read from any leg.
     unreadable: Cell<Option<u64>>,
     scrubbing: Cell<Option<Progress>>,
-    /// The last error that no leg could make up for, until a write succeeds again.
+    last_scrub: Cell<Option<LastScrub>>,
+    /// The last error that no leg could make up for, until a write succeeds again, and its time.
     trouble: Cell<Status>,
+    troubled_at: Cell<Duration>,
+    /// How many failed writes are being made alike on the legs.
+    settling: Cell<u32>,
+    /// What the record was last given, by the holder of `noting`.
+    noted: RefCell<Notes>,
+    noting: Lock,
+    record_is_stuck: Cell<bool>,
+    /// Why it has stopped, once another host has taken a leg.
+    taken: OnceCell<String>,
+    confirmed_until: Cell<Duration>,
     stopping: Cell<bool>,
+    /// Its headers say that another host may start on these legs.
+    is_given_up: Cell<bool>,
 }
 
 impl Mirror {
@@ -105,8 +166,9 @@ impl Mirror {
             uuid,
             layout,
             geometry,
-            resync_rate: settings.resync_rate,
-            far: settings.far.clone(),
+            name: start.name.clone(),
+            settings: settings.clone(),
+            opened_at: cx.now(),
             members: RefCell::new(members),
             regions: RefCell::new(Regions::new(&layout)),
             metadata: Lock::new(&cx),
@@ -117,7 +179,16 @@ impl Mirror {
             unreadable: Cell::new(None),
             scrubbing: Cell::new(None),
             trouble: Cell::new(Status::Ok),
+            troubled_at: Cell::default(),
+            last_scrub: Cell::new(None),
+            settling: Cell::new(0),
+            noted: RefCell::default(),
+            noting: Lock::new(&cx),
+            record_is_stuck: Cell::new(false),
+            taken: OnceCell::new(),
+            confirmed_until: Cell::default(),
             stopping: Cell::new(false),
+            is_given_up: Cell::new(false),
             cx,
         }
     }
@@ -140,12 +211,11 @@ impl Function for Mirror {
             (_, Some(outcome)) => self.conclude(call, outcome).await,
             // A discard may leave anything behind, and not the same on every leg.
             (Op::Discard, None) if !self.geometry.unmaps => Ok(Reply::Done(Status::Ok)),
-            (op, None) if op.writes() => self.write(call).await.inspect_err(|status| {
-                self.trouble.set(*status);
-                self.report();
-            }),
+            (op, None) if op.writes() => {
+                self.write(call).await.inspect_err(|status| self.set_trouble(*status))
+            }
             (Op::Flush, None) => self.record().await.map(|()| Reply::Route(self.live_legs(0))),
-            (_, None) => self.record().await.map(|()| {
+            (_, None) => self.record_source().await.map(|()| {
                 let source = Legs::one(self.members.borrow().source(), DATA_OFFSET);
                 self.cx.lease_reads(self.layout.all(), source);
                 Reply::Route(source.shifted(call.extent.offset))
@@ -156,34 +226,49 @@ impl Function for Mirror {
 
     async fn background(&self) {
         if !self.geometry.read_only {
-            self.look_after().await;
+            let note_takeover = async {
+                self.changed.until(|| self.taken.get().is_some()).await;
+                self.update_notes().await;
+            };
+            let tasks: [Pin<Box<dyn Future<Output = ()>>>; 4] = [
+                Box::pin(self.keep_legs_in_sync()),
+                Box::pin(self.sweep()),
+                Box::pin(self.wait_for_space()),
+                Box::pin(note_takeover),
+            ];
+            join_all(tasks).await;
         }
     }
 
     async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
-        if method == "scrub" {
-            return Ok(serde_json::to_value(self.scrub(params["repair"] == true).await?)?);
+        match method {
+            "scrub" => {
+                let found = self.scrub(params["repair"] == true, params["trust"].as_str()).await?;
+                Ok(serde_json::to_value(found)?)
+            }
+            "force" => self.force(&params).await,
+            _ => anyhow::bail!("it has no command {method}"),
         }
-        anyhow::ensure!(method == "force", "it has no command {method}");
-        anyhow::ensure!(!self.geometry.read_only, "it is read-only");
-        let leg = params["leg"].as_str().context("no leg is named")?;
-        self.members.borrow().find_in_sync(leg)?;
-        self.set_intent(self.layout.all()).await?;
-        // All at once, or a resync could begin from the old source.
-        let slot = self.members.borrow().find_in_sync(leg)?;
-        self.members.borrow_mut().trust_only(slot);
-        self.mark_unsynced(self.layout.all());
-        drop(self.cx.revoke(self.layout.all()));
-        self.record().await?;
-        Ok(Value::Null)
     }
 
     async fn stop(&self) -> anyhow::Result<()> {
         self.stopping.set(true);
-        if !self.geometry.read_only {
-            self.cx.revoke_writes(self.layout.all()).await?;
-            self.clear_idle_regions(true).await?;
+        if self.geometry.read_only || self.taken.get().is_some() {
+            return Ok(());
         }
+        self.cx.revoke_writes(self.layout.all()).await?;
+        self.clear_idle_regions(true).await?;
+        if self.settings.shares_all() {
+            self.is_given_up.set(true);
+            self.members.borrow_mut().changes += 1;
+            let (mut record, mut timeout) = (pin!(self.record()), pin!(self.cx.sleep(FAREWELL)));
+            let either = poll_fn(|cx| match record.as_mut().poll(cx) {
+                Poll::Pending => timeout.as_mut().poll(cx).map(|()| Err(Status::Io)),
+                recorded => recorded,
+            });
+            either.await?;
+        }
+        self.finish_notes().await;
         Ok(())
     }
 }
@@ -193,7 +278,38 @@ impl Mirror {
         self.members.borrow().legs(DATA_OFFSET + offset)
     }
 
+    /// In seconds since 1970.
+    fn time(&self) -> u64 {
+        self.settings.now.saturating_add(self.cx.now().saturating_sub(self.opened_at).as_secs())
+    }
+
+    /// Whether no new work may begin in the background.
+    fn has_ended(&self) -> bool {
+        self.stopping.get() || self.taken.get().is_some()
+    }
+
+    fn set_trouble(&self, status: Status) {
+        self.trouble.set(status);
+        self.troubled_at.set(self.cx.now());
+        self.report();
+    }
+
+    /// Precedes a read. That can go on where the headers lack space, if they name its source.
+    async fn record_source(&self) -> Result<(), Status> {
+        let result = self.record().await;
+        let members = self.members.borrow();
+        match result {
+            Err(status)
+                if status.is_out_of_space() && members.recorded_source == Some(members.source) =>
+            {
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
     async fn write(&self, call: &Call) -> Result<Reply, Status> {
+        self.confirm_tenure_if_due().await?;
         let regions = self.layout.regions_of(call.extent);
         let copied =
             |extent| self.copying.get().is_some_and(|window: Extent| window.overlaps(&extent));
@@ -207,11 +323,20 @@ impl Mirror {
             self.set_intent(self.foreseen(call.extent)).await?;
             self.record().await?;
         }
+        self.check_not_taken()?;
         self.regions.borrow_mut().touched.insert_range(regions.clone());
-        let legs = self.live_legs(call.extent.offset);
-        if call.op == Op::Discard {
-            return Ok(Reply::RouteAsZeros(legs));
+        for child in self.members.borrow().full() {
+            self.regions.borrow_mut().mark_missed(child, regions.clone());
         }
+        // A full leg gets what frees space too, as the others may be waiting for that space.
+        let offset = DATA_OFFSET + call.extent.offset;
+        let to_all =
+            || self.members.borrow().written().map(|child| Leg { child, offset }).collect();
+        let legs = match call.op {
+            Op::Discard => return Ok(Reply::RouteAsZeros(to_all())),
+            Op::Unmap => to_all(),
+            _ => self.live_legs(call.extent.offset),
+        };
         if self.trouble.get() != Status::Ok {
             return self.conclude(call, call.send(legs).await).await;
         }
@@ -226,11 +351,20 @@ impl Mirror {
     /// its first `await`, and so before any revoke that waited for the request ends.
     async fn conclude(&self, call: &Call, outcome: Outcome) -> Result<Reply, Status> {
         let result = self.weigh(outcome.iter());
-        if result.is_err() && call.op != Op::Flush {
-            self.mark_unsynced(call.extent);
+        self.set_trouble(result.into());
+        if call.op != Op::Flush && self.taken.get().is_none() {
+            // The legs that are not in sync after this get the regions when they catch up.
+            for (child, status) in outcome.iter() {
+                let is_in_sync = self.members.borrow().is_in_sync(child);
+                if !is_in_sync && (status != Status::Ok || result.is_err()) {
+                    let regions = self.layout.regions_of(call.extent);
+                    self.regions.borrow_mut().mark_lacking(child, regions);
+                }
+            }
+            if let Err(status) = result {
+                self.settle_failed_write(call.extent, status).await;
+            }
         }
-        self.trouble.set(result.into());
-        self.report();
         self.record().await?;
         Ok(result.into())
     }
@@ -239,7 +373,7 @@ impl Mirror {
     fn report(&self) {
         self.changed.notify();
         let members = self.members.borrow();
-        let left = self.regions.borrow().unsynced.count_ones(..);
+        let left = self.regions.borrow().lacked_by(members.live()).count_ones(..);
 
         let percent = |left: u64, of: u64| (u128::from(left) * 100).div_ceil(of.into());
         let now = self.cx.now();
@@ -261,7 +395,15 @@ impl Mirror {
             format!("{}% to scrub{}", percent(it.left, self.layout.size), it.time_left(now))
         };
         let (health, detail) = match (self.trouble.get(), members.absences()) {
-            (Status::NoSpace | Status::Full, _) => (Health::Full, "a leg is out of space".into()),
+            _ if self.taken.get().is_some() => {
+                (Health::Failed, self.taken.get().cloned().unwrap_or_default())
+            }
+            _ if self.record_is_stuck.get() => {
+                (Health::Degraded, format!("writes wait: {STUCK_RECORD}"))
+            }
+            (Status::NoSpace | Status::Full, _) => {
+                (Health::Full, "its legs are out of space".into())
+            }
             (Status::Ok, Some(absences)) if members.is_catching_up() => {
                 (Health::Degraded, format!("{absences}; {}", copying()))
             }

@@ -6,8 +6,8 @@ use vblk_function::control::{Child, Making};
 use vblk_function::store::{self, BLOCK_BYTES};
 use vblk_function::{Context, Op, Start, Status};
 
-use crate::assemble::Content;
-use crate::format::{DATA_OFFSET, Layout};
+use crate::examine::Content;
+use crate::format::{DATA_OFFSET, Layout, Tenure};
 use crate::members::{Member, Members};
 use crate::{Mirror, Settings};
 
@@ -17,6 +17,17 @@ pub async fn make(
     settings: &Settings,
     contents: &[Content],
 ) -> anyhow::Result<Mirror> {
+    if let Some(known) = &cx.remembered().identity {
+        let found = start.children.iter().zip(contents).map(|(child, content)| match content {
+            Content::Foreign(why) | Content::Unusable(why) => format!("{}: {why}", child.name),
+            _ => format!("{} is blank", child.name),
+        });
+        bail!(
+            "it held {known}, and finds no leg of it ({}); bring one back, or `vblk format {}` makes it anew",
+            found.collect::<Vec<_>>().join("; "),
+            start.name
+        );
+    }
     let mut legs = Vec::new();
     for (child, content) in start.children.iter().zip(contents) {
         match content {
@@ -35,18 +46,12 @@ pub async fn make(
     let layout = Layout::new(size - size % BLOCK_BYTES, settings.region_size);
     let member = |(child, given): (u8, &Child)| Member {
         uuid: store::new_uuid(&cx),
-        name: given.name.clone(),
-        child: Ok(child),
         in_sync: true,
-        promoted: false,
-        known: 0,
-        tried: 0,
-        copy: 0,
-        repairs: 0,
+        ..Member::new(given.name.clone(), child)
     };
     let list = (0..).zip(&start.children).map(member).collect();
-    let members =
-        Members { list, source: 0, generation: 0, changes: 0, recorded: 0, announced: false };
+    let tenure = Tenure { owner: settings.host.id, ..Tenure::default() };
+    let members = Members { list, tenure, ..Members::default() };
     let mut mirror =
         Mirror::new(cx.clone(), start, settings, store::new_uuid(&cx), layout, members);
     mirror.geometry.fresh = true;
@@ -65,5 +70,6 @@ pub async fn make(
         mirror.record().await
     };
     write.await.context("writing its metadata failed")?;
+    store::recognise(&cx, start, store::identity("mirror", mirror.uuid))?;
     Ok(mirror)
 }

@@ -1,7 +1,8 @@
 //! Which legs there are and what state each is in, and making that durable in their headers.
 //!
 //! A leg is *in sync* (it has every acknowledged write), *catching up* (it gets writes, and is
-//! never read), or *out*. The last leg that is in sync is never put out.
+//! never read), or *out*. The last leg that is in sync is never put out. A leg that is out for
+//! lack of space still gets headers and discards.
 
 use anyhow::{Context as _, ensure};
 use vblk_function::store::{self, Block, Uuid};
@@ -9,7 +10,8 @@ use vblk_function::{Leg, Legs, MAX_LEGS, Status, join_all};
 use zerocopy::FromZeros;
 
 use crate::Mirror;
-use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Slot};
+use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Slot, Tenure};
+use crate::notes::Vouchers;
 
 pub struct Member {
     pub uuid: Uuid,
@@ -27,9 +29,37 @@ pub struct Member {
     /// The copy of its header that is sure to hold that.
     pub copy: u8,
     pub repairs: u32,
+    /// It was put out for lack of space, and has not been in sync since.
+    pub was_full: bool,
 }
 
+impl Member {
+    pub fn new(name: String, child: u8) -> Self {
+        Self {
+            uuid: Uuid::default(),
+            name,
+            child: Ok(child),
+            in_sync: false,
+            promoted: false,
+            known: 0,
+            tried: 0,
+            copy: 0,
+            repairs: 0,
+            was_full: false,
+        }
+    }
+
+    fn put_out(&mut self, status: Status) {
+        self.child = Err(status.to_string());
+        self.in_sync = false;
+        self.promoted = false;
+        self.was_full = status.is_out_of_space();
+    }
+}
+
+#[derive(Default)]
 pub struct Members {
+    /// By child.
     pub list: Vec<Member>,
     /// An index into `list`, of a leg that is in sync.
     pub source: usize,
@@ -40,6 +70,11 @@ pub struct Members {
     pub recorded: u64,
     /// Whether this process has moved the generation on for the writes that it lets through.
     pub announced: bool,
+    /// The source that the headers durably name.
+    pub recorded_source: Option<usize>,
+    pub tenure: Tenure,
+    /// That of the latest header: see `notes.rs`.
+    pub session: u64,
 }
 
 /// What a mirror leaves for its successor in the keep: see `assemble.rs`.
@@ -49,12 +84,38 @@ pub const KEPT_TRIED: usize = 8;
 pub const KEPT_IN_SYNC: usize = 16;
 /// The mirror's UUID, once it has opened.
 pub const KEPT_MIRROR: usize = KEPT_IN_SYNC + size_of::<[Uuid; MAX_LEGS]>();
-/// 1 once the legs have been alike, since the stack came up. Until then a crash may have left them different.
+/// 1 while any leg in sync reads as the source does. A crash of the stack and a failed write can
+/// leave them different; the death of a process cannot, as its writes are done again.
 pub const KEPT_ALIKE: usize = KEPT_MIRROR + size_of::<Uuid>();
+/// Zero until this run of the stack writes a header.
+const KEPT_SESSION: usize = KEPT_ALIKE + 8;
+pub const KEPT_TENURE: usize = KEPT_SESSION + 8;
+pub const KEPT_VOUCHERS: usize = KEPT_TENURE + size_of::<Tenure>();
 
 impl Members {
     pub fn live(&self) -> impl Iterator<Item = u8> {
         self.list.iter().filter_map(|member| member.child.as_ref().ok().copied())
+    }
+
+    /// The legs that are out until they have room.
+    pub fn full(&self) -> impl Iterator<Item = u8> {
+        let full = (0..).zip(&self.list).filter(|(_, it)| it.was_full && it.child.is_err());
+        full.map(|(child, _)| child)
+    }
+
+    /// The legs that this process may still write to.
+    pub fn written(&self) -> impl Iterator<Item = u8> {
+        self.live().chain(self.full())
+    }
+
+    /// Lets the full legs catch up. Returns whether there were any.
+    pub fn take_back_full_legs(&mut self) -> bool {
+        let full: Vec<_> = self.full().collect();
+        for &child in &full {
+            self.list[usize::from(child)].child = Ok(child);
+            self.changes += 1;
+        }
+        !full.is_empty()
     }
 
     pub fn legs(&self, offset: u64) -> Legs {
@@ -65,6 +126,10 @@ impl Members {
     pub fn in_sync(&self) -> impl Iterator<Item = u8> {
         let all = self.list[self.source..].iter().chain(&self.list[..self.source]);
         all.filter(|member| member.in_sync).filter_map(|member| member.child.as_ref().ok().copied())
+    }
+
+    pub fn is_in_sync(&self, child: u8) -> bool {
+        self.list[usize::from(child)].in_sync
     }
 
     pub fn source(&self) -> u8 {
@@ -96,8 +161,12 @@ impl Members {
     }
 
     pub fn absences(&self) -> Option<String> {
-        let out = self.list.iter().filter_map(|member| {
-            member.child.as_ref().err().map(|why| format!("leg {} is out: {why}", member.name))
+        let out = self.list.iter().filter_map(|member| match &member.child {
+            _ if member.was_full => {
+                Some(format!("leg {} is out of space, and returns when it has room", member.name))
+            }
+            Err(why) => Some(format!("leg {} is out: {why}", member.name)),
+            Ok(_) => None,
         });
         out.reduce(|all, next| format!("{all}; {next}"))
     }
@@ -116,7 +185,8 @@ impl Members {
     /// Leaves one leg as the only one in sync.
     pub fn trust_only(&mut self, slot: usize) {
         for (other, member) in self.list.iter_mut().enumerate() {
-            (member.in_sync, member.promoted) = (other == slot, false);
+            member.in_sync = other == slot;
+            member.promoted = false;
         }
         self.source = slot;
         self.changes += 1;
@@ -125,38 +195,48 @@ impl Members {
 
 impl Mirror {
     /// Takes the results of one operation on several legs. If a leg that is in sync did it,
-    /// those that failed are put out; that still has to be recorded. A leg that is only out of
-    /// space stays, and the operation has failed.
+    /// those that failed are put out; that still has to be recorded. A source that is only out of
+    /// space stays while another leg might read differently, and the operation has then failed.
     pub(crate) fn weigh(&self, results: impl Iterator<Item = (u8, Status)>) -> Result<(), Status> {
         let mut members = self.members.borrow_mut();
         let live = results.filter(|(child, _)| members.live().any(|live| live == *child));
-        let (done, failed): (Vec<_>, Vec<_>) = live.partition(|(_, status)| *status == Status::Ok);
-        let full = failed.iter().map(|(_, status)| *status).find(|status| status.is_out_of_space());
+        let (done, mut failed): (Vec<_>, Vec<_>) =
+            live.partition(|(_, status)| *status == Status::Ok);
+        // That is how a remote driver says that another host has written the header.
+        let is_taken = |(child, status): &&(u8, Status)| {
+            *status == Status::ReadOnly && self.settings.reach(*child).is_far
+        };
+        if let Some((child, _)) = failed.iter().find(is_taken) {
+            drop(members);
+            return Err(self.yield_leg(*child, None));
+        }
         let Some(good) = members.in_sync().find(|child| done.iter().any(|(did, _)| did == child))
         else {
+            let full = failed.iter().map(|(_, status)| *status).find(|it| it.is_out_of_space());
             return Err(full.unwrap_or(Status::Io));
         };
-        let before = members.changes;
-        for (child, status) in failed.into_iter().filter(|(_, status)| !status.is_out_of_space()) {
-            for member in members.list.iter_mut().filter(|member| member.child == Ok(child)) {
-                (member.child, member.in_sync, member.promoted) =
-                    (Err(status.to_string()), false, false);
-            }
+        let (source, may_differ) = (members.source(), self.cx.keep().load::<u8>(KEPT_ALIKE) == 0);
+        let stays = |(child, status): &mut (u8, Status)| {
+            *child == source && status.is_out_of_space() && may_differ
+        };
+        let result = failed.extract_if(.., stays).last().map_or(Ok(()), |(_, status)| Err(status));
+        if failed.is_empty() {
+            return result;
+        }
+        for (child, status) in failed {
+            members.list[usize::from(child)].put_out(status);
             members.changes += 1;
         }
         if !members.list[members.source].in_sync {
-            members.source = members
-                .list
-                .iter()
-                .position(|member| member.child == Ok(good))
-                .expect("it is live");
+            members.source = good.into();
+            self.regions.borrow_mut().change_source(good);
         }
-        if members.changes != before {
-            drop(members);
-            drop(self.cx.revoke(self.layout.all()));
-            self.report();
-        }
-        full.map_or(Ok(()), Err)
+        drop(members);
+        self.regions.borrow_mut().abandon_copy();
+        self.note_if_alike();
+        drop(self.cx.revoke(self.layout.all()));
+        self.report();
+        result
     }
 
     /// Does `operation` on every live leg at once, and weighs the results.
@@ -164,20 +244,29 @@ impl Mirror {
         &self,
         operation: impl AsyncFn(u8) -> Result<(), Status>,
     ) -> Result<(), Status> {
-        let live: Vec<_> = self.members.borrow().live().collect();
-        let results = join_all(live.iter().map(|child| operation(*child))).await;
-        self.weigh(live.into_iter().zip(results.into_iter().map(Status::from)))
+        let live = self.members.borrow().live().collect();
+        self.on_legs(live, operation).await
+    }
+
+    async fn on_legs(
+        &self,
+        legs: Vec<u8>,
+        operation: impl AsyncFn(u8) -> Result<(), Status>,
+    ) -> Result<(), Status> {
+        self.check_not_taken()?;
+        let results = join_all(legs.iter().map(|child| operation(*child))).await;
+        self.weigh(legs.into_iter().zip(results.into_iter().map(Status::from)))
     }
 
     /// Returns when the state of the legs, as it is on return, is durable.
     pub(crate) async fn record(&self) -> Result<(), Status> {
+        self.check_not_taken()?;
         if self.geometry.read_only || self.members.borrow().is_recorded() {
             return Ok(());
         }
         let _held = self.metadata.take().await;
         while !self.members.borrow().is_recorded() {
-            self.members.borrow_mut().generation += 1;
-            self.write_headers().await?;
+            self.write_next_headers().await?;
         }
         Ok(())
     }
@@ -203,17 +292,33 @@ impl Mirror {
 
     async fn two_rounds(&self) -> Result<(), Status> {
         for _ in 0..2 {
-            self.members.borrow_mut().generation += 1;
-            self.write_headers().await?;
+            self.write_next_headers().await?;
         }
         self.members.borrow_mut().announced = true;
         Ok(())
     }
 
+    async fn write_next_headers(&self) -> Result<(), Status> {
+        self.confirm_tenure().await?;
+        self.withdraw_vouchers().await?;
+        {
+            let mut members = self.members.borrow_mut();
+            members.generation += 1;
+            if self.cx.keep().load::<u64>(KEPT_SESSION) == 0 {
+                self.cx.keep().store(KEPT_SESSION, &members.generation);
+            }
+            members.session = self.cx.keep().load(KEPT_SESSION);
+        }
+        self.write_headers().await?;
+        self.update_notes().await;
+        Ok(())
+    }
+
     pub(crate) async fn write_headers(&self) -> Result<(), Status> {
-        let Members { generation, changes, .. } = *self.members.borrow();
-        for member in self.members.borrow_mut().list.iter_mut().filter(|it| it.child.is_ok()) {
-            member.tried = generation;
+        let Members { generation, changes, source, session, .. } = *self.members.borrow();
+        let legs: Vec<_> = self.members.borrow().written().collect();
+        for child in &legs {
+            self.members.borrow_mut().list[usize::from(*child)].tried = generation;
         }
         let header = self.header();
         let mut in_sync = [Uuid::default(); MAX_LEGS];
@@ -222,24 +327,25 @@ impl Mirror {
         }
         self.cx.keep().store(KEPT_IN_SYNC, &in_sync);
         self.cx.keep().store(KEPT_TRIED, &generation);
-        self.on_every_leg(async |child| {
+        self.on_legs(legs, async |child| {
             let (mut block, mut header) = (Block::new(HEADER_MAGIC, self.uuid), header.clone());
-            let slot =
-                self.members.borrow().list.iter().position(|member| member.child == Ok(child));
-            let slot = slot.ok_or(Status::Io)?;
-            (block.generation, header.leg) = (generation.into(), header.slots[slot].leg);
+            let slot = usize::from(child);
+            block.generation = generation.into();
+            header.leg = header.slots[slot].leg;
             block.set_body(&header);
             let mut copy = self.members.borrow().list[slot].copy;
             let result = store::write_header(&self.cx, child, &mut block, &mut copy).await;
             self.members.borrow_mut().list[slot].copy = copy;
             result?;
             self.members.borrow_mut().list[slot].known = generation;
+            Vouchers::leg_has_entered(&self.cx, session, header.leg);
             Ok(())
         })
         .await?;
         let mut members = self.members.borrow_mut();
         if members.changes == changes {
             members.recorded = changes;
+            members.recorded_source = Some(source);
             self.cx.keep().store(KEPT_RECORDED, &generation);
         }
         Ok(())
@@ -249,10 +355,16 @@ impl Mirror {
         let members = self.members.borrow();
         let mut header = Header::new_zeroed();
         header.data_offset = DATA_OFFSET.into();
-        (header.region_size, header.size) =
-            (self.layout.region_size.into(), self.layout.size.into());
-        (header.source, header.count) =
-            ((members.source as u64).into(), (members.list.len() as u64).into());
+        header.region_size = self.layout.region_size.into();
+        header.size = self.layout.size.into();
+        header.source = (members.source as u64).into();
+        header.count = (members.list.len() as u64).into();
+        header.tenure = members.tenure;
+        header.session = members.session.into();
+        header.written_at = self.time().into();
+        header.is_open = u64::from(!self.is_given_up.get()).into();
+        let name = self.settings.host.name.bytes();
+        header.host.iter_mut().zip(name).for_each(|(to, from)| *to = from);
         for ((slot, tried), member) in
             header.slots.iter_mut().zip(&mut header.tried).zip(&members.list)
         {

@@ -21,8 +21,28 @@ pub struct Scrubbed {
     /// Where some leg differs, or cannot be read.
     pub damaged: u64,
     pub repaired: u64,
+    /// The damage of which nothing says which leg is right.
+    pub undecided: u64,
     /// The first places.
     pub faults: Vec<Fault>,
+}
+
+/// What is kept of the last scrub that ran to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub struct LastScrub {
+    compared: u64,
+    damaged: u64,
+    repaired: u64,
+    /// In seconds since 1970.
+    finished: u64,
+}
+
+/// What a scrub is asked to do about damage.
+#[derive(Clone, Copy)]
+struct Remedy {
+    repair: bool,
+    /// The leg that the user has declared right where nothing else decides.
+    trusted: Option<u8>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -46,7 +66,14 @@ impl Version {
     }
 }
 
-fn whole_blocks(extent: Extent) -> Extent {
+/// The version of a block that more than half of the legs that can read it have.
+fn majority(versions: &[Version], index: usize) -> Option<&Version> {
+    let readable = || versions.iter().filter(|version| version.readable[index]);
+    let votes = |one: &Version| readable().filter(|it| it.block(index) == one.block(index)).count();
+    readable().find(|version| 2 * votes(version) > readable().count())
+}
+
+pub(crate) fn whole_blocks(extent: Extent) -> Extent {
     let offset = extent.offset - extent.offset % BLOCK_BYTES;
     Extent { offset, len: extent.end().next_multiple_of(BLOCK_BYTES) - offset, ..extent }
 }
@@ -102,6 +129,7 @@ impl Mirror {
 
     /// Copies a window that has no writes, and sees that it can be read back.
     async fn rewrite(&self, window: Extent, from: u8, to: u8) -> Result<(), Status> {
+        self.check_not_taken()?;
         self.members.borrow().in_sync().find(|child| *child == from).ok_or(Status::Io)?;
         let [from, to] = [from, to].map(|child| Leg { child, offset: DATA_OFFSET + window.offset });
         self.cx.copy(from, to, window.len).await.map_err(|(_, status)| status)?;
@@ -110,7 +138,25 @@ impl Mirror {
         self.cx.read(to.child, to.offset, &mut bytes).await
     }
 
-    pub(crate) async fn scrub(&self, repair: bool) -> anyhow::Result<Scrubbed> {
+    pub(crate) fn set_last_scrub(&self, scrub: Option<LastScrub>) {
+        self.last_scrub.set(scrub);
+        if let Some(LastScrub { compared, damaged, repaired, finished }) = scrub {
+            self.cx.report_gauges(&[
+                ("scrub_compared_bytes", compared),
+                ("scrub_damaged_bytes", damaged),
+                ("scrub_repaired_bytes", repaired),
+                ("scrub_finished_seconds", finished),
+            ]);
+        }
+    }
+
+    pub(crate) async fn scrub(
+        &self,
+        repair: bool,
+        trust: Option<&str>,
+    ) -> anyhow::Result<Scrubbed> {
+        let trusted = trust.map(|leg| self.members.borrow().find_in_sync(leg)).transpose()?;
+        let remedy = Remedy { repair, trusted: trusted.map(u8::try_from).transpose()? };
         ensure!(!repair || !self.geometry.read_only, "it is read-only");
         ensure!(self.members.borrow().in_sync().count() > 1, "only one of its legs is in sync");
         ensure!(!self.can_copy(), "its legs differ until it has resynced");
@@ -127,7 +173,7 @@ impl Mirror {
                     len: 1,
                     export: 0,
                 }));
-                self.scrub_region(region, repair, &mut found).await?;
+                self.scrub_region(region, remedy, &mut found).await?;
                 offset = region.end();
             }
             Ok(())
@@ -135,7 +181,11 @@ impl Mirror {
         let result: anyhow::Result<()> = result.await;
         self.scrubbing.set(None);
         self.report();
-        result.map(|()| found)
+        result?;
+        let Scrubbed { compared, damaged, repaired, .. } = found;
+        self.set_last_scrub(Some(LastScrub { compared, damaged, repaired, finished: self.time() }));
+        self.update_notes().await;
+        Ok(found)
     }
 
     async fn is_hole_everywhere(&self, extent: Extent) -> bool {
@@ -156,7 +206,7 @@ impl Mirror {
     async fn scrub_region(
         &self,
         region: Extent,
-        repair: bool,
+        remedy: Remedy,
         found: &mut Scrubbed,
     ) -> anyhow::Result<()> {
         let mut offset =
@@ -174,7 +224,7 @@ impl Mirror {
                 .iter()
                 .any(|it| it.readable.contains(&false) || it.bytes != versions[0].bytes)
             {
-                self.without_writes(window, async || self.judge(window, repair, found).await)
+                self.without_writes(window, async || self.judge(window, remedy, found).await)
                     .await?;
             }
             self.keep_to_rate(window.len).await;
@@ -201,28 +251,30 @@ impl Mirror {
         versions
     }
 
-    /// What most legs have is right. In a tie that is the source's, which is what has been read so far.
+    /// What most legs have is right, and else what the trusted leg has. Where neither decides,
+    /// the legs that differ from the one that is read are listed, and nothing is written.
     async fn judge(
         &self,
         window: Extent,
-        repair: bool,
+        remedy: Remedy,
         found: &mut Scrubbed,
     ) -> Result<(), Status> {
         let versions = self.read_versions(window).await;
-        let regions = self.layout.regions_of(window);
         // A write has failed here, and the resync will see to it.
-        if self.regions.borrow().unsynced.contains_any_in_range(regions) {
+        let lacked = self.regions.borrow().lacked_by(versions.iter().map(|it| it.child));
+        if lacked.contains_any_in_range(self.layout.regions_of(window)) {
             return Ok(());
         }
         for (index, offset) in (window.offset..window.end()).step_by(size_of::<Block>()).enumerate()
         {
-            let votes = |one: &&Version| {
-                versions.iter().filter(|it| it.block(index) == one.block(index)).count()
+            let readable = || versions.iter().filter(|it| it.readable[index]);
+            let trusted = readable().find(|it| Some(it.child) == remedy.trusted);
+            let right = majority(&versions, index).or(trusted);
+            let standard = right.or(readable().next());
+            let is_wrong = |it: &&Version| {
+                standard.is_none_or(|standard| it.block(index) != standard.block(index))
             };
-            let right = versions.iter().rev().filter(|it| it.readable[index]).max_by_key(votes);
-            let is_wrong =
-                |it: &&Version| right.is_none_or(|right| it.block(index) != right.block(index));
-            let (mut any, mut is_repaired) = (false, repair && right.is_some());
+            let (mut any, mut is_repaired) = (false, remedy.repair && right.is_some());
             for wrong in versions.iter().filter(is_wrong) {
                 any = true;
                 found.note(
@@ -230,7 +282,7 @@ impl Mirror {
                     offset,
                     !wrong.readable[index],
                 );
-                if let Some(right) = right.filter(|_| repair) {
+                if let Some(right) = right.filter(|_| remedy.repair) {
                     let block = Extent { offset, len: BLOCK_BYTES, ..window };
                     self.set_intent(block).await?;
                     is_repaired &= self.rewrite(block, right.child, wrong.child).await.is_ok();
@@ -238,6 +290,7 @@ impl Mirror {
             }
             found.damaged += u64::from(any) * BLOCK_BYTES;
             found.repaired += u64::from(any && is_repaired) * BLOCK_BYTES;
+            found.undecided += u64::from(right.is_none() && standard.is_some()) * BLOCK_BYTES;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! An NVMe/TCP host: one controller, with an admin queue that keeps it alive and one I/O queue.
 
 mod queue;
+mod reservation;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use vblk_nvme::register::{self, Capabilities, configuration};
 use vblk_nvme::{self as nvme, Completion, PAGE_BYTES, fabrics, identify};
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 use self::queue::{Data, Queue};
 use crate::NvmeTcp;
@@ -38,6 +39,8 @@ pub struct Connection {
     block_shift: u32,
     /// For each command id, room for the range that it discards.
     ranges: Slice,
+    /// Ours, while this connection has the reservation.
+    key: Option<u64>,
 }
 
 async fn execute(
@@ -213,6 +216,15 @@ impl Dialer for Dial {
             block_size: 1u32 << block_shift,
             read_only: namespace.attributes & identify::Namespace::WRITE_PROTECTED != 0,
             identity: identity(&namespace, &descriptors),
+            lasting_identity: identity(&namespace, &descriptors),
+            refusal: None,
+            reserves: site.settings.is_leg
+                && has(reservation::SUPPORTED)
+                && namespace.as_bytes()[reservation::CAPABILITIES_AT]
+                    & reservation::CAN_WRITE_EXCLUSIVE
+                    != 0,
+            unmaps: has(identify::Controller::WRITE_ZEROES)
+                && namespace.deallocation & identify::Namespace::ZEROES_DEALLOCATE != 0,
             has_cache: controller.volatile_cache & 1 != 0,
             max_data: if let shift @ 1..6 = controller.max_transfer {
                 4096 << shift
@@ -234,9 +246,15 @@ impl Dialer for Dial {
             namespace: *id,
             block_shift,
             ranges,
+            key: None,
         };
         self.sockets.fence(sockets, 2 * KEEP_ALIVE, || connection.keep_alive()).await?;
         Ok((connection, shape))
+    }
+
+    async fn reserve(&self, connection: &mut Connection, may_preempt: bool) -> anyhow::Result<()> {
+        let key = self.target.host_id.first_chunk().copied().map_or(0, u64::from_le_bytes);
+        connection.reserve(key.max(1), may_preempt).await
     }
 }
 
@@ -303,12 +321,17 @@ impl Server for Connection {
         self.io.submit(id, command, data);
     }
 
+    async fn leave(&mut self) -> anyhow::Result<()> {
+        self.release().await
+    }
+
     fn poll(&mut self, done: &mut Vec<(u16, Status)>) -> anyhow::Result<bool> {
         self.keep_alive()?;
         self.io.poll(self.io.in_flight > 0, |completion| {
             let status = match completion.status().code() {
                 nvme::Status::SUCCESS => Status::Ok,
                 nvme::Status::CAPACITY_EXCEEDED => Status::NoSpace,
+                reservation::CONFLICT | nvme::Status::WRITE_PROTECTED => Status::ReadOnly,
                 // The last are the errors of a path.
                 passing @ (nvme::Status::TRANSIENT_TRANSPORT_ERROR
                 | nvme::Status::NOT_READY

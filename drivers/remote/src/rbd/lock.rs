@@ -16,6 +16,20 @@ use super::ffi::Image;
 const FEATURE_EXCLUSIVE_LOCK: u64 = 1 << 2;
 const NOTE: &CStr = c"vblk.writer";
 
+/// The error for a node whose note is gone.
+#[derive(Debug)]
+pub struct Lost;
+
+impl Lost {
+    pub const WHY: &str = "it is another image, or another stack has taken it over";
+}
+
+impl std::fmt::Display for Lost {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(Self::WHY)
+    }
+}
+
 /// Stored as three words.
 struct Note {
     node: Uuid,
@@ -33,10 +47,7 @@ pub fn take(image: &Image, id: Uuid, node: Uuid, had: Option<Uuid>) -> anyhow::R
     let identity = |tenure: Uuid| Uuid::new_v5(&id, tenure.as_bytes());
     let own_note = || {
         let note = read_note(image)?.filter(|note| note.node == node);
-        ensure!(
-            had.is_none() || had == note.as_ref().map(|note| identity(note.tenure)),
-            "it is another image, or another stack has taken it over"
-        );
+        ensure!(had.is_none() || had == note.as_ref().map(|note| identity(note.tenure)), Lost);
         Ok(note)
     };
     ensure!(

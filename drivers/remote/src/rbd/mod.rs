@@ -92,15 +92,24 @@ impl Dial {
 }
 
 fn connect(source: &Source, writes: bool, had: Option<Uuid>, bell: OwnedFd) -> Opened {
-    let (image, mut identity) = source.open(!writes, bell)?;
-    if writes {
-        identity = lock::take(&image, identity, Uuid::from_bytes(source.target.node), had)?;
-    }
+    let (image, id) = source.open(!writes, bell)?;
+    let node = Uuid::from_bytes(source.target.node);
+    let (identity, refusal) = match writes.then(|| lock::take(&image, id, node, had)) {
+        // Its header shows whether the other stack has gone on with our store.
+        Some(Err(error)) if error.is::<lock::Lost>() => (id, Some(lock::Lost::WHY)),
+        Some(tenure) => (tenure?, None),
+        None => (id, None),
+    };
     let shape = Shape {
         size: image.size()?,
         block_size: 512,
         read_only: !writes,
         identity: identity.into_bytes(),
+        lasting_identity: id.into_bytes(),
+        refusal,
+        // The image's lock has been taken already.
+        reserves: false,
+        unmaps: true,
         // An OSD answers a write once every copy of it is durable.
         has_cache: false,
         max_data: MAX_DATA.into(),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Error, Server, find, parse};
-use crate::supervisor::Ask;
+use crate::supervisor::{Ask, Job};
 
 impl Server {
     pub(super) fn mirror(&self, method: &str, params: &Value) -> Result<Value, Error> {
@@ -11,12 +11,18 @@ impl Server {
         match method {
             "scrub" => {
                 let repair: Option<bool> = parse(params, "repair")?;
-                self.command("mirror", &name()?, "scrub", json!({"repair": repair}))
+                let trust: Option<String> = parse(params, "trust")?;
+                self.command("mirror", &name()?, "scrub", json!({"repair": repair, "trust": trust}))
             }
             "force" => {
                 find(&self.config(), &name()?, "mirror")?;
                 parse::<String>(params, "leg")?;
-                self.ask(Ask::Force { name: name()?, params: params.clone() })
+                parse::<Option<bool>>(params, "dry_run")?;
+                self.ask(Ask::Force { name: name()?, params: params.clone() }).or_else(|error| {
+                    // A mirror that has not opened answers a dry run by refusing to.
+                    let warning = Job::preview_in(&error.to_string());
+                    warning.map(|warning| json!({"warning": warning})).ok_or(error)
+                })
             }
             _ => Err(Error::no_method("mirror", method)),
         }

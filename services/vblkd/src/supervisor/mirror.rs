@@ -1,18 +1,139 @@
-//! What a mirror is told at its start, and `mirror force`.
+//! What a mirror is told at its start, when it gets a new process, and `mirror force`.
 
+mod shared;
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use serde::Serialize;
 use serde_json::{Value, json};
-use vblk_config::{Kind, Mirror};
+use vblk_config::{Edge, Kind, Mirror, Target};
+use vblk_function::Health;
 
-use super::{Answer, Phase, Supervisor, above};
+use super::{Answer, Job, Phase, Supervisor, above};
+
+/// A mirror that is started only to say what a force would cost refuses with this, and that.
+const PREVIEW: &str = "not forced yet: ";
+
+impl Job {
+    /// What a force would cost, if an error says so. [`Job::Force`] ends with such an error, and
+    /// changes nothing, if the config's mirror does not write.
+    pub fn preview_in(error: &str) -> Option<String> {
+        error.split_once(PREVIEW)?.1.lines().next().map(String::from)
+    }
+}
+
+/// Where a leg is, as the mirror's settings have it.
+#[derive(Default, Serialize)]
+struct Reach {
+    is_far: bool,
+    is_layered: bool,
+    is_shared: bool,
+    is_taken: bool,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// A server below has come back since it last started.
+    pub may_heal: bool,
+    /// How many of its legs another stack had taken over when it was last started for that.
+    taken_legs: usize,
+    /// Why it had failed, while it is started only to say what a force would cost.
+    failure_before_preview: Option<String>,
+}
 
 impl Supervisor {
     pub(super) fn mirror_settings(&self, node: usize, mirror: &Mirror) -> Value {
+        let this = &self.config.nodes[node];
+        let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let names = ["/proc/sys/kernel/hostname", "/etc/hostname"].map(std::fs::read_to_string);
+        let machine = names.into_iter().flatten().next().unwrap_or_default();
+        let host = json!({
+            "id": self.uuid_of(&this.name).to_be_bytes(),
+            "name": format!("{}:{}", machine.trim(), self.config.path.display()),
+        });
+        let state = &self.nodes[node];
+        let is_preview = state.remote.mirror.failure_before_preview.is_some() || !this.writes;
         json!({
             "resync_rate": mirror.resync_rate,
-            "force": self.nodes[node].function.force,
+            "force": state.function.force,
+            "preview": (state.function.force.is_some() && is_preview).then_some(PREVIEW),
             "legs": self.changed_legs(node),
-            "far": self.far_children(node),
+            "reach": this.on.iter().map(|edge| self.reach(edge)).collect::<Vec<_>>(),
+            "host": host,
+            "now": now.as_secs(),
         })
+    }
+
+    fn reach(&self, edge: &Edge) -> Reach {
+        let mut reach = Reach::default();
+        for node in self.all_below(edge) {
+            match &self.config.nodes[node].kind {
+                Kind::Remote(remote) if !matches!(remote.target, Target::Scheme(_)) => {
+                    reach.is_far = true;
+                    reach.is_shared = true;
+                    reach.is_layered |= node != edge.node;
+                    reach.is_taken |= self.is_taken_over(node);
+                }
+                Kind::File(file) => reach.is_shared |= shared::is_shared(&file.path),
+                _ => {}
+            }
+        }
+        reach
+    }
+
+    /// The node at the end of an edge, and all that it sits on, however indirectly.
+    pub(super) fn all_below(&self, edge: &Edge) -> BTreeSet<usize> {
+        let (mut seen, mut next) = (BTreeSet::new(), vec![edge.node]);
+        while let Some(node) = next.pop() {
+            if seen.insert(node) {
+                next.extend(self.config.nodes[node].on.iter().map(|it| it.node));
+            }
+        }
+        seen
+    }
+
+    /// A new process finds out what each leg has missed, or that this host has been replaced.
+    pub(super) fn heal_mirrors(&mut self) {
+        let is_any_taken = self.order.iter().any(|node| self.is_taken_over(*node));
+        for node in 0..self.nodes.len() {
+            if !matches!(self.config.nodes[node].kind, Kind::Mirror(_)) {
+                continue;
+            }
+            self.end_failed_force(node);
+            let is_taken = |edge: &&Edge| {
+                is_any_taken && self.all_below(edge).into_iter().any(|it| self.is_taken_over(it))
+            };
+            let taken_legs = self.config.nodes[node].on.iter().filter(is_taken).count();
+            let state = &mut self.nodes[node];
+            let mirror = &mut state.remote.mirror;
+            let is_due = (mirror.may_heal && state.health.0 == Health::Degraded)
+                || taken_legs > mirror.taken_legs;
+            if is_due
+                && state.phase == Phase::Up
+                && self.stopping.is_none()
+                && self.reload.is_none()
+            {
+                mirror.may_heal = false;
+                mirror.taken_legs = taken_legs;
+                self.end_function(node, false);
+                self.nodes[node].phase = Phase::Waiting;
+            }
+        }
+    }
+
+    /// A force that has failed, or was only a preview, must not take effect at some later start.
+    fn end_failed_force(&mut self, node: usize) {
+        let state = &mut self.nodes[node];
+        let Phase::Failed(reason) = &mut state.phase else { return };
+        if state.function.force.take().is_none() {
+            return;
+        }
+        if let Some(before) = state.remote.mirror.failure_before_preview.take() {
+            *reason = before;
+        } else if matches!(self.job, Job::Force { .. }) && reason.starts_with(PREVIEW) {
+            self.errors.push(reason.clone());
+        }
     }
 
     /// What has become of a mirror's legs since it last opened.
@@ -43,18 +164,23 @@ impl Supervisor {
     }
 
     /// A mirror that never opened is started again with the leg forced, and so is what failed
-    /// for lack of it. One that is running is asked.
+    /// for lack of it. One that is running is asked. With `dry_run`, nothing changes.
     pub(super) fn force(&mut self, node: usize, params: Value, answer: Answer) {
         let leg = params["leg"].as_str().unwrap_or_default().to_owned();
-        let never_opened =
-            |node: &super::Node| matches!(node.phase, Phase::Failed(_)) && node.exports.is_none();
-        if !never_opened(&self.nodes[node]) || self.stopping.is_some() {
-            return self.command(node, "force", json!({"leg": leg}), answer);
-        }
-        let state = &mut self.nodes[node].function;
-        (state.force, state.forcer) = (Some(leg), Some(answer));
-        for node in above(&self.config, node) {
-            if never_opened(&self.nodes[node]) {
+        let dry_run = params["dry_run"] == true;
+        let failure = |node: &super::Node| match &node.phase {
+            Phase::Failed(reason) if node.exports.is_none() => Some(reason.clone()),
+            _ => None,
+        };
+        let Some(reason) = failure(&self.nodes[node]).filter(|_| self.stopping.is_none()) else {
+            return self.command(node, "force", json!({"leg": leg, "dry_run": dry_run}), answer);
+        };
+        let state = &mut self.nodes[node];
+        state.function.force = Some(leg);
+        state.function.forcer = Some(answer);
+        state.remote.mirror.failure_before_preview = dry_run.then_some(reason);
+        for node in if dry_run { vec![node] } else { above(&self.config, node) } {
+            if failure(&self.nodes[node]).is_some() {
                 self.nodes[node].phase = Phase::Waiting;
             }
         }

@@ -1,7 +1,6 @@
 //! A disk that something else serves. Its driver cannot connect to anything: it asks us for
 //! sockets, and so reaches only its own server. When that returns, the mirrors above are healed.
 
-use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
@@ -27,13 +26,14 @@ pub struct State {
     trying: Vec<OwnedFd>,
     /// The process that waits for sockets.
     dialing: Option<u64>,
-    /// For a mirror: a server below has come back since it last started.
-    pub may_heal: bool,
+    /// For a mirror above remotes.
+    pub mirror: super::mirror::State,
     /// Its process fails requests after the timeout.
     gives_up: bool,
 }
 
-fn connect(place: &Place, timeout: Duration) -> io::Result<OwnedFd> {
+/// With `gives_up`, the mirror above goes on without the server after `timeout`.
+fn connect(place: &Place, timeout: Duration, gives_up: bool) -> io::Result<OwnedFd> {
     let socket: OwnedFd = match place {
         Place::Unix(path) => UnixStream::connect(path)?.into(),
         Place::Tcp(host, port) => {
@@ -46,6 +46,10 @@ fn connect(place: &Place, timeout: Duration) -> io::Result<OwnedFd> {
             stream.set_nodelay(true)?;
             // What has not been sent when the last holder closes it, or is killed, must never be.
             sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
+            // Nor may a write arrive when a link is mended, after another host has taken over.
+            if gives_up {
+                vblk_os::socket::limit_retransmission(&stream, 2 * timeout)?;
+            }
             stream.into()
         }
     };
@@ -70,21 +74,20 @@ impl Supervisor {
             && state.phase == Phase::Up
             && state.health.0 != Health::Ok
             && !state.remote.gives_up
+            && !self.is_taken_over(node)
+    }
+
+    /// Whether this is a remote whose driver has found that another stack writes the disk.
+    pub(super) fn is_taken_over(&self, node: usize) -> bool {
+        matches!(self.config.nodes[node].kind, Kind::Remote(_))
+            && self.nodes[node].health.1 == vblk_remote::TAKEN_OVER
     }
 
     /// For each of a node's children, whether any of it is on the network.
     pub(super) fn far_children(&self, node: usize) -> Vec<bool> {
         let nodes = &self.config.nodes;
-        let is_on_the_network = |node: &usize| matches!(&nodes[*node].kind, Kind::Remote(it) if !matches!(it.target, Target::Scheme(_)));
-        let is_far = |edge: &Edge| {
-            let (mut seen, mut next) = (BTreeSet::new(), vec![edge.node]);
-            while let Some(node) = next.pop() {
-                if seen.insert(node) {
-                    next.extend(nodes[node].on.iter().map(|it| it.node));
-                }
-            }
-            seen.iter().any(is_on_the_network)
-        };
+        let is_on_the_network = |node: usize| matches!(&nodes[node].kind, Kind::Remote(it) if !matches!(it.target, Target::Scheme(_)));
+        let is_far = |edge: &Edge| self.all_below(edge).into_iter().any(is_on_the_network);
         nodes[node].on.iter().map(is_far).collect()
     }
 
@@ -100,6 +103,11 @@ impl Supervisor {
             gives_up: self.is_dispensable(node),
             writes,
             fresh,
+            needs_flush: remote.needs_flush,
+            is_leg: above(&self.config, node)
+                .into_iter()
+                .any(|it| matches!(self.config.nodes[it].kind, Kind::Mirror(_))),
+            is_raw: !crate::record::has_header(&self.config, node),
         };
         self.nodes[node].remote.gives_up = settings.gives_up;
         let protocol = match &remote.target {
@@ -193,8 +201,10 @@ impl Supervisor {
         let (state, events) = (&mut self.nodes[node].remote, self.events.clone());
         ensure!(state.dialing.replace(serial) != Some(serial), "it spoke out of turn");
         state.trying.clear();
+        let gives_up = state.gives_up;
         std::thread::Builder::new().spawn(move || {
-            let sockets: io::Result<_> = (0..count).map(|_| connect(&place, timeout)).collect();
+            let sockets: io::Result<_> =
+                (0..count).map(|_| connect(&place, timeout, gives_up)).collect();
             let result = sockets.map_err(|error| format!("cannot connect to {place}: {error}"));
             events.send(Event::Dialed { node, serial, result }).ok()
         })?;
@@ -236,27 +246,12 @@ impl Supervisor {
     pub(super) fn remote_has_returned(&mut self, node: usize) {
         for index in above(&self.config, node).into_iter().filter(|it| self.order.contains(it)) {
             let state = &mut self.nodes[index];
-            state.remote.may_heal = matches!(self.config.nodes[index].kind, Kind::Mirror(_));
+            state.remote.mirror.may_heal = matches!(self.config.nodes[index].kind, Kind::Mirror(_));
             // A mirror that was started again without its only good leg has lost nothing.
-            if (state.exports.is_none() || state.remote.may_heal)
+            if (state.exports.is_none() || state.remote.mirror.may_heal)
                 && matches!(state.phase, Phase::Failed(_))
             {
                 state.try_again();
-            }
-        }
-    }
-
-    /// A new process finds out what each leg has missed.
-    pub(super) fn heal_mirrors(&mut self) {
-        for node in 0..self.nodes.len() {
-            let state = &mut self.nodes[node];
-            let is_due = state.remote.may_heal
-                && state.phase == Phase::Up
-                && state.health.0 == Health::Degraded;
-            if is_due && self.stopping.is_none() && self.reload.is_none() {
-                state.remote.may_heal = false;
-                self.end_function(node, false);
-                self.nodes[node].phase = Phase::Waiting;
             }
         }
     }

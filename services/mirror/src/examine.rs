@@ -1,0 +1,127 @@
+//! Finds out what each child holds.
+
+use anyhow::{Context as _, anyhow, ensure};
+use vblk_function::control::Making;
+use vblk_function::store::{self, BLOCK_BYTES, Block, Uuid};
+use vblk_function::{Context, Start};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header};
+
+/// A child's header.
+pub(crate) struct Found {
+    pub mirror: Uuid,
+    pub generation: u64,
+    pub header: Header,
+    pub copy: u8,
+}
+
+pub(crate) enum Content {
+    Leg(Box<Found>),
+    Blank,
+    Foreign(String),
+    Unusable(String),
+}
+
+/// Whether a header's older copy is replaced by the newer, as it must be before that is acted on.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    ReadOnly,
+    Repair,
+}
+
+impl Found {
+    fn parse((block, copy): (Block, u8)) -> anyhow::Result<Self> {
+        let header = Header::parse(&block)?;
+        Ok(Self { mirror: block.store, generation: block.generation.get(), header, copy })
+    }
+
+    /// Whether it was in sync when its header was written.
+    pub fn is_complete(&self) -> bool {
+        self.header.has_in_sync(self.header.leg)
+    }
+
+    /// Whether an older header of this mirror has been used without any leg that is in sync here.
+    pub fn has_parted_from(&self, other: &Self) -> bool {
+        let went_on =
+            self.header.limit_of(other.header.leg).is_some_and(|limit| other.generation > limit);
+        went_on
+            && !other
+                .header
+                .slots()
+                .any(|slot| slot.in_sync != 0 && self.header.has_in_sync(slot.leg))
+    }
+
+    /// Whether `other` is of this mirror, or has been turned away by a force.
+    pub fn accounts_for(&self, other: &Self) -> bool {
+        other.mirror == self.mirror || self.header.slots().any(|slot| slot.leg == other.header.leg)
+    }
+}
+
+impl Content {
+    pub fn found(&self) -> Option<&Found> {
+        if let Self::Leg(found) = self { Some(found) } else { None }
+    }
+}
+
+/// Reads a child's newer header and writes nothing, as the child may be another host's.
+pub(crate) async fn peek(cx: &Context, child: u8) -> anyhow::Result<Option<Found>> {
+    let mut copies = Vec::new();
+    let mut failure = None;
+    for copy in 0..2 {
+        let mut block = Block::new_zeroed();
+        match cx.read(child, u64::from(copy) * BLOCK_BYTES, block.as_mut_bytes()).await {
+            Ok(()) if store::is_marker(block.as_bytes()) => return Ok(None),
+            Ok(()) => copies.extend(block.is_sound(HEADER_MAGIC).then_some((block, copy))),
+            Err(status) => failure = Some(status),
+        }
+    }
+    match copies.into_iter().max_by_key(|(block, _)| block.generation.get()) {
+        Some(newer) => Found::parse(newer).map(Some),
+        None => failure.map_or(Ok(None), Err).context("its header cannot be read"),
+    }
+}
+
+async fn examine(
+    cx: &Context,
+    start: &Start,
+    child: u8,
+    access: Access,
+) -> anyhow::Result<Content> {
+    let geometry =
+        start.children[usize::from(child)].geometry.clone().map_err(|why| anyhow!(why))?;
+    ensure!(
+        geometry.size >= DATA_OFFSET + BLOCK_BYTES,
+        "it is too small: a leg's metadata takes 1 MiB"
+    );
+    let found = match access {
+        _ if start.making == Making::Always => None,
+        Access::ReadOnly => peek(cx, child).await?,
+        Access::Repair => {
+            store::read_header(cx, child, HEADER_MAGIC).await?.map(Found::parse).transpose()?
+        }
+    };
+    let Some(found) = found else {
+        if start.making != Making::Always
+            && let Some(found) = store::content(cx, child, geometry).await?
+        {
+            return Ok(Content::Foreign(format!("it holds {found}")));
+        }
+        ensure!(!geometry.read_only || access == Access::ReadOnly, "it is blank, but read-only");
+        return Ok(Content::Blank);
+    };
+    ensure!(
+        geometry.size - DATA_OFFSET >= found.header.size.get(),
+        "it is shorter than the mirror"
+    );
+    Ok(Content::Leg(Box::new(found)))
+}
+
+pub(crate) async fn examine_all(cx: &Context, start: &Start, access: Access) -> Vec<Content> {
+    let mut contents = Vec::new();
+    for (child, _) in (0..).zip(&start.children) {
+        let content = examine(cx, start, child, access).await;
+        contents.push(content.unwrap_or_else(|error| Content::Unusable(format!("{error:#}"))));
+    }
+    contents
+}

@@ -1,0 +1,199 @@
+//! Two hosts and one remote leg. Each stack's folder is a host.
+
+use std::fs;
+
+use vblk_testkit::{MIB, Signal, Stack, assert_same, assert_says, noise};
+
+use super::{FORGETFUL, Kind, Server, wait_for_detail};
+use crate::{assert_filled, fill, small, started};
+
+const TAKEN: &str = "has taken over leg far";
+const PLAIN_CRYPT: &str = "crypt.under = { on = 'far', key_file = 'key', format = 'plain' }";
+
+impl Server {
+    /// Another host, not yet started, whose mirror has only this leg and whose link is never cut.
+    fn second_host(&self) -> Stack {
+        let node = self
+            .node()
+            .replace(&self.cable.address.port().to_string(), &self.address.port().to_string());
+        let host = small(&[&node, "mirror.safe.on = ['far']\ndisk.web.on = 'safe'"]);
+        host.unset("file.a");
+        host
+    }
+
+    /// Fails over to a second host, which then writes the data of seed 2.
+    fn fail_over(&self) -> Stack {
+        let second = self.second_host();
+        let said = second.run("mirror force safe far --yes");
+        assert_says(&said.stderr, &["It may be stale", "is replaced"]);
+        said.ok();
+        let second = started(second);
+        fill(&second, 2);
+        second.nbd("web.nbd").flush().unwrap();
+        second
+    }
+}
+
+/// Sees that `action` leaves the shared leg's data as it is, and that the second host goes on.
+#[track_caller]
+fn assert_harmless(server: &Server, second: &Stack, action: impl FnOnce()) {
+    let before = server.home.read("far.img");
+    action();
+    second.nbd("web.nbd").flush().unwrap();
+    assert_same(&server.home.read("far.img")[MIB..], &before[MIB..], "the shared leg");
+    assert_filled(second, 2);
+    fill(second, 3);
+    assert_eq!(second.node("safe")["state"], "ok");
+}
+
+#[test]
+fn the_old_host_does_not_start_again_until_its_operator_has_chosen() {
+    let server = Server::new(Kind::VblkNbd);
+    let mut first = server.mirrored();
+    fill(&first, 1);
+    drop(first.stop(Signal::KILL));
+    let second = server.fail_over();
+    assert_harmless(&server, &second, || {
+        first.refuses("up", 1, &[TAKEN, "`vblk mirror force safe far`"]);
+        fs::remove_file(first.path("vblk.record")).unwrap();
+        first.refuses("up", 1, &[TAKEN]);
+
+        let said = first.run("mirror force safe a --yes");
+        assert_says(&said.stderr, &["leg far went on without it", "Leg far stays with"]);
+        said.ok();
+        first.up();
+        assert_filled(&first, 1);
+        fill(&first, 4);
+        assert_eq!(first.node("safe")["state"], "degraded");
+    });
+}
+
+#[test]
+fn the_mirror_goes_back_to_the_old_host_by_force() {
+    let server = Server::new(Kind::VblkNvme);
+    let mut first = server.mirrored();
+    first.down();
+    let mut second = server.fail_over();
+    second.down();
+    first.refuses("up", 1, &[TAKEN]);
+    first.run("mirror force safe far --yes").ok();
+    first.up();
+    first.run("mirror wait safe").ok();
+    assert_same(&first.read_at("a.img", MIB, MIB), &noise(2, 2 * MIB)[..MIB], "its own leg");
+    second.refuses("up", 1, &[TAKEN]);
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_host_whose_connection_is_still_open_stops_before_it_writes() {
+    let server = Server::new(Kind::Nbdkit("file far.img"));
+    let first = server.mirrored();
+    let mut client = first.nbd("web.nbd");
+    client.write(0, &noise(1, MIB)).unwrap();
+    let second = server.fail_over();
+    assert_harmless(&server, &second, || {
+        client.write(0, &noise(5, MIB)).unwrap_err();
+        wait_for_detail(&first, "safe", TAKEN);
+        client.read(0, 512).unwrap_err();
+    });
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_host_that_was_cut_off_replays_nothing_and_stays_stopped() {
+    let mut server = Server::new(FORGETFUL);
+    let mut first = server.mirrored();
+    // The driver keeps these, as they are not flushed.
+    fill(&first, 1);
+    server.cable.set_cut(true);
+    server.kill();
+    server.start();
+    // Its first write waits for a look at the header, or in a connection that leads nowhere.
+    fill(&first, 4);
+    first.wait_for_state("safe", "degraded");
+    let second = server.fail_over();
+    assert_harmless(&server, &second, || {
+        server.cable.set_cut(false);
+        wait_for_detail(&first, "safe", TAKEN);
+        first.nbd("web.nbd").write(0, &[5; 512]).unwrap_err();
+    });
+    assert_same(&first.read_at("a.img", MIB, MIB), &noise(4, 2 * MIB)[..MIB], "its own leg");
+    drop(first.stop(Signal::TERM));
+    server.kill();
+    first.refuses("up", 1, &[TAKEN]);
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_host_notices_a_takeover_through_a_function_below_the_mirror() {
+    let server = Server::new(Kind::Nbdkit("file far.img"));
+    let (first, second) = (small(&[&server.node()]), server.second_host());
+    for (host, legs) in [(&first, "'a', 'under'"), (&second, "'under'")] {
+        host.set(&format!("{PLAIN_CRYPT}\nmirror.safe.on = [{legs}]\ndisk.web.on = 'safe'"));
+        host.write("key", noise(9, 64));
+    }
+    first.run("format safe --yes").ok();
+    let first = started(first);
+    first.wait_for_state("safe", "ok");
+    fill(&first, 1);
+    second.run("mirror force safe under --yes").ok();
+    let second = started(second);
+    fill(&second, 2);
+    assert_harmless(&server, &second, || {
+        first.nbd("web.nbd").write(0, &[5; 512]).unwrap_err();
+        wait_for_detail(&first, "safe", "has taken over leg under");
+    });
+}
+
+#[test]
+fn a_vblk_server_keeps_its_disk_for_a_live_host_until_that_is_evicted() {
+    let server = Server::new(Kind::VblkNbd);
+    let first = server.mirrored();
+    fill(&first, 1);
+    let refused = server.second_host().run("mirror force safe far --yes").fails(1);
+    assert_says(&refused, &["`vblk disk evict`"]);
+    fill(&first, 4);
+    assert_eq!(first.node("safe")["state"], "ok");
+
+    server.cable.set_cut(true);
+    server.home.run("disk evict far").ok();
+    let second = server.fail_over();
+    assert_harmless(&server, &second, || {
+        server.cable.set_cut(false);
+        wait_for_detail(&first, "safe", TAKEN);
+    });
+}
+
+#[test]
+fn a_whole_stack_moves_with_or_without_its_record() {
+    let server = Server::new(Kind::VblkNbd);
+    let mut stack = server.mirrored();
+    for (seed, files) in [(1, &["a.img", "vblk.record"][..]), (2, &["a.img"])] {
+        fill(&stack, seed);
+        stack.down();
+        let moved = small(&[]);
+        moved.write("vblk.toml", stack.read("vblk.toml"));
+        files.iter().for_each(|file| fs::rename(stack.path(file), moved.path(file)).unwrap());
+        stack = started(moved);
+        assert_eq!(stack.node("safe")["state"], "ok");
+        assert_filled(&stack, seed);
+    }
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_mirror_of_remote_legs_starts_elsewhere_only_after_it_has_stopped() {
+    let server = Server::new(Kind::Nbdkit("file far.img"));
+    let (first, mut second) = (server.second_host(), server.second_host());
+    first.run("format safe --yes").ok();
+    let mut first = started(first);
+    second.refuses("up", 1, &[TAKEN]);
+    fill(&first, 1);
+    first.down();
+    second.up();
+    assert_filled(&second, 1);
+    first.refuses("up", 1, &[TAKEN]);
+    second.down();
+    first.up();
+    assert_filled(&first, 1);
+}
