@@ -76,8 +76,8 @@ impl Snap {
     ) -> Result<(), Error> {
         let clusters = self.clusters_to_graft(snapshot, kept).await?;
         let staged = self.metadata.borrow().vacancies().next().ok_or(Error::Full)?;
-        self.change_by_checkpoint(|metadata| metadata.stage(snapshot, staged)).await?;
         let build = async {
+            self.change_by_checkpoint(|metadata| metadata.stage(snapshot, staged)).await?;
             let volume = self.origin_of(snapshot);
             self.change_staged(|metadata| metadata.deepen_staged(staged, volume)).await?;
             for index in clusters {
@@ -93,8 +93,7 @@ impl Snap {
         };
         let result = build.await;
         if result.is_err() {
-            // If this fails too, the next start frees it.
-            let _ = self.change_by_checkpoint(|metadata| metadata.abandon_staged(staged)).await;
+            self.metadata.borrow_mut().abandon_staged(staged);
             self.begin_to_reclaim();
         }
         result

@@ -130,12 +130,11 @@ impl Metadata {
         Ok(())
     }
 
-    pub fn abandon_staged(&mut self, staged: usize) -> Result<(), Snag> {
-        if self.volumes[staged].kind == Volume::STAGED {
-            self.touch_staged(staged)?;
-            self.volumes[staged].kind = Volume::DELETED.into();
+    /// Lets a staged map be freed, if there still is one. The disk has it as deleted already.
+    pub fn abandon_staged(&mut self, staged: usize) {
+        if let Some(entry) = self.volumes.get_mut(staged).filter(|it| it.kind == Volume::STAGED) {
+            entry.kind = Volume::DELETED.into();
         }
-        Ok(())
     }
 
     /// The nodes of the directory that this moves are free again after the checkpoint.
