@@ -76,6 +76,8 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let mut poller = Poller::new()?;
     poller.add(&link, LINK, Interest::Level)?;
     poller.add(&bell, BELL, Interest::Bell)?;
+    // Our other functions draw only UUIDs, which need not be secret.
+    let random = if holds_keys || is_a_users() { random } else { unique };
     let policy = if holds_keys { Policy::Crypt } else { Policy::Function };
     sandbox::filter(policy).context("the sandbox could not be set up")?;
 
@@ -87,8 +89,6 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     if !live_header.is_null() {
         start.settings["live_header"] = live_header;
     }
-    // Our other functions draw only UUIDs, which need not be secret.
-    let random = if holds_keys || is_a_users() { random } else { unique };
     let mut runner = Runner::new::<F>(
         start,
         Environment { ring, own, pools, keep, secret, random, remembered },
