@@ -73,6 +73,9 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
                 .into()
         }
         _ if node.is_adrift => return None,
+        ("mirror", Degraded) if node.detail.contains("is out of space") => {
+            "make room on that leg's file system; the leg then returns by itself".into()
+        }
         ("mirror", Degraded) if node.progress.is_none() && node.detail.starts_with("leg ") => {
             format!(
                 "bring the leg back, or give it a new place in the config; then run `vblk reload` and `vblk mirror wait {name}`"

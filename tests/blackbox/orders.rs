@@ -62,12 +62,14 @@ fn sparse_reference(stack: &Stack, name: &str, seed: u64) -> Vec<u8> {
     stack.read(name)
 }
 
-/// Two connections, each with its half of the disk.
+/// Two connections of one process, each with its half of the disk.
 fn fio(stack: &Stack, mode: &str) {
     let half = SIZE / 2;
     let report = stack
         .tool(&format!("fio --name=verify --ioengine=nbd --uri={URI} --output-format=json"))
-        .args(&format!("--numjobs=2 --size={half} --offset_increment={half} --group_reporting"))
+        .args(&format!(
+            "--thread --numjobs=2 --size={half} --offset_increment={half} --group_reporting"
+        ))
         .args("--rw=randwrite --bssplit=512/20:4k/40:4608/20:68k/15:256k/5 --iodepth=16")
         .args("--verify=crc32c --verify_fatal=1 --verify_state_save=0")
         .args(mode)

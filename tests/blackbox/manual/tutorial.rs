@@ -29,7 +29,7 @@ pub fn follow_with(vblk: &Path) {
 
     // The new leg alone has it all.
     stack.open("a.img").set_len(0).unwrap();
-    stack.run("mirror force safe b").ok();
+    stack.run("mirror force safe b --yes").ok();
     stack.up();
     assert_same(&stack.nbd("web.nbd").read(0, image.len()).unwrap(), &image, "the disk");
     stack.down();
