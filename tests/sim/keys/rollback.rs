@@ -119,6 +119,7 @@ fn run(seed: u64) -> Vec<(&'static str, bool, bool)> {
         let params = json!({"snapshot": snapshot, "volume": clone, "headers": [pool.offset]});
         let is_done = pool.disturb(method, params, key);
         let listing = pool.call("list", Value::Null).to_string();
+        assert!(!listing.contains("/\""), "a half-built map has become a volume: {listing}");
         // This also shows whether a write to the volume's header reaches the clone's.
         pool.change_key(key);
         let has_effect = match method {
