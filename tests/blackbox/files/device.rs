@@ -13,9 +13,13 @@ use crate::{MIRROR, SNAP, assert_filled, fill, small, started};
 fn a_trim_is_a_discard() {
     let mount = Mount::new("ext4", 64 * MIB);
     let device = Loop::new(&mount.path("backing"), 32 * MIB);
-    for direct in [false, true] {
+    for (direct, has_io_uring) in [(false, true), (true, true), (false, false)] {
         let mut stack =
-            started(small(&[&format!("file.a = {{ path = {:?}, direct = {direct} }}", device.0)]));
+            small(&[&format!("file.a = {{ path = {:?}, direct = {direct} }}", device.0)]);
+        match has_io_uring {
+            true => stack.up(),
+            false => super::up_without_io_uring(&mut stack),
+        }
         let (mut nbd, data, before) =
             (stack.nbd("web.nbd"), noise(1, 20 * MIB), device.bytes_discarded());
         nbd.write(0, &data).unwrap();
