@@ -166,6 +166,8 @@ pub struct Devices {
     pub immediate: bool,
     /// One in this many requests is overtaken by many others. Zero for none.
     pub stragglers: u8,
+    /// No discard finishes while this is set.
+    pub holds_discards: bool,
     pub rng: Rng,
     jobs: Vec<Job>,
 }
@@ -178,6 +180,9 @@ impl Devices {
     /// May finish one request, chosen at random.
     pub fn finish_one(&mut self) -> Option<(u32, io::Result<()>)> {
         let index = self.rng.choice(0..self.jobs.len())?;
+        if self.holds_discards && self.jobs[index].op == Op::Discard {
+            return None;
+        }
         if let Some(delay) = self.jobs[index].delay.checked_sub(1) {
             self.jobs[index].delay = delay;
             return None;
@@ -192,6 +197,10 @@ impl Devices {
         if let Some(job) = self.rng.choice(&mut writes) {
             job.delay = self.rng.u16(..1000);
         }
+    }
+
+    pub fn is_discarding(&self) -> bool {
+        self.jobs.iter().any(|job| job.op == Op::Discard)
     }
 
     pub fn is_flushing(&self) -> bool {

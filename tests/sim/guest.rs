@@ -165,6 +165,8 @@ impl World {
             Status::NoSpace if (was_tight || self.crowded) && op.writes() => {
                 return self.tally.full += 1;
             }
+            // It has waited for a commit, and been given up.
+            Status::NoSpace if op == Op::Flush && self.may_starve() => return self.tally.full += 1,
             Status::Io | Status::NoSpace if self.excused => return self.tally.guest_errors += 1,
             _ => panic!("{op:?} of {sectors:?}: {status}"),
         }

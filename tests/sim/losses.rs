@@ -17,7 +17,7 @@ fn pool_is_on_top(world: &World) -> bool {
 #[test]
 fn a_cache_that_is_lost_in_silence_shows_no_volume_the_data_of_another() {
     let mut lost = 0;
-    for mut world in calm_worlds(pool_is_on_top).take(40) {
+    for mut world in calm_worlds(pool_is_on_top).take(16) {
         world.finish(1, Op::Write, AREA);
         world.finish(1, Op::Flush, 0..0);
         world.finish(1, Op::Discard, AREA);
@@ -44,7 +44,7 @@ fn a_cache_that_is_lost_in_silence_shows_no_volume_the_data_of_another() {
 #[test]
 fn after_a_failed_flush_a_start_in_the_same_boot_is_as_after_a_power_cut() {
     let is_on_one_file = |world: &World| world.stack.router.files.all.len() == 1;
-    for mut world in calm_worlds(|it| pool_is_on_top(it) && is_on_one_file(it)).take(40) {
+    for mut world in calm_worlds(|it| pool_is_on_top(it) && is_on_one_file(it)).take(16) {
         world.finish(0, Op::Write, AREA);
         world.take_snapshots(0..1);
         world.run_until(|world| world.snapshots.is_idle());

@@ -11,6 +11,7 @@ mod layers;
 mod legs;
 mod losses;
 mod model;
+mod reuse;
 mod snapshots;
 mod space;
 mod stack;

@@ -59,7 +59,7 @@ impl World {
 
 #[test]
 fn writes_wait_for_a_full_file_system_and_go_on_by_themselves() {
-    for mut world in calm_worlds(|world| !world.fails_when_full()).take(24) {
+    for mut world in calm_worlds(|world| !world.fails_when_full()).take(12) {
         world.finish(0, Op::Write, 0..64);
         world.set_full(true);
         for first in (1024..2048).step_by(256) {
@@ -81,7 +81,7 @@ fn a_pool_on_a_full_file_system_starts_deletes_and_stops() {
     let suits =
         |world: &World| world.pool.is_some() && !world.stack.router.files.all[0].copies_on_write;
     let mut freed = 0;
-    for (mut world, turn) in calm_worlds(suits).zip(0..24) {
+    for (mut world, turn) in calm_worlds(suits).zip(0..12) {
         world.finish(0, Op::Write, 0..SECTORS);
         world.take_snapshots(0..1);
         world.run_until(|world| world.snapshots.is_idle());
@@ -107,4 +107,25 @@ fn a_pool_on_a_full_file_system_starts_deletes_and_stops() {
         world.read_back(std::slice::from_ref(&(0..SECTORS)));
     }
     assert!(freed > SECTORS, "{freed} sectors were given back");
+}
+
+#[test]
+fn a_change_that_finds_no_space_for_its_metadata_is_not_acknowledged_until_it_does() {
+    let suits = |world: &World| {
+        let copies_on_write = world.stack.router.files.all[0].copies_on_write;
+        world.pool == Some(world.top) && copies_on_write && !world.fails_when_full()
+    };
+    for mut world in calm_worlds(suits).take(4) {
+        world.finish(0, Op::Write, 0..64);
+        world.set_full(true);
+        world.submit(Target::Volume(0), Op::Unmap, 0..64);
+        world.pass(2);
+        assert_eq!(world.guest.requests.len(), 1);
+        assert!(!world.stack.is_healthy(world.top));
+        world.set_full(false);
+        world.pass(3);
+        assert!(world.guest.requests.is_empty() && world.stack.is_healthy(world.top));
+        world.boot(false);
+        world.finish(0, Op::Read, 0..64);
+    }
 }

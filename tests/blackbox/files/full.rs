@@ -11,7 +11,7 @@ use zerocopy::FromBytes;
 
 use super::host::{Mount, allocated};
 use crate::check::assert_sound;
-use crate::{CRYPT, FILLED, SNAP, assert_filled, fill, small, started};
+use crate::{CRYPT, FILLED, MIRROR, SNAP, assert_filled, fill, small, started};
 
 const SYSTEMS: [&str; 2] = ["tmpfs", "ext4"];
 const STRIPE: &str = "file.b.size = '32M'\nstripe.wide.on = ['a', 'b']\ndisk.web.on = 'wide'";
@@ -22,7 +22,7 @@ const POOL: &str = "file.a.size = '8G'\nsnap.pool.volumes.web = '1G'";
 fn stack_on(mount: &Mount, layers: &[&str]) -> Stack {
     let stack = small(layers);
     stack.set(&format!("file.a.path = {:?}", mount.path("a.img")));
-    if layers.contains(&STRIPE) {
+    if layers.contains(&STRIPE) || layers.contains(&MIRROR) {
         stack.set(&format!("file.b.path = {:?}", mount.path("b.img")));
     }
     let stack = started(stack);
@@ -167,5 +167,29 @@ fn a_pool_of_an_earlier_release_takes_its_reserve_at_its_first_write() {
     stack.run("snap delete pool/web@old").ok();
     stack.nbd("web.nbd").trim(16 * MIB, 48 * MIB).unwrap();
     wait_until("the file to shrink", || allocated(&mount.path("a.img")) + 46 * MIB < before);
+    assert_sound(&stack);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_full_stack_deletes_stops_and_starts_with_both_legs_full() {
+    let mount = Mount::new("ext4", 96 * MIB);
+    let on = "snap.pool.on = 'safe'\ncrypt.secret.on = 'pool/web'\nfile.b.size = '8G'";
+    let mut stack = stack_on(&mount, &[MIRROR, SNAP, POOL, CRYPT, on]);
+    let mut nbd = stack.nbd("web.nbd");
+    nbd.write(20 * MIB, &vec![7; 12 * MIB]).unwrap();
+    stack.run("snap create pool/web@old").ok();
+    nbd.write(20 * MIB, &vec![8; 12 * MIB]).unwrap();
+    mount.fill_up();
+    let writer = waiting_write(&stack, 512 * MIB);
+    stack.down();
+    writer.join().unwrap().unwrap_err();
+
+    stack.up();
+    assert_filled(&stack, 1);
+    let writer = waiting_write(&stack, 512 * MIB);
+    stack.run("snap delete pool/web@old").ok();
+    assert_goes_on(&stack, writer, 512 * MIB);
+    stack.wait_for_state("safe", "ok");
     assert_sound(&stack);
 }
