@@ -84,15 +84,14 @@ fn nbd_tools_get_extended_headers_and_fast_zero() {
     }
 }
 
-/// Like cloud-hypervisor, libblkio reads the size once and opens no channel for news.
+/// Like cloud-hypervisor, libblkio opens no channel for news. Unlike that, it asks again.
 #[test]
-fn a_vmm_that_takes_no_news_works_on_after_a_grow_and_sees_it_when_it_connects_again() {
+fn a_vmm_that_takes_no_news_learns_of_a_grow_whenever_it_asks() {
     let stack = started(small(&[]));
     let mut vhost = stack.vhost("web.vhost");
+    assert_eq!(vhost.size(), 32 * MIB);
     stack.set("file.a.size = '64M'");
     stack.run("reload").ok();
-    vhost.write(0, &[1; 512]).unwrap();
-    assert_eq!(vhost.size(), 32 * MIB);
-    drop(vhost);
-    assert_eq!(stack.vhost("web.vhost").size(), 64 * MIB);
+    assert_eq!(vhost.size(), 64 * MIB);
+    vhost.write(63 * MIB, &[1; 512]).unwrap();
 }
