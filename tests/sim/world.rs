@@ -116,7 +116,7 @@ impl World {
         let mut stack = Stack::new(&mut rng);
         let top = stack.build(&layers, SECTORS as u64 * SECTOR, tight, &mut rng);
         let devices = stack.router.files.all.len();
-        let copies_on_write = seed % 3 == 0 && !layers.contains(&Kind::Mirror);
+        let copies_on_write = seed.is_multiple_of(3) && !layers.contains(&Kind::Mirror);
         stack.router.files.all.iter_mut().for_each(|it| it.copies_on_write = copies_on_write);
         let mut guest = Guest::default();
         guest.strays = [0, 0, 2, 20][rng.usize(..4)];

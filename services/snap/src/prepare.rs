@@ -10,7 +10,7 @@
 
 use std::time::Duration;
 
-use vblk_function::store::BLOCK_BYTES;
+use vblk_function::store::Block;
 use vblk_function::{Op, Status, join_all};
 
 use crate::fetch::READS;
@@ -18,7 +18,7 @@ use crate::metadata::{Purpose, Snag};
 use crate::{Error, Snap};
 
 /// Not zeros, which a sparse copy of the file would turn into a hole again.
-const FILLER: [u8; BLOCK_BYTES as usize] = [0xff; _];
+const FILLER: [u8; size_of::<Block>()] = [0xff; _];
 const RETRY: Duration = Duration::from_secs(5);
 
 impl Snap {
