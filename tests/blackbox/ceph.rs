@@ -20,6 +20,7 @@ const CASES: &[(&str, Case)] = &[
     ("fence", a_successor_blocklists_its_predecessor_and_keeps_what_that_acknowledged),
     ("writers", a_second_writer_is_refused_until_the_first_has_stopped),
     ("takeover", a_stack_that_has_lost_its_image_to_another_writes_no_more),
+    ("failover", a_mirror_whose_image_was_forced_on_another_host_stops),
     ("replaced", another_image_of_the_same_name_is_not_taken_for_the_first),
     ("errors", mistakes_are_named),
     ("keyring", a_keyring_that_is_put_right_is_noticed),
@@ -200,6 +201,29 @@ fn a_stack_that_has_lost_its_image_to_another_writes_no_more(ceph: &mut Ceph, im
     client.send();
     wait_for_detail(&first, "another stack has taken it over");
     assert_same(&ceph.export(image)[..MIB], &noise(1, 2 * MIB)[..MIB], "the image");
+}
+
+fn a_mirror_whose_image_was_forced_on_another_host_stops(ceph: &mut Ceph, image: &str) {
+    let [first, second] = ["'a', 'far'", "'far'"].map(|legs| {
+        let mirror = format!("mirror.safe.on = [{legs}]\ndisk.web.on = 'safe'");
+        small(&[&node(&ceph.url(image)), &mirror])
+    });
+    first.run("format safe --yes").ok();
+    let mut first = started(first);
+    first.wait_for_state("safe", "ok");
+    // With nothing left to write, it does not notice that it is cut off.
+    first.restart();
+    ceph.tool(&format!("ceph osd blocklist add {}", holder(ceph, image))).ok();
+    wait_until("the watch to end", || {
+        ceph.tool(&format!("rbd status {image}")).ok().contains("Watchers: none")
+    });
+    second.run("mirror force safe far --yes").ok();
+    let second = started(second);
+    fill(&second, 1);
+
+    first.nbd("web.nbd").write(0, &[2; 512]).unwrap_err();
+    wait_until("the reason", || first.node("safe")["detail"].to_string().contains("taken over"));
+    assert_filled(&second, 1);
 }
 
 fn another_image_of_the_same_name_is_not_taken_for_the_first(ceph: &mut Ceph, image: &str) {

@@ -11,6 +11,8 @@ echo 1 >subsystems/nqn.2026-01.test:far/attr_allow_any_host
 losetup /dev/loop0 /dev/vda
 printf /dev/loop0 >$namespace/device_path
 echo 0b0e1f43-52b6-4a39-9d0c-7e2a1c5d8f10 >$namespace/device_uuid
+# Linux has reservations from 6.13 on.
+[ ! -e $namespace/resv_enable ] || echo 1 >$namespace/resv_enable
 echo 1 >$namespace/enable
 echo tcp >ports/1/addr_trtype
 echo ipv4 >ports/1/addr_adrfam

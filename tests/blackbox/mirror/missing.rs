@@ -1,11 +1,12 @@
 //! Starts without a leg that was in sync, which the record allows or not, and what `force` says.
 
-use std::fs;
+use std::{fs, thread};
 
-use vblk_testkit::{MIB, Process, Signal, Stack, assert_says};
+use vblk_testkit::{MIB, Process, Signal, Stack, assert_says, wait_until};
 
 use super::{assert_heals, assert_out, mirror};
-use crate::{OTHER_DISK, assert_filled, fill, small, started, used};
+use crate::files::host::Mount;
+use crate::{OTHER_DISK, VBLK, assert_filled, fill, small, started, used};
 
 /// Has the running mirror put a leg out, and go on to the data of seed 2. The leg stays whole.
 fn go_on_without(stack: &Stack, leg: &str) {
@@ -69,6 +70,35 @@ fn a_record_that_cannot_be_written_stops_vouching_and_stops_nothing() {
     fs::remove_dir(stack.path("vblk.record.new")).unwrap();
     stack.rename("a.img", "away");
     stack.refuses("up", 1, &["may hold the newest data is missing"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn writes_wait_while_a_record_that_cannot_change_vouches_for_a_failed_leg() {
+    // Only the config and the record are on the file system that turns read-only.
+    let (mount, rest) = (Mount::new("tmpfs", MIB), small(&[]));
+    let [run, a, b, socket] = ["run", "a.img", "b.img", "web.nbd"].map(|it| rest.path(it));
+    let config = format!(
+        "run_dir = {run:?}
+        file.a = {{ path = {a:?}, size = '32M' }}
+        file.b = {{ path = {b:?}, size = '32M' }}
+        mirror.safe.on = ['a', 'b']
+        disk.web = {{ on = 'safe', nbd = {socket:?} }}"
+    );
+    let stack = started(Stack::new_in(&mount.path(""), VBLK, &config));
+    let remount = |how| rest.tool(&format!("mount -o remount,{how}")).arg(mount.path("")).ok();
+    fill(&rest, 1);
+    remount("ro");
+    rest.open("b.img").set_len(31 * MIB as u64).unwrap();
+    let mut nbd = rest.nbd("web.nbd");
+    let flush = thread::spawn(move || nbd.flush());
+    wait_until("the reason", || stack.node("safe")["detail"].to_string().contains("writes wait"));
+    stack.kill("safe");
+    assert_filled(&rest, 1);
+    assert!(!flush.is_finished());
+    remount("rw");
+    flush.join().unwrap().unwrap();
+    fill(&rest, 2);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fs;
 use vblk_testkit::{MIB, Signal, Stack, assert_same, assert_says, noise};
 
 use super::{FORGETFUL, Kind, Server, wait_for_detail};
-use crate::{assert_filled, fill, small, started};
+use crate::{assert_filled, fill, small, stack, started};
 
 const TAKEN: &str = "has taken over leg far";
 const PLAIN_CRYPT: &str = "crypt.under = { on = 'far', key_file = 'key', format = 'plain' }";
@@ -16,9 +16,7 @@ impl Server {
         let node = self
             .node()
             .replace(&self.cable.address.port().to_string(), &self.address.port().to_string());
-        let host = small(&[&node, "mirror.safe.on = ['far']\ndisk.web.on = 'safe'"]);
-        host.unset("file.a");
-        host
+        stack(&(node + "mirror.safe.on = ['far']\ndisk.web = { on = 'safe', nbd = 'web.nbd' }"))
     }
 
     /// Fails over to a second host, which then writes the data of seed 2.

@@ -45,7 +45,10 @@ impl Record {
 
     /// May finish one write. Returns the answer to it.
     pub fn turn(&mut self) -> Option<Order> {
-        let (notes, ticket) = self.writes.pop_front_if(|_| fastrand::u8(..4) == 0)?;
+        if !self.is_busy() || fastrand::u8(..4) > 0 {
+            return None;
+        }
+        let (notes, ticket) = self.writes.pop_front()?;
         let is_erasing = notes.is_null();
         match self.medium {
             Medium::Writable => self.stored = notes,

@@ -1,5 +1,7 @@
 //! A mirror on plain devices, in the situations that a random run does not set up: a start with
-//! legs missing, and legs that hold different data.
+//! legs missing, legs that hold different data, and legs that are full most of the time.
+
+use std::time::Duration;
 
 use vblk_ring::Op;
 
@@ -120,7 +122,7 @@ fn filling_a_leg_writes_nothing_to_the_others_whatever_interrupts_it() {
         world.reload(mirror, all.clone());
         for _ in 0..6 {
             (0..world.rng.u32(..600)).for_each(|_| world.step());
-            world.stack.now += std::time::Duration::from_millis(world.rng.u64(..3000));
+            world.stack.now += Duration::from_millis(world.rng.u64(..3000));
             match world.rng.bool() {
                 true => drop(world.stack.kill(mirror, false)),
                 false => assert!(world.cut_power_and_start_on(all.clone())),
@@ -129,6 +131,39 @@ fn filling_a_leg_writes_nothing_to_the_others_whatever_interrupts_it() {
         world.rest();
         assert!(world.stack.is_healthy(mirror));
         assert!(both(&mut world, Op::Read, place) == before, "a leg in sync was overwritten");
+        true
+    });
+}
+
+#[test]
+fn legs_that_run_out_of_space_change_no_read_and_end_up_alike() {
+    on_mirrors(24, 2, |mut world| {
+        world.faults = Faults::None;
+        world.crowded = true;
+        world.guest.strays = 50;
+        let (mirror, all) = (world.top, world.stack.nodes[world.top].on.clone());
+        // So that the legs still differ from the power cut when they fill up.
+        world.stack.nodes[mirror].settings["resync_rate"] = 1_000_000.into();
+        let work = |world: &mut World| {
+            for _ in 0..world.rng.u32(100..600) {
+                if world.guest.requests.len() < 4 {
+                    world.submit_random();
+                }
+                world.step();
+            }
+        };
+        assert!(world.cut_power_and_start_on(all.clone()));
+        work(&mut world);
+        assert!(world.cut_power_and_start_on(all));
+        for _ in 0..4 {
+            world.read_back(&HOT);
+            world.stack.router.files.all.iter_mut().for_each(|it| it.full = world.rng.bool());
+            work(&mut world);
+            world.stack.now += Duration::from_millis(world.rng.u64(..1500));
+        }
+        world.stack.router.files.all.iter_mut().for_each(|device| device.full = false);
+        world.read_back(&HOT);
+        world.compare_legs(true);
         true
     });
 }
