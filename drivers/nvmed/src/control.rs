@@ -172,8 +172,12 @@ impl<'a> Daemon<'a> {
     fn obey(&mut self) -> anyhow::Result<bool> {
         let report = match self.link.receive()? {
             (DriverOrder::Order(Order::Stop), _) => return Ok(false),
-            (DriverOrder::Order(Order::Remembered { .. }), _) => return Ok(true),
-            (DriverOrder::Dialed(_), _) => return Ok(true),
+            (
+                DriverOrder::Order(Order::Remembered { .. })
+                | DriverOrder::Dialed(_)
+                | DriverOrder::HeaderAt(_),
+                _,
+            ) => return Ok(true),
             (DriverOrder::Order(Order::Command { id, method, .. }), _) => Report::Reply {
                 id,
                 result: self.answer(&method).map_err(|error| error.to_string()),

@@ -14,6 +14,7 @@ use vblk_function::{Geometry, Health, Offer};
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
+use crate::hidden::HiddenHeaders;
 use crate::keep::{Disk, Flag, Keep, SECTOR, TAKEN_OVER, mark_of};
 use crate::recover;
 use crate::server::{Command, Dialer, HAS_A_WRITER, MAX_DATA, Server, Shape, Site, silence};
@@ -70,7 +71,7 @@ struct Connection<S> {
 
 type Opening<S> = Pin<Box<dyn Future<Output = anyhow::Result<(S, Shape)>>>>;
 
-#[expect(clippy::large_enum_variant, reason = "there is one, and it is nearly always open")]
+#[allow(clippy::large_enum_variant, reason = "there is one, and it is nearly always open")]
 enum State<S> {
     Opening(Opening<S>),
     Open(Connection<S>),
@@ -198,6 +199,10 @@ impl<D: Dialer> Engine<D> {
                 }
             }));
         }
+    }
+
+    pub fn hidden_headers(&self) -> &HiddenHeaders {
+        &self.keep.hidden
     }
 
     pub fn has_left(&self) -> bool {
@@ -436,6 +441,9 @@ impl<D: Dialer> Engine<D> {
                     && whole.op != Op::Discard
                 {
                     self.keep.append(&whole);
+                }
+                if status == Status::Ok && whole.op == Op::Read {
+                    self.keep.hidden.note(&whole);
                 }
                 match mark_of(&whole).filter(|_| status == Status::Ok) {
                     Some(mark) if !shape.has_cache => self.keep.forget_marks_before(mark),

@@ -8,6 +8,7 @@ use vblk_os::Slice;
 use vblk_ring::Op;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::hidden::HiddenHeaders;
 use crate::server::{Command, Shape};
 
 const LOG_BYTES: usize = 64 << 20;
@@ -21,6 +22,7 @@ const FLAGS: usize = 64;
 /// The start and the length of the log, in one word, so that a kill cannot part them.
 const BOUNDS: usize = 72;
 const MARKS: usize = 80;
+const HIDDEN: usize = 256;
 const LOG: usize = 4096;
 pub const KEEP_BYTES: usize = LOG + LOG_BYTES;
 
@@ -97,11 +99,16 @@ pub fn mark_of(command: &Command) -> Option<u32> {
 pub struct Keep {
     head: Slice,
     log: Slice,
+    pub hidden: HiddenHeaders,
 }
 
 impl Keep {
     pub fn new(memory: &Slice) -> Self {
-        Self { head: memory.slice(0, LOG), log: memory.slice(LOG, LOG_BYTES) }
+        Self {
+            head: memory.slice(0, LOG),
+            log: memory.slice(LOG, LOG_BYTES),
+            hidden: HiddenHeaders(memory.slice(HIDDEN, LOG - HIDDEN)),
+        }
     }
 
     pub fn disk(&self) -> Option<Disk> {
@@ -195,6 +202,9 @@ impl Keep {
     pub fn note(&self, command: &Command) {
         if let Some(sector) = first_sector(command) {
             self.mark(&sector);
+        }
+        if command.op.writes() {
+            self.hidden.note(command);
         }
     }
 

@@ -7,6 +7,7 @@
 #![deny(unsafe_code)]
 
 mod engine;
+mod hidden;
 mod keep;
 mod nbd;
 mod nvme_tcp;
@@ -189,6 +190,7 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
                 (DriverOrder::Dialed(result), sockets) => {
                     site.dialed.set(Some(result.map(|()| sockets)))
                 }
+                (DriverOrder::HeaderAt(offset), _) => engine.hidden_headers().add(offset),
                 (DriverOrder::Order(Order::Stop), _) => engine.leave(),
                 (order, _) => drop(obey(&site.link, &order)?),
             }

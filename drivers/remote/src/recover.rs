@@ -8,7 +8,7 @@ use vblk_function::control::Report;
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
-use crate::keep::{Flag, Keep, SECTOR};
+use crate::keep::{ANOTHER_DISK, Flag, Keep, SECTOR};
 use crate::server::{Command, Dialer, HAS_A_WRITER, MAX_DATA, Server, Shape, Site};
 
 struct Replay<'a, S> {
@@ -57,10 +57,11 @@ impl<S: Server> Replay<'_, S> {
         self.wait(|all| all.iter().any(Option::is_some)).await
     }
 
-    async fn first_sector(&mut self, block: Slice) -> anyhow::Result<[u8; SECTOR]> {
+    async fn sector_at(&mut self, offset: u64, block: Slice) -> anyhow::Result<[u8; SECTOR]> {
         let (len, data) = (block.len() as u64, Some(block.clone()));
-        self.send(Command { op: Op::Read, offset: 0, len, data }).await?;
-        self.drain().await.context("its first block cannot be read")?;
+        self.send(Command { op: Op::Read, offset, len, data }).await?;
+        let which = if offset == 0 { "its first block" } else { "a mirror's header on it" };
+        self.drain().await.with_context(|| format!("{which} cannot be read"))?;
         Ok(block.load(0))
     }
 }
@@ -92,7 +93,7 @@ pub async fn connect<D: Dialer>(
     let buffers = Slice::anonymous(depth * size)?;
     let mut replay = Replay { site, server, in_flight: vec![None; depth] };
     let block = buffers.slice(0, block_size as usize);
-    let sector = replay.first_sector(block.clone()).await?;
+    let sector = replay.sector_at(0, block.clone()).await?;
     keep.check_not_taken(&sector)?;
     shape.refusal.map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))?;
     keep.check_shape(&shape)?;
@@ -110,6 +111,12 @@ pub async fn connect<D: Dialer>(
         site.link.send(&Report::Identity(identity), &[])?;
     }
     keep.check_sector(&shape, site.settings.writes, &sector)?;
+    for offset in keep.hidden.offsets() {
+        ensure!(
+            keep.hidden.is_ours(offset, &replay.sector_at(offset, block.clone()).await?),
+            "{ANOTHER_DISK}, or someone else has used it: a mirror's header on it has changed"
+        );
+    }
     if shape.reserves && keep.has(Flag::HasReserved) {
         dialer.reserve(&mut replay.server, false).await?;
     }
@@ -118,7 +125,7 @@ pub async fn connect<D: Dialer>(
         let mut at = 0;
         while at < keep.logged() {
             if at > 0 && keep.has_header() {
-                keep.check_not_taken(&replay.first_sector(block.clone()).await?)?;
+                keep.check_not_taken(&replay.sector_at(0, block.clone()).await?)?;
             }
             for number in 0..depth {
                 let Some(mut rest) = keep.read(&mut at, &buffers.slice(number * size, size)) else {

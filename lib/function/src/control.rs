@@ -242,6 +242,8 @@ pub enum DriverOrder {
     Region { ring: usize, region: u32, range: Option<(u64, u64)> },
     /// Answers [`Report::Dial`], and comes with the sockets.
     Dialed(Result<(), String>),
+    /// A mirror that does not sit directly on a remote has its header at this offset of it.
+    HeaderAt(u64),
     #[serde(untagged)]
     Order(Order),
 }

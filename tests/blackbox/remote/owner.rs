@@ -144,6 +144,49 @@ fn a_host_notices_a_takeover_through_a_function_below_the_mirror() {
 }
 
 #[test]
+#[ignore = "needs nbdkit"]
+fn a_host_with_a_function_below_its_mirror_replays_only_while_the_leg_is_its_own() {
+    const LUKS: &str = "crypt.under = { on = 'far', key_file = 'key' }";
+    const SLICE: &str = "slice.under = { on = 'far', offset = '2M' }";
+    for layer in [LUKS, SLICE] {
+        let mut server = Server::new(FORGETFUL);
+        let (first, second) = (small(&[&server.node()]), server.second_host());
+        for (host, legs) in [(&first, "'a', 'under'"), (&second, "'under'")] {
+            host.set(&format!("{layer}\nmirror.safe.on = [{legs}]\ndisk.web.on = 'safe'"));
+        }
+        first.run("format under --yes").ok();
+        if layer == LUKS {
+            second.write("key", first.read("key"));
+        }
+        let first = started(first);
+        first.wait_for_state("safe", "ok");
+        fill(&first, 1);
+        server.kill();
+        server.start();
+        first.nbd("web.nbd").flush().unwrap();
+        first.wait_for_state("safe", "ok");
+
+        // The driver keeps these, as they are not flushed.
+        fill(&first, 4);
+        server.cable.set_cut(true);
+        server.kill();
+        server.start();
+        second.run("mirror force safe under --yes").ok();
+        let second = started(second);
+        fill(&second, 2);
+        second.nbd("web.nbd").flush().unwrap();
+        let before = server.home.read("far.img");
+        server.cable.set_cut(false);
+        let _ = first.nbd("web.nbd").flush();
+        wait_for_detail(&first, "far", "someone else has used it");
+        assert_filled(&second, 2);
+        second.nbd("web.nbd").flush().unwrap();
+        let data = if layer == LUKS { 17 * MIB } else { 3 * MIB };
+        assert_same(&server.home.read("far.img")[data..], &before[data..], "the shared leg");
+    }
+}
+
+#[test]
 fn a_vblk_server_keeps_its_disk_for_a_live_host_until_that_is_evicted() {
     let server = Server::new(Kind::VblkNbd);
     let first = server.mirrored();

@@ -326,7 +326,7 @@ impl Supervisor {
         }
     }
 
-    pub(super) fn order(&mut self, node: usize, order: &control::Order) {
+    pub(super) fn order(&mut self, node: usize, order: &impl serde::Serialize) {
         if let Some((process, _)) = &mut self.nodes[node].function.process
             && process.link.send(order, &[]).is_err()
         {

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use vblk_config::{Edge, Kind, Mirror, Target};
 use vblk_function::Health;
+use vblk_function::control::DriverOrder;
 
 use super::{Answer, Job, Phase, Supervisor, above};
 
@@ -63,6 +64,30 @@ impl Supervisor {
             "host": host,
             "now": now.as_secs(),
         })
+    }
+
+    /// Precedes a mirror's start. Tells each remote that is below slices or crypt nodes where the
+    /// mirror's header lies on it, as its driver cannot recognise that.
+    pub(super) fn point_out_headers(&mut self, mirror: usize) {
+        for edge in self.config.nodes[mirror].on.clone() {
+            let (mut node, mut offset) = (edge.node, 0);
+            while let [child] = self.config.nodes[node].on[..] {
+                offset += match &self.config.nodes[node].kind {
+                    Kind::Slice(slice) => slice.offset,
+                    Kind::Cache(_) => 0,
+                    // It is smaller than its child by its header, and by less than a sector.
+                    Kind::Crypt(_) => {
+                        let below = self.geometry(node, child).map_or(0, |it| it.size);
+                        below.saturating_sub(self.nodes[node].size.unwrap_or(0)) / 4096 * 4096
+                    }
+                    _ => break,
+                };
+                node = child.node;
+            }
+            if node != edge.node && matches!(self.config.nodes[node].kind, Kind::Remote(_)) {
+                self.order(node, &DriverOrder::HeaderAt(offset));
+            }
+        }
     }
 
     fn reach(&self, edge: &Edge) -> Reach {

@@ -461,6 +461,10 @@ impl Supervisor {
                 Kind::Remote(remote) => self.start_remote(index, remote, now),
                 Kind::Nvme(nvme) => self.start_driver(index, nvme, now),
                 Kind::Function(function) => self.start_users(index, function),
+                Kind::Mirror(_) => {
+                    self.point_out_headers(index);
+                    self.start_function(index)
+                }
                 _ => self.start_function(index),
             };
             if let Err(error) = result {
