@@ -71,7 +71,7 @@ struct Connection<S> {
 
 type Opening<S> = Pin<Box<dyn Future<Output = anyhow::Result<(S, Shape)>>>>;
 
-#[allow(clippy::large_enum_variant, reason = "there is one, and it is nearly always open")]
+#[expect(clippy::large_enum_variant, reason = "there is one, and it is nearly always open")]
 enum State<S> {
     Opening(Opening<S>),
     Open(Connection<S>),
