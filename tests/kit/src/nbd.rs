@@ -12,6 +12,7 @@ use std::path::Path;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::DEADLINE;
+use crate::forks::ForkGuard;
 
 const OPTION_GO: u32 = 7;
 const REPLY_ACK: u32 = 1;
@@ -27,6 +28,7 @@ pub struct Nbd {
     size: usize,
     flags: u16,
     cookie: u64,
+    _forks: ForkGuard,
 }
 
 impl Nbd {
@@ -40,25 +42,27 @@ impl Nbd {
     pub const NO_HOLE: u16 = 2;
 
     pub fn connect(socket: &Path, export: &str) -> io::Result<Self> {
+        let forks = ForkGuard::default();
         let stream = UnixStream::connect(socket)?;
         stream.set_read_timeout(Some(DEADLINE))?;
         stream.set_write_timeout(Some(DEADLINE))?;
-        Self::negotiate(Box::new(stream), export)
+        Self::negotiate(Box::new(stream), forks, export)
     }
 
     /// `from` is the local address that the server sees.
     pub fn connect_tcp(from: Ipv4Addr, to: SocketAddr, export: &str) -> io::Result<Self> {
+        let forks = ForkGuard::default();
         let socket = bound_socket(from)?;
         net::connect(&socket, &to)?;
         let stream = TcpStream::from(socket);
         stream.set_read_timeout(Some(DEADLINE))?;
         stream.set_write_timeout(Some(DEADLINE))?;
         stream.set_nodelay(true)?;
-        Self::negotiate(Box::new(stream), export)
+        Self::negotiate(Box::new(stream), forks, export)
     }
 
-    fn negotiate(stream: Box<dyn Stream>, export: &str) -> io::Result<Self> {
-        let mut nbd = Self { stream, size: 0, flags: 0, cookie: 0 };
+    fn negotiate(stream: Box<dyn Stream>, forks: ForkGuard, export: &str) -> io::Result<Self> {
+        let mut nbd = Self { stream, size: 0, flags: 0, cookie: 0, _forks: forks };
         assert_eq!(&nbd.take::<18>()?[..16], b"NBDMAGICIHAVEOPT");
         let name_len = u32::try_from(export.len()).unwrap();
         let hello: [&[u8]; 7] = [

@@ -12,6 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use crate::DEADLINE;
+use crate::forks::ForkGuard;
 
 pub const BAR: u32 = 0;
 pub const CONFIG: u32 = 7;
@@ -24,6 +25,7 @@ pub struct Vmm {
     pub ram: File,
     /// Reading one waits for an interrupt.
     pub vectors: Vec<OwnedFd>,
+    _forks: ForkGuard,
 }
 
 fn words(all: &[u32]) -> Vec<u8> {
@@ -37,6 +39,7 @@ fn access(region: u32, offset: usize, len: usize) -> Vec<u8> {
 impl Vmm {
     /// Gives the device `len` bytes of RAM and four vectors, and makes it a bus master.
     pub fn connect(path: &Path, len: usize) -> Self {
+        let forks = ForkGuard::default();
         let (socket, ram) = (
             UnixStream::connect(path).unwrap(),
             File::from(memfd_create("ram", MemfdFlags::CLOEXEC).unwrap()),
@@ -44,7 +47,7 @@ impl Vmm {
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
         ram.set_len(len as u64).unwrap();
         let vectors = (0..4).map(|_| eventfd(0, EventfdFlags::CLOEXEC).unwrap()).collect();
-        let vmm = Self { socket, ram, vectors };
+        let vmm = Self { socket, ram, vectors, _forks: forks };
         vmm.call(1, &[0, 0, 1, 0], &[]).unwrap();
         vmm.map().unwrap();
         let vectors: Vec<_> = vmm.vectors.iter().map(AsFd::as_fd).collect();

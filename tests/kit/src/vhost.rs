@@ -11,6 +11,7 @@ use std::path::Path;
 
 use blkio::{Blkio, Blkioq, Completion, MemoryRegion, ReqFlags};
 
+use crate::forks::ForkGuard;
 use crate::traffic::Lane;
 use crate::wait::bounded;
 use crate::{DEADLINE, MIB};
@@ -36,6 +37,7 @@ pub struct Vhost {
     busy: [bool; Self::SLOTS],
     /// How far past a page boundary each buffer starts.
     skew: usize,
+    _forks: ForkGuard,
 }
 
 impl Vhost {
@@ -74,6 +76,7 @@ impl Vhost {
     ) -> io::Result<Self> {
         let socket = socket.to_str().unwrap().to_owned();
         let handshake = move || -> blkio::Result<Self> {
+            let forks = ForkGuard::default();
             let mut blkio = Blkio::new(driver)?;
             blkio.set_str("path", &socket)?;
             blkio.set_bool(flag.0, flag.1)?;
@@ -86,7 +89,7 @@ impl Vhost {
             let queues = blkio.start()?.queues;
             let memory = blkio.alloc_mem_region(Self::SLOTS * Self::STRIDE)?;
             blkio.map_mem_region(&memory)?;
-            Ok(Self { queues, blkio, memory, busy: [false; Self::SLOTS], skew: 0 })
+            Ok(Self { queues, blkio, memory, busy: [false; Self::SLOTS], skew: 0, _forks: forks })
         };
         bounded("the vhost-user handshake", handshake).map_err(io::Error::other)
     }
