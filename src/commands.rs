@@ -7,7 +7,7 @@ use anyhow::Context as _;
 use clap::{CommandFactory, Parser, Subcommand};
 use serde_json::json;
 use vblk_config::Config;
-use vblkd::supervisor::{self, Job};
+use vblkd::supervisor::{self, Amendment, Job};
 
 use crate::client::{self, call, confirm, misuse, try_call};
 use crate::render::print;
@@ -72,6 +72,11 @@ enum Command {
     /// Accept that a node, and those above it, have another store than before
     Adopt {
         /// The lowest node whose store has been replaced
+        node: String,
+    },
+    /// Forget what a node, and those above it, have had, so that what is missing is made anew
+    Forget {
+        /// The lowest node whose store is gone for good
         node: String,
     },
     /// Switch the running stack to the changed config; a bad one changes nothing
@@ -149,7 +154,8 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
         Command::Trace(options) => trace::run(&options, &path?),
         Command::Metrics => metrics::run(&path?),
         Command::Format { node, yes } => format::run(Config::load(&path?)?, &node, yes),
-        Command::Adopt { node } => adopt(&path?, &node),
+        Command::Adopt { node } => amend(&path?, &node, Amendment::Adopt),
+        Command::Forget { node } => amend(&path?, &node, Amendment::Forget),
         Command::Reload { force, overwrite, json } => reload::run(&path?, force, &overwrite, json),
         Command::Restart { node } => {
             call(&path?, "restart", json!({"node": node}))?;
@@ -188,12 +194,16 @@ fn down(path: &Path, yes: bool) -> anyhow::Result<()> {
     call(path, "down", json!({})).map(drop)
 }
 
-fn adopt(path: &Path, name: &str) -> anyhow::Result<()> {
+fn amend(path: &Path, name: &str, amendment: Amendment) -> anyhow::Result<()> {
     let config = Config::load(path)?;
     let node = config.find(name).ok_or_else(|| misuse(format!("the config has no node {name}")))?;
-    let next = match try_call(path, "adopt", json!({"node": name}))? {
+    let next = match try_call(path, amendment.method(), json!({"node": name}))? {
         Some(_) => "reload",
-        None => supervisor::adopt(&config, node).map(|()| "up")?,
+        None => supervisor::amend(&config, node, amendment).map(|()| "up")?,
     };
-    print(&format!("the next `vblk {next}` takes the store that {name} finds\n"))
+    let what = match amendment {
+        Amendment::Adopt => format!("takes the store that {name} finds, if there is one"),
+        Amendment::Forget => format!("takes {name} for a new node, and makes what is missing"),
+    };
+    print(&format!("the next `vblk {next}` {what}\n"))
 }

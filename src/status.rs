@@ -73,12 +73,22 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
                 .into()
         }
         _ if node.is_adrift => return None,
+        ("disk", Degraded) if node.detail.contains("sockets") => {
+            "`vblk down` and `vblk up` make them again".into()
+        }
+        ("remote", _) if node.detail == vblk_remote::TAKEN_OVER => return None,
+        ("mirror", Failed) if node.detail.contains("has taken over leg") => format!(
+            "use the other host. To use this one again, run `vblk down`, and `vblk mirror force {name} LEG` with the leg whose data is to stay"
+        ),
+        ("mirror", Degraded) if node.detail.contains("a scrub has found") => format!(
+            "`vblk mirror scrub {name}` lists the blocks; mend them with `--repair`, and `--trust LEG` where no majority decides"
+        ),
         ("mirror", Degraded) if node.detail.contains("is out of space") => {
             "make room on that leg's file system; the leg then returns by itself".into()
         }
         ("mirror", Degraded) if node.progress.is_none() && node.detail.starts_with("leg ") => {
             format!(
-                "bring the leg back, or give it a new place in the config; then run `vblk reload` and `vblk mirror wait {name}`"
+                "bring the leg back, or give it a new place in the config; then run `vblk reload` (with `--overwrite LEG` to fill it anew) and `vblk mirror wait {name}`"
             )
         }
         (_, Failed | Degraded) if below(Failed).is_some() => return None,

@@ -62,6 +62,7 @@ fn nothing_that_a_config_names_is_deleted_and_a_volume_only_when_asked() {
     assert_eq!((names(&stack), used(&stack)), (vec!["pool/web".into()], 64 * KIB));
 
     stack.set("snap.pool.volumes.old = '8M'\ndisk.web.on = 'pool/old'");
+    stack.run("forget web").ok();
     stack.restart();
     assert!(stack.nbd("web.nbd").read_all().unwrap().iter().all(|byte| *byte == 0));
 }

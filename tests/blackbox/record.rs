@@ -52,8 +52,8 @@ fn a_store_is_known_from_its_first_start_although_that_ends_in_a_crash() {
     let mut stack = started(small(&[SNAP]));
     assert_eq!(stack.stop(Signal::KILL).code, None);
     fs::remove_file(stack.path("a.img")).unwrap();
-    stack.refuses("up", 1, &["a.img does not exist", "`vblk format a`"]);
-    stack.run("format a --yes").ok();
+    stack.refuses("up", 1, &["a.img does not exist", "`vblk forget a`"]);
+    stack.run("forget a").ok();
     stack.up();
 }
 
@@ -146,6 +146,13 @@ fn a_node_that_comes_back_is_remembered_and_its_name_can_be_used_elsewhere() {
     fs::remove_file(stack.path("c.img")).unwrap();
     stack.set(OTHER_DISK);
     stack.refuses("reload", 1, &["c.img does not exist"]);
+    stack.run("forget c").ok();
+    stack.run("reload").ok();
+
+    stack.unset("file.c");
+    stack.unset("disk.other");
+    stack.run("reload").ok();
+    stack.set(OTHER_DISK);
     stack.set("file.c.path = 'd.img'");
     stack.run("reload").ok();
     stack.run("status --check").ok();
@@ -303,4 +310,45 @@ fn an_old_copy_of_a_stripes_member_is_refused() {
     stack.run("adopt wide").ok();
     stack.up();
     stack.restart();
+}
+
+#[test]
+fn a_slip_in_a_volumes_name_makes_no_blank_disk() {
+    let stack = started(small(&[SNAP]));
+    fill(&stack, 1);
+    stack.unset("snap.pool.volumes.web");
+    stack.set("snap.pool.volumes.wbe = '8M'\ndisk.web.on = 'pool/wbe'");
+    for _ in 0..2 {
+        assert_says(&stack.run("reload").fails(1), &["no volume wbe", "`vblk forget pool`"]);
+        assert_filled(&stack, 1);
+    }
+    stack.run("forget pool").ok();
+    stack.run("reload").ok();
+    assert_eq!(stack.nbd("web.nbd").read(0, 512).unwrap(), [0; 512]);
+}
+
+#[test]
+fn a_store_stays_known_when_its_nodes_or_its_config_are_renamed() {
+    let renamed = "file.z = { path = 'a.img', size = '32M' }
+        snap.thin = { on = 'z', volumes = { web = '16M' } }
+        disk.site = { on = 'thin/web', nbd = 'web.nbd' }";
+    let mut stack = used(small(&[SNAP]));
+    stack.rename("a.img", "away.img");
+    stack.configure(renamed);
+    stack.refuses("up", 1, &["a.img does not exist"]);
+    // As if the config had been called old.toml.
+    fs::copy(stack.path("vblk.record"), stack.path("old.record")).unwrap();
+    fs::remove_file(stack.path("vblk.record")).unwrap();
+    stack.refuses("up", 1, &["a.img does not exist"]);
+    stack.rename("away.img", "a.img");
+    stack.up();
+    assert_filled(&stack, 1);
+}
+
+#[test]
+fn a_deleted_socket_and_an_idle_file_that_is_cut_short_are_not_ok() {
+    let stack = started(small(&[OTHER_DISK]));
+    fs::remove_file(stack.path("other.nbd")).unwrap();
+    stack.open("a.img").set_len(1 << 20).unwrap();
+    assert_says(&stack.run("status --check").fails(1), &["other is degraded", "a is degraded"]);
 }

@@ -91,7 +91,8 @@ pub struct Remembered {
     pub identity: Option<String>,
     /// An edit or a command has pointed the node at another store, which must exist.
     pub may_differ: bool,
-    /// Those of [`Start::exports`] that it has served, and so must not make again.
+    /// Those of [`Start::exports`] that must not be made: it has served them, or a node that has had
+    /// data is on them.
     pub exports: Vec<String>,
     /// What the node last gave to [`crate::Context::remember`].
     pub notes: Value,

@@ -200,9 +200,11 @@ pub async fn check_blank(
     geometry: Geometry,
 ) -> anyhow::Result<()> {
     if let Some(known) = &cx.remembered().identity {
-        let found = content(cx, child, geometry).await?.unwrap_or("nothing");
+        let found = content(cx, child, geometry).await?;
+        let what = found.unwrap_or("nothing");
         bail!(
-            "it held {known}, and now holds {found}; bring that back, or `vblk format {}` makes it anew",
+            "it held {known}, and now holds {what}; bring that back, or start over with `vblk {} {}`",
+            if found.is_some() { "format" } else { "forget" },
             start.name
         );
     }

@@ -108,8 +108,8 @@ pub async fn open(
         let number = number.get().ok_or_else(|| match name.contains('@') {
             true => format!("pool {:?} has no snapshot {name}", start.name),
             false if was_served(&snap.cx, snap.uuid, name) => format!(
-                "pool {0:?} has had a volume {name}, and has it no more; bring back the pool as it \
-                 was, or `vblk adopt {0}` accepts this one",
+                "pool {0:?} has no volume {name}, and makes none in the place of one that had data; \
+                 mend the name or bring the pool back as it was, or else `vblk forget {0}` has it made",
                 start.name
             ),
             false => format!("pool {:?} has no volume {name}", start.name),

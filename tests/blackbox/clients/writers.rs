@@ -6,7 +6,8 @@ use std::os::fd::OwnedFd;
 
 use vblk_testkit::nvme_host::Host;
 use vblk_testkit::{
-    MIB, Nbd, Process, Signal, Stack, Vhost, assert_says, noise, reserve_port, wait_until,
+    ForkGuard, MIB, Nbd, Process, Signal, Stack, Vhost, assert_says, noise, reserve_port,
+    wait_until,
 };
 use vblk_vdisk::Client;
 
@@ -94,7 +95,10 @@ fn every_endpoint_claims_and_frees_the_disk_the_moment_it_hangs_up() {
     };
     alternate("over vhost-user", &|| Box::new(stack.vhost("web.vhost")));
     alternate("over vfio-user", &|| Box::new(Host::connect(&stack.path("web.vfio"))));
-    alternate("over vdisk", &|| Box::new(Client::open(&stack.path("web.vdisk")).unwrap()));
+    alternate("over vdisk", &|| {
+        let forks = ForkGuard::default();
+        Box::new((Client::open(&stack.path("web.vdisk")).unwrap(), forks))
+    });
     alternate("127.0.0.3", &|| Box::new(served.writer(3)));
     wait_until("the disk to be free", || stack.node("web").get("client").is_none());
 }
@@ -220,4 +224,26 @@ fn processes_on_loopback_are_told_apart_and_one_may_have_many_connections() {
     drop(holder);
     copy().ok();
     assert!(served.nbd(1).read(0, data.len()).unwrap() == data);
+}
+
+#[test]
+#[ignore = "needs QEMU 9.2"]
+fn no_command_replaces_the_data_of_a_vm_that_is_going_to_reconnect() {
+    let mut stack = started(small(&[crate::SNAP]));
+    stack.run("snap create pool/web@old").ok();
+    let mut vm = paused_vm(&stack, ",reconnect-ms=200");
+    vm.tell("cont");
+    wait_until("the device to start", || stack.path("run/web.claim").exists());
+    vm.signal(Signal::STOP);
+    let refusal = [&*format!("process {}", vm.pid()), "will reconnect"];
+    stack.down();
+    for command in ["snap rollback pool/web@old", "format pool --yes"] {
+        assert_says(&stack.run(command).fails(1), &refusal);
+    }
+    stack.up();
+    assert_says(&stack.run("snap rollback pool/web@old").fails(1), &refusal);
+    stack.set("disk.web.on = 'pool/web@old'");
+    assert_says(&stack.run("reload").fails(1), &refusal);
+    drop(vm);
+    stack.run("snap rollback pool/web@old").ok();
 }

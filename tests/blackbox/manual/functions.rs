@@ -78,6 +78,7 @@ fn the_guides_function_moves_a_disk_under_load_and_kills() {
     stack.write("new.img", noise(2, SIZE));
     assert_says(&stack.up_refused().fails(1), &[r#"function "mover""#, "it holds other data"]);
     fs::remove_file(stack.path("new.img")).unwrap();
+    stack.run("forget new").ok();
 
     stack.up();
     let load = Load::start(stack.vhost("web.vhost"), 1, 32, SPAN);

@@ -132,6 +132,19 @@ fn a_snapshot_from_before_a_format_keeps_its_own_header() {
 }
 
 #[test]
+fn a_rollback_keeps_todays_passphrases_while_the_ciphertext_is_served_raw() {
+    let mut stack = with_a_snapshot("");
+    change_key(&stack);
+    stack.down();
+    stack.configure(POOL_ALONE);
+    stack.set("disk.raw = { on = 'pool/web', nbd = 'web.nbd' }");
+    stack.run("snap rollback pool/web@old").ok();
+    stack.unset("disk.raw");
+    stack.set("snap.pool.volumes.spare = '1M'\ndisk.spare.on = 'pool/spare'");
+    assert_only_second_opens(&started(stack), "pool/web");
+}
+
+#[test]
 fn a_rollback_mends_a_header_that_was_destroyed() {
     let mut stack = with_a_snapshot("");
     stack.down();

@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
 
 use crate::socket_file::SocketFile;
-use crate::supervisor::{self, Answer, Ask, Event};
+use crate::supervisor::{self, Amendment, Answer, Ask, Event};
 
 const MAX_LINE: u64 = 1 << 20;
 
@@ -259,13 +259,17 @@ impl Server {
             ("", "volumes") => {
                 self.command("snap", &parse::<String>(params, "pool")?, method, Value::Null)
             }
-            ("", "adopt") => {
+            ("", "adopt" | "forget") => {
+                let amendment =
+                    if method == "adopt" { Amendment::Adopt } else { Amendment::Forget };
                 let name: String = parse(params, "node")?;
                 let config = Config::load(&self.config().path).map_err(Error::misuse)?;
                 let node = config
                     .find(&name)
                     .ok_or_else(|| Error::misuse(format!("the config has no node {name}")))?;
-                self.send(|answer| Event::Adopt(supervisor::names_above(&config, node), answer))
+                self.send(|answer| {
+                    Event::Amend(amendment, supervisor::names_above(&config, node), answer)
+                })
             }
             ("", "trace") => self.trace(params, caller),
             ("", "down") => {

@@ -42,6 +42,17 @@ pub fn read(path: &Path) -> anyhow::Result<Record> {
     Ok(nodes)
 }
 
+/// What the other records in the same folder say of stores. A config that has been renamed left
+/// its own among them.
+pub fn neighbours(path: &Path) -> Vec<Record> {
+    let entries = path.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten();
+    let paths = entries.flatten().map(|entry| entry.path());
+    let others = paths.filter(|other| other.extension() == path.extension() && other.is_file());
+    let mut records: Vec<_> = others.filter_map(|other| read(&other).ok()).collect();
+    records.iter_mut().for_each(Record::make_distinct);
+    records
+}
+
 /// A write that failed. The file has what it had before, but if possible without the functions'
 /// notes: those claim to be the latest, and now are not.
 #[derive(Debug)]

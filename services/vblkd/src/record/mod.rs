@@ -55,7 +55,7 @@ pub struct Entry {
 }
 
 /// The nodes that sit directly on `node`.
-fn parents(config: &Config, node: usize) -> impl Iterator<Item = usize> {
+pub fn parents(config: &Config, node: usize) -> impl Iterator<Item = usize> {
     (0..config.nodes.len()).filter(move |it| config.nodes[*it].on.iter().any(|on| on.node == node))
 }
 
@@ -66,12 +66,6 @@ pub fn has_header(config: &Config, node: usize) -> bool {
         Kind::Crypt(crypt) => !crypt.plain,
         _ => false,
     })
-}
-
-/// Whether a node is a leg of a mirror that has others.
-pub fn is_spare_leg(config: &Config, node: usize) -> bool {
-    let mut parents = parents(config, node).map(|parent| &config.nodes[parent]);
-    parents.any(|parent| matches!(parent.kind, Kind::Mirror(_)) && parent.on.len() > 1)
 }
 
 impl Record {
@@ -108,14 +102,25 @@ impl Record {
         self.get(config, node).is_some_and(|it| !it.place.overlaps(&Place::of(config, node)))
     }
 
+    /// Whether an edit has pointed a known node elsewhere, and no command has confirmed that.
+    fn was_sent_away(&self, config: &Config, node: usize) -> bool {
+        self.has_moved(config, node) && self.get(config, node).is_some_and(|it| !it.may_differ)
+    }
+
     /// What a function is told at its start.
     pub fn remembered(&self, config: &Config, node: usize) -> Remembered {
         let Some(entry) = self.get(config, node) else { return Remembered::default() };
         let may_differ = self.may_differ(config, node);
+        let mut exports = if may_differ { Vec::new() } else { entry.exports.clone() };
+        // A node that an edit has sent to a volume must not find a new, blank one there.
+        for parent in parents(config, node).filter(|parent| self.was_sent_away(config, *parent)) {
+            let edges = config.nodes[parent].on.iter().filter(|edge| edge.node == node);
+            exports.extend(edges.map(|edge| config.nodes[node].exports[edge.export].clone()));
+        }
         Remembered {
             identity: entry.identity.clone(),
             may_differ,
-            exports: if may_differ { Vec::new() } else { entry.exports.clone() },
+            exports,
             notes: entry.notes.clone(),
         }
     }
@@ -131,13 +136,13 @@ impl Record {
     /// Lets the node of this name be made anew. A disk keeps its serial and its UUID.
     pub fn forget(&mut self, name: &str) {
         match self.0.get_mut(name) {
-            Some(entry) if entry.kind == "disk" => entry.block_size = None,
+            Some(entry) if entry.kind == "disk" => self.adopt(name),
             _ => drop(self.0.remove(name)),
         }
     }
 
     /// Precedes the start of a config's nodes. One that had left and is now somewhere else is a new
-    /// node under an old name.
+    /// node under an old name, and one with a new name in a known place is the node that was there.
     pub fn welcome(&mut self, config: &Config) {
         for (index, node) in config.nodes.iter().enumerate() {
             let had_left = self.0.get_mut(&node.name).is_some_and(|it| take(&mut it.has_left));
@@ -145,6 +150,30 @@ impl Record {
                 self.0.remove(&node.name);
             }
         }
+        let names: BTreeSet<_> = config.nodes.iter().map(|node| &node.name).collect();
+        let absent = self.0.extract_if(.., |name, _| !names.contains(name)).collect();
+        let rest = self.take_over(Self(absent), config);
+        self.0.extend(rest.0);
+    }
+
+    /// Gives each node that has no entry the one of `other` that has its kind and its place.
+    /// Returns the rest. A disk takes only one of its own name, which its identity follows from.
+    pub fn take_over(&mut self, mut other: Self, config: &Config) -> Self {
+        for (index, node) in config.nodes.iter().enumerate() {
+            if other.0.is_empty() || self.get(config, index).is_some() {
+                continue;
+            }
+            let place = Place::of(config, index);
+            let fits = |name: &String, entry: &mut Entry| {
+                entry.kind == node.kind.name()
+                    && entry.place.overlaps(&place)
+                    && (entry.kind != "disk" || *name == node.name)
+            };
+            if let Some((_, entry)) = other.0.extract_if(.., fits).next() {
+                self.0.insert(node.name.clone(), Entry { has_left: false, ..entry });
+            }
+        }
+        other
     }
 
     /// Notes what a config no longer has. That is remembered in case it comes back, except for a
@@ -185,7 +214,9 @@ impl Record {
         while let Some(node) = next.pop() {
             if keeps_a_leg(node) {
                 is_a_new_leg = true;
-            } else if self.get(config, node).is_some_and(|entry| entry.identity.is_some()) {
+            } else if self.get(config, node).is_some_and(|entry| entry.identity.is_some())
+                || self.was_sent_away(config, node)
+            {
                 return Some(if is_known { file } else { node });
             } else if seen.insert(node) {
                 next.extend(parents(config, node));

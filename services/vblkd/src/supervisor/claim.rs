@@ -136,6 +136,30 @@ impl Supervisor {
         }
     }
 
+    /// Fails if a VM that has lost its connection is still running, and will come back to one of
+    /// these nodes. Whatever replaces their data would do so under its guest.
+    pub(super) fn check_no_vm_returns(&self, nodes: &[usize]) -> anyhow::Result<()> {
+        for &node in nodes {
+            let returning = match &self.nodes[node].claim {
+                State { saved: None, .. } => Saved::load(&self.claim_file(node), self.boot)
+                    .unwrap_or_default()
+                    .holder
+                    .map(|process| Known::new(process.writer).describe()),
+                State { holder: Holder::Away(known), .. } => (known.writer.reconnects
+                    && !known.has_expired(Instant::now()))
+                .then(|| known.describe()),
+                _ => None,
+            };
+            if let Some(client) = returning {
+                anyhow::bail!(
+                    "{client} is still running, and will reconnect to {}; stop it first",
+                    self.title(node)
+                );
+            }
+        }
+        Ok(())
+    }
+
     fn claim_file(&self, node: usize) -> PathBuf {
         self.config
             .control_socket()

@@ -6,6 +6,7 @@ mod loopback;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use anyhow::Context as _;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
@@ -55,6 +56,11 @@ impl Wanted {
 }
 
 impl Listener {
+    pub fn path(&self) -> Option<&Path> {
+        let Address::Unix(path) = &self.wanted.address else { return None };
+        Some(path)
+    }
+
     /// How to use it, unless that has been said.
     pub fn announcement(&mut self, title: &str) -> Option<String> {
         let kind = match self.wanted.endpoint {

@@ -14,10 +14,37 @@ use super::presence::FileId;
 use super::recorder::{Recorder, Waiter};
 use super::{Answer, Interlude, Job, Request, Supervisor, above};
 use crate::record::mark::{Change, Mark};
-use crate::record::{Record, has_header, is_spare_leg};
+use crate::record::{self, Record, has_header, parents};
 
 /// The most that a function may keep in the record, as text.
 const MAX_NOTES_BYTES: usize = 16 << 10;
+
+/// What an operator can tell the record about a node and those above it.
+#[derive(Clone, Copy, Debug)]
+pub enum Amendment {
+    /// They may find another store that exists.
+    Adopt,
+    /// They are new, so what is missing or blank is made.
+    Forget,
+}
+
+impl Amendment {
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Adopt => "adopt",
+            Self::Forget => "forget",
+        }
+    }
+
+    pub(super) fn apply(self, record: &mut Record, names: &[String]) {
+        for name in names {
+            match self {
+                Self::Adopt => record.adopt(name),
+                Self::Forget => record.forget(name),
+            }
+        }
+    }
+}
 
 /// The names of a node and of all that is above it.
 pub(crate) fn names_above(config: &Config, node: usize) -> Vec<String> {
@@ -30,14 +57,11 @@ pub(super) fn open_record(config: &Config, job: &Job) -> anyhow::Result<Recorder
     if matches!(job, Job::Force { mirror, .. } if !config.nodes[*mirror].writes) {
         return Recorder::read_only(&path);
     }
+    let neighbours = if path.exists() { Vec::new() } else { record::file::neighbours(&path) };
     Recorder::open(path, |record| {
+        neighbours.into_iter().for_each(|other| drop(record.take_over(other, config)));
         record.welcome(config);
         record.follow(config);
-        // Before anything is destroyed, so that a format that is cut short can go on.
-        if let Job::Format(nodes) = job {
-            let names = nodes.iter().flat_map(|node| names_above(config, *node));
-            names.for_each(|name| record.forget(&name));
-        }
     })
 }
 
@@ -154,23 +178,51 @@ impl Supervisor {
         Ok(())
     }
 
-    /// `vblk adopt`, on a running stack.
-    pub(super) fn adopt_stores(&mut self, names: &[String], answer: Answer) {
-        names.iter().for_each(|name| self.recorder.record.adopt(name));
+    /// `vblk adopt` or `vblk forget`, on a running stack.
+    pub(super) fn amend_record(&mut self, amendment: Amendment, names: &[String], answer: Answer) {
+        amendment.apply(&mut self.recorder.record, names);
         self.recorder.waiters.push(Waiter::Client(answer));
     }
 
-    /// A rollback may bring back a store from before a `format`.
-    pub(super) fn expect_rollback(&mut self, Interlude { name, export, .. }: &Interlude) {
+    /// Ends a reload. A node that was forgotten while it was open, and has stayed, is entered again.
+    pub(super) fn record_reload(&mut self) {
+        self.recorder.record.follow(&self.server.config());
+        for node in self.order.clone() {
+            if self.nodes[node].phase == super::Phase::Up
+                && self.recorder.record.get(&self.config, node).is_none()
+            {
+                self.record_opening(node);
+            }
+        }
+    }
+
+    /// Precedes a rollback, which may bring back a store from before a `format`.
+    pub(super) fn expect_rollback(
+        &mut self,
+        Interlude { name, export, .. }: &Interlude,
+    ) -> anyhow::Result<()> {
         let volume = format!("{name}/{export}");
         let is_on_it = |edge: &Edge| self.config.edge_name(*edge) == volume;
         let users = self.order.iter().filter(|it| self.config.nodes[**it].on.iter().any(is_on_it));
-        for node in users.flat_map(|user| above(&self.config, *user)) {
+        let nodes: Vec<_> = users.flat_map(|user| above(&self.config, *user)).collect();
+        self.check_no_vm_returns(&nodes)?;
+        for node in nodes {
             if !matches!(self.config.nodes[node].kind, Kind::Disk(_)) {
                 self.recorder.record.adopt(&self.config.nodes[node].name);
             }
         }
+        Ok(())
     }
+}
+
+/// Whether a node is a leg of a mirror that may be able to go on without it.
+fn has_another_leg(config: &Config, node: usize) -> bool {
+    let may_be_there = |leg: &Edge| match &config.nodes[leg.node].kind {
+        Kind::File(file) => leg.node != node && file.path.exists(),
+        _ => true,
+    };
+    let mut parents = parents(config, node).map(|parent| &config.nodes[parent]);
+    parents.any(|it| matches!(it.kind, Kind::Mirror(_)) && it.on.iter().any(may_be_there))
 }
 
 /// `failure` says why the record cannot be written, in which case it may know too little.
@@ -183,9 +235,9 @@ fn check_file(
     let Node { name, kind: Kind::File(file), .. } = &config.nodes[node] else { return Ok(()) };
     let path = file.path.display();
     let adopt = format!("`vblk adopt {name}` accepts this one");
-    let anew = match is_spare_leg(config, node) {
+    let anew = match has_another_leg(config, node) {
         true => format!("`vblk reload --overwrite {name}` fills a new leg there"),
-        false => format!("`vblk format {name}` starts over with nothing"),
+        false => format!("`vblk forget {name}` starts over with nothing"),
     };
     let loser = record.loses_its_store(config, node).map(|loser| &config.nodes[loser].name);
     let is_to_be_made = match file.path.metadata() {
@@ -206,7 +258,7 @@ fn check_file(
         }
         if let (Some(failure), Some(_)) = (failure, file.size) {
             bail!(
-                "{path} {state}, and whether it had data is not known: {failure}; mend that, or else {anew}"
+                "{path} {state}, and whether it had data is not known: {failure}; mend that, or else `vblk format {name}` makes it"
             );
         }
         return Ok(());

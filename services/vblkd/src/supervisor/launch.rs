@@ -12,7 +12,7 @@ use vblk_config::{Config, Kind};
 use vblk_os::{process, scheme};
 
 use super::recorder::Recorder;
-use super::{Event, Job, Node, Supervisor, names_above};
+use super::{Amendment, Event, Job, Node, Supervisor, above, names_above};
 use crate::control;
 use crate::record::Record;
 
@@ -32,6 +32,16 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     let (events, inbox) = mpsc::sync_channel(256);
     let to_us = events.clone();
     let mut supervisor = Supervisor::new(config, job, events)?;
+    if let Job::Format(nodes) = &supervisor.job {
+        let lost = nodes.iter().flat_map(|node| above(&supervisor.config, *node));
+        let lost = Vec::from_iter(lost);
+        supervisor.check_no_vm_returns(&lost)?;
+        // Before anything is destroyed, so that a format that is cut short can go on.
+        for node in lost {
+            supervisor.recorder.record.forget(&supervisor.config.nodes[node].name);
+        }
+        supervisor.recorder.write_now();
+    }
     let serves = matches!(supervisor.job, Job::Serve);
     let socket = serves.then(|| control::listen(supervisor.server.clone())).transpose()?;
     let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?;
@@ -54,13 +64,15 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     result.map(drop).map_err(anyhow::Error::msg)
 }
 
-/// `vblk adopt`, while the stack is down.
-pub fn adopt(config: &Config, node: usize) -> anyhow::Result<()> {
+/// `vblk adopt` or `vblk forget`, while the stack is down.
+pub fn amend(config: &Config, node: usize, amendment: Amendment) -> anyhow::Result<()> {
     let _lock = lock_run_dir(config)?;
     let path = config.record_path().context("the stack has no record")?;
-    let adopt =
-        |record: &mut Record| names_above(config, node).iter().for_each(|it| record.adopt(it));
-    Recorder::open(path, adopt)?.failure.map_or(Ok(()), |failure| bail!(failure))
+    let amend = |record: &mut Record| {
+        record.welcome(config);
+        amendment.apply(record, &names_above(config, node));
+    };
+    Recorder::open(path, amend)?.failure.map_or(Ok(()), |failure| bail!(failure))
 }
 
 /// Runs a stack that has no run directory and takes no signals.

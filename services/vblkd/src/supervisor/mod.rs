@@ -60,9 +60,10 @@ pub(crate) use ask::Ask;
 pub use classifier::Objects;
 pub use endpoint::{Endpoints, qemu_nbd, qemu_vfio_user, qemu_vhost_user, quoted};
 pub use key::Passphrase;
+pub use known::Amendment;
 pub(crate) use known::names_above;
 pub(crate) use launch::run_bare;
-pub use launch::{adopt, open_for, run};
+pub use launch::{amend, open_for, run};
 pub use reload::Changes;
 pub(crate) use reload::{Interlude, Request};
 pub use status::{Face, NodeStatus, ProcessStatus, Status};
@@ -147,8 +148,8 @@ pub(crate) enum Event {
     },
     Recorded(Result<(), crate::record::file::Failure>),
     Ask(Ask, Answer),
-    /// `vblk adopt`, for the nodes of these names.
-    Adopt(Vec<String>, Answer),
+    /// For the nodes of these names.
+    Amend(Amendment, Vec<String>, Answer),
     Signal,
 }
 
@@ -183,6 +184,8 @@ struct Node {
     file_id: Option<presence::FileId>,
     /// For a file: why its path does not lead to it any more.
     gone: Option<String>,
+    /// Why it cannot serve everybody, although it has not noticed.
+    trouble: Option<String>,
     /// What its process calls the store that it is opening.
     identity: Option<String>,
     gauges: BTreeMap<String, u64>,
@@ -370,11 +373,13 @@ impl Supervisor {
                 Some(Event::Dialed { node, serial, result }) => self.dialed(node, serial, result),
                 Some(Event::Typed { serial, typed }) => self.hear_terminal(serial, typed),
                 Some(Event::Recorded(result)) => self.hear_recorder(result),
-                Some(Event::Ask(ask, answer)) => {
-                    self.prepare_for(&ask);
-                    self.answer(ask, answer)
+                Some(Event::Ask(ask, answer)) => match self.prepare_for(&ask) {
+                    Ok(()) => self.answer(ask, answer),
+                    Err(error) => drop(answer.send(Err(format!("{error:#}")))),
+                },
+                Some(Event::Amend(amendment, names, answer)) => {
+                    self.amend_record(amendment, &names, answer)
                 }
-                Some(Event::Adopt(names, answer)) => self.adopt_stores(&names, answer),
                 Some(Event::Signal)
                     if first_signal.get_or_insert_with(Instant::now).elapsed() > SECOND_SIGNAL =>
                 {
@@ -393,15 +398,16 @@ impl Supervisor {
         }
     }
 
-    fn prepare_for(&mut self, ask: &Ask) {
+    fn prepare_for(&mut self, ask: &Ask) -> anyhow::Result<()> {
         match ask {
             Ask::Status | Ask::Metrics | Ask::Reload(_) => {
                 self.recorder.retry();
                 self.look_for_files();
             }
-            Ask::Interlude(interlude) => self.expect_rollback(interlude),
+            Ask::Interlude(interlude) => self.expect_rollback(interlude)?,
             _ => {}
         }
+        Ok(())
     }
 
     fn reconcile(&mut self, now: Instant) {

@@ -374,7 +374,7 @@ impl Supervisor {
     fn finish(&mut self) {
         let Some(Reload { changes, errors, answer, .. }) = self.reload.take() else { return };
         self.forget_unused_exports();
-        self.recorder.record.follow(&self.server.config());
+        self.record_reload();
         self.order.clone().into_iter().for_each(|node| self.save_classifier(node));
         let result = match errors.is_empty() {
             true => serde_json::to_value(changes).map_err(|error| error.to_string()),

@@ -135,7 +135,12 @@ impl Supervisor {
                     Health::Degraded,
                     format!("{} would not be there after a restart", gone.join(" and ")),
                 ),
-                _ => match self.key_trouble(slot).filter(|_| node.health.0 == Health::Ok) {
+                _ => match node
+                    .trouble
+                    .clone()
+                    .or_else(|| self.key_trouble(slot))
+                    .filter(|_| node.health.0 == Health::Ok)
+                {
                     Some(why) => (Health::Degraded, why),
                     None => node.health.clone(),
                 },

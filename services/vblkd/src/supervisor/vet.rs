@@ -42,6 +42,9 @@ impl Supervisor {
             );
             self.check_lock_is_free(slot, plan)?;
         }
+        if !request.force {
+            self.check_no_vm_returns(&plan.leaving)?;
+        }
         let mirrors = request.config.nodes.iter().filter(|it| matches!(it.kind, Kind::Mirror(_)));
         let legs: Vec<_> =
             mirrors.flat_map(|it| &it.on).map(|it| request.config.edge_name(*it)).collect();

@@ -54,14 +54,11 @@ pub fn places(config: &Config, node: usize) -> Vec<Place> {
     found
 }
 
-/// The offsets of crypt nodes' headers in a volume. `None` says that there is no crypt node on it
-/// and nothing else writes to it, so that the config does not tell what it holds.
+/// The offsets of crypt nodes' headers in a volume. `None` says that there is no crypt node on it,
+/// so that the config does not tell what it holds.
 pub fn headers_in(config: &Config, pool: &str, volume: &str) -> Option<Vec<u64>> {
     let all = (0..config.nodes.len()).flat_map(|node| places(config, node));
     let here = all.filter(|place| place.pool == pool && place.name == volume);
     let offsets: Vec<_> = here.map(|place| place.offset).collect();
-    let full_name = format!("{pool}/{volume}");
-    let mut written = config.nodes.iter().filter(|node| node.writes).flat_map(|node| &node.on);
-    (!offsets.is_empty() || written.any(|edge| config.edge_name(*edge) == full_name))
-        .then_some(offsets)
+    (!offsets.is_empty()).then_some(offsets)
 }
