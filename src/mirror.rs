@@ -89,7 +89,11 @@ fn render(found: &Scrubbed) -> String {
     for fault in &found.faults {
         let (leg, what) = (
             fault.leg.replace(char::is_control, " "),
-            if fault.unreadable { "unreadable" } else { "differs" },
+            match (fault.unreadable, fault.undecided) {
+                (true, _) => "unreadable",
+                (false, true) => "differs, and may be right",
+                (false, false) => "differs",
+            },
         );
         rows.push(row([&leg, &fault.offset.to_string(), &format_size(fault.length), what]));
     }

@@ -1,7 +1,9 @@
 //! The mirror through the loss, return and replacement of its legs. A stale leg is never read, and
 //! when vblk cannot know which leg is right it asks.
 
+mod disputes;
 mod missing;
+mod restores;
 mod space;
 
 use std::time::Duration;

@@ -37,6 +37,48 @@ fn running_mirror(cx: &Context) -> Option<Uuid> {
     Some(cx.keep().load(KEPT_MIRROR)).filter(|uuid| *uuid != Uuid::default())
 }
 
+/// What the legs of `mirror` say of their owner, and which children they are.
+fn claims(settings: &Settings, contents: &[Content], mirror: Uuid) -> (Vec<u8>, Vec<Claim>) {
+    let legs = (0..).zip(contents).filter_map(|(child, content)| Some((child, content.found()?)));
+    legs.filter(|(_, found)| found.mirror == mirror)
+        .map(|(child, Found { header, .. })| {
+            let is_shared = settings.reach(child).is_shared;
+            (child, Claim { tenure: header.tenure, is_open: header.is_open != 0, is_shared })
+        })
+        .unzip()
+}
+
+/// Refuses to become the owner of shared legs if this stack may be a copy of their owner.
+fn check_move(
+    start: &Start,
+    settings: &Settings,
+    contents: &[Content],
+    mirror: Uuid,
+    noted: Option<Tenure>,
+) -> anyhow::Result<()> {
+    let legs = contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
+    let latest = legs.map(|found| &found.header).max_by_key(|header| header.tenure.epoch);
+    let foreign = latest.filter(|header| header.tenure.is_of_another(settings.host.id));
+    let shared = settings.reach.iter().position(|it| it.is_shared);
+    let (Some(header), Some(shared)) = (foreign, shared) else { return Ok(()) };
+    if let Some(question) = &settings.host.question {
+        bail!("{question}{}", header.place());
+    }
+    let claims = claims(settings, contents, mirror).1;
+    let Some(why) = owner::doubt(&claims, noted, settings.host.previous) else { return Ok(()) };
+    let leg = name_of(start, shared);
+    let refusal = format!(
+        "leg {leg} belongs to another stack ({}), {why}. To take the leg from it for good, run",
+        header.host_name()
+    );
+    ensure!(start.children.len() > 1, "{refusal} {}", force_hint(start, leg));
+    bail!(
+        "{refusal} {}. To try out a copy, first take {leg} out of the config, and force a leg of \
+         the copy's own",
+        force_hint(start, "LEG")
+    )
+}
+
 /// The tenure of this process on the legs of `mirror`, or the child that another host has taken.
 fn find_tenure(
     cx: &Context,
@@ -46,14 +88,7 @@ fn find_tenure(
     mirror: Uuid,
 ) -> Result<Tenure, u8> {
     let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
-    let legs = (0..).zip(contents).filter_map(|(child, content)| Some((child, content.found()?)));
-    let (children, claims): (Vec<u8>, Vec<_>) = legs
-        .filter(|(_, found)| found.mirror == mirror)
-        .map(|(child, Found { header, .. })| {
-            let is_shared = settings.reach(child).is_shared;
-            (child, Claim { tenure: header.tenure, is_open: header.is_open != 0, is_shared })
-        })
-        .unzip();
+    let (children, claims) = claims(settings, contents, mirror);
     let tenures = claims.iter().map(|claim| claim.tenure);
     if settings.force.is_some() {
         let epochs = tenures.chain(notes.map(|it| it.tenure())).map(|it| it.epoch.get());
@@ -96,7 +131,12 @@ async fn claim(
         ensure!(settings.force.is_some() || !writes, "{why}");
     }
     let child = match find_tenure(cx, start, settings, contents, mirror) {
-        Ok(tenure) => return Ok(tenure),
+        Ok(tenure) => {
+            if writes && settings.force.is_none() && running_mirror(cx).is_none() {
+                check_move(start, settings, contents, mirror, notes.map(|it| it.tenure()))?;
+            }
+            return Ok(tenure);
+        }
         Err(child) => usize::from(child),
     };
     let leg = name_of(start, child);
@@ -143,7 +183,7 @@ fn spare_known_legs(start: &Start, settings: &Settings, notes: &Notes, contents:
 }
 
 async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
-    let is_shared = settings.reach.iter().any(|it| it.is_shared);
+    let is_shared = settings.shares_a_leg();
     // Not even a header's older copy is mended before it is known whose leg that is.
     if is_shared || settings.preview.is_some() {
         let contents = examine_all(&cx, start, Access::ReadOnly).await;
@@ -180,8 +220,8 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
     let (mut members, to_fill) = enrol(&cx, start, settings, &contents, truth, notes.as_ref())?;
     members.tenure = tenure;
     let takes_over = is_shared && tenure.epoch > truth.header.tenure.epoch;
-    // Where no leg is this host's alone, only the header can keep a second host from starting.
-    if takes_over || (settings.shares_all() && truth.header.is_open == 0) {
+    // Only the header can keep a second host, or a copy of this stack, from starting.
+    if takes_over || (is_shared && truth.header.is_open == 0) {
         members.changes += 1;
     }
     let has_source = truth.header.source_leg() == members.list[members.source].uuid;
@@ -206,6 +246,9 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
     let mirror = Mirror::new(cx, start, settings, truth.mirror, layout, members);
     if let Some(notes) = notes {
         mirror.set_last_scrub(notes.scrub);
+        if settings.force.is_none() {
+            mirror.resume_dispute(&notes, running_mirror(&mirror.cx).is_some())?;
+        }
         mirror.noted.replace(notes);
     }
     mirror.read_bitmaps(stored).await;
@@ -461,7 +504,13 @@ fn enrol(
     if unchanged {
         cx.keep().store(KEPT_RECORDED, &truth.generation);
     }
+    let mut history = truth.header.history.clone();
+    let enrolled = list.iter().zip(contents).filter(|(member, _)| member.child.is_ok());
+    for found in enrolled.filter_map(|(_, content)| content.found()) {
+        history.absorb(&found.header.history);
+    }
     let members = Members {
+        history,
         list,
         source,
         generation,

@@ -8,9 +8,10 @@ use vblk_function::store::Uuid;
 use vblk_function::{Context, Extent, Op, Start};
 
 use crate::Mirror;
-use crate::examine::Content;
+use crate::examine::{Content, Found};
 use crate::format::{DATA_OFFSET, Tenure};
 use crate::members::{KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Members};
+use crate::notes::Notes;
 
 /// By name.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -39,7 +40,11 @@ impl ChangedLegs {
             return;
         }
         let ours = || contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
-        let truth = ours().filter(|it| it.generation <= newest).max_by_key(|it| it.generation);
+        // A leg that went on separately may have got just as far.
+        let notes = Notes::about(cx, contents);
+        let rank =
+            |it: &&Found| (it.generation, notes.as_ref().is_some_and(|notes| notes.vouch_for(it)));
+        let truth = ours().filter(|it| it.generation <= newest).max_by_key(rank);
         let tenure: Tenure = cx.keep().load(KEPT_TENURE);
         let objection = |content: &Content| match (content.found()?, truth) {
             (found, _) if found.mirror != mirror => Some("it is a leg of another mirror"),

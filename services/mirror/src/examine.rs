@@ -41,8 +41,21 @@ impl Found {
         self.header.has_in_sync(self.header.leg)
     }
 
-    /// Whether an older header of this mirror has been used without any leg that is in sync here.
+    /// Whether this leg has got somewhere that did not lead up to `other`. If that is too long ago
+    /// to tell, it may have if it went on without the other.
+    pub fn is_unknown_to(&self, other: &Self) -> bool {
+        let leg = other.header.leg;
+        let went_alone = self.header.tried_on(leg).is_some() && !self.header.has_in_sync(leg);
+        other.header.history.follows(&self.header.history).map_or(went_alone, |it| !it)
+    }
+
+    /// Whether an older header of this mirror has been used without any leg that is in sync here,
+    /// or each has a past that the other lacks, as when one was restored from a backup and used.
     pub fn has_parted_from(&self, other: &Self) -> bool {
+        let is_listed = self.header.tried_on(other.header.leg).is_some();
+        if is_listed && self.is_unknown_to(other) && other.is_unknown_to(self) {
+            return true;
+        }
         let went_on =
             self.header.limit_of(other.header.leg).is_some_and(|limit| other.generation > limit);
         went_on

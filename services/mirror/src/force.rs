@@ -4,11 +4,14 @@ use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use vblk_function::Start;
 
+use crate::dispute::Dispute;
 use crate::examine::{Content, Found};
 use crate::format::Tenure;
 use crate::members::KEPT_TENURE;
 use crate::notes::{Notes, Vouchers};
 use crate::{Mirror, Settings};
+
+const DISPUTED: &str = "A scrub has found that the legs differ, and only this one's version stays.";
 
 fn age(now: u64, then: u64) -> String {
     match now.checked_sub(then) {
@@ -53,8 +56,11 @@ pub(crate) fn describe(
     let went_on = others().find(|(_, _, other)| {
         let has_known = other.header.slots().find(|slot| slot.leg == header.leg);
         let is_old_copy = has_known.is_some_and(|slot| slot.known > chosen.generation);
-        let is_newer = other.generation > chosen.generation || chosen.has_parted_from(other);
-        other.is_complete() && (is_old_copy || (is_newer && !other.header.has_in_sync(header.leg)))
+        let is_newer = other.generation > chosen.generation
+            || chosen.has_parted_from(other)
+            || header.history.lacks_the_end_of(&other.header.history);
+        let went_alone = is_newer && !other.header.has_in_sync(header.leg);
+        other.is_complete() && (is_old_copy || went_alone || other.is_unknown_to(chosen))
     });
     let unseen = header.slots().filter(|slot| {
         slot.in_sync != 0
@@ -85,6 +91,9 @@ pub(crate) fn describe(
          all such writes are lost, flushed or not."
             .into()
     });
+    if notes.is_some_and(|notes| notes.dispute.stands()) {
+        sentences.push(DISPUTED.into());
+    }
     if !is_ours {
         sentences
             .push(format!("Its owner, {}, is replaced, and stops if it runs.", header.host_name()));
@@ -116,7 +125,10 @@ impl Mirror {
             let others = members.list.iter().filter(|it| it.name != members.list[slot].name);
             let others: Vec<_> = others.map(|member| member.name.as_str()).collect();
             let copies = overwriting(&others).unwrap_or_default();
-            let warning = format!("Leg {leg} is in sync, so it lacks no write. {copies}");
+            let mut warning = format!("Leg {leg} is in sync, so it lacks no write. {copies}");
+            if self.dispute.borrow().stands() {
+                warning = format!("{} {DISPUTED}", warning.trim_end());
+            }
             return Ok(json!({"warning": warning.trim_end()}));
         }
         if self.record_is_stuck.get() {
@@ -128,6 +140,7 @@ impl Mirror {
             let mut members = self.members.borrow_mut();
             let slot = members.find_in_sync(leg)?;
             members.trust_only(slot);
+            self.dispute.replace(Dispute::default());
             members.tenure = Tenure::forced_by(members.tenure.owner, members.tenure.epoch.get());
             self.cx.keep().store(KEPT_TENURE, &members.tenure);
             self.regions.borrow_mut().change_source(members.source());

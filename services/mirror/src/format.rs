@@ -9,6 +9,8 @@ use vblk_function::{Extent, MAX_LEGS};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::history::History;
+
 pub const HEADER_MAGIC: [u8; 8] = *b"vblkmirr";
 pub const BITMAP_MAGIC: [u8; 8] = *b"vblkbits";
 pub const ALIKE_MAGIC: [u8; 8] = *b"vblksame";
@@ -45,6 +47,9 @@ pub struct Header {
     pub is_open: U64,
     /// The owner's name, filled up with zeros.
     pub host: [u8; 64],
+    /// Where the owner's config is, in its supervisor's words, filled up with zeros.
+    pub place: [u8; 1024],
+    pub history: History,
 }
 
 /// Who may write the legs: see `owner.rs`.
@@ -67,7 +72,7 @@ pub struct Slot {
     pub known: U64,
 }
 
-const _: () = assert!(size_of::<Header>() == 336);
+const _: () = assert!(size_of::<Header>() == 3424);
 
 impl Header {
     pub fn parse(block: &Block) -> anyhow::Result<Self> {
@@ -108,6 +113,10 @@ impl Header {
 
     pub fn host_name(&self) -> String {
         String::from_utf8_lossy(&self.host).trim_end_matches('\0').into()
+    }
+
+    pub fn place(&self) -> String {
+        String::from_utf8_lossy(&self.place).trim_end_matches('\0').into()
     }
 
     pub fn has_in_sync(&self, leg: Uuid) -> bool {

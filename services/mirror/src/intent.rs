@@ -188,7 +188,7 @@ impl Mirror {
     /// Clears the bits of regions that go quiet. Sleeps for good once there are none to clear.
     pub(crate) async fn sweep(&self) {
         loop {
-            self.changed.until(|| !self.has_ended() && !self.find_idle(true).is_empty()).await;
+            self.changed.until(|| !self.has_ended() && self.is_sweeping()).await;
             // Leased writes pass unseen, so take the leases away and see who comes back.
             self.regions.borrow_mut().touched.clear();
             let revoked = self.cx.revoke_writes(self.layout.all()).await;
@@ -196,7 +196,20 @@ impl Mirror {
             if let Err(status) = revoked.and(self.clear_idle_regions(false).await) {
                 log::warn!("the bitmap could not be cleared: {status}");
             }
+            // Where no region goes quiet, a copy of a leg would stay as good as the leg for ever.
+            // This costs a flush, so it is done only for clients that flush anyway.
+            if self.has_flushed.get()
+                && !self.has_ended()
+                && let Err(status) = self.move_on().await
+            {
+                log::warn!("the headers could not be written: {status}");
+            }
         }
+    }
+
+    /// Whether it has been written lately, and so will write its headers again by itself.
+    pub(crate) fn is_sweeping(&self) -> bool {
+        !self.find_idle(true).is_empty()
     }
 
     /// `quiet` says to count the regions that have been written lately too.

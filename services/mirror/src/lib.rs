@@ -6,15 +6,18 @@
 //! - a leg's failure is durable on the others before any call is answered (`members.rs`);
 //! - only the recorded source leg is read, so a sector has one value even where legs differ;
 //! - the record stops vouching for a leg before any header puts that leg out (`notes.rs`);
-//! - nothing is written once another host has taken a leg (`owner.rs`).
+//! - nothing is written once another host has taken a leg (`owner.rs`);
+//! - nothing is copied over a block in which a scrub has left the legs different (`dispute.rs`).
 
 #![forbid(unsafe_code)]
 
 mod assemble;
 mod change;
+mod dispute;
 mod examine;
 mod force;
 mod format;
+mod history;
 mod intent;
 mod make;
 mod members;
@@ -41,6 +44,7 @@ use vblk_function::{
     Signal, Start, Status, join_all,
 };
 
+use dispute::Dispute;
 use format::{DATA_OFFSET, Layout};
 use members::Members;
 use notes::Notes;
@@ -54,6 +58,7 @@ pub use repair::Scrubbed;
 
 const STUCK_RECORD: &str = "the stack's record vouches for a leg that is out, and can be neither \
     written nor removed; make it writable, or `vblk mirror force` a leg that is in sync";
+const DISPUTED: &str = "a scrub has found that its legs differ, and reads may be wrong";
 /// How long a mirror that stops waits for a server, in order to give its legs up.
 const FAREWELL: Duration = Duration::from_secs(3);
 
@@ -95,8 +100,8 @@ impl Settings {
         self.reach.get(usize::from(child)).copied().unwrap_or_default()
     }
 
-    fn shares_all(&self) -> bool {
-        !self.reach.is_empty() && self.reach.iter().all(|it| it.is_shared)
+    fn shares_a_leg(&self) -> bool {
+        self.reach.iter().any(|it| it.is_shared)
     }
 }
 
@@ -108,6 +113,12 @@ pub struct Mirror {
     geometry: Geometry,
     settings: Settings,
     opened_at: Duration,
+    /// What this process signs its headers with: see `history.rs`.
+    writer: u64,
+    /// A client has flushed since the headers last moved on.
+    has_flushed: Cell<bool>,
+    /// The shared legs' headers are being read for a status.
+    is_looking: Cell<bool>,
     members: RefCell<Members>,
     regions: RefCell<Regions>,
     /// Held while headers or the bitmap are written.
@@ -122,6 +133,7 @@ pub struct Mirror {
     unreadable: Cell<Option<u64>>,
     scrubbing: Cell<Option<Progress>>,
     last_scrub: Cell<Option<LastScrub>>,
+    dispute: RefCell<Dispute>,
     /// The last error that no leg could make up for, until a write succeeds again, and its time.
     trouble: Cell<Status>,
     troubled_at: Cell<Duration>,
@@ -162,7 +174,13 @@ impl Mirror {
             geometry.read_only |= leg.read_only;
             geometry.unmaps &= leg.unmaps;
         }
+        let mut writer = [0; 8];
+        cx.random(&mut writer);
         Self {
+            writer: u64::from_le_bytes(writer),
+            has_flushed: Cell::new(false),
+            is_looking: Cell::new(false),
+            dispute: RefCell::default(),
             uuid,
             layout,
             geometry,
@@ -214,7 +232,10 @@ impl Function for Mirror {
             (op, None) if op.writes() => {
                 self.write(call).await.inspect_err(|status| self.set_trouble(*status))
             }
-            (Op::Flush, None) => self.record().await.map(|()| Reply::Route(self.live_legs(0))),
+            (Op::Flush, None) => {
+                self.has_flushed.set(true);
+                self.record().await.map(|()| Reply::Route(self.live_legs(0)))
+            }
             (_, None) => self.record_source().await.map(|()| {
                 let source = Legs::one(self.members.borrow().source(), DATA_OFFSET);
                 self.cx.lease_reads(self.layout.all(), source);
@@ -246,6 +267,10 @@ impl Function for Mirror {
                 let found = self.scrub(params["repair"] == true, params["trust"].as_str()).await?;
                 Ok(serde_json::to_value(found)?)
             }
+            "look" => {
+                self.look_for_a_new_owner().await;
+                Ok(Value::Null)
+            }
             "force" => self.force(&params).await,
             _ => anyhow::bail!("it has no command {method}"),
         }
@@ -258,7 +283,7 @@ impl Function for Mirror {
         }
         self.cx.revoke_writes(self.layout.all()).await?;
         self.clear_idle_regions(true).await?;
-        if self.settings.shares_all() {
+        if self.members.borrow().live().any(|child| self.settings.reach(child).is_shared) {
             self.is_given_up.set(true);
             self.members.borrow_mut().changes += 1;
             let (mut record, mut timeout) = (pin!(self.record()), pin!(self.cx.sleep(FAREWELL)));
@@ -417,9 +442,15 @@ impl Mirror {
             (Status::Ok, None) => (Health::Resyncing, copying()),
             (status, _) => (Health::Failed, format!("no leg takes writes: {status}")),
         };
-        self.cx.set_health(health, detail);
         let resync = (health == Health::Resyncing || members.is_catching_up())
             .then(|| Job::Resync.with(left as u64, self.layout.regions() as u64));
+        match health {
+            Health::Ok | Health::Resyncing | Health::Degraded if self.dispute.borrow().stands() => {
+                let rest = if detail.is_empty() { detail } else { format!("; {detail}") };
+                self.cx.set_health(Health::Degraded, format!("{DISPUTED}{rest}"));
+            }
+            _ => self.cx.set_health(health, detail),
+        }
         let scrub = self.scrubbing.get().map(|it| Job::Scrub.with(it.left, self.layout.size));
         self.cx.set_progress(resync.or(scrub));
     }

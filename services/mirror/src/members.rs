@@ -11,6 +11,7 @@ use zerocopy::FromZeros;
 
 use crate::Mirror;
 use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Slot, Tenure};
+use crate::history::{History, Step};
 use crate::notes::Vouchers;
 
 pub struct Member {
@@ -75,6 +76,7 @@ pub struct Members {
     pub tenure: Tenure,
     /// That of the latest header: see `notes.rs`.
     pub session: u64,
+    pub history: History,
 }
 
 /// What a mirror leaves for its successor in the keep: see `assemble.rs`.
@@ -291,6 +293,7 @@ impl Mirror {
     }
 
     async fn two_rounds(&self) -> Result<(), Status> {
+        self.has_flushed.set(false);
         for _ in 0..2 {
             self.write_next_headers().await?;
         }
@@ -320,6 +323,8 @@ impl Mirror {
         for child in &legs {
             self.members.borrow_mut().list[usize::from(*child)].tried = generation;
         }
+        let step = Step { writer: self.writer.into(), generation: generation.into() };
+        self.members.borrow_mut().history.add(step);
         let header = self.header();
         let mut in_sync = [Uuid::default(); MAX_LEGS];
         for (kept, member) in in_sync.iter_mut().zip(&self.members.borrow().list) {
@@ -345,6 +350,7 @@ impl Mirror {
         let mut members = self.members.borrow_mut();
         if members.changes == changes {
             members.recorded = changes;
+            members.history.settle(step);
             members.recorded_source = Some(source);
             self.cx.keep().store(KEPT_RECORDED, &generation);
         }
@@ -365,6 +371,9 @@ impl Mirror {
         header.is_open = u64::from(!self.is_given_up.get()).into();
         let name = self.settings.host.name.bytes();
         header.host.iter_mut().zip(name).for_each(|(to, from)| *to = from);
+        let place = self.settings.host.place.bytes();
+        header.place.iter_mut().zip(place).for_each(|(to, from)| *to = from);
+        header.history = members.history.clone();
         for ((slot, tried), member) in
             header.slots.iter_mut().zip(&mut header.tried).zip(&members.list)
         {

@@ -12,6 +12,7 @@ use vblk_function::{Context, MAX_LEGS, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Mirror;
+use crate::dispute::Dispute;
 use crate::examine::{Content, Found};
 use crate::format::Tenure;
 use crate::members::KEPT_VOUCHERS;
@@ -31,6 +32,8 @@ pub struct Notes {
     /// Why it has stopped, if another host has taken over.
     pub taken: Option<String>,
     pub scrub: Option<LastScrub>,
+    #[serde(default)]
+    pub dispute: Dispute,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -79,6 +82,10 @@ impl Notes {
     /// Whether the child of this name has been a leg, and then whether it was in sync at the end.
     pub fn was_current(&self, name: &str) -> Option<bool> {
         self.legs.iter().find(|leg| leg.name == name).map(|leg| leg.is_current)
+    }
+
+    pub fn name_of(&self, uuid: Uuid) -> Option<&str> {
+        self.leg(uuid).map(|leg| leg.name.as_str())
     }
 
     fn leg(&self, uuid: Uuid) -> Option<&NotedLeg> {
@@ -170,6 +177,7 @@ impl Mirror {
             generation: reached.min().unwrap_or(0),
             legs: legs.collect(),
             scrub: self.last_scrub.get(),
+            dispute: self.dispute.borrow().clone(),
             taken,
         }
     }

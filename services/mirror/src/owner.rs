@@ -23,11 +23,28 @@ const CONFIRMED_FOR: Duration = Duration::from_secs(1);
 const DRIVER_NOTICES: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub struct Host {
     /// Differs between any two machines, and between any two stacks on one.
     pub id: Uuid,
     /// For messages only.
     pub name: String,
+    /// Where its config is. Only a supervisor reads this.
+    pub place: String,
+    /// To learn `previous`, refuse to open with these words, followed by that owner's `place`.
+    pub question: Option<String>,
+    pub previous: Whereabouts,
+}
+
+/// What has become of the config of the owner that the legs name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub enum Whereabouts {
+    /// It was on another machine, or there is no telling.
+    #[default]
+    Unknown,
+    StillThere,
+    /// It has left its path on this machine.
+    Gone,
 }
 
 /// What one leg says of its owner.
@@ -75,12 +92,23 @@ pub fn judge(host: Uuid, legs: &[Claim], noted: Option<Tenure>) -> Result<Tenure
         || legs.iter().any(|leg| leg.tenure.owner == host || predates_a_force(leg.tenure))
         || noted.is_some_and(predates_a_force);
     let has_its_own_leg = latest().any(|leg| !leg.is_shared);
-    let was_given_up = legs.iter().all(|leg| leg.tenure == other)
-        && (legs.iter().all(|leg| !leg.is_open) || noted == Some(other));
-    if is_disputed || !(has_its_own_leg || was_given_up) {
+    if is_disputed || !(has_its_own_leg || legs.iter().all(|leg| leg.tenure == other)) {
         return Err(foreign);
     }
     Ok(Tenure { owner: host, epoch: epoch.get().saturating_add(1).into(), ..other })
+}
+
+/// Why a stack that [`judge`] takes for one that has moved may be a copy, whose original still needs
+/// the shared legs. A copy has the record and the local legs too, so those prove nothing.
+pub fn doubt(legs: &[Claim], noted: Option<Tenure>, previous: Whereabouts) -> Option<&'static str> {
+    let sees_a_shared_leg = legs.iter().any(|leg| leg.is_shared);
+    let is_open = legs.iter().any(|leg| leg.is_open && leg.is_shared == sees_a_shared_leg);
+    let latest = legs.iter().map(|leg| leg.tenure).max_by_key(|tenure| tenure.epoch);
+    match previous {
+        Whereabouts::StillThere => Some("whose config is still there"),
+        Whereabouts::Gone if noted == latest => None,
+        _ => is_open.then_some("which has not stopped cleanly, and may be running"),
+    }
 }
 
 /// Why a mirror has stopped, and what to do. `header` is that of the leg, if it could be read.
@@ -113,8 +141,26 @@ impl Mirror {
         let began = self.cx.now();
         let is_layered = |child: &u8| self.settings.reach(*child).is_layered;
         let legs: Vec<_> = self.members.borrow().written().filter(is_layered).collect();
+        // A leg that cannot be read fails the write that follows, too.
+        self.check_owner_of(legs).await?;
+        self.confirmed_until.set(began + CONFIRMED_FOR);
+        self.check_not_taken()
+    }
+
+    /// For a status. A mirror that writes finds out by itself that it has been replaced.
+    pub(crate) async fn look_for_a_new_owner(&self) {
+        let is_idle = !(self.geometry.read_only || self.has_ended() || self.is_sweeping());
+        if is_idle && !self.is_looking.replace(true) {
+            let is_shared = |child: &u8| self.settings.reach(*child).is_shared;
+            let legs = self.members.borrow().live().filter(is_shared).collect();
+            // The health says what has come of it.
+            let _ = self.check_owner_of(legs).await;
+            self.is_looking.set(false);
+        }
+    }
+
+    async fn check_owner_of(&self, legs: Vec<u8>) -> Result<(), Status> {
         for child in legs {
-            // A leg that cannot be read fails the write that follows, too.
             if let Ok(Some(found)) = peek(&self.cx, child).await
                 && found.mirror == self.uuid
                 && self.members.borrow().tenure.yields_to(&found.header.tenure)
@@ -122,8 +168,7 @@ impl Mirror {
                 return Err(self.yield_leg(child, Some(&found.header)));
             }
         }
-        self.confirmed_until.set(began + CONFIRMED_FOR);
-        self.check_not_taken()
+        Ok(())
     }
 
     pub(crate) async fn confirm_tenure_if_due(&self) -> Result<(), Status> {
@@ -190,12 +235,23 @@ mod tests {
     }
 
     #[test]
+    fn a_move_is_believed_after_a_clean_stop_or_if_the_config_is_seen_to_have_left() {
+        use Whereabouts::{Gone, StillThere, Unknown};
+        let before = tenure(OTHER, 4, 2);
+        let moves = |far, noted, previous| doubt(&[own(before), far], noted, previous).is_none();
+        assert!(moves(closed(before), None, Unknown) && moves(shared(before), Some(before), Gone));
+        assert!(!moves(closed(before), Some(before), StillThere));
+        assert!(
+            !moves(shared(before), Some(before), Unknown) && !moves(shared(before), None, Gone)
+        );
+    }
+
+    #[test]
     fn a_host_that_was_replaced_or_never_had_the_legs_is_refused() {
         let (old, forced) = (tenure(HERE, 0, 0), tenure(OTHER, 1, 1));
         assert_eq!(epoch(&[own(old), shared(forced)], None), Err(1));
         assert_eq!(epoch(&[own(tenure(0, 0, 0)), own(forced)], None), Err(1));
         assert_eq!(epoch(&[closed(forced); 2], Some(old)), Err(0));
-        assert_eq!(epoch(&[shared(forced); 2], None), Err(0));
         assert_eq!(epoch(&[own(tenure(HERE, 1, 1)), own(forced)], None), Err(1));
         // A copy of this stack has started elsewhere.
         assert_eq!(epoch(&[own(old), closed(tenure(OTHER, 1, 0))], None), Err(1));

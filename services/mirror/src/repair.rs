@@ -6,6 +6,7 @@ use vblk_function::store::{BLOCK_BYTES, Block};
 use vblk_function::{Call, Extent, Leg, Legs, Op, Outcome, Reply, Status};
 
 use crate::Mirror;
+use crate::dispute::Dispute;
 use crate::format::DATA_OFFSET;
 use crate::progress::Progress;
 use crate::resync::CHUNK;
@@ -25,6 +26,8 @@ pub struct Scrubbed {
     pub undecided: u64,
     /// The first places.
     pub faults: Vec<Fault>,
+    #[serde(skip)]
+    dispute: Dispute,
 }
 
 /// What is kept of the last scrub that ran to its end.
@@ -51,6 +54,9 @@ pub struct Fault {
     pub offset: u64,
     pub length: u64,
     pub unreadable: bool,
+    /// Nothing says which leg is right here, so each is listed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub undecided: bool,
 }
 
 /// One leg's bytes, with whether each block could be read.
@@ -67,8 +73,8 @@ impl Version {
 }
 
 /// The version of a block that more than half of the legs that can read it have.
-fn majority(versions: &[Version], index: usize) -> Option<&Version> {
-    let readable = || versions.iter().filter(|version| version.readable[index]);
+fn majority<'a>(versions: &[&'a Version], index: usize) -> Option<&'a Version> {
+    let readable = || versions.iter().copied().filter(|version| version.readable[index]);
     let votes = |one: &Version| readable().filter(|it| it.block(index) == one.block(index)).count();
     readable().find(|version| 2 * votes(version) > readable().count())
 }
@@ -184,8 +190,23 @@ impl Mirror {
         result?;
         let Scrubbed { compared, damaged, repaired, .. } = found;
         self.set_last_scrub(Some(LastScrub { compared, damaged, repaired, finished: self.time() }));
+        if found.dispute.stands() {
+            let legs = self.voters().into_iter();
+            let uuids = legs.map(|child| self.members.borrow().list[usize::from(child)].uuid);
+            found.dispute.legs = uuids.map(uuid::Uuid::from_bytes).collect();
+        }
+        self.dispute.replace(std::mem::take(&mut found.dispute));
+        self.report();
         self.update_notes().await;
         Ok(found)
+    }
+
+    /// The legs that have a say on a disputed block.
+    fn voters(&self) -> Vec<u8> {
+        let (members, dispute) = (self.members.borrow(), self.dispute.borrow());
+        let is_involved = |child: &u8| dispute.involves(members.list[usize::from(*child)].uuid);
+        let involved: Vec<_> = members.in_sync().filter(is_involved).collect();
+        if involved.len() > 1 { involved } else { members.in_sync().collect() }
     }
 
     async fn is_hole_everywhere(&self, extent: Extent) -> bool {
@@ -252,7 +273,7 @@ impl Mirror {
     }
 
     /// What most legs have is right, and else what the trusted leg has. Where neither decides,
-    /// the legs that differ from the one that is read are listed, and nothing is written.
+    /// every leg is listed, and nothing is written.
     async fn judge(
         &self,
         window: Extent,
@@ -265,23 +286,29 @@ impl Mirror {
         if lacked.contains_any_in_range(self.layout.regions_of(window)) {
             return Ok(());
         }
+        let voters = self.voters();
         for (index, offset) in (window.offset..window.end()).step_by(size_of::<Block>()).enumerate()
         {
             let readable = || versions.iter().filter(|it| it.readable[index]);
             let trusted = readable().find(|it| Some(it.child) == remedy.trusted);
-            let right = majority(&versions, index).or(trusted);
-            let standard = right.or(readable().next());
-            let is_wrong = |it: &&Version| {
-                standard.is_none_or(|standard| it.block(index) != standard.block(index))
-            };
+            let is_disputed = self.dispute.borrow().overlaps(offset, BLOCK_BYTES);
+            let voters = readable().filter(|it| !is_disputed || voters.contains(&it.child));
+            let right = majority(&voters.collect::<Vec<_>>(), index).or(trusted);
+            let is_undecided = right.is_none() && readable().next().is_some();
+            let differs =
+                readable().zip(readable().skip(1)).any(|(a, b)| a.block(index) != b.block(index));
+            let is_wrong =
+                |it: &&Version| right.is_none_or(|right| it.block(index) != right.block(index));
             let (mut any, mut is_repaired) = (false, remedy.repair && right.is_some());
             for wrong in versions.iter().filter(is_wrong) {
                 any = true;
-                found.note(
-                    self.members.borrow().name_of(wrong.child),
+                found.note(Fault {
+                    leg: self.members.borrow().name_of(wrong.child),
                     offset,
-                    !wrong.readable[index],
-                );
+                    length: BLOCK_BYTES,
+                    unreadable: !wrong.readable[index],
+                    undecided: is_undecided,
+                });
                 if let Some(right) = right.filter(|_| remedy.repair) {
                     let block = Extent { offset, len: BLOCK_BYTES, ..window };
                     self.set_intent(block).await?;
@@ -290,20 +317,24 @@ impl Mirror {
             }
             found.damaged += u64::from(any) * BLOCK_BYTES;
             found.repaired += u64::from(any && is_repaired) * BLOCK_BYTES;
-            found.undecided += u64::from(right.is_none() && standard.is_some()) * BLOCK_BYTES;
+            found.undecided += u64::from(is_undecided) * BLOCK_BYTES;
+            if differs && !is_repaired {
+                found.dispute.add(offset);
+            }
         }
         Ok(())
     }
 }
 
 impl Scrubbed {
-    fn note(&mut self, leg: String, offset: u64, unreadable: bool) {
+    fn note(&mut self, fault: Fault) {
         let is_before = |it: &&mut Fault| {
-            (&it.leg, it.offset + it.length, it.unreadable) == (&leg, offset, unreadable)
+            (&it.leg, it.offset + it.length, it.unreadable, it.undecided)
+                == (&fault.leg, fault.offset, fault.unreadable, fault.undecided)
         };
         match self.faults.iter_mut().rfind(is_before) {
-            Some(fault) => fault.length += BLOCK_BYTES,
-            None => self.faults.push(Fault { leg, offset, length: BLOCK_BYTES, unreadable }),
+            Some(before) => before.length += fault.length,
+            None => self.faults.push(fault),
         }
         self.faults.truncate(MAX_LISTED);
     }

@@ -88,6 +88,9 @@ impl Mirror {
             if targets.is_empty() {
                 continue;
             }
+            if self.spare_disputed_legs(self.layout.extent_of(region..region + 1), &targets)? {
+                return self.record().await;
+            }
             match self.copy_region(region, &targets).await {
                 Ok(()) => {
                     self.regions.borrow_mut().end_copy(region, &targets);
@@ -193,8 +196,11 @@ impl Mirror {
             for child in others {
                 let (from, to) = (Leg { child: source, offset }, Leg { child, offset });
                 let is_in_sync = self.members.borrow().is_in_sync(child);
+                let is_disputed = self.dispute.borrow().overlaps(window.offset, window.len);
                 let copied = if !targets.contains(&child) {
                     Ok(())
+                } else if is_in_sync && is_disputed {
+                    self.copy_differences(from, to, window.len).await
                 } else if hole {
                     let unmap = self.cx.request(Op::Unmap, child, offset, window.len);
                     unmap.await.map_err(|status| (child, status))
@@ -227,7 +233,7 @@ impl Mirror {
     }
 
     /// Writes only the blocks that differ. A leg that is in sync has nearly all of them already,
-    /// and may have no space for the holes among them.
+    /// and may have no space for the holes among them. It keeps those that are disputed.
     async fn copy_differences(&self, from: Leg, to: Leg, len: u64) -> Result<(), (u8, Status)> {
         for at in (0..len).step_by(CHUNK.try_into().unwrap_or(usize::MAX)) {
             let mut wanted = vec![0; (len - at).min(CHUNK).try_into().unwrap_or(0)];
@@ -236,7 +242,12 @@ impl Mirror {
             read.map_err(|status| (from.child, status))?;
             let is_readable = self.cx.read(to.child, to.offset + at, &mut held).await.is_ok();
             let blocks = wanted.chunks(BLOCK.into()).zip(held.chunks(BLOCK.into()));
-            let differs: Vec<_> = blocks.map(|(one, other)| !is_readable || one != other).collect();
+            let offsets = (to.offset + at - DATA_OFFSET..).step_by(BLOCK.into());
+            let is_due = |((one, other), offset)| {
+                (!is_readable || one != other)
+                    && !self.dispute.borrow().overlaps(offset, BLOCK.into())
+            };
+            let differs: Vec<_> = blocks.zip(offsets).map(is_due).collect();
             let mut start = 0;
             for run in differs.chunk_by(|one, next| one == next) {
                 let end = wanted.len().min(start + run.len() * usize::from(BLOCK));

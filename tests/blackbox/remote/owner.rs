@@ -5,9 +5,10 @@ use std::fs;
 use vblk_testkit::{MIB, Signal, Stack, assert_same, assert_says, noise};
 
 use super::{FORGETFUL, Kind, Server, wait_for_detail};
-use crate::{assert_filled, fill, small, stack, started};
+use crate::{MIRROR, assert_filled, fill, small, stack, started};
 
 const TAKEN: &str = "has taken over leg far";
+const RUNNING: &str = "has not stopped cleanly";
 const PLAIN_CRYPT: &str = "crypt.under = { on = 'far', key_file = 'key', format = 'plain' }";
 
 impl Server {
@@ -117,6 +118,8 @@ fn a_host_that_was_cut_off_replays_nothing_and_stays_stopped() {
     });
     assert_same(&first.read_at("a.img", MIB, MIB), &noise(4, 2 * MIB)[..MIB], "its own leg");
     drop(first.stop(Signal::TERM));
+    drop(second);
+    first.refuses("mirror force safe far", 1, &["It is stale: leg a went on without it"]);
     server.kill();
     first.refuses("up", 1, &[TAKEN]);
 }
@@ -214,6 +217,7 @@ fn a_whole_stack_moves_with_or_without_its_record() {
         stack.down();
         let moved = small(&[]);
         moved.write("vblk.toml", stack.read("vblk.toml"));
+        fs::remove_file(stack.path("vblk.toml")).unwrap();
         files.iter().for_each(|file| fs::rename(stack.path(file), moved.path(file)).unwrap());
         stack = started(moved);
         assert_eq!(stack.node("safe")["state"], "ok");
@@ -228,13 +232,74 @@ fn a_mirror_of_remote_legs_starts_elsewhere_only_after_it_has_stopped() {
     let (first, mut second) = (server.second_host(), server.second_host());
     first.run("format safe --yes").ok();
     let mut first = started(first);
-    second.refuses("up", 1, &[TAKEN]);
+    out_of_sight(&first, || second.refuses("up", 1, &[RUNNING]));
     fill(&first, 1);
     first.down();
-    second.up();
+    out_of_sight(&first, || second.up());
     assert_filled(&second, 1);
-    first.refuses("up", 1, &[TAKEN]);
+    out_of_sight(&second, || first.refuses("up", 1, &[RUNNING]));
     second.down();
-    first.up();
+    out_of_sight(&second, || first.up());
     assert_filled(&first, 1);
+}
+
+/// Does `action` while the host's config is not at its path.
+fn out_of_sight(host: &Stack, action: impl FnOnce()) {
+    host.rename("vblk.toml", "away");
+    action();
+    host.rename("away", "vblk.toml");
+}
+
+fn copy_of(original: &Stack, files: &[&str]) -> Stack {
+    let copy = small(&[]);
+    files.iter().for_each(|file| copy.write(file, original.read(file)));
+    copy
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_copy_of_a_stack_leaves_the_remote_leg_to_the_original() {
+    const FILES: [&str; 3] = ["vblk.toml", "a.img", "vblk.record"];
+    const THERE: [&str; 3] = ["leg far belongs", "still there", "`vblk mirror force safe LEG`"];
+    let server = Server::new(Kind::Nbdkit("file far.img"));
+    let mut first = server.mirrored();
+    fill(&first, 2);
+    first.nbd("web.nbd").flush().unwrap();
+    assert_harmless(&server, &first, || {
+        copy_of(&first, &FILES).refuses("up", 1, &THERE);
+        let copy = copy_of(&first, &FILES[..2]);
+        out_of_sight(&first, || copy.refuses("up", 1, &[RUNNING, "`vblk mirror force"]));
+    });
+    first.down();
+    copy_of(&first, &FILES).refuses("up", 1, &THERE);
+    let mut drill = copy_of(&first, &FILES[..2]);
+    drill.refuses("up", 1, &THERE);
+    drill.write("vblk.toml", small(&[MIRROR, "mirror.safe.on = ['a']"]).read("vblk.toml"));
+    drill.unset("file.b");
+    drill.run("mirror force safe a --yes").ok();
+    drill.up();
+    assert_filled(&drill, 3);
+
+    // After a crash, it is a move if the record has come along and the config has left.
+    first.up();
+    fill(&first, 4);
+    drop(first.stop(Signal::KILL));
+    let moved = copy_of(&first, &FILES);
+    FILES.iter().for_each(|file| fs::remove_file(first.path(file)).unwrap());
+    assert_filled(&started(moved), 4);
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_status_shows_that_an_idle_host_has_been_replaced() {
+    let server = Server::new(Kind::Nbdkit("file far.img"));
+    let mut first = server.mirrored();
+    first.restart();
+    first.run("status --check").ok();
+    let second = server.fail_over();
+    assert_harmless(&server, &second, || {
+        wait_for_detail(&first, "safe", TAKEN);
+        first.run("status --check").fails(1);
+        first.nbd("web.nbd").read(0, 512).unwrap_err();
+    });
 }

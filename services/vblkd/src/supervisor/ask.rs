@@ -14,6 +14,10 @@ pub(crate) enum Ask {
     Status,
     /// The status, with each node's traffic.
     Metrics,
+    /// Either of those, once the mirrors have looked at their legs.
+    Looked {
+        with_traffic: bool,
+    },
     /// The name of the node in each slot.
     Slots,
     Command {
@@ -38,8 +42,9 @@ impl Supervisor {
     pub(super) fn answer(&mut self, ask: Ask, answer: Answer) {
         let removed = |name| Err(format!("{name} has been removed"));
         match ask {
-            Ask::Status => drop(answer.send(Ok(json!(self.status(false))))),
-            Ask::Metrics => drop(answer.send(Ok(json!(self.status(true))))),
+            Ask::Status => self.look_and_tell_status(false, answer),
+            Ask::Metrics => self.look_and_tell_status(true, answer),
+            Ask::Looked { with_traffic } => drop(answer.send(Ok(json!(self.status(with_traffic))))),
             Ask::Slots => {
                 let name = |(slot, node): (usize, &vblk_config::Node)| {
                     json!(self.order.contains(&slot).then_some(&node.name))

@@ -148,6 +148,9 @@ impl Supervisor {
             (Some(Report::Mapped { ring, region, mapped }), _) if drives => {
                 return self.lent(node, ring, region, mapped);
             }
+            (Some(Report::Refused(reason)), Phase::Starting) if self.is_question(node, &reason) => {
+                return self.answer_question(node, &reason);
+            }
             (Some(Report::Refused(reason)), phase) if drives || *phase == Phase::Starting => {
                 Err(anyhow::Error::msg(printable(&reason)))
             }

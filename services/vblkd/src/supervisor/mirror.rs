@@ -1,9 +1,11 @@
 //! What a mirror is told at its start, when it gets a new process, and `mirror force`.
 
+mod place;
 mod shared;
 
 use std::collections::BTreeSet;
-use std::time::SystemTime;
+use std::sync::mpsc;
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -11,10 +13,14 @@ use vblk_config::{Edge, Kind, Mirror, Target};
 use vblk_function::Health;
 use vblk_function::control::DriverOrder;
 
-use super::{Answer, Job, Phase, Supervisor, above};
+use super::{Answer, Ask, Event, Job, Phase, Supervisor, above};
 
 /// A mirror that is started only to say what a force would cost refuses with this, and that.
 const PREVIEW: &str = "not forced yet: ";
+/// A mirror whose legs name another owner refuses with this, and the place of that owner's config.
+const QUESTION: &str = "what has become of ";
+/// How long a status waits for mirrors to read their headers. A later one shows what they found.
+const LOOK_PATIENCE: Duration = Duration::from_millis(250);
 
 impl Job {
     /// What a force would cost, if an error says so. [`Job::Force`] ends with such an error, and
@@ -41,17 +47,23 @@ pub struct State {
     taken_legs: usize,
     /// Why it had failed, while it is started only to say what a force would cost.
     failure_before_preview: Option<String>,
+    /// As of its last start.
+    shares_a_leg: bool,
+    /// The answer to its question, until it has opened or failed.
+    previous_owner: Option<place::Whereabouts>,
 }
 
 impl Supervisor {
     pub(super) fn mirror_settings(&self, node: usize, mirror: &Mirror) -> Value {
         let this = &self.config.nodes[node];
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let names = ["/proc/sys/kernel/hostname", "/etc/hostname"].map(std::fs::read_to_string);
-        let machine = names.into_iter().flatten().next().unwrap_or_default();
+        let previous = self.nodes[node].remote.mirror.previous_owner;
         let host = json!({
             "id": self.uuid_of(&this.name).to_be_bytes(),
-            "name": format!("{}:{}", machine.trim(), self.config.path.display()),
+            "name": format!("{}:{}", place::host_name(), self.config.path.display()),
+            "place": place::place_of(&self.config.path),
+            "question": previous.is_none().then_some(QUESTION),
+            "previous": previous.unwrap_or(place::Whereabouts::Unknown),
         });
         let state = &self.nodes[node];
         let is_preview = state.remote.mirror.failure_before_preview.is_some() || !this.writes;
@@ -66,10 +78,53 @@ impl Supervisor {
         })
     }
 
+    /// Whether a refusal to open only asks what a mirror cannot see from its sandbox.
+    pub(super) fn is_question(&self, node: usize, refusal: &str) -> bool {
+        matches!(self.config.nodes[node].kind, Kind::Mirror(_))
+            && self.nodes[node].remote.mirror.previous_owner.is_none()
+            && refusal.starts_with(QUESTION)
+    }
+
+    /// Starts the mirror again, with the answer in its settings.
+    pub(super) fn answer_question(&mut self, node: usize, question: &str) {
+        let found = place::look_up(&question[QUESTION.len()..], &self.config.path);
+        self.nodes[node].remote.mirror.previous_owner = Some(found);
+        self.end_function(node, false);
+        self.nodes[node].phase = Phase::Waiting;
+    }
+
+    /// Gives the status once the mirrors with shared legs have looked whether those are still
+    /// theirs. One that is idle has no other occasion to find out.
+    pub(super) fn look_and_tell_status(&mut self, with_traffic: bool, answer: Answer) {
+        let is_well = |node: &usize| self.nodes[*node].phase == Phase::Up;
+        let may_look = |node: &usize| {
+            let mut below = self.config.nodes[*node].on.iter().flat_map(|it| self.all_below(it));
+            // A read of a server that is away would only wait.
+            self.nodes[*node].remote.mirror.shares_a_leg
+                && self.stopping.is_none()
+                && !below.any(|it| self.waits_for_its_server(it))
+        };
+        let mirrors: Vec<_> = self.order.iter().copied().filter(is_well).filter(may_look).collect();
+        if mirrors.is_empty() {
+            return self.answer(Ask::Looked { with_traffic }, answer);
+        }
+        let ((look, looked), events) = (mpsc::channel(), self.events.clone());
+        mirrors.into_iter().for_each(|node| self.command(node, "look", Value::Null, look.clone()));
+        let deadline = Instant::now() + LOOK_PATIENCE;
+        // If there is no thread to be had, the answer is dropped, and the client gets an error.
+        let _ = std::thread::Builder::new().spawn(move || {
+            while looked.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok() {}
+            events.send(Event::Ask(Ask::Looked { with_traffic }, answer)).ok()
+        });
+    }
+
     /// Precedes a mirror's start. Tells each remote that is below slices or crypt nodes where the
     /// mirror's header lies on it, as its driver cannot recognise that.
     pub(super) fn point_out_headers(&mut self, mirror: usize) {
-        for edge in self.config.nodes[mirror].on.clone() {
+        let legs = self.config.nodes[mirror].on.clone();
+        self.nodes[mirror].remote.mirror.shares_a_leg =
+            legs.iter().any(|it| self.reach(it).is_shared);
+        for edge in legs {
             let (mut node, mut offset) = (edge.node, 0);
             while let [child] = self.config.nodes[node].on[..] {
                 offset += match &self.config.nodes[node].kind {
@@ -132,6 +187,9 @@ impl Supervisor {
             let taken_legs = self.config.nodes[node].on.iter().filter(is_taken).count();
             let state = &mut self.nodes[node];
             let mirror = &mut state.remote.mirror;
+            if !matches!(state.phase, Phase::Waiting | Phase::Starting) {
+                mirror.previous_owner = None;
+            }
             let is_due = (mirror.may_heal && state.health.0 == Health::Degraded)
                 || taken_legs > mirror.taken_legs;
             if is_due

@@ -1,0 +1,45 @@
+//! Where a stack's config is, as a mirror's headers keep it, and whether another's is still there.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use uuid::Uuid;
+
+/// What has become of the config that last owned a mirror's legs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum Whereabouts {
+    /// It was on another machine, or there is no telling.
+    Unknown,
+    StillThere,
+    /// It has left its path on this machine, or is this very config.
+    Gone,
+}
+
+pub fn host_name() -> String {
+    let names = ["/proc/sys/kernel/hostname", "/etc/hostname"].map(std::fs::read_to_string);
+    names.into_iter().flatten().next().unwrap_or_default().trim().into()
+}
+
+/// Clones of one image may have the same name or the same ID, and seldom have both.
+fn machine() -> Uuid {
+    let id = std::fs::read_to_string("/etc/machine-id").unwrap_or_default();
+    Uuid::new_v5(&Uuid::nil(), format!("vblk {id} {}", host_name()).as_bytes())
+}
+
+/// Empty if the path is no text.
+pub fn place_of(config: &Path) -> String {
+    let path = config.canonicalize().unwrap_or_else(|_| config.into());
+    serde_json::to_string(&(machine(), path)).unwrap_or_default()
+}
+
+pub fn look_up(place: &str, own_config: &Path) -> Whereabouts {
+    let place = serde_json::from_str::<(Uuid, PathBuf)>(place).ok();
+    match place.filter(|(its, _)| *its == machine()).map(|(_, path)| path.canonicalize()) {
+        Some(Ok(path)) if own_config.canonicalize().is_ok_and(|it| it == path) => Whereabouts::Gone,
+        Some(Err(error)) if error.kind() == ErrorKind::NotFound => Whereabouts::Gone,
+        // One that this user may not look at is another user's.
+        Some(_) => Whereabouts::StillThere,
+        None => Whereabouts::Unknown,
+    }
+}
