@@ -205,10 +205,10 @@ fn resync_rate_slows_a_resync_that_a_load_runs_through() {
     let mut stack = started(small(&[MIRROR]));
     stack.vhost("web.vhost").write(0, &noise(1, 31 * MIB)).unwrap();
     stack.down();
-    stack.run("mirror force safe b --yes").ok();
 
     // At this rate it takes longer than a test may, and without one well under a second.
     stack.set("mirror.safe.resync_rate = '128K'");
+    stack.run("mirror force safe b --yes").ok();
     stack.up();
     let slow = load(&stack);
     slow.advance(1000);
