@@ -36,7 +36,7 @@ pub fn each_fails_its_node_with_the_cause_and_other_disks_run() {
         ("/bin/cat", &["/bin/cat does not behave as a vblk function", "exit status: 1"]),
         ("sleeps", &["sleeps does not behave", "said nothing for 5 seconds"]),
         ("babbles", &["babbles does not behave", "no greeting"]),
-        ("future", &["version 999", "upgrade vblk"]),
+        ("future", &["version 999", "rebuild it"]),
         ("refuses", &["it will not"]),
         ("crashes", &["keeps dying", "SIGABRT"]),
         ("hangs", &["hung while it opened"]),

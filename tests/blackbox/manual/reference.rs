@@ -109,6 +109,7 @@ fn classifiers_protect_and_replicate() {
     );
     stack.set(example("classifiers-config"));
     classifier::example(&stack, "replicate");
+    stack.run("forget web").ok();
     stack.up();
     stack.nbd("web.nbd").write(0, &[7; 512]).unwrap();
     assert_eq!(["near", "far"].map(|file| stack.read_at(file, 0, 512)), [[7; 512]; 2]);
