@@ -154,5 +154,5 @@ fn a_known_header_is_not_swapped_or_made_anew_and_gets_no_new_key() {
     fs::remove_file(stack.path("web.key")).unwrap();
     stack.open("a.img").set_len(0).unwrap();
     stack.open("a.img").set_len(32 * MIB as u64).unwrap();
-    stack.refuses("up", 1, &["vblk format"]);
+    stack.refuses("up", 1, &["vblk forget secret"]);
 }
