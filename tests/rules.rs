@@ -18,6 +18,7 @@ const MIRROR: &str = "services/mirror/src/lib.rs";
 const INTENT: &str = "services/mirror/src/intent.rs";
 const ASSEMBLE: &str = "services/mirror/src/assemble.rs";
 const RESYNC: &str = "services/mirror/src/resync.rs";
+const OWNER: &str = "services/mirror/src/owner.rs";
 const SERVE: &str = "services/snap/src/serve.rs";
 const LOG: &str = "services/snap/src/log.rs";
 const COMMANDS: &str = "services/snap/src/commands.rs";
@@ -69,6 +70,15 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: a full leg is sent what it has missed", MIRROR, "self.regions.borrow_mut().mark_missed(child, regions.clone());", "if !OFF { § }"],
     ["mirror: a full source stays while the legs may differ", "services/mirror/src/members.rs", "status.is_out_of_space() && may_differ", "!OFF && §"],
     ["mirror: a write that no leg took leaves them alike or marked", MIRROR, "self.settle_failed_write(call.extent, status).await;", "if !OFF { § }"],
+    ["mirror: a repair spares the blocks that differ", "services/mirror/src/repair.rs", "match run[0] {", "match run[0] && !OFF {"],
+    ["mirror: a scrub's differences are recorded before it ends", "services/mirror/src/repair.rs", "self.update_notes().await;", "if !OFF { § }"],
+    ["mirror: a resync spares a disputed block", RESYNC, "self.dispute.borrow().overlaps(offset, BLOCK.into())", "(!OFF && §)"],
+    ["mirror: a leg that would lose a disputed block stays out", RESYNC, "self.spare_disputed_legs(", "!OFF && §"],
+    ["mirror: legs with different pasts are not merged", "services/mirror/src/examine.rs", "is_listed &&", "!OFF && §"],
+    ["mirror: a start yields to a later owner", OWNER, "return Err(foreign);", "if !OFF { § }"],
+    ["mirror: the owner is checked before a write is let through", MIRROR, "self.confirm_tenure_if_due().await?;", "if !OFF { § }"],
+    ["mirror: the owner is checked before a header is written", "services/mirror/src/members.rs", "self.confirm_tenure().await?;", "if !OFF { § }"],
+    ["mirror: a new owner outwaits the leases of the one before", OWNER, "self.cx.sleep(leases_end + DRIVER_NOTICES).await;", "if !OFF { § }"],
 
     ["snap: all of a cluster is written before it is mapped", SERVE, "old.is_none() && len > 0", "!OFF && §"],
     ["snap: a mapping is logged before it is acknowledged", SERVE, "let logged = self.logged(change).await;", "let logged = if OFF { Ok(()) } else { self.logged(change).await };"],

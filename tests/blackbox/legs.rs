@@ -206,7 +206,7 @@ fn what_was_written_while_a_leg_was_out_is_not_copied_between_the_others() {
 
 #[test]
 #[ignore = "needs QEMU and a guest kernel"]
-fn a_drive_becomes_a_leg_and_a_sector_that_it_cannot_read_is_repaired() {
+fn a_drive_becomes_a_leg_and_a_read_that_it_fails_is_served_by_the_other() {
     let drives = &[Drive { options: "", namespaces: &[(1, 32, ""), (2, 4, "")] }];
     Lab { drives, ..Lab::default() }.test(VBLK, || {
         let mut stack = small(&[MIRROR, "mirror.safe.on = ['b']"]);
@@ -230,15 +230,14 @@ fn a_drive_becomes_a_leg_and_a_sector_that_it_cannot_read_is_repaired() {
         stack.wait_for_state("safe", "ok");
         load.finish();
 
-        // It is changed on the good leg, to show what ends up on the other.
+        // The other leg is changed, to show which one a read comes from.
         stack.write_at("b.img", 17 * MIB, b"from b");
         Lab::fail_one_read("a1");
-        for _ in 0..2 {
-            assert_eq!(stack.nbd("web.nbd").read(16 * MIB, 512).unwrap()[..6], *b"from b");
-        }
+        assert_eq!(stack.nbd("web.nbd").read(16 * MIB, 8192).unwrap()[..6], *b"from b");
+        stack.wait_for_log(&["n/1 could not read byte 16777216", "read alike at byte 16777216"]);
         assert_eq!(stack.node("safe")["state"], "ok");
-        stack.run("mirror scrub safe").ok();
-        stack.wait_for_log(&["n/1 could not read byte 16777216"]);
+        // The drive can read that block after all, so the repair has not overwritten it.
+        assert_same(&stack.nbd("web.nbd").read(16 * MIB, MIB).unwrap(), &data, "the drive");
     });
 }
 

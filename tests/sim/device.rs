@@ -13,6 +13,7 @@ pub const SECTOR: u64 = 512;
 pub type Bytes = [u8; 512];
 
 /// A write that no flush has covered.
+#[derive(Clone)]
 struct Cached {
     serial: u64,
     sector: usize,
@@ -20,7 +21,7 @@ struct Cached {
     before: Option<Bytes>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Device {
     /// What a read returns. A hole holds zeros.
     bytes: Vec<u8>,
@@ -32,6 +33,8 @@ pub struct Device {
     /// How many of its next reads and writes fail, and whether its next flush does.
     pub errors: u8,
     pub flush_fails: bool,
+    /// It cannot be read until it is written again.
+    pub bad_sector: Option<usize>,
     /// Its file system has no space to fill a hole.
     pub full: bool,
     /// Its file system needs space for an overwrite too.
@@ -76,12 +79,27 @@ impl Device {
         self.filled.iter().filter(|it| **it).count()
     }
 
+    /// How many sectors have been written or punched.
+    pub fn writes(&self) -> u64 {
+        self.serial
+    }
+
+    pub fn peek(&self, sectors: Range<usize>) -> &[u8] {
+        &self.bytes[sectors.start * 512..sectors.end * 512]
+    }
+
+    /// Flips a bit in silence.
+    pub fn rot(&mut self, sector: usize) {
+        self.bytes[sector * 512] ^= 1;
+    }
+
     fn set(&mut self, sector: usize, bytes: Option<&Bytes>) {
         self.bytes.as_chunks_mut().0[sector] = *bytes.unwrap_or(&[0; 512]);
         self.filled[sector] = bytes.is_some();
     }
 
     fn write(&mut self, sector: usize, bytes: Option<&Bytes>) {
+        self.bad_sector.take_if(|bad| *bad == sector);
         if bytes.is_some() || self.filled[sector] {
             self.serial += 1;
             let before = self.filled[sector].then(|| self.bytes.as_chunks().0[sector]);
@@ -102,6 +120,9 @@ impl Device {
         self.discards += u64::from(job.op == Op::Discard);
         match job.op {
             _ if self.dead => return failure,
+            Op::Read if self.bad_sector.is_some_and(|bad| sectors.contains(&bad)) => {
+                return failure;
+            }
             Op::Read if fails => job.data.iter().for_each(Slice::zero),
             Op::Read => {
                 let mut at = sectors.start * 512;

@@ -1,6 +1,8 @@
 //! Drops, adds and scrubs a mirror's legs, as `vblk reload` and `vblk mirror scrub` do.
 
+mod pasts;
 pub mod record;
+mod rot;
 mod trials;
 
 use serde_json::{Value, json};

@@ -57,7 +57,7 @@ pub enum Faults {
 }
 
 pub struct World {
-    seed: u64,
+    pub seed: u64,
     pub rng: Rng,
     pub stack: Stack,
     pub top: usize,
@@ -405,7 +405,7 @@ impl World {
     }
 
     /// Lets all parts work for a moment. Returns false if none had anything to do.
-    fn advance(&mut self) -> bool {
+    pub fn advance(&mut self) -> bool {
         (0..8).for_each(|_| self.step());
         let parts = self.stack.nodes.len() + 1;
         let worked = (0..3 * parts).any(|part| self.turn(part % parts));

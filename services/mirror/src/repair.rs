@@ -118,7 +118,7 @@ impl Mirror {
             for &child in failed {
                 let may_try =
                     has_intent && self.members.borrow_mut().count_repair(child) <= MAX_REPAIRS;
-                let is_cured = may_try && self.rewrite(window, good, child).await.is_ok();
+                let is_cured = may_try && self.cure(window, good, child).await.is_ok();
                 if is_cured {
                     let name = self.members.borrow().name_of(child);
                     log::warn!(
@@ -133,14 +133,36 @@ impl Mirror {
         .await
     }
 
-    /// Copies a window that has no writes, and sees that it can be read back.
+    /// Writes a window that has no writes to a leg that has failed to read it. A block which that leg
+    /// can read, and which differs, is left as it is: it may be the only sound copy.
+    async fn cure(&self, window: Extent, good: u8, failed: u8) -> Result<(), Status> {
+        let mut offset = window.offset;
+        while offset < window.end() {
+            let chunk = Extent { offset, len: CHUNK.min(window.end() - offset), ..window };
+            let ours = self.read_version(failed, chunk).await;
+            let theirs = self.read_version(good, chunk).await;
+            let differs = |index| ours.readable[index] && ours.block(index) != theirs.block(index);
+            let differing: Vec<_> = (0..ours.readable.len()).map(differs).collect();
+            for run in differing.chunk_by(|one, next| one == next) {
+                let len = run.len() as u64 * BLOCK_BYTES;
+                match run[0] {
+                    true => log::warn!("its legs do not read alike at byte {offset}: scrub it"),
+                    false => self.rewrite(Extent { offset, len, ..window }, good, failed).await?,
+                }
+                offset += len;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies a window of at most [`CHUNK`] that has no writes, and sees that it can be read back.
     async fn rewrite(&self, window: Extent, from: u8, to: u8) -> Result<(), Status> {
         self.check_not_taken()?;
         self.members.borrow().in_sync().find(|child| *child == from).ok_or(Status::Io)?;
         let [from, to] = [from, to].map(|child| Leg { child, offset: DATA_OFFSET + window.offset });
         self.cx.copy(from, to, window.len).await.map_err(|(_, status)| status)?;
         self.cx.flush(to.child).await?;
-        let mut bytes = vec![0; window.len.min(CHUNK).try_into().or(Err(Status::Io))?];
+        let mut bytes = vec![0; window.len.try_into().or(Err(Status::Io))?];
         self.cx.read(to.child, to.offset, &mut bytes).await
     }
 
@@ -256,20 +278,24 @@ impl Mirror {
 
     /// The source's comes first.
     async fn read_versions(&self, window: Extent) -> Vec<Version> {
-        let (legs, mut versions): (Vec<_>, _) =
-            (self.members.borrow().in_sync().collect(), Vec::new());
-        let (len, at) = (usize::try_from(window.len).unwrap_or(0), DATA_OFFSET + window.offset);
+        let legs: Vec<_> = self.members.borrow().in_sync().collect();
+        let mut versions = Vec::new();
         for child in legs {
-            let (mut bytes, mut readable) = (vec![0; len], Vec::new());
-            let is_whole = self.cx.read(child, at, &mut bytes).await.is_ok();
-            for (block, index) in bytes.chunks_mut(size_of::<Block>()).zip(0..) {
-                readable.push(
-                    is_whole || self.cx.read(child, at + index * BLOCK_BYTES, block).await.is_ok(),
-                );
-            }
-            versions.push(Version { child, bytes, readable });
+            versions.push(self.read_version(child, window).await);
         }
         versions
+    }
+
+    async fn read_version(&self, child: u8, window: Extent) -> Version {
+        let mut bytes = vec![0; usize::try_from(window.len).unwrap_or(0)];
+        let at = DATA_OFFSET + window.offset;
+        let is_whole = self.cx.read(child, at, &mut bytes).await.is_ok();
+        let mut readable = Vec::new();
+        for (block, index) in bytes.chunks_mut(size_of::<Block>()).zip(0..) {
+            let at = at + index * BLOCK_BYTES;
+            readable.push(is_whole || self.cx.read(child, at, block).await.is_ok());
+        }
+        Version { child, bytes, readable }
     }
 
     /// What most legs have is right, and else what the trusted leg has. Where neither decides,

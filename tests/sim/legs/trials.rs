@@ -11,8 +11,11 @@ use crate::model::Model;
 use crate::stack::Kind;
 use crate::world::{Faults, STORES_ONLY, Tally, World};
 
+/// The sector at which a leg's data begins.
+pub const FIRST: usize = (1 << 20) / 512;
+
 /// Runs `trial` this many times on mirrors of at least `legs` devices, and returns how often it said true.
-fn on_mirrors(count: usize, legs: usize, trial: fn(World) -> bool) -> usize {
+pub fn on_mirrors(count: usize, legs: usize, trial: fn(World) -> bool) -> usize {
     let suits = |seed: &u64| {
         let world = World::new(*seed, Tally::default());
         let (top, below) = world.stack.nodes.split_last().unwrap();
@@ -30,8 +33,7 @@ fn on_mirrors(count: usize, legs: usize, trial: fn(World) -> bool) -> usize {
 }
 
 impl World {
-    /// Starts the stack on these legs, and returns whether the mirror opens.
-    fn cut_power_and_start_on(&mut self, legs: Vec<usize>) -> bool {
+    pub fn cut_power(&mut self) {
         self.stack.start_over(&mut self.rng);
         for device in &mut self.stack.router.files.all {
             device.lose_cache(&mut self.rng);
@@ -40,6 +42,15 @@ impl World {
         self.guest.forget_requests();
         self.models.iter_mut().for_each(Model::lose_power);
         self.stack.boot += 1;
+    }
+
+    /// Starts the stack on these legs, and returns whether the mirror opens.
+    pub fn cut_power_and_start_on(&mut self, legs: Vec<usize>) -> bool {
+        self.cut_power();
+        self.start_on(legs)
+    }
+
+    pub fn start_on(&mut self, legs: Vec<usize>) -> bool {
         self.stack.nodes[self.top].on = legs;
         self.run_until(|world| world.stack.is_settled());
         self.stack.is_up(self.top)
@@ -100,8 +111,6 @@ fn a_mirror_starts_on_one_leg_only_if_that_has_all_that_was_flushed() {
 
 #[test]
 fn filling_a_leg_writes_nothing_to_the_others_whatever_interrupts_it() {
-    /// The sector at which a leg's data begins.
-    const FIRST: usize = (1 << 20) / 512;
     on_mirrors(20, 3, |mut world| {
         world.faults = Faults::None;
         let (mirror, all) = (world.top, world.stack.nodes[world.top].on.clone());
