@@ -289,6 +289,25 @@ fn an_old_write_never_lands_on_a_newer_one() {
 
 #[test]
 #[ignore = "needs nbdkit"]
+fn a_stack_that_stops_during_a_resync_leaves_no_write_at_the_server() {
+    let server = Server::new(Kind::Nbdkit(
+        "--filter=log --filter=delay file far.img delay-write=150ms logfile=log",
+    ));
+    let mut stack =
+        started(small(&[&server.node(), "mirror.safe.on = ['a']\ndisk.web.on = 'safe'"]));
+    stack.nbd("web.nbd").write(0, &noise(1, 24 * MIB)).unwrap();
+    stack.set("mirror.safe.on = ['a', 'far']");
+    stack.run("reload --overwrite far").ok();
+    let count =
+        |phrase: &str| String::from_utf8(server.home.read("log")).unwrap().matches(phrase).count();
+    wait_until("the resync", || count("count=0x20000 ") > 0);
+    stack.down();
+    assert_eq!(count(" Write "), count(" ...Write "));
+    assert_eq!(count("return=-1"), 0);
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
 fn a_pool_on_a_server_logs_no_cluster_before_that_is_flushed() {
     let server = Server::new(Kind::Nbdkit("--filter=log file far.img logfile=log"));
     let stack = small(&[

@@ -26,6 +26,8 @@ const RETRY: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)]
 const STEADY: Duration = Duration::from_secs(60);
 /// One command may take this many timeouts while others end. So may all, if giving up is no option.
 const SLOW: u32 = 6;
+/// How long a stop waits for the commands in flight, whatever the timeout.
+const LONGEST_DRAIN: Duration = Duration::from_secs(5);
 const WATCH_EVERY: Duration = Duration::from_millis(250);
 
 /// The router's tag for a request, and its end.
@@ -191,14 +193,27 @@ impl<D: Dialer> Engine<D> {
         }));
     }
 
+    /// Sends nothing more, and closes the connection once the commands in flight have ended. A
+    /// write that was left behind could land after the next user's, and crashes some servers.
     pub fn leave(&mut self) {
-        if let State::Open(mut connection) = std::mem::replace(&mut self.state, State::Left) {
-            self.state = State::Leaving(Box::pin(async move {
-                if let Err(error) = connection.server.leave().await {
-                    log::warn!("its reservation was not given back: {error:#}");
-                }
-            }));
-        }
+        let State::Open(Connection { mut server, sent, .. }) =
+            std::mem::replace(&mut self.state, State::Left)
+        else {
+            return;
+        };
+        let site = self.site.clone();
+        self.state = State::Leaving(Box::pin(async move {
+            let mut done = Vec::new();
+            let drained = site.until(site.settings.timeout.min(LONGEST_DRAIN), || {
+                while done.len() < sent.len() && server.poll(&mut done)? {}
+                Ok((done.len() >= sent.len()).then_some(()))
+            });
+            if let Err(error) = drained.await {
+                log::warn!("it stops with commands in flight: {error:#}");
+            } else if let Err(error) = server.leave().await {
+                log::warn!("its reservation was not given back: {error:#}");
+            }
+        }));
     }
 
     pub fn hidden_headers(&self) -> &HiddenHeaders {
