@@ -12,11 +12,15 @@ const RUNNING: &str = "has not stopped cleanly";
 const PLAIN_CRYPT: &str = "crypt.under = { on = 'far', key_file = 'key', format = 'plain' }";
 
 impl Server {
-    /// Another host, not yet started, whose mirror has only this leg and whose link is never cut.
+    /// The config of the node `far`, over a link that is never cut.
+    fn uncut_node(&self) -> String {
+        self.node()
+            .replace(&self.cable.address.port().to_string(), &self.address.port().to_string())
+    }
+
+    /// Another host, not yet started, whose mirror has only this leg.
     fn second_host(&self) -> Stack {
-        let node = self
-            .node()
-            .replace(&self.cable.address.port().to_string(), &self.address.port().to_string());
+        let node = self.uncut_node();
         stack(&(node + "mirror.safe.on = ['far']\ndisk.web = { on = 'safe', nbd = 'web.nbd' }"))
     }
 
@@ -187,6 +191,41 @@ fn a_host_with_a_function_below_its_mirror_replays_only_while_the_leg_is_its_own
         let data = if layer == LUKS { 17 * MIB } else { 3 * MIB };
         assert_same(&server.home.read("far.img")[data..], &before[data..], "the shared leg");
     }
+}
+
+#[test]
+#[ignore = "needs nbdkit"]
+fn a_host_replays_nothing_to_a_stripe_that_another_has_taken_over() {
+    let mut servers = [(); 2].map(|()| Server::new(FORGETFUL));
+    let host = |node: fn(&Server) -> String, legs: &str| {
+        let [one, other] = servers.each_ref().map(node);
+        let above = format!("stripe.wide.on = ['far', 'farther']\nmirror.safe.on = [{legs}]");
+        small(&[
+            &one,
+            &other.replace("remote.far", "remote.farther"),
+            &above,
+            "disk.web.on = 'safe'",
+        ])
+    };
+    let (first, second) = (host(Server::node, "'a', 'wide'"), host(Server::uncut_node, "'wide'"));
+    first.run("format wide --yes").ok();
+    let first = started(first);
+    first.wait_for_state("safe", "ok");
+    // The drivers keep these, as they are not flushed.
+    fill(&first, 1);
+    for server in &mut servers {
+        server.cable.set_cut(true);
+        server.kill();
+        server.start();
+    }
+    second.run("mirror force safe wide --yes").ok();
+    let second = started(second);
+    fill(&second, 2);
+    second.nbd("web.nbd").flush().unwrap();
+    servers.iter().for_each(|server| server.cable.set_cut(false));
+    let _ = first.nbd("web.nbd").flush();
+    ["far", "farther"].iter().for_each(|node| wait_for_detail(&first, node, "has taken it over"));
+    assert_filled(&second, 2);
 }
 
 #[test]
