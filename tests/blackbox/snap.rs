@@ -144,6 +144,7 @@ fn a_damaged_map_fails_its_own_volume_and_no_other() {
     // The directory's nodes begin with a name.
     let map = |at: &usize| stack.read_at("a.img", at + 64, 3) != b"web";
     let node = blocks(&stack, b"vblknode").into_iter().find(map).unwrap();
+    let sound = stack.read_at("a.img", node + 100, 3);
     stack.write_at("a.img", node + 100, b"rot");
     stack.set("snap.pool.volumes.logs = '1M'\ndisk.logs = { on = 'pool/logs', nbd = 'logs.nbd' }");
     stack.up();
@@ -152,6 +153,16 @@ fn a_damaged_map_fails_its_own_volume_and_no_other() {
     let mut logs = stack.nbd("logs.nbd");
     logs.write(0, &noise(3, MIB)).unwrap();
     assert_same(&logs.read_all().unwrap(), &noise(3, MIB), "the other volume");
+
+    // The damage is remembered until a check finds none.
+    drop(logs);
+    stack.restart();
+    assert_says(&stack.run("status --check").fails(1), &["pool is degraded"]);
+    stack.down();
+    stack.write_at("a.img", node + 100, &sound);
+    stack.run("snap check pool").ok();
+    stack.up();
+    stack.run("status --check").ok();
 }
 
 #[test]

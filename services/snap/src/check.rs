@@ -34,8 +34,8 @@ impl Snap {
                 problems.push("its reference counts differ from its maps".into());
             }
         }
-        if !problems.is_empty() {
-            self.damaged();
+        if self.note_damage(!problems.is_empty()) {
+            self.notes.get().store(&self.cx).await;
         }
         Ok(Checked { problems })
     }

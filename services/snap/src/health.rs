@@ -34,9 +34,15 @@ impl Snap {
     }
 
     pub(crate) fn report(&self) {
-        let (space, (health, trouble)) = (self.space(), &*self.trouble.borrow());
+        let (space, trouble) = (self.space(), self.trouble.borrow());
+        let (health, trouble) = match &*trouble {
+            (Health::Ok, _) if self.notes.get().damaged.is_some() => {
+                (Health::Degraded, "some of its metadata is damaged")
+            }
+            (health, trouble) => (*health, trouble.as_str()),
+        };
         let separator = if trouble.is_empty() { "" } else { "; " };
-        self.cx.set_health(*health, format!("{trouble}{separator}{}", describe(space)));
+        self.cx.set_health(health, format!("{trouble}{separator}{}", describe(space)));
         if self.reported.replace(Some(space)) != Some(space) {
             self.cx.report_space(space);
         }
@@ -82,7 +88,7 @@ impl Snap {
     }
 
     pub(crate) fn damaged(&self) -> Error {
-        self.set_health(Health::Degraded, "some of its metadata is damaged".into());
+        self.note_damage(true);
         Error::Damaged
     }
 }

@@ -15,8 +15,8 @@ mod format;
 mod health;
 mod list;
 mod log;
-mod loss;
 mod metadata;
+mod notes;
 mod open;
 mod prepare;
 mod punch;
@@ -92,6 +92,8 @@ pub struct Snap {
     has_unflushed_holes: Cell<bool>,
     /// The generation in which a flush of the child last failed.
     suspect_log: Cell<Option<u64>>,
+    /// What the stack's record is to have.
+    notes: Cell<notes::Notes>,
     one_command: Lock,
     one_survey: Lock,
     one_commit: Lock,
@@ -195,7 +197,7 @@ impl Function for Snap {
                 pin!(self.keep_reporting()),
                 pin!(self.end_starvation()),
                 pin!(self.fill_old_homes()),
-                pin!(self.record_suspect_logs()),
+                pin!(self.keep_notes()),
             ];
             join_all(chores).await;
         }

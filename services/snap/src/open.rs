@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 
 use anyhow::{Context as _, bail, ensure};
-use vblk_function::control::{Making, Remembered};
+use vblk_function::control::Making;
 use vblk_function::store::{self, Block};
 use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start, join_all};
 use zerocopy::FromZeros;
@@ -12,7 +12,8 @@ use zerocopy::FromZeros;
 use crate::format::{FEATURES, HEADER_MAGIC, Header, Layout, Name, Record, Volume};
 use crate::log::Log;
 use crate::metadata::{Metadata, Need, Snag};
-use crate::{Error, Settings, Snap, loss};
+use crate::notes::{self, Notes};
+use crate::{Error, Settings, Snap};
 
 const CLUSTER_SIZE: u32 = 64 << 10;
 const READ_AHEAD: usize = 32;
@@ -25,7 +26,7 @@ pub async fn open(
     settings: &Settings,
 ) -> anyhow::Result<(Snap, Offer)> {
     if start.children.iter().any(|child| child.geometry.is_err()) && !settings.is_far {
-        loss::suspect_unread_log(&cx).await;
+        notes::suspect_unread_log(&cx).await;
     }
     let (below, child) = start.only_child()?;
     ensure!(child.size >= 2 * store::BLOCK_BYTES, "{below} is too small for a pool");
@@ -57,7 +58,8 @@ pub async fn open(
     let mut log = Log::default();
     log.boot = start.boot;
     log.header_copy = header_copy;
-    let suspect_log = loss::is_suspect(&cx, block.generation.get()).await;
+    let notes = Notes::at_start(&cx, block.store, block.generation.get()).await;
+    let suspect_log = notes.suspect_log.is_some();
     let mut snap = Snap {
         name: start.name.clone(),
         uuid: block.store,
@@ -76,6 +78,7 @@ pub async fn open(
         preparations: Cell::new(0),
         has_unflushed_holes: Cell::new(false),
         suspect_log: Cell::new(None),
+        notes: Cell::new(notes),
         starved: Cell::new(false),
         one_command: Lock::new(&cx),
         one_survey: Lock::new(&cx),
@@ -107,7 +110,7 @@ pub async fn open(
     let geometry = |(name, number): (&String, &Cell<Option<usize>>)| {
         let number = number.get().ok_or_else(|| match name.contains('@') {
             true => format!("pool {:?} has no snapshot {name}", start.name),
-            false if was_served(&snap.cx, snap.uuid, name) => format!(
+            false if was_served(&snap.cx, name) => format!(
                 "pool {0:?} has no volume {name}, and makes none in the place of one that had data; \
                  mend the name or bring the pool back as it was, or else `vblk forget {0}` has it made",
                 start.name
@@ -128,10 +131,9 @@ pub async fn open(
     Ok((snap, Offer { exports, boundary: layout.cluster_size, size: child.size, made }))
 }
 
-/// Whether the stack's record says that this very pool has had the volume.
-fn was_served(cx: &Context, pool: store::Uuid, volume: &str) -> bool {
-    let Remembered { identity, exports, .. } = cx.remembered();
-    *identity == Some(store::identity("pool", pool)) && exports.iter().any(|it| it == volume)
+/// Whether the stack's record says that this node has had the volume.
+fn was_served(cx: &Context, volume: &str) -> bool {
+    cx.remembered().exports.iter().any(|it| it == volume)
 }
 
 /// An empty pool is only a header: a space map and a directory that were never written are empty.
@@ -221,7 +223,7 @@ impl Snap {
                 continue;
             }
             // An empty volume must not take the place of one that had data.
-            if old.is_none() && was_served(&self.cx, self.uuid, text) {
+            if old.is_none() && was_served(&self.cx, text) {
                 continue;
             }
             let name = Name::new(text)?;
