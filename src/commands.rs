@@ -81,7 +81,7 @@ enum Command {
     },
     /// Switch the running stack to the changed config; a bad one changes nothing
     Reload {
-        /// Hang up on the clients of disks and endpoints that are removed or replaced
+        /// Hang up on the clients of disks and endpoints that are removed or replaced, and give up deleted files
         #[arg(long)]
         force: bool,
         /// Let a mirror take this leg although it is missing, or holds other data, which is destroyed
@@ -186,7 +186,7 @@ fn down(path: &Path, yes: bool) -> anyhow::Result<()> {
     let disks: Vec<_> = adrift.map(|node| &*node.name).collect();
     if !disks.is_empty() {
         eprintln!(
-            "The files of {} are no longer at their paths. If they were deleted, this destroys the last copy of their data.",
+            "Files that {} cannot start without are no longer at their paths, as `vblk status` shows. If they were deleted, this destroys the last copy of the data or of its key.",
             disks.join(" and ")
         );
         confirm(yes)?;

@@ -56,7 +56,7 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
     let is_below = |it: &&NodeStatus| node.on.iter().any(|edge| node_of(edge) == it.name);
     let below = |state| nodes.iter().filter(is_below).find(|it| it.state == state);
     let is_filling = node.space.is_some_and(|it| it.used / FILLING >= it.capacity.div_ceil(100));
-    let is_leg = nodes.iter().any(|it| {
+    let mirror = nodes.iter().find(|it| {
         it.kind == "mirror"
             && it.state == Degraded
             && it.on.iter().any(|edge| node_of(edge) == name)
@@ -65,11 +65,15 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
     let room = "delete snapshots (`vblk snap list` shows what each holds), or raise the `size` of \
         what is below it and run `vblk reload`";
     Some(match (node.kind.as_str(), *state) {
-        ("file", Degraded) if node.is_adrift && is_leg => {
+        ("file", Degraded) if node.is_adrift && mirror.is_some_and(|it| !it.is_adrift) => {
             format!("move its file back, or fill a new one with `vblk reload --overwrite {name}`")
         }
         ("file", Degraded) if node.is_adrift => {
             "move its file back; if that was deleted, copy its disks off before the stack stops"
+                .into()
+        }
+        ("crypt", Degraded) if node.is_adrift && node.detail.contains("its key file") => {
+            "put its key file back; if that is lost, copy its disks off before the stack stops"
                 .into()
         }
         _ if node.is_adrift => return None,
@@ -83,6 +87,7 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
         ("mirror", Degraded) if node.detail.contains("a scrub has found") => format!(
             "`vblk mirror scrub {name}` lists the blocks; mend them with `--repair`, and `--trust LEG` where no majority decides"
         ),
+        ("mirror", Degraded) if node.detail.contains("may be running on it") => return None,
         ("mirror", Degraded) if node.detail.contains("is out of space") => {
             "make room on that leg's file system; the leg then returns by itself".into()
         }
@@ -107,7 +112,7 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
             format!("`vblk classifier load {name} FILE` replaces its classifier")
         }
         (_, Failed) if !has_opened => "mend the cause above, and run `vblk reload`".into(),
-        ("file" | "nvme" | "remote", Failed) if is_leg => return None,
+        ("file" | "nvme" | "remote", Failed) if mirror.is_some() => return None,
         ("file" | "nvme" | "remote", Failed) => {
             "it may have lost writes; check it, and run `vblk down` and `vblk up`".into()
         }

@@ -105,6 +105,7 @@ pub fn fill(copies: Vec<File>, start: u64, size: u64) {
                 Report::Health(Health::Ok, _)
                 | Report::Space(_)
                 | Report::Identity(_)
+                | Report::WholeChildren(_)
                 | Report::Gauges(_) => {}
                 Report::Ready(offer) => router.serve(1, offer.boundary),
                 Report::Stopped(Ok(())) => return,

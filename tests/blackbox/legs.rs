@@ -155,7 +155,10 @@ fn scrub_finds_what_differs_under_load_and_the_majority_repairs_it() {
 fn scrub_repairs_two_legs_only_when_told_which_is_right_and_its_result_outlives_the_stack() {
     let mut stack = used(small(&[MIRROR]));
     stack.write_at("a.img", MIB + 4096, b"rot");
-    stack.refuses("mirror scrub safe --repair", 1, &["--repair --trust LEG"]);
+    let data = || ["a.img", "b.img"].map(|leg| stack.read(leg).split_off(MIB));
+    let before = data();
+    assert_says(&stack.run("mirror scrub safe --repair").fails(1), &["--repair --trust LEG"]);
+    assert!(data() == before, "it has guessed");
     stack.refuses("mirror scrub safe --repair --trust c", 1, &["no leg c"]);
     stack.up();
     let results = || {

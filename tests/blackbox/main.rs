@@ -3,6 +3,7 @@
 //!
 //! Tests that need a tool are ignored by plain `cargo test`; `scripts/test` runs them all.
 
+mod adrift;
 mod ceph;
 mod check;
 mod classifier;

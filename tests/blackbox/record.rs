@@ -352,3 +352,48 @@ fn a_deleted_socket_and_an_idle_file_that_is_cut_short_are_not_ok() {
     stack.open("a.img").set_len(1 << 20).unwrap();
     assert_says(&stack.run("status --check").fails(1), &["other is degraded", "a is degraded"]);
 }
+
+#[test]
+fn no_disk_is_put_on_the_header_of_a_mirror_a_stripe_or_a_pool() {
+    for (layer, store) in [(MIRROR, "mirror.safe"), (STRIPE, "stripe.wide"), (SNAP, "snap.pool")] {
+        let mut stack = started(small(&[layer]));
+        fill(&stack, 1);
+        stack.configure(crate::BARE);
+        let says = [&*format!("a holds {}\"", store.replace('.', " \"")), "`vblk forget a`"];
+        assert_says(&stack.run("reload").fails(1), &says);
+        assert_filled(&stack, 1);
+        stack.down();
+        stack.refuses("up", 1, &says);
+        stack.run("forget a").ok();
+        stack.up();
+        assert_eq!(stack.nbd("web.nbd").read(0, 512).unwrap()[..4], *b"vblk");
+    }
+}
+
+#[test]
+fn adopting_makes_nothing_and_accepts_no_blank_file() {
+    let mut stack = used(small(&[SNAP]));
+    let backup = stack.read("a.img");
+    stack.set("snap.pool.volumes.logs = '1M'\ndisk.logs = { on = 'pool/logs', nbd = 'logs.nbd' }");
+    stack.up();
+    stack.down();
+    stack.write("a.img", backup);
+    stack.run("adopt a").ok();
+    stack.up();
+    assert_says(&stack.node("logs").to_string(), &["failed", "no volume logs"]);
+
+    let mut stack = used(small(&[]));
+    let replace_with = |stack: &Stack, bytes| {
+        stack.write("new", bytes);
+        stack.rename("new", "a.img");
+    };
+    // A stack that stops has not used what it was allowed.
+    stack.up();
+    stack.run("adopt a").ok();
+    stack.down();
+    replace_with(&stack, noise(2, 32 * MIB));
+    stack.refuses("up", 1, &["a.img is not the one"]);
+    stack.run("adopt a").ok();
+    replace_with(&stack, vec![0; 32 * MIB]);
+    stack.refuses("up", 1, &["a.img is blank", "`vblk forget a`"]);
+}

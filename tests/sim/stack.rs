@@ -336,6 +336,7 @@ impl Stack {
                 Report::Space(_)
                 | Report::Progress(_)
                 | Report::Identity(_)
+                | Report::WholeChildren(_)
                 | Report::Gauges(_) => {}
                 Report::Stopped(_) => {
                     (node.phase, node.runner) = (Phase::Stopped, None);

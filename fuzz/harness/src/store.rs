@@ -99,6 +99,7 @@ impl Store {
                 | Report::Space(_)
                 | Report::Progress(_)
                 | Report::Identity(_)
+                | Report::WholeChildren(_)
                 | Report::Gauges(_) => {}
                 report => self.reports.push(report),
             }

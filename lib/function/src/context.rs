@@ -51,6 +51,7 @@ pub(crate) struct Shared {
     remembered: Remembered,
     health: RefCell<(Health, String)>,
     progress: Cell<Option<Progress>>,
+    whole_children: RefCell<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -88,6 +89,7 @@ impl Context {
             remembered,
             health: RefCell::default(),
             progress: Cell::default(),
+            whole_children: RefCell::default(),
         })))
     }
 
@@ -230,6 +232,14 @@ impl Context {
     pub fn set_progress(&self, progress: Option<Progress>) {
         if self.0.progress.replace(progress) != progress {
             self.report(Report::Progress(progress));
+        }
+    }
+
+    /// Names the children that each have all of this node's data.
+    #[doc(hidden)]
+    pub fn set_whole_children(&self, names: Vec<String>) {
+        if self.0.whole_children.replace(names.clone()) != names {
+            self.report(Report::WholeChildren(names));
         }
     }
 

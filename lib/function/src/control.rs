@@ -270,6 +270,8 @@ pub enum Report {
     },
     /// Figures for `vblk metrics`, which take the place of its earlier ones of the same names.
     Gauges(Vec<Gauge>),
+    /// The children that each have all of its data.
+    WholeChildren(Vec<String>),
     Reply {
         id: u64,
         result: Result<Value, String>,

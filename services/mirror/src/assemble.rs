@@ -11,7 +11,6 @@ use vblk_function::store::{self, Uuid};
 use vblk_function::{Context, MAX_LEGS, Start};
 
 use crate::examine::{Access, Content, Found, examine_all};
-use crate::force;
 use crate::format::{DATA_OFFSET, Layout, Tenure};
 use crate::make::make;
 use crate::members::{
@@ -19,7 +18,7 @@ use crate::members::{
 };
 use crate::notes::{Notes, Vouchers};
 use crate::owner::{self, Claim};
-use crate::{Mirror, Settings};
+use crate::{Mirror, Settings, change, force};
 
 /// Puts a forced header ahead of any that an absent leg holds from the same past.
 const FORCE_LEAP: u64 = 1 << 32;
@@ -59,11 +58,12 @@ fn check_move(
     let legs = contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
     let latest = legs.map(|found| &found.header).max_by_key(|header| header.tenure.epoch);
     let foreign = latest.filter(|header| header.tenure.is_of_another(settings.host.id));
-    let shared = settings.reach.iter().position(|it| it.is_shared);
-    let (Some(header), Some(shared)) = (foreign, shared) else { return Ok(()) };
+    let Some(header) = foreign else { return Ok(()) };
+    // The answer may show that a local leg is shared too.
     if let Some(question) = &settings.host.question {
         bail!("{question}{}", header.place());
     }
+    let Some(shared) = settings.reach.iter().position(|it| it.is_shared) else { return Ok(()) };
     let claims = claims(settings, contents, mirror).1;
     let Some(why) = owner::doubt(&claims, noted, settings.host.previous) else { return Ok(()) };
     let leg = name_of(start, shared);
@@ -199,7 +199,7 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
     }
     let mut contents = examine_all(&cx, start, Access::Repair).await;
     claim_early(&cx, start, settings, &contents).await?;
-    settings.legs.screen(&cx, start, &mut contents);
+    change::screen(&cx, start, settings, &mut contents);
     if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
         return make(cx, start, settings, &contents).await;
     }
@@ -244,11 +244,12 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
         start.children.iter().map(room).min().filter(|_| members.is_whole()).unwrap_or(0),
     );
     let mirror = Mirror::new(cx, start, settings, truth.mirror, layout, members);
+    if settings.force.is_none() {
+        let is_reload = running_mirror(&mirror.cx).is_some();
+        mirror.resume_dispute(truth.header.dispute.load(), notes.as_ref(), is_reload)?;
+    }
     if let Some(notes) = notes {
         mirror.set_last_scrub(notes.scrub);
-        if settings.force.is_none() {
-            mirror.resume_dispute(&notes, running_mirror(&mirror.cx).is_some())?;
-        }
         mirror.noted.replace(notes);
     }
     mirror.read_bitmaps(stored).await;
@@ -410,10 +411,14 @@ fn enrol(
                             slot.in_sync != 0 && !settings.legs.reopened.contains(&member.name)
                     }
                     None => {
-                        member.child = Err(format!(
-                            "it was dropped; `vblk reload --overwrite {}` fills it anew",
-                            member.name
-                        ));
+                        let refill = || {
+                            format!(
+                                "it was dropped; `vblk reload --overwrite {}` fills it anew",
+                                member.name
+                            )
+                        };
+                        member.child =
+                            Err(owner::in_use(settings, child, found).unwrap_or_else(refill));
                         (member.uuid, member.known) = Default::default();
                     }
                 }

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use vblk_function::store::Uuid;
 use vblk_function::{Context, Extent, Op, Start};
 
-use crate::Mirror;
 use crate::examine::{Content, Found};
 use crate::format::{DATA_OFFSET, Tenure};
 use crate::members::{KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Members};
 use crate::notes::Notes;
+use crate::{Mirror, Settings, owner};
 
 /// By name.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -24,52 +24,14 @@ pub struct ChangedLegs {
     /// These may be filled anew, whatever they hold, unless they are its legs already.
     pub overwrite: Vec<String>,
     pub dropped: bool,
+    /// Even a leg that another host may be using may be overwritten.
+    pub is_forced: bool,
 }
 
 impl ChangedLegs {
     /// Whether the user has named this leg in the reload.
     pub(crate) fn asks_for(&self, name: &String) -> bool {
         self.new.contains(name) || self.overwrite.contains(name)
-    }
-
-    /// Turns away all that a running mirror cannot know for its own.
-    pub(crate) fn screen(&self, cx: &Context, start: &Start, contents: &mut [Content]) {
-        let mirror: Uuid = cx.keep().load(KEPT_MIRROR);
-        let newest = cx.keep().load::<u64>(KEPT_TRIED).max(cx.keep().load(KEPT_RECORDED));
-        if mirror == Uuid::default() || newest == 0 {
-            return;
-        }
-        let ours = || contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
-        // A leg that went on separately may have got just as far.
-        let notes = Notes::about(cx, contents);
-        let rank =
-            |it: &&Found| (it.generation, notes.as_ref().is_some_and(|notes| notes.vouch_for(it)));
-        let truth = ours().filter(|it| it.generation <= newest).max_by_key(rank);
-        let tenure: Tenure = cx.keep().load(KEPT_TENURE);
-        let objection = |content: &Content| match (content.found()?, truth) {
-            (found, _) if found.mirror != mirror => Some("it is a leg of another mirror"),
-            (found, _) if tenure.yields_to(&found.header.tenure) => {
-                Some("it went on separately, under another host")
-            }
-            (found, Some(truth)) => match truth.header.limit_of(found.header.leg) {
-                None => Some("it was dropped"),
-                Some(limit) => (found.generation > limit.max(newest)
-                    || truth.has_parted_from(found))
-                .then_some("it went on separately"),
-            },
-            (_, None) => Some("it went on separately"),
-        };
-        let objections: Vec<_> = contents.iter().map(objection).collect();
-        for ((content, objection), child) in
-            contents.iter_mut().zip(objections).zip(&start.children)
-        {
-            if let Some(why) = objection {
-                *content = Content::Foreign(why.into());
-            }
-            if matches!(content, Content::Foreign(_)) && self.overwrite.contains(&child.name) {
-                *content = Content::Blank;
-            }
-        }
     }
 
     pub(crate) fn check(
@@ -104,6 +66,49 @@ impl ChangedLegs {
             }
         }
         Ok(())
+    }
+}
+
+/// Turns away all that a running mirror cannot know for its own.
+pub(crate) fn screen(cx: &Context, start: &Start, settings: &Settings, contents: &mut [Content]) {
+    let mirror: Uuid = cx.keep().load(KEPT_MIRROR);
+    let newest = cx.keep().load::<u64>(KEPT_TRIED).max(cx.keep().load(KEPT_RECORDED));
+    if mirror == Uuid::default() || newest == 0 {
+        return;
+    }
+    let ours = || contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
+    // A leg that went on separately may have got just as far.
+    let notes = Notes::about(cx, contents);
+    let rank =
+        |it: &&Found| (it.generation, notes.as_ref().is_some_and(|notes| notes.vouch_for(it)));
+    let truth = ours().filter(|it| it.generation <= newest).max_by_key(rank);
+    let tenure: Tenure = cx.keep().load(KEPT_TENURE);
+    let objection = |content: &Content| match (content.found()?, truth) {
+        (found, _) if found.mirror != mirror => Some("it is a leg of another mirror"),
+        (found, _) if tenure.yields_to(&found.header.tenure) => {
+            Some("it went on separately, under another host")
+        }
+        (found, Some(truth)) => match truth.header.limit_of(found.header.leg) {
+            None => Some("it was dropped"),
+            Some(limit) => (found.generation > limit.max(newest) || truth.has_parted_from(found))
+                .then_some("it went on separately"),
+        },
+        (_, None) => Some("it went on separately"),
+    };
+    let objections: Vec<_> = contents.iter().map(objection).collect();
+    for (((content, objection), child), number) in
+        contents.iter_mut().zip(objections).zip(&start.children).zip(0..)
+    {
+        if let Some(why) = objection {
+            let user = content.found().and_then(|found| owner::in_use(settings, number, found));
+            *content = match user.filter(|_| !settings.legs.is_forced) {
+                Some(why) => Content::Unusable(why),
+                None => Content::Foreign(why.into()),
+            };
+        }
+        if matches!(content, Content::Foreign(_)) && settings.legs.overwrite.contains(&child.name) {
+            *content = Content::Blank;
+        }
     }
 }
 

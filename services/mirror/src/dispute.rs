@@ -1,28 +1,55 @@
 //! The blocks in which a scrub has found the legs to differ, and has left them so.
 //!
 //! Any leg may have the only sound copy of such a block. So until a scrub finds nothing or a leg is
-//! forced, nothing is copied over it, and its leg is not dropped.
+//! forced, nothing is copied over it, and its leg is not dropped. The legs' headers list them.
 
 use anyhow::ensure;
-use serde::{Deserialize, Serialize};
 use vblk_function::store::{BLOCK_BYTES, Uuid};
-use vblk_function::{Extent, Status};
+use vblk_function::{Extent, MAX_LEGS, Status};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::Mirror;
 use crate::notes::Notes;
 
-/// So that the notes stay within what the record takes.
-const MAX_RANGES: usize = 128;
+const MAX_RANGES: usize = 32;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dispute {
     /// The start and the end of each, in order. They may include sound blocks.
     ranges: Vec<(u64, u64)>,
     /// The legs that were compared. One that has been filled from them since knows no better.
-    pub legs: Vec<uuid::Uuid>,
+    pub legs: Vec<Uuid>,
+}
+
+/// A [`Dispute`] as a header has it, filled up with zeros.
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct StoredDispute {
+    ranges: [[U64; 2]; MAX_RANGES],
+    legs: [Uuid; MAX_LEGS],
+}
+
+impl StoredDispute {
+    pub fn load(&self) -> Dispute {
+        let ranges = self.ranges.iter().map(|[start, end]| (start.get(), end.get()));
+        Dispute {
+            ranges: ranges.filter(|(start, end)| start < end).collect(),
+            legs: self.legs.into_iter().filter(|leg| *leg != Uuid::default()).collect(),
+        }
+    }
 }
 
 impl Dispute {
+    pub fn store(&self) -> StoredDispute {
+        let mut stored = StoredDispute::new_zeroed();
+        for (to, &(start, end)) in stored.ranges.iter_mut().zip(&self.ranges) {
+            *to = [start.into(), end.into()];
+        }
+        stored.legs.iter_mut().zip(&self.legs).for_each(|(to, leg)| *to = *leg);
+        stored
+    }
+
     pub fn stands(&self) -> bool {
         !self.ranges.is_empty()
     }
@@ -32,7 +59,7 @@ impl Dispute {
     }
 
     pub fn involves(&self, leg: Uuid) -> bool {
-        self.legs.contains(&uuid::Uuid::from_bytes(leg))
+        self.legs.contains(&leg)
     }
 
     /// Takes a block that lies after all others. With too many ranges, the closest two become one.
@@ -50,16 +77,19 @@ impl Dispute {
 }
 
 impl Mirror {
-    /// Goes on with the dispute in the notes, unless a reload would drop a leg of it unasked.
-    pub(crate) fn resume_dispute(&self, notes: &Notes, is_reload: bool) -> anyhow::Result<()> {
+    /// Goes on with a header's dispute, unless a reload would drop a leg of it unasked.
+    pub(crate) fn resume_dispute(
+        &self,
+        mut dispute: Dispute,
+        notes: Option<&Notes>,
+        is_reload: bool,
+    ) -> anyhow::Result<()> {
         let (members, changed) = (self.members.borrow(), &self.settings.legs);
-        let mut dispute = notes.dispute.clone();
-        dispute.legs.clear();
-        for leg in &notes.dispute.legs {
-            let name = notes.name_of(leg.into_bytes()).unwrap_or_default();
+        for leg in std::mem::take(&mut dispute.legs) {
+            let name = notes.and_then(|notes| notes.name_of(leg)).unwrap_or_default();
             let is_given_up = changed.overwrite.iter().any(|it| it == name);
-            match members.list.iter().find(|member| member.uuid == leg.into_bytes()) {
-                Some(member) if member.in_sync || !is_given_up => dispute.legs.push(*leg),
+            match members.list.iter().find(|member| member.uuid == leg) {
+                Some(member) if member.in_sync || !is_given_up => dispute.legs.push(leg),
                 _ => ensure!(
                     is_given_up || !is_reload || (!changed.dropped && changed.new.is_empty()),
                     "a scrub has found that its legs differ, and leg {name} may have the only sound \
@@ -108,6 +138,7 @@ mod tests {
         let mut dispute = Dispute::default();
         blocks().for_each(|offset| dispute.add(offset));
         assert_eq!(dispute.ranges.len(), MAX_RANGES);
+        assert_eq!(dispute.store().load(), dispute);
         assert!(blocks().all(|offset| dispute.overlaps(offset, 1)));
         assert!(!dispute.overlaps((999 * 999 - 1) * BLOCK_BYTES, BLOCK_BYTES));
     }

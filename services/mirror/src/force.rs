@@ -91,7 +91,7 @@ pub(crate) fn describe(
          all such writes are lost, flushed or not."
             .into()
     });
-    if notes.is_some_and(|notes| notes.dispute.stands()) {
+    if contents.iter().filter_map(Content::found).any(|it| it.header.dispute.load().stands()) {
         sentences.push(DISPUTED.into());
     }
     if !is_ours {

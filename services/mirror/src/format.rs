@@ -9,6 +9,7 @@ use vblk_function::{Extent, MAX_LEGS};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::dispute::StoredDispute;
 use crate::history::History;
 
 pub const HEADER_MAGIC: [u8; 8] = *b"vblkmirr";
@@ -50,6 +51,7 @@ pub struct Header {
     /// Where the owner's config is, in its supervisor's words, filled up with zeros.
     pub place: [u8; 1024],
     pub history: History,
+    pub dispute: StoredDispute,
 }
 
 /// Who may write the legs: see `owner.rs`.
@@ -72,7 +74,7 @@ pub struct Slot {
     pub known: U64,
 }
 
-const _: () = assert!(size_of::<Header>() == 3424);
+const _: () = assert!(size_of::<Header>() == 4000);
 
 impl Header {
     pub fn parse(block: &Block) -> anyhow::Result<Self> {

@@ -117,7 +117,7 @@ pub struct Mirror {
     writer: u64,
     /// A client has flushed since the headers last moved on.
     has_flushed: Cell<bool>,
-    /// The shared legs' headers are being read for a status.
+    /// The legs' headers are being read for a status.
     is_looking: Cell<bool>,
     members: RefCell<Members>,
     regions: RefCell<Regions>,
@@ -268,7 +268,7 @@ impl Function for Mirror {
                 Ok(serde_json::to_value(found)?)
             }
             "look" => {
-                self.look_for_a_new_owner().await;
+                self.look_at_legs().await;
                 Ok(Value::Null)
             }
             "force" => self.force(&params).await,
@@ -398,6 +398,7 @@ impl Mirror {
     fn report(&self) {
         self.changed.notify();
         let members = self.members.borrow();
+        self.cx.set_whole_children(members.in_sync().map(|child| members.name_of(child)).collect());
         let left = self.regions.borrow().lacked_by(members.live()).count_ones(..);
 
         let percent = |left: u64, of: u64| (u128::from(left) * 100).div_ceil(of.into());

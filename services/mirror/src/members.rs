@@ -5,9 +5,9 @@
 //! lack of space still gets headers and discards.
 
 use anyhow::{Context as _, ensure};
-use vblk_function::store::{self, Block, Uuid};
+use vblk_function::store::{self, BLOCK_BYTES, Block, Uuid};
 use vblk_function::{Leg, Legs, MAX_LEGS, Status, join_all};
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Mirror;
 use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Slot, Tenure};
@@ -301,8 +301,43 @@ impl Mirror {
         Ok(())
     }
 
+    /// Puts out the local legs that no longer have the header that they were given, as after a restore
+    /// in place. A new header would make such a leg pass for current. The caller holds `metadata`.
+    pub(crate) async fn put_out_replaced_legs(&self) {
+        let is_near = |child: &u8| !self.settings.reach(*child).is_far;
+        let legs: Vec<_> = self.members.borrow().live().filter(is_near).collect();
+        let is_replaced = async |child: u8| {
+            let Member { known, copy, .. } = self.members.borrow().list[usize::from(child)];
+            let mut block = Block::new_zeroed();
+            for at in [copy, 1 - copy].map(|copy| u64::from(copy) * BLOCK_BYTES) {
+                let read = self.cx.read(child, at, block.as_mut_bytes()).await;
+                let is_ours = block.is_sound(HEADER_MAGIC) && block.store == self.uuid;
+                // A leg that cannot be read is dealt with when a request fails on it.
+                if read.is_err() || (is_ours && block.generation >= known) {
+                    return false;
+                }
+            }
+            known != 0
+        };
+        let found = join_all(legs.iter().map(|child| is_replaced(*child))).await;
+        let replaced: Vec<_> =
+            legs.into_iter().zip(found).filter_map(|(child, is)| is.then_some(child)).collect();
+        let status =
+            |child| (child, if replaced.contains(&child) { Status::Io } else { Status::Ok });
+        let results: Vec<_> = self.members.borrow().live().map(status).collect();
+        // If every leg in sync has been replaced, there is nothing better to go on with.
+        if !replaced.is_empty() && self.weigh(results.into_iter()).is_ok() {
+            for child in replaced {
+                self.members.borrow_mut().list[usize::from(child)].child =
+                    Err("it has been erased, or replaced by an older copy".into());
+            }
+            self.report();
+        }
+    }
+
     async fn write_next_headers(&self) -> Result<(), Status> {
         self.confirm_tenure().await?;
+        self.put_out_replaced_legs().await;
         self.withdraw_vouchers().await?;
         {
             let mut members = self.members.borrow_mut();
@@ -374,6 +409,7 @@ impl Mirror {
         let place = self.settings.host.place.bytes();
         header.place.iter_mut().zip(place).for_each(|(to, from)| *to = from);
         header.history = members.history.clone();
+        header.dispute = self.dispute.borrow().store();
         for ((slot, tried), member) in
             header.slots.iter_mut().zip(&mut header.tried).zip(&members.list)
         {

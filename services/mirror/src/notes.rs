@@ -12,7 +12,6 @@ use vblk_function::{Context, MAX_LEGS, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Mirror;
-use crate::dispute::Dispute;
 use crate::examine::{Content, Found};
 use crate::format::Tenure;
 use crate::members::KEPT_VOUCHERS;
@@ -32,8 +31,6 @@ pub struct Notes {
     /// Why it has stopped, if another host has taken over.
     pub taken: Option<String>,
     pub scrub: Option<LastScrub>,
-    #[serde(default)]
-    pub dispute: Dispute,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -177,7 +174,6 @@ impl Mirror {
             generation: reached.min().unwrap_or(0),
             legs: legs.collect(),
             scrub: self.last_scrub.get(),
-            dispute: self.dispute.borrow().clone(),
             taken,
         }
     }

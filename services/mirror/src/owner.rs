@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use vblk_function::Status;
 use vblk_function::store::Uuid;
 
-use crate::Mirror;
-use crate::examine::peek;
+use crate::examine::{Found, peek};
 use crate::format::{Header, Tenure};
 use crate::intent::QUIET;
+use crate::{Mirror, Settings};
 
 /// The owner in the headers of releases that named none.
 const NOBODY: Uuid = [0; 16];
@@ -121,6 +121,20 @@ pub fn refusal(mirror: &str, leg: &str, header: Option<&Header>) -> String {
     )
 }
 
+/// Why a leg must not be overwritten, if another host may be running on it.
+pub(crate) fn in_use(settings: &Settings, child: u8, found: &Found) -> Option<String> {
+    let header = &found.header;
+    let is_foreign =
+        settings.reach(child).is_shared && header.tenure.is_of_another(settings.host.id);
+    (is_foreign && header.is_open != 0).then(|| {
+        format!(
+            "it belongs to {}, which may be running on it. Stop that stack first; if it is gone for \
+             good, `vblk reload --force --overwrite LEG` destroys what it wrote",
+            header.host_name()
+        )
+    })
+}
+
 impl Mirror {
     /// Ends all reading and writing, for good.
     pub(crate) fn yield_leg(&self, child: u8, header: Option<&Header>) -> Status {
@@ -147,16 +161,22 @@ impl Mirror {
         self.check_not_taken()
     }
 
-    /// For a status. A mirror that writes finds out by itself that it has been replaced.
-    pub(crate) async fn look_for_a_new_owner(&self) {
-        let is_idle = !(self.geometry.read_only || self.has_ended() || self.is_sweeping());
-        if is_idle && !self.is_looking.replace(true) {
+    /// Reads the legs' headers for a status. The health says what has come of it.
+    pub(crate) async fn look_at_legs(&self) {
+        if self.geometry.read_only || self.has_ended() || self.is_looking.replace(true) {
+            return;
+        }
+        // A mirror that writes finds out by itself that another host has taken over.
+        if !self.is_sweeping() {
             let is_shared = |child: &u8| self.settings.reach(*child).is_shared;
             let legs = self.members.borrow().live().filter(is_shared).collect();
-            // The health says what has come of it.
             let _ = self.check_owner_of(legs).await;
-            self.is_looking.set(false);
         }
+        let held = self.metadata.take().await;
+        self.put_out_replaced_legs().await;
+        drop(held);
+        let _ = self.record().await;
+        self.is_looking.set(false);
     }
 
     async fn check_owner_of(&self, legs: Vec<u8>) -> Result<(), Status> {

@@ -1,6 +1,6 @@
 //! Finding sectors that are unreadable or differ, and writing them again from another leg.
 
-use anyhow::ensure;
+use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
 use vblk_function::store::{BLOCK_BYTES, Block};
 use vblk_function::{Call, Extent, Leg, Legs, Op, Outcome, Reply, Status};
@@ -215,10 +215,13 @@ impl Mirror {
         if found.dispute.stands() {
             let legs = self.voters().into_iter();
             let uuids = legs.map(|child| self.members.borrow().list[usize::from(child)].uuid);
-            found.dispute.legs = uuids.map(uuid::Uuid::from_bytes).collect();
+            found.dispute.legs = uuids.collect();
         }
-        self.dispute.replace(std::mem::take(&mut found.dispute));
+        if self.dispute.replace(found.dispute.clone()) != found.dispute {
+            self.members.borrow_mut().changes += 1;
+        }
         self.report();
+        self.record().await.context("what it has found cannot be written to the headers")?;
         self.update_notes().await;
         Ok(found)
     }

@@ -171,6 +171,13 @@ fn paused_vm(stack: &Stack, reconnect: &str) -> Process {
     qemu
 }
 
+fn wait_for_a_saved_claim(stack: &Stack) {
+    wait_until("the device to start", || {
+        let mut files = std::fs::read_dir(stack.path("run")).unwrap().flatten();
+        files.any(|file| file.path().extension().is_some_and(|it| it == "claim"))
+    });
+}
+
 #[test]
 #[ignore = "needs QEMU 9.2"]
 fn a_second_vm_is_refused_at_once_even_while_the_first_has_not_reconnected() {
@@ -178,7 +185,7 @@ fn a_second_vm_is_refused_at_once_even_while_the_first_has_not_reconnected() {
     let mut first = paused_vm(&stack, ",reconnect-ms=200");
     // The firmware starts the device, and so QEMU asks for a record of its requests.
     first.tell("cont");
-    wait_until("the device to start", || stack.path("run/web.claim").exists());
+    wait_for_a_saved_claim(&stack);
     let holder = format!("process {}", first.pid());
     wait_for_client(&stack, &holder);
     let assert_is_kept = |stack: &Stack| {
@@ -190,6 +197,12 @@ fn a_second_vm_is_refused_at_once_even_while_the_first_has_not_reconnected() {
     first.signal(Signal::STOP);
     stack.kill("router");
     assert_is_kept(&stack);
+    let config = String::from_utf8(stack.read("vblk.toml")).unwrap();
+    stack.unset("disk.web");
+    stack.set("disk.renamed = { on = 'a', vhost_user = 'web.vhost', nbd = 'web.nbd' }");
+    stack.restart();
+    assert_is_kept(&stack);
+    stack.write("vblk.toml", config);
     stack.restart();
     assert_is_kept(&stack);
     first.signal(Signal::CONT);
@@ -233,7 +246,7 @@ fn no_command_replaces_the_data_of_a_vm_that_is_going_to_reconnect() {
     stack.run("snap create pool/web@old").ok();
     let mut vm = paused_vm(&stack, ",reconnect-ms=200");
     vm.tell("cont");
-    wait_until("the device to start", || stack.path("run/web.claim").exists());
+    wait_for_a_saved_claim(&stack);
     vm.signal(Signal::STOP);
     let refusal = [&*format!("process {}", vm.pid()), "will reconnect"];
     stack.down();

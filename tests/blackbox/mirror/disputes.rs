@@ -41,6 +41,7 @@ fn the_sound_copy_outlives_restarts_and_reloads_until_a_leg_is_trusted() {
     assert_stands(&stack);
     write_nearby(&stack);
     drop(stack.stop(Signal::KILL));
+    std::fs::remove_file(stack.path("vblk.record")).unwrap();
     stack.up();
     assert_stands(&stack);
 

@@ -73,3 +73,45 @@ fn a_copy_of_a_running_leg_is_known_to_be_old_although_no_region_goes_quiet() {
     stack.up();
     assert_heals(&mut stack, 3);
 }
+
+#[test]
+fn a_leg_that_is_restored_under_a_running_mirror_is_put_out_and_filled_again() {
+    for is_seen_by_status in [true, false] {
+        let mut stack = mirror();
+        let backup = stack.read("a.img");
+        stack.up();
+        fill(&stack, 2);
+        stack.write_at("a.img", 0, &backup);
+        stack.nbd("web.nbd").write(16 * MIB, &[1; 512]).unwrap();
+        if is_seen_by_status {
+            wait_until("the leg to be out", || stack.node("safe")["state"] == "degraded");
+            assert_says(&stack.node("safe")["detail"].to_string(), &["leg a is out", "older copy"]);
+            assert_filled(&stack, 2);
+            stack.down();
+        } else {
+            // `vblk down` would ask for the status first.
+            stack.stop(Signal::TERM).ok();
+        }
+        stack.up();
+        assert_heals(&mut stack, 2);
+    }
+}
+
+#[test]
+fn a_copy_of_a_stack_leaves_the_original_a_leg_that_is_outside_its_folder() {
+    let (mut original, drive) = (mirror(), crate::stack(""));
+    std::fs::rename(original.path("b.img"), drive.path("b.img")).unwrap();
+    original.set(&format!("file.b.path = {:?}", drive.path("b.img")));
+    let copy = crate::stack("");
+    for file in ["vblk.toml", "a.img", "vblk.record"] {
+        copy.write(file, original.read(file));
+    }
+    drive.unchanged_by(|| copy.refuses("up", 1, &["leg b belongs", "still there"]));
+
+    // With all legs of its own, a copy just starts.
+    copy.write("b.img", drive.read("b.img"));
+    copy.set("file.b.path = 'b.img'");
+    fill(&started(copy), 2);
+    original.up();
+    assert_filled(&original, 1);
+}

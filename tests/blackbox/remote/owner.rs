@@ -8,6 +8,7 @@ use super::{FORGETFUL, Kind, Server, wait_for_detail};
 use crate::{MIRROR, assert_filled, fill, small, stack, started};
 
 const TAKEN: &str = "has taken over leg far";
+const IN_USE: &str = "which may be running on it";
 const RUNNING: &str = "has not stopped cleanly";
 const PLAIN_CRYPT: &str = "crypt.under = { on = 'far', key_file = 'key', format = 'plain' }";
 
@@ -55,7 +56,7 @@ fn the_old_host_does_not_start_again_until_its_operator_has_chosen() {
     let mut first = server.mirrored();
     fill(&first, 1);
     drop(first.stop(Signal::KILL));
-    let second = server.fail_over();
+    let mut second = server.fail_over();
     assert_harmless(&server, &second, || {
         first.refuses("up", 1, &[TAKEN, "`vblk mirror force safe far`"]);
         fs::remove_file(first.path("vblk.record")).unwrap();
@@ -67,8 +68,12 @@ fn the_old_host_does_not_start_again_until_its_operator_has_chosen() {
         first.up();
         assert_filled(&first, 1);
         fill(&first, 4);
-        assert_eq!(first.node("safe")["state"], "degraded");
+        assert_says(&first.node("safe").to_string(), &["degraded", IN_USE]);
+        assert_says(&first.run("reload --overwrite far").fails(1), &[IN_USE]);
     });
+    drop(second.stop(Signal::KILL));
+    first.run("reload --force --overwrite far").ok();
+    first.run("mirror wait safe").ok();
 }
 
 #[test]

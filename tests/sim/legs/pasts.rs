@@ -7,7 +7,7 @@ use serde_json::json;
 use vblk_ring::Op;
 
 use super::trials::{FIRST, on_mirrors};
-use crate::guest::Target;
+use crate::guest::{HOT, Target};
 use crate::world::{Faults, SECTORS, Tally, World};
 
 /// The device that both hosts can reach.
@@ -100,6 +100,31 @@ fn a_restored_leg_that_was_written_and_the_newer_leg_never_overwrite_each_other(
         let before = world.data_after_a_power_cut();
         assert!(!world.cut_power_and_start_on(legs), "it has chosen one of the two pasts");
         assert!(world.data_after_a_power_cut() == before, "a leg was overwritten");
+        true
+    });
+}
+
+#[test]
+fn a_leg_that_is_restored_under_a_running_mirror_never_passes_for_current() {
+    on_mirrors(24, 2, |mut world| {
+        let legs = vec![0, 1];
+        world.stack.nodes[world.top].settings["reach"] = json!([{}, {}]);
+        world.faults = Faults::Any;
+        world.run_a_few_times_on(&legs, None);
+        world.cut_power();
+        let restored = world.rng.usize(..2);
+        let backup = world.stack.router.files.all[restored].clone();
+        assert!(world.start_on(legs.clone()));
+        world.finish(0, Op::Write, 0..8);
+        world.rest();
+
+        world.stack.router.files.all[restored] = backup;
+        world.finish(0, Op::Write, 4000..4008);
+        world.finish(0, Op::Flush, 0..0);
+        world.rest();
+        assert!(world.cut_power_and_start_on(legs));
+        world.read_back(&HOT);
+        world.compare_legs(true);
         true
     });
 }

@@ -290,6 +290,7 @@ impl Server {
                 let config = Config::load(&self.config().path).map_err(Error::misuse)?.into();
                 let force = parse::<Option<_>>(params, "force")?.unwrap_or_default();
                 let overwrite = parse::<Option<_>>(params, "overwrite")?.unwrap_or_default();
+                self.check_key_files();
                 self.ask(Ask::Reload(supervisor::Request { config, force, overwrite }))
             }
             ("classifier", method) => self.classifier(method, params),
@@ -332,6 +333,7 @@ impl Server {
         let _alone = self.alone();
         find(&self.config(), name, kind)?;
         let [name, export, method] = [name, export, method].map(String::from);
+        self.check_key_files();
         self.ask(Ask::Interlude(supervisor::Interlude { name, export, method, params }))
             .map(|_| Value::Null)
     }

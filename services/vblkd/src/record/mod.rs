@@ -14,7 +14,7 @@ use std::mem::take;
 use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use vblk_config::{Config, Kind};
+use vblk_config::{Config, Edge, Kind, Node};
 use vblk_function::control::Remembered;
 
 use mark::Mark;
@@ -41,6 +41,9 @@ pub struct Entry {
     /// For a pool: the volumes and snapshots that it has served.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub exports: Vec<String>,
+    /// The mirror, stripe or pool that last kept its store on this node, as in `mirror "safe"`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    holds: Option<String>,
     #[serde(skip_serializing_if = "Value::is_null")]
     pub notes: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,11 +64,15 @@ pub fn parents(config: &Config, node: usize) -> impl Iterator<Item = usize> {
 
 /// Whether all that sits on a node keeps a header at its start, which says what store it is.
 pub fn has_header(config: &Config, node: usize) -> bool {
-    parents(config, node).all(|parent| match &config.nodes[parent].kind {
+    parents(config, node).all(|parent| keeps_a_header(&config.nodes[parent].kind))
+}
+
+fn keeps_a_header(kind: &Kind) -> bool {
+    match kind {
         Kind::Mirror(_) | Kind::Snap(_) | Kind::Stripe(_) => true,
         Kind::Crypt(crypt) => !crypt.plain,
         _ => false,
-    })
+    }
 }
 
 impl Record {
@@ -87,10 +94,43 @@ impl Record {
 
     /// The entry of a node that has just opened, which from now on expects what it found.
     pub fn opened(&mut self, config: &Config, node: usize) -> &mut Entry {
+        let Node { name, kind, on, writes, .. } = &config.nodes[node];
+        // A LUKS volume may be written as it is, by a restore of its ciphertext.
+        let store = matches!(kind, Kind::Mirror(_) | Kind::Snap(_) | Kind::Stripe(_))
+            .then(|| format!("{} \"{name}\"", kind.name()));
+        // The entry of a pool or a drive stands for many exports.
+        let is_one_store =
+            |it: &&Edge| !matches!(config.nodes[it.node].kind, Kind::Snap(_) | Kind::Nvme(_));
+        for edge in on.iter().filter(|_| *writes && keeps_a_header(kind)).filter(is_one_store) {
+            self.entry(config, edge.node).holds.clone_from(&store);
+        }
+        let may_differ = self.may_differ(config, node);
         let entry = self.entry(config, node);
+        entry.holds.take_if(|_| may_differ);
         entry.place = Place::of(config, node);
         entry.may_differ = false;
         entry
+    }
+
+    /// Follows the use of a node that is open. What was adopted for it, and has not come, stays out.
+    pub fn end_adoption(&mut self, name: &str) {
+        self.0.get_mut(name).into_iter().for_each(|entry| entry.may_differ = false);
+    }
+
+    /// Refuses a node that would show the header of a mirror, a stripe or a pool as data, and let
+    /// clients write into that store behind its back.
+    pub fn check_no_header_is_exposed(&self, config: &Config, node: usize) -> anyhow::Result<()> {
+        let Node { kind, on, writes, .. } = &config.nodes[node];
+        for edge in on.iter().filter(|_| *writes && !keeps_a_header(kind)) {
+            if let Some(store) = self.get(config, edge.node).and_then(|it| it.holds.as_ref()) {
+                let child = &config.nodes[edge.node].name;
+                bail!(
+                    "{child} holds {store}, and not the bare data; keep that node in between (a \
+                     mirror may have one leg), or `vblk forget {child}` lets it be overwritten"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Whether the user has pointed a known node at another store, by an edit or by a command.
@@ -98,7 +138,7 @@ impl Record {
         self.get(config, node).is_some_and(|entry| entry.may_differ) || self.has_moved(config, node)
     }
 
-    fn has_moved(&self, config: &Config, node: usize) -> bool {
+    pub fn has_moved(&self, config: &Config, node: usize) -> bool {
         self.get(config, node).is_some_and(|it| !it.place.overlaps(&Place::of(config, node)))
     }
 
@@ -111,7 +151,7 @@ impl Record {
     pub fn remembered(&self, config: &Config, node: usize) -> Remembered {
         let Some(entry) = self.get(config, node) else { return Remembered::default() };
         let may_differ = self.may_differ(config, node);
-        let mut exports = if may_differ { Vec::new() } else { entry.exports.clone() };
+        let mut exports = entry.exports.clone();
         // A node that an edit has sent to a volume must not find a new, blank one there.
         for parent in parents(config, node).filter(|parent| self.was_sent_away(config, *parent)) {
             let edges = config.nodes[parent].on.iter().filter(|edge| edge.node == node);

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use vblk_config::Kind;
+use uuid::Uuid;
+use vblk_config::{Disk, Kind};
 use vblk_front::Writer;
 use vblk_os::socket;
 
@@ -160,10 +161,15 @@ impl Supervisor {
         Ok(())
     }
 
+    /// It goes by the socket that a VM returns to, if there is one, as the disk may be renamed.
     fn claim_file(&self, node: usize) -> PathBuf {
-        self.config
-            .control_socket()
-            .with_file_name(format!("{}.claim", self.config.nodes[node].name))
+        let name = match &self.config.nodes[node].kind {
+            Kind::Disk(Disk { vhost_user: Some(socket), .. }) => {
+                Uuid::new_v5(&Uuid::nil(), socket.as_os_str().as_encoded_bytes()).to_string()
+            }
+            _ => self.config.nodes[node].name.clone(),
+        };
+        self.config.control_socket().with_file_name(format!("{name}.claim"))
     }
 
     fn load_claim(&mut self, node: usize) {

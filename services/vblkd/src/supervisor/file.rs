@@ -7,6 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
+use serde_json::json;
 use vblk_config::{File, Kind, format_size};
 use vblk_function::control::Making;
 use vblk_function::{Geometry, Health};
@@ -138,7 +139,7 @@ impl Supervisor {
     }
 
     /// For a file that is found to have lost writes while no pool runs that could hear of it. Leaves
-    /// each pool above the note that it would have left itself (`loss.rs` in snap).
+    /// each pool above the note that it would have left itself (`notes.rs` in snap).
     fn suspect_logs_above(&mut self, child: usize) {
         let config = self.config.clone();
         for (parent, node) in config.nodes.iter().enumerate() {
@@ -147,8 +148,8 @@ impl Supervisor {
                 // Its other legs have the writes.
                 Kind::Mirror(_) if node.on.len() > 1 => continue,
                 Kind::Snap(_) => {
-                    let notes = serde_json::json!({"suspect_log": u64::MAX});
-                    self.recorder.record.entry(&config, parent).notes = notes;
+                    let notes = &mut self.recorder.record.entry(&config, parent).notes;
+                    *notes = json!({"suspect_log": u64::MAX, "damaged": notes["damaged"]});
                 }
                 _ => {}
             }

@@ -181,6 +181,9 @@ impl Supervisor {
                 }
                 return;
             }
+            (Some(Report::WholeChildren(names)), _) => {
+                return self.nodes[node].whole_children = names;
+            }
             (Some(Report::Space(space)), _) => return self.nodes[node].space = Some(space),
             (Some(Report::Progress(progress)), _) => {
                 let progress = progress.filter(|it| it.percent <= 100);

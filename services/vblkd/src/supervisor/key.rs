@@ -118,6 +118,12 @@ impl Supervisor {
         self.server.key_files.trouble(&node.name).filter(|_| has_file)
     }
 
+    /// The same, if the key file that opened it has gone or changed.
+    pub(super) fn lost_key(&self, node: usize) -> Option<String> {
+        self.key_trouble(node)
+            .filter(|_| self.server.key_files.is_lost(&self.config.nodes[node].name))
+    }
+
     /// The handles that follow a function's pools: its key, and the link for hashing that.
     pub(super) fn key_handles(
         &mut self,

@@ -71,6 +71,9 @@ impl Supervisor {
         let mut remembered = self.recorder.record.remembered(&self.config, node);
         // Whoever forces a leg means the mirror that is on it.
         remembered.may_differ |= self.nodes[node].function.force.is_some();
+        if self.making(node) == Making::Always {
+            remembered.exports.clear();
+        }
         remembered
     }
 
@@ -117,6 +120,13 @@ impl Supervisor {
         Ok(())
     }
 
+    pub(super) fn check_no_header_is_exposed(&self, node: usize) -> anyhow::Result<()> {
+        if self.nodes[node].exports.is_some() {
+            return Ok(());
+        }
+        self.recorder.record.check_no_header_is_exposed(&self.config, node)
+    }
+
     /// Enters a node that has just opened, or grown.
     pub(super) fn record_opening(&mut self, node: usize) {
         // Its name may be another node's by now.
@@ -127,14 +137,16 @@ impl Supervisor {
         self.nodes[node].file_id = open.and_then(|it| it.metadata().ok()).map(|it| FileId::of(&it));
         let (state, this) = (&self.nodes[node], &self.config.nodes[node]);
         let mark = self.mark(node, !this.writes);
+        if matches!(&self.job, Job::Format(nodes) if nodes.contains(&node)) {
+            self.recorder.record.adopt(&this.name);
+        }
         let entry = self.recorder.record.opened(&self.config, node);
         entry.file = mark;
-        let is_same_store = entry.identity == state.identity;
         entry.identity.clone_from(&state.identity);
         if let Kind::Snap(_) = this.kind {
             // A volume that is missing stays known, or the next start would make it.
             let is_known = |(name, export): &(&String, &Result<_, _>)| {
-                export.is_ok() || (is_same_store && entry.exports.contains(name))
+                export.is_ok() || entry.exports.contains(name)
             };
             let exports = this.exports.iter().zip(state.exports.iter().flatten()).filter(is_known);
             entry.exports = exports.map(|(name, _)| name.clone()).collect();
@@ -152,11 +164,12 @@ impl Supervisor {
     /// Samples the files that have stopped cleanly, so that a copy of one can be recognised.
     pub(super) fn close_record(&mut self) {
         for node in self.order.clone() {
-            if self.nodes[node].phase == super::Phase::Stopped
-                && self.nodes[node].exports.is_some()
-                && let Some(mark) = self.mark(node, true)
+            if self.nodes[node].phase == super::Phase::Stopped && self.nodes[node].exports.is_some()
             {
-                self.recorder.record.entry(&self.config, node).file = Some(mark);
+                self.recorder.record.end_adoption(&self.config.nodes[node].name);
+                if let Some(mark) = self.mark(node, true) {
+                    self.recorder.record.entry(&self.config, node).file = Some(mark);
+                }
             }
         }
         self.recorder.retry();
@@ -264,16 +277,15 @@ fn check_file(
         return Ok(());
     }
     let known = record.get(config, node).and_then(|entry| entry.file.as_ref());
-    let Some(known) = known.filter(|_| loser.is_some() && !record.may_differ(config, node)) else {
+    let Some(known) = known.filter(|_| loser.is_some() && !record.has_moved(config, node)) else {
         return Ok(());
     };
     let has_header = has_header(config, node);
     let found = File::open(&file.path).and_then(|it| Mark::at_rest(&it, has_header));
     let (what, instead) = match found.ok().and_then(|found| known.change_to(&found, has_header)) {
         None => return Ok(()),
-        Some(Change::Blank) => {
-            ("is blank, but has had data".into(), if has_header { anew } else { adopt })
-        }
+        Some(Change::Blank) => ("is blank, but has had data".into(), anew),
+        Some(_) if record.may_differ(config, node) => return Ok(()),
         Some(Change::CutShort { from }) => {
             (format!("has been cut short from {}", format_size(from)), adopt)
         }

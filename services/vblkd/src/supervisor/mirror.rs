@@ -47,10 +47,10 @@ pub struct State {
     taken_legs: usize,
     /// Why it had failed, while it is started only to say what a force would cost.
     failure_before_preview: Option<String>,
-    /// As of its last start.
-    shares_a_leg: bool,
     /// The answer to its question, until it has opened or failed.
     previous_owner: Option<place::Whereabouts>,
+    /// Part of that answer: the local legs that the owner's config has too.
+    owners_legs: Vec<Edge>,
 }
 
 impl Supervisor {
@@ -72,7 +72,7 @@ impl Supervisor {
             "force": state.function.force,
             "preview": (state.function.force.is_some() && is_preview).then_some(PREVIEW),
             "legs": self.changed_legs(node),
-            "reach": this.on.iter().map(|edge| self.reach(edge)).collect::<Vec<_>>(),
+            "reach": this.on.iter().map(|edge| self.reach(node, edge)).collect::<Vec<_>>(),
             "host": host,
             "now": now.as_secs(),
         })
@@ -87,20 +87,34 @@ impl Supervisor {
 
     /// Starts the mirror again, with the answer in its settings.
     pub(super) fn answer_question(&mut self, node: usize, question: &str) {
-        let found = place::look_up(&question[QUESTION.len()..], &self.config.path);
-        self.nodes[node].remote.mirror.previous_owner = Some(found);
+        let place = &question[QUESTION.len()..];
+        let (found, files) = (place::look_up(place, &self.config.path), place::files_of(place));
+        let is_the_owners = |node: usize| {
+            matches!(&self.config.nodes[node].kind,
+                Kind::File(file) if file.path.canonicalize().is_ok_and(|it| files.contains(&it)))
+        };
+        let all = &self.config.nodes[node].on;
+        let mut legs = all.clone();
+        legs.retain(|leg| self.all_below(leg).into_iter().any(is_the_owners));
+        // Two configs with the same legs are one stack, whose legs cannot go different ways.
+        if legs == *all {
+            legs.clear();
+        }
+        let state = &mut self.nodes[node].remote.mirror;
+        state.previous_owner = Some(found);
+        state.owners_legs = legs;
         self.end_function(node, false);
         self.nodes[node].phase = Phase::Waiting;
     }
 
-    /// Gives the status once the mirrors with shared legs have looked whether those are still
+    /// Gives the status once the mirrors have looked whether their legs are still
     /// theirs. One that is idle has no other occasion to find out.
     pub(super) fn look_and_tell_status(&mut self, with_traffic: bool, answer: Answer) {
         let is_well = |node: &usize| self.nodes[*node].phase == Phase::Up;
         let may_look = |node: &usize| {
             let mut below = self.config.nodes[*node].on.iter().flat_map(|it| self.all_below(it));
             // A read of a server that is away would only wait.
-            self.nodes[*node].remote.mirror.shares_a_leg
+            matches!(self.config.nodes[*node].kind, Kind::Mirror(_))
                 && self.stopping.is_none()
                 && !below.any(|it| self.waits_for_its_server(it))
         };
@@ -121,10 +135,7 @@ impl Supervisor {
     /// Precedes a mirror's start. Tells each remote that is below slices or crypt nodes where the
     /// mirror's header lies on it, as its driver cannot recognise that.
     pub(super) fn point_out_headers(&mut self, mirror: usize) {
-        let legs = self.config.nodes[mirror].on.clone();
-        self.nodes[mirror].remote.mirror.shares_a_leg =
-            legs.iter().any(|it| self.reach(it).is_shared);
-        for edge in legs {
+        for edge in self.config.nodes[mirror].on.clone() {
             let (mut node, mut offset) = (edge.node, 0);
             while let [child] = self.config.nodes[node].on[..] {
                 offset += match &self.config.nodes[node].kind {
@@ -145,8 +156,9 @@ impl Supervisor {
         }
     }
 
-    fn reach(&self, edge: &Edge) -> Reach {
-        let mut reach = Reach::default();
+    fn reach(&self, mirror: usize, edge: &Edge) -> Reach {
+        let is_shared = self.nodes[mirror].remote.mirror.owners_legs.contains(edge);
+        let mut reach = Reach { is_shared, ..Reach::default() };
         for node in self.all_below(edge) {
             match &self.config.nodes[node].kind {
                 Kind::Remote(remote) if !matches!(remote.target, Target::Scheme(_)) => {
@@ -189,6 +201,7 @@ impl Supervisor {
             let mirror = &mut state.remote.mirror;
             if !matches!(state.phase, Phase::Waiting | Phase::Starting) {
                 mirror.previous_owner = None;
+                mirror.owners_legs.clear();
             }
             let is_due = (mirror.may_heal && state.health.0 == Health::Degraded)
                 || taken_legs > mirror.taken_legs;
@@ -243,7 +256,8 @@ impl Supervisor {
         new.retain(|_| self.reload.as_ref().is_some_and(|reload| reload.can_go_back()));
         let overwrite = self.reload.as_ref().map_or(&[][..], |reload| reload.may_overwrite());
         let dropped = before.iter().any(|(_, old)| !self.config.nodes[node].on.contains(old));
-        json!({"dropped": dropped, "new": new, "reopened": reopened, "overwrite": overwrite})
+        let is_forced = self.reload.as_ref().is_some_and(|reload| reload.is_forced());
+        json!({"dropped": dropped, "new": new, "reopened": reopened, "overwrite": overwrite, "is_forced": is_forced})
     }
 
     /// A mirror that never opened is started again with the leg forced, and so is what failed

@@ -5,6 +5,7 @@
 //! moves every node one step towards what is wanted: running, from the bottom up, or stopped,
 //! from the top down. Helper threads do all the reading, so no child can stall it.
 
+mod adrift;
 mod ask;
 mod child;
 mod claim;
@@ -184,6 +185,8 @@ struct Node {
     file_id: Option<presence::FileId>,
     /// For a file: why its path does not lead to it any more.
     gone: Option<String>,
+    /// For a mirror: the legs that are in sync.
+    whole_children: Vec<String>,
     /// Why it cannot serve everybody, although it has not noticed.
     trouble: Option<String>,
     /// What its process calls the store that it is opening.
@@ -459,6 +462,10 @@ impl Supervisor {
                 continue;
             }
             self.nodes[index].given = Some(self.wanted(index));
+            if let Err(error) = self.check_no_header_is_exposed(index) {
+                self.fail(index, format!("{error:#}"));
+                continue;
+            }
             let result = match &node.kind {
                 Kind::File(file) => self
                     .check_file_is_the_same(index)

@@ -86,6 +86,10 @@ impl Reload {
         self.undo.is_none() && !self.errors.is_empty()
     }
 
+    pub fn is_forced(&self) -> bool {
+        self.request.force
+    }
+
     pub fn may_overwrite(&self) -> &[String] {
         &self.request.overwrite
     }

@@ -41,7 +41,7 @@ pub struct NodeStatus {
     #[serde(flatten)]
     pub process: ProcessStatus,
     pub calls: u64,
-    /// It serves, but its data is only in files that are no longer at their paths.
+    /// It serves, but the files that have its data or its key are no longer at their paths.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_adrift: bool,
     /// What its process has reported for `vblk metrics`.
@@ -75,7 +75,7 @@ pub struct Face {
 impl Supervisor {
     pub(super) fn status(&self, with_traffic: bool) -> Status {
         let (mut nodes, mut states) = (Vec::new(), vec![Health::Ok; self.nodes.len()]);
-        let mut adrift = vec![false; self.nodes.len()];
+        let adrift = self.adrift();
         for &slot in &self.order {
             let (config, node, calls) =
                 (&self.config.nodes[slot], &self.nodes[slot], self.counters.1.calls(slot));
@@ -101,10 +101,6 @@ impl Supervisor {
                 .collect();
             let gone: Vec<_> = config.on.iter().filter(|it| adrift[it.node]).collect();
             let gone: Vec<_> = gone.iter().map(|it| &*self.config.nodes[it.node].name).collect();
-            let has_another_leg = matches!(config.kind, Kind::Mirror(_))
-                && gone.len() + failed.len() < config.on.len();
-            adrift[slot] = node.phase == Phase::Up
-                && (node.gone.is_some() || !(gone.is_empty() || has_another_leg));
             let (state, detail) = match &node.phase {
                 Phase::Failed(reason) => (Health::Failed, reason.clone()),
                 Phase::Waiting | Phase::Starting => (Health::Restarting, String::new()),
@@ -131,10 +127,13 @@ impl Supervisor {
                 _ if node.gone.is_some() => {
                     (Health::Degraded, node.gone.clone().unwrap_or_default())
                 }
-                _ if !gone.is_empty() => (
-                    Health::Degraded,
-                    format!("{} would not be there after a restart", gone.join(" and ")),
-                ),
+                _ if !gone.is_empty() => {
+                    let loss = format!("{} would not be there after a restart", gone.join(" and "));
+                    match &node.health {
+                        (Health::Ok, _) => (Health::Degraded, loss),
+                        (_, own) => (Health::Degraded, format!("{loss}; {own}")),
+                    }
+                }
                 _ => match node
                     .trouble
                     .clone()

@@ -44,6 +44,7 @@ impl Supervisor {
         }
         if !request.force {
             self.check_no_vm_returns(&plan.leaving)?;
+            self.check_last_copies(request, plan)?;
         }
         let mirrors = request.config.nodes.iter().filter(|it| matches!(it.kind, Kind::Mirror(_)));
         let legs: Vec<_> =

@@ -52,6 +52,11 @@ struct Verdict {
     /// The file that `trouble` is true of. Without one, it has to be tried.
     stamp: Option<Stamp>,
     trouble: Option<String>,
+    /// The file that was last seen to open the node.
+    proven: Option<Stamp>,
+    /// That file has gone or changed. Otherwise any trouble comes from a command that has changed
+    /// the passphrase, whose user knows the new one.
+    is_lost: bool,
     /// Counts whatever would outdate a try that is under way.
     changes: u64,
 }
@@ -85,7 +90,8 @@ impl KeyFiles {
     /// A node is being started with this file, so it will fail unless the file opens it.
     pub(super) fn trust(&self, node: &str, stamp: Stamp) {
         self.with_verdict(node, |it| {
-            *it = Verdict { stamp: Some(stamp), trouble: None, changes: it.changes + 1 };
+            let (stamp, changes) = (Some(stamp), it.changes + 1);
+            *it = Verdict { stamp, trouble: None, proven: stamp, is_lost: false, changes };
         });
     }
 
@@ -99,6 +105,10 @@ impl KeyFiles {
 
     pub(super) fn trouble(&self, node: &str) -> Option<String> {
         self.state().verdicts.get(node)?.trouble.clone()
+    }
+
+    pub(super) fn is_lost(&self, node: &str) -> bool {
+        self.state().verdicts.get(node).is_some_and(|it| it.is_lost)
     }
 }
 
@@ -146,7 +156,9 @@ impl Server {
                 };
                 self.key_files.with_verdict(name, |it| {
                     if it.changes == changes {
-                        *it = Verdict { stamp, trouble, changes };
+                        let proven = if trouble.is_none() { stamp } else { it.proven };
+                        let is_lost = it.is_lost && trouble.is_some();
+                        *it = Verdict { stamp, trouble, proven, is_lost, changes };
                     }
                 });
             }
@@ -171,12 +183,14 @@ impl Server {
             Ok((stamp, _)) if verdict.stamp == Some(stamp) => None,
             Ok((stamp, file)) => {
                 verdict.stamp = None;
+                verdict.is_lost = verdict.proven != Some(stamp);
                 verdict.trouble =
                     Some(format!("its key file {} is being tried after a change", path.display()));
                 Some((file, stamp, verdict.changes))
             }
             Err(error) => {
                 verdict.stamp = None;
+                verdict.is_lost = true;
                 verdict.trouble = Some(format!("{error:#}, so it would not start again"));
                 None
             }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use uuid::Uuid;
+use vblk_config::{Config, Kind, Node};
 
 /// What has become of the config that last owned a mirror's legs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -33,9 +34,24 @@ pub fn place_of(config: &Path) -> String {
     serde_json::to_string(&(machine(), path)).unwrap_or_default()
 }
 
+/// The config's path, if that is on this machine.
+fn path_of(place: &str) -> Option<PathBuf> {
+    let (its_machine, path) = serde_json::from_str::<(Uuid, PathBuf)>(place).ok()?;
+    (its_machine == machine()).then_some(path)
+}
+
+/// The files that the config at this place names, as far as that can be found out.
+pub fn files_of(place: &str) -> Vec<PathBuf> {
+    let config = path_of(place).filter(|it| it.is_file()).and_then(|it| Config::load(&it).ok());
+    let file = |node: &Node| match &node.kind {
+        Kind::File(file) => file.path.canonicalize().ok(),
+        _ => None,
+    };
+    config.iter().flat_map(|config| &config.nodes).filter_map(file).collect()
+}
+
 pub fn look_up(place: &str, own_config: &Path) -> Whereabouts {
-    let place = serde_json::from_str::<(Uuid, PathBuf)>(place).ok();
-    match place.filter(|(its, _)| *its == machine()).map(|(_, path)| path.canonicalize()) {
+    match path_of(place).map(|path| path.canonicalize()) {
         Some(Ok(path)) if own_config.canonicalize().is_ok_and(|it| it == path) => Whereabouts::Gone,
         Some(Err(error)) if error.kind() == ErrorKind::NotFound => Whereabouts::Gone,
         // One that this user may not look at is another user's.
