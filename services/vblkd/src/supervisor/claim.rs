@@ -142,9 +142,9 @@ impl Supervisor {
     pub(super) fn check_no_vm_returns(&self, nodes: &[usize]) -> anyhow::Result<()> {
         for &node in nodes {
             let returning = match &self.nodes[node].claim {
-                State { saved: None, .. } => Saved::load(&self.claim_file(node), self.boot)
-                    .unwrap_or_default()
-                    .holder
+                State { saved: None, .. } => self
+                    .claim_file(node)
+                    .and_then(|path| Saved::load(&path, self.boot).ok()?.holder)
                     .map(|process| Known::new(process.writer).describe()),
                 State { holder: Holder::Away(known), .. } => (known.writer.reconnects
                     && !known.has_expired(Instant::now()))
@@ -162,21 +162,25 @@ impl Supervisor {
     }
 
     /// It goes by the socket that a VM returns to, if there is one, as the disk may be renamed.
-    fn claim_file(&self, node: usize) -> PathBuf {
+    /// A drive's stack has no run directory, and so saves no claims.
+    fn claim_file(&self, node: usize) -> Option<PathBuf> {
         let name = match &self.config.nodes[node].kind {
             Kind::Disk(Disk { vhost_user: Some(socket), .. }) => {
                 Uuid::new_v5(&Uuid::nil(), socket.as_os_str().as_encoded_bytes()).to_string()
             }
             _ => self.config.nodes[node].name.clone(),
         };
-        self.config.control_socket().with_file_name(format!("{name}.claim"))
+        let run_dir = &self.config.run_dir;
+        (!run_dir.as_os_str().is_empty()).then(|| run_dir.join(format!("{name}.claim")))
     }
 
     fn load_claim(&mut self, node: usize) {
-        let path = self.claim_file(node);
-        let saved = Saved::load(&path, self.boot)
-            .inspect_err(|error| log::warn!("{} is ignored: {error}", path.display()))
-            .unwrap_or_default();
+        let load = |path: PathBuf| {
+            Saved::load(&path, self.boot)
+                .inspect_err(|error| log::warn!("{} is ignored: {error}", path.display()))
+                .ok()
+        };
+        let saved = self.claim_file(node).and_then(load).unwrap_or_default();
         let (state, known) =
             (&mut self.nodes[node].claim, |it: &Process| Known::new(it.writer.clone()));
         state.holder = saved.holder.as_ref().map(known).map_or(Holder::Nobody, Holder::Away);
@@ -201,6 +205,7 @@ impl Supervisor {
         };
         let saved = Saved { holder, barred: state.barred.iter().filter_map(process).collect() };
         if state.saved.as_ref() != Some(&saved)
+            && let Some(path) = path
             && let Err(error) = saved.store(&path)
         {
             return log::warn!("{} cannot be written: {error}", path.display());
