@@ -24,4 +24,6 @@ pub use memory::{Lendable, Slice, Words, is_bad_address};
 pub use pace::{Pace, Pacer, now};
 #[cfg(target_os = "linux")]
 pub use system::foreign::Alarm;
-pub use system::{FileIo, Link, Poller, file, is_listening, pci, sandbox, scheme, shm};
+pub use system::{
+    FileIo, Link, ListenerLock, Poller, file, is_abandoned, is_listening, pci, sandbox, scheme, shm,
+};

@@ -6,9 +6,13 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, bail, ensure};
+use vblk_os::ListenerLock;
 
 /// The name is removed when this is dropped.
-pub struct SocketFile(PathBuf);
+pub struct SocketFile {
+    path: PathBuf,
+    _lock: ListenerLock,
+}
 
 impl SocketFile {
     /// Replaces only a socket that nobody listens on.
@@ -24,7 +28,8 @@ impl SocketFile {
                 _ if vblk_os::is_listening(path)? => bail!("it is in use by another program"),
                 _ => std::fs::remove_file(path)?,
             }
-            Ok((UnixListener::bind(path)?, Self(path.to_owned())))
+            let lock = ListenerLock::take(path)?;
+            Ok((UnixListener::bind(path)?, Self { path: path.to_owned(), _lock: lock }))
         };
         bind().with_context(|| format!("cannot listen on {}", path.display()))
     }
@@ -32,6 +37,6 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
+        let _ = std::fs::remove_file(&self.path);
     }
 }

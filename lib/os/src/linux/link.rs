@@ -84,6 +84,21 @@ impl Link {
     }
 }
 
+/// Shows that this process serves a socket. Here that takes nothing, because a socket stops
+/// listening when its process ends.
+pub struct ListenerLock;
+
+impl ListenerLock {
+    pub fn take(_socket: &Path) -> io::Result<Self> {
+        Ok(Self)
+    }
+}
+
+/// Whether a connection to this socket would wait for a process that has died. Linux refuses it.
+pub fn is_abandoned(_socket: &Path) -> bool {
+    false
+}
+
 /// Whether a program listens on this socket. Unlike a plain `connect`, it never waits.
 pub fn is_listening(path: &Path) -> io::Result<bool> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;

@@ -15,6 +15,6 @@ pub mod shm;
 
 pub use file_io::FileIo;
 pub use interrupt::ring as ring_for_client;
-pub use link::{Link, is_listening};
+pub use link::{Link, ListenerLock, is_abandoned, is_listening};
 
 pub use poll::{Poller, doorbell};

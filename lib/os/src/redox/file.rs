@@ -78,7 +78,7 @@ pub fn peek(pinned: &Pinned, writes: bool) -> io::Result<File> {
 }
 
 /// `flock` does nothing on Redox.
-fn lock(file: &File, writes: bool) -> io::Result<()> {
+pub(super) fn lock(file: &File, writes: bool) -> io::Result<()> {
     let kind = if writes { F_WRLCK } else { F_RDLCK };
     // RedoxFS 0.9 has one set of ranges for all its files, so each file gets a range of its own.
     // It leaves the last byte out when it compares them.

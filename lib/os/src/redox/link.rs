@@ -6,8 +6,6 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use libredox::call;
@@ -107,9 +105,4 @@ impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.input.as_fd()
     }
-}
-
-/// Whether a program listens on this socket. One from an earlier boot fails in several ways.
-pub fn is_listening(path: &Path) -> io::Result<bool> {
-    Ok(UnixStream::connect(path).is_ok())
 }

@@ -4,6 +4,7 @@ pub mod file;
 mod file_io;
 mod keeper;
 mod link;
+mod listener;
 pub mod pci;
 mod poll;
 pub mod process;
@@ -16,7 +17,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 pub use file_io::FileIo;
-pub use link::{Link, is_listening};
+pub use link::Link;
+pub use listener::{ListenerLock, is_abandoned, is_listening};
 pub use poll::{Poller, doorbell, ring_for_client};
 
 /// A handle as system calls take it.

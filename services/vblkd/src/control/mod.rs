@@ -81,6 +81,9 @@ impl std::error::Error for Error {}
 
 /// Calls a method of a running stack. Returns `None` if there is none.
 pub fn call(socket: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
+    if vblk_os::is_abandoned(socket) {
+        return Ok(None);
+    }
     let stream = match UnixStream::connect(socket) {
         Err(error)
             if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
