@@ -2,11 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{self, AtFlags, FallocateFlags, FlockOperation, OFlags, StatxFlags};
 use rustix::io::Errno;
@@ -94,6 +95,11 @@ pub fn peek(pinned: &Pinned, writes: bool) -> io::Result<File> {
         .read(true)
         .write(writes)
         .open(format!("/proc/self/fd/{}", pinned.path.as_raw_fd()))
+}
+
+/// When a file was made, since 1970, if its file system knows.
+pub fn birth(file: &Metadata) -> Option<Duration> {
+    file.created().ok()?.duration_since(UNIX_EPOCH).ok()
 }
 
 /// A router may die with the news of a failed flush, which a new handle is never told.

@@ -2,11 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// From relibc's `fcntl.h`.
 const F_OFD_SETLK: i32 = 37;
@@ -75,6 +76,12 @@ pub fn peek(pinned: &Pinned, writes: bool) -> io::Result<File> {
         return Err(io::Error::other("it is not a regular file, or has been replaced"));
     }
     Ok(file)
+}
+
+/// When a file was made, since 1970. Redox has no field for that, but RedoxFS sets a file's
+/// `ctime` only when it makes the file.
+pub fn birth(file: &Metadata) -> Option<Duration> {
+    Some(Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec().try_into().ok()?))
 }
 
 /// `flock` does nothing on Redox.

@@ -4,7 +4,6 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
-use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 
@@ -40,7 +39,7 @@ impl Mark {
         let object = if metadata.file_type().is_block_device() {
             device_label(&metadata)
         } else {
-            let birth = metadata.created().ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+            let birth = vblk_os::file::birth(&metadata);
             format!("inode {} of {}", metadata.ino(), birth.unwrap_or_default().as_nanos())
         };
         Ok(Self { object, size: file.seek(SeekFrom::End(0))?, sample: None })
