@@ -10,13 +10,24 @@ use std::path::Path;
 use vblk_redox_guest::{SNAPSHOT, STACK};
 use vblk_testkit::{MIB, Stack, noise, tool};
 
-/// `make` sets up what all of the others need, and `linux` needs `reboot` too.
-const PHASES: [&str; 7] = ["make", "reboot", "linux", "operate", "kills", "vm", "bench"];
+/// `make` sets up what most of the others need, and `linux` needs `reboot` too.
+const PHASES: [&str; 10] = [
+    "make",
+    "reboot",
+    "linux",
+    "operate",
+    "record",
+    "writers",
+    "no-rdrand",
+    "kills",
+    "vm",
+    "bench",
+];
 
 /// Each drive's name, options, and the MiB of its namespaces.
 const DRIVES: [(&str, &str, &[u64]); 3] = [
     ("a", "addr=4", &[96, 8, 64]),
-    ("b", "addr=5", &[96]),
+    ("b", "addr=5", &[96, 16]),
     ("c", "addr=6,use-intel-id=on", &[64, 4]),
 ];
 
@@ -34,9 +45,10 @@ fn make_drives(stack: &Stack) {
 }
 
 /// Shows the console, and gives its lines.
-fn boot(dir: &Path) -> Vec<String> {
+fn boot(dir: &Path, cpu: &str) -> Vec<String> {
     // With a display, the bootloader waits for a key.
-    let mut qemu = tool(dir, "qemu-system-x86_64 -accel tcg -machine q35 -cpu max -smp 2 -m 2G -no-reboot")
+    let mut qemu = tool(dir, "qemu-system-x86_64 -accel tcg -machine q35 -smp 2 -m 2G -no-reboot")
+        .args(&format!("-cpu {cpu}"))
         .args("-nic none -vga none -display none -monitor none -serial stdio -drive file=boot.img,format=raw");
     for (name, options, namespaces) in DRIVES {
         qemu = qemu.args(&format!("-device nvme,id={name},serial={name},{options}"));
@@ -53,6 +65,9 @@ fn boot(dir: &Path) -> Vec<String> {
         lines.push(line);
     }
     assert!(lines.iter().any(|line| line == "phase passed"), "the phase did not pass");
+    // The drives' stacks start before the root file system, in a folder that they cannot read.
+    let mut early = lines.iter().take_while(|line| !line.contains("switchroot to /usr"));
+    assert_eq!(early.find(|line| line.starts_with("warning: ")), None);
     lines
 }
 
@@ -95,7 +110,7 @@ fn main() {
             visit_linux(&mut stack, &console);
         }
         println!("\n=== {phase}");
-        console = boot(stack.dir());
+        console = boot(stack.dir(), if *phase == "no-rdrand" { "core2duo" } else { "max" });
     }
     println!("\nAll of {phases:?} passed.");
 }

@@ -11,8 +11,6 @@ use vblk_vdisk::Client;
 use crate::sandbox;
 use crate::system::*;
 
-const NO_LOCK: i32 = 37;
-
 const ON_DRIVES: &str = r#"
 nvme = { a.pci = "0000:00:04.0", b.pci = "0000:00:05.0" }
 mirror.safe.on = ["a/1", "b/1"]
@@ -109,7 +107,7 @@ pub fn make() {
     ok("RedoxFS is made and mounted on nvmed, mirror, snap and crypt");
 }
 
-fn check_files_and_snapshot() {
+pub fn check_files_and_snapshot() {
     let then = checksum("/scheme/vdisk/then");
     assert_eq!(then.to_string(), fs::read_to_string("/test/then").unwrap());
     assert_ne!(then, checksum("/scheme/vdisk/fs"));

@@ -4,10 +4,14 @@
 mod bench;
 mod disks;
 mod kills;
+mod lab;
+mod no_rdrand;
 mod operating;
+mod record;
 mod sandbox;
 mod system;
 mod vm;
+mod writers;
 
 use std::{fs, panic, thread};
 
@@ -23,6 +27,9 @@ fn main() {
         "reboot" => disks::after_a_reboot,
         "linux" => disks::after_linux,
         "operate" => operating::run_all,
+        "record" => record::run_all,
+        "writers" => writers::run_all,
+        "no-rdrand" => no_rdrand::run_all,
         "kills" => kills::run,
         "vm" => vm::run,
         "bench" => bench::run,

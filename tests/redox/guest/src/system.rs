@@ -15,6 +15,9 @@ pub const A: &str = "/scheme/disk.pci-0000-00-04.0-nvme";
 pub const B: &str = "/scheme/disk.pci-0000-00-05.0-nvme";
 pub const STOCK: &str = "/scheme/disk.pci-0000-00-06.0-nvme";
 
+/// `ENOLCK`, which a second writer gets.
+pub const NO_LOCK: i32 = 37;
+
 /// Something that has been seen to hold.
 pub fn ok(what: &str) {
     println!("ok {what}");
