@@ -373,3 +373,21 @@ fn the_old_or_the_new_passphrase_opens_whatever_fails() {
     let harmful = tally.keys().filter(|(_, how)| *how != "nothing").count();
     assert!(harmful == 3 * 4 || seeds.count() < 60, "some method never met some fault");
 }
+
+#[test]
+fn a_power_cut_never_tears_the_only_whole_copy_of_a_header() {
+    let runs = (0..).map(|seed| Run::new(seed, Some(&[Kind::Crypt])));
+    for mut run in runs.filter(|run| !run.luks1).take(24) {
+        run.crash(false);
+        run.boot(&[0]);
+        let slots = run.survey(&[0], &Slots::new());
+        run.submit(Op::Zero, 0..8);
+        run.run_until(|run| run.request.is_none());
+        let new = run.listing().new_slot(CHEAP, [1; 32], &passphrase(1)).unwrap();
+        run.send("add-key", json!({"old": [slots[&0]], "new": new}));
+        // The third flush is that of the first copy to be written.
+        run.run_for(3, true, false);
+        run.crash(true);
+        run.boot(&[0]);
+    }
+}

@@ -2,6 +2,7 @@
 
 use vblk_ring::Op;
 
+use crate::guest::{HOT, Target};
 use crate::snapshots::Command;
 use crate::space::calm_worlds;
 use crate::world::{SECTORS, World};
@@ -36,5 +37,23 @@ fn no_lease_outlives_a_rollback() {
         world.command(Command::RollBack(0), "rollback", name.into());
         world.run_until(|world| world.snapshots.is_idle());
         world.finish(0, Op::Read, 0..8);
+    }
+}
+
+#[test]
+fn a_power_cut_does_not_bring_a_clone_back_to_a_cluster_that_its_origin_has_written() {
+    for mut world in calm_worlds(is_a_bare_pool).take(8) {
+        world.finish(0, Op::Write, HOT[0].clone());
+        world.clone_by_a_passing_snapshot(0);
+        world.finish_the_plan();
+        for target in [Target::Snapshot(1), Target::Volume(0)] {
+            world.submit(target, Op::Write, 0..8);
+            world.drain();
+        }
+        world.cut_power();
+        world.snapshots.lose_power();
+        world.run_until(|world| world.stack.is_settled());
+        assert!(world.export_of(1).is_some());
+        world.read_back(&HOT);
     }
 }

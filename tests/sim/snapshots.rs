@@ -133,11 +133,9 @@ impl World {
             4 => self.grow_something(),
             5..7 => self.snapshots.plan.extend(known.map(Step::RollBack)),
             7 if has_room => self.snapshots.plan.extend(known.map(Step::Clone)),
-            // With the snapshot gone, volumes are all that share a cluster.
             8..11 if has_room => {
-                let (disk, first) = (self.rng.usize(..self.models.len()), self.snapshots.all.len());
-                self.take_snapshots(disk..disk + 1);
-                self.snapshots.plan = [Step::Clone(first), Step::Delete(first)].into();
+                let disk = self.rng.usize(..self.models.len());
+                self.clone_by_a_passing_snapshot(disk);
             }
             11..16 if has_room => {
                 let disks = [0..1, 1..2, 0..2][self.rng.usize(..3)].clone();
@@ -149,6 +147,21 @@ impl World {
             let op = if self.rng.bool() { Op::Read } else { Op::Write };
             self.submit(Target::Gone(gone), op, 0..8);
         }
+    }
+
+    /// With the snapshot gone, volumes are all that share a cluster.
+    pub fn clone_by_a_passing_snapshot(&mut self, disk: usize) {
+        let first = self.snapshots.all.len();
+        self.take_snapshots(disk..disk + 1);
+        self.snapshots.plan = [Step::Clone(first), Step::Delete(first)].into();
+    }
+
+    pub fn finish_the_plan(&mut self) {
+        while !self.snapshots.plan.is_empty() {
+            self.rest();
+            self.follow_the_plan();
+        }
+        self.rest();
     }
 
     pub fn take_snapshots(&mut self, disks: std::ops::Range<usize>) {
