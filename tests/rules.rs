@@ -76,6 +76,7 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: a leg that would lose a disputed block stays out", RESYNC, "self.spare_disputed_legs(", "!OFF && §"],
     ["mirror: legs with different pasts are not merged", "services/mirror/src/examine.rs", "is_listed &&", "!OFF && §"],
     ["mirror: a leg's header is checked before it is replaced", "services/mirror/src/members.rs", "self.put_out_replaced_legs().await;", "if !OFF { § }"],
+    ["mirror: another host's header is not mended", ASSEMBLE, "left_to_others.contains(&child)", "!OFF && §"],
     ["mirror: a start yields to a later owner", OWNER, "return Err(foreign);", "if !OFF { § }"],
     ["mirror: the owner is checked before a write is let through", MIRROR, "self.confirm_tenure_if_due().await?;", "if !OFF { § }"],
     ["mirror: the owner is checked before a header is written", "services/mirror/src/members.rs", "self.confirm_tenure().await?;", "if !OFF { § }"],

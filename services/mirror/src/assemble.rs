@@ -5,20 +5,19 @@
 //! until that is settled.
 
 use anyhow::{Context as _, bail, ensure};
-use serde_json::json;
 use vblk_function::control::Child;
 use vblk_function::store::{self, Uuid};
 use vblk_function::{Context, MAX_LEGS, Start};
 
+use crate::claim::{claim, claim_early, legs_of_other_hosts};
 use crate::examine::{Access, Content, Found, examine_all};
-use crate::format::{DATA_OFFSET, Layout, Tenure};
+use crate::format::{DATA_OFFSET, Layout};
 use crate::make::make;
 use crate::members::{
     KEPT_ALIKE, KEPT_IN_SYNC, KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Member, Members,
 };
 use crate::notes::{Notes, Vouchers};
-use crate::owner::{self, Claim};
-use crate::{Mirror, Settings, change, force};
+use crate::{Mirror, Settings, change, force, owner};
 
 /// Puts a forced header ahead of any that an absent leg holds from the same past.
 const FORCE_LEAP: u64 = 1 << 32;
@@ -32,136 +31,8 @@ pub async fn open(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
 }
 
 /// The mirror's UUID, if an earlier process of this stack has served it.
-fn running_mirror(cx: &Context) -> Option<Uuid> {
+pub fn running_mirror(cx: &Context) -> Option<Uuid> {
     Some(cx.keep().load(KEPT_MIRROR)).filter(|uuid| *uuid != Uuid::default())
-}
-
-/// What the legs of `mirror` say of their owner, and which children they are.
-fn claims(settings: &Settings, contents: &[Content], mirror: Uuid) -> (Vec<u8>, Vec<Claim>) {
-    let legs = (0..).zip(contents).filter_map(|(child, content)| Some((child, content.found()?)));
-    legs.filter(|(_, found)| found.mirror == mirror)
-        .map(|(child, Found { header, .. })| {
-            let is_shared = settings.reach(child).is_shared;
-            (child, Claim { tenure: header.tenure, is_open: header.is_open != 0, is_shared })
-        })
-        .unzip()
-}
-
-/// Refuses to become the owner of shared legs if this stack may be a copy of their owner.
-fn check_move(
-    start: &Start,
-    settings: &Settings,
-    contents: &[Content],
-    mirror: Uuid,
-    noted: Option<Tenure>,
-) -> anyhow::Result<()> {
-    let legs = contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
-    let latest = legs.map(|found| &found.header).max_by_key(|header| header.tenure.epoch);
-    let foreign = latest.filter(|header| header.tenure.is_of_another(settings.host.id));
-    let Some(header) = foreign else { return Ok(()) };
-    // The answer may show that a local leg is shared too.
-    if let Some(question) = &settings.host.question {
-        bail!("{question}{}", header.place());
-    }
-    let Some(shared) = settings.reach.iter().position(|it| it.is_shared) else { return Ok(()) };
-    let claims = claims(settings, contents, mirror).1;
-    let Some(why) = owner::doubt(&claims, noted, settings.host.previous) else { return Ok(()) };
-    let leg = name_of(start, shared);
-    let refusal = format!(
-        "leg {leg} belongs to another stack ({}), {why}. To take the leg from it for good, run",
-        header.host_name()
-    );
-    ensure!(start.children.len() > 1, "{refusal} {}", force_hint(start, leg));
-    bail!(
-        "{refusal} {}. To try out a copy, first take {leg} out of the config, and force a leg of \
-         the copy's own",
-        force_hint(start, "LEG")
-    )
-}
-
-/// The tenure of this process on the legs of `mirror`, or the child that another host has taken.
-fn find_tenure(
-    cx: &Context,
-    start: &Start,
-    settings: &Settings,
-    contents: &[Content],
-    mirror: Uuid,
-) -> Result<Tenure, u8> {
-    let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
-    let (children, claims) = claims(settings, contents, mirror);
-    let tenures = claims.iter().map(|claim| claim.tenure);
-    if settings.force.is_some() {
-        let epochs = tenures.chain(notes.map(|it| it.tenure())).map(|it| it.epoch.get());
-        return Ok(Tenure::forced_by(settings.host.id, epochs.max().unwrap_or(0)));
-    }
-    if start.children.iter().flat_map(|child| &child.geometry).any(|it| it.read_only) {
-        return Ok(tenures.max_by_key(|tenure| tenure.epoch).unwrap_or_default());
-    }
-    if running_mirror(cx).is_none() {
-        let noted = notes.map(|notes| notes.tenure());
-        return owner::judge(settings.host.id, &claims, noted).map_err(|at| children[at]);
-    }
-
-    let kept: Tenure = cx.keep().load(KEPT_TENURE);
-    let name = |child: u8| &start.children[usize::from(child)].name;
-    // The driver of such a leg lets nothing be read, so only the notes say whether it was ours.
-    let is_ours = |child: u8| notes.as_ref().is_none_or(|it| it.was_current(name(child)).is_some());
-    let by_driver = (0..).zip(&settings.reach).filter(|(child, it)| it.is_taken && is_ours(*child));
-    // A leg of this machine that was forced elsewhere, while this mirror was too, is merely foreign.
-    let by_header = children.iter().zip(&claims).filter(|(child, claim)| {
-        kept.yields_to(&claim.tenure)
-            && (claim.is_shared || claim.tenure.epoch > kept.epoch)
-            && !settings.legs.asks_for(name(**child))
-    });
-    let mut taken = by_driver.map(|(child, _)| child).chain(by_header.map(|(child, _)| *child));
-    taken.next().map_or(Ok(kept), Err)
-}
-
-/// Refuses to go on if another host has taken a leg of `mirror`, now or at an earlier start.
-async fn claim(
-    cx: &Context,
-    start: &Start,
-    settings: &Settings,
-    contents: &[Content],
-    mirror: Uuid,
-) -> anyhow::Result<Tenure> {
-    let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
-    let writes = start.children.iter().flat_map(|child| &child.geometry).all(|it| !it.read_only);
-    if let Some(why) = notes.as_ref().and_then(|notes| notes.taken.as_ref()) {
-        ensure!(settings.force.is_some() || !writes, "{why}");
-    }
-    let child = match find_tenure(cx, start, settings, contents, mirror) {
-        Ok(tenure) => {
-            if writes && settings.force.is_none() && running_mirror(cx).is_none() {
-                check_move(start, settings, contents, mirror, notes.map(|it| it.tenure()))?;
-            }
-            return Ok(tenure);
-        }
-        Err(child) => usize::from(child),
-    };
-    let leg = name_of(start, child);
-    let why = owner::refusal(&start.name, leg, contents[child].found().map(|it| &it.header));
-    // If the leg was out, a later start could not tell from the others that it must not go on.
-    if let Some(mut notes) = notes.filter(|notes| notes.was_current(leg) != Some(true)) {
-        notes.taken = Some(why.clone());
-        cx.remember(json!(notes)).await;
-    }
-    bail!(why)
-}
-
-/// The same, as far as it can be told before a header has been chosen.
-async fn claim_early(
-    cx: &Context,
-    start: &Start,
-    settings: &Settings,
-    contents: &[Content],
-) -> anyhow::Result<()> {
-    let mut mirrors = contents.iter().filter_map(Content::found).map(|found| found.mirror);
-    let only = mirrors.next().filter(|first| mirrors.all(|other| other == *first));
-    if let Some(mirror) = running_mirror(cx).or(only) {
-        claim(cx, start, settings, contents, mirror).await?;
-    }
-    Ok(())
 }
 
 /// A leg that has turned blank may be the wrong drive, or a mount point with nothing on it.
@@ -184,9 +55,10 @@ fn spare_known_legs(start: &Start, settings: &Settings, notes: &Notes, contents:
 
 async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
     let is_shared = settings.shares_a_leg();
+    let mut left_to_others = Vec::new();
     // Not even a header's older copy is mended before it is known whose leg that is.
     if is_shared || settings.preview.is_some() {
-        let contents = examine_all(&cx, start, Access::ReadOnly).await;
+        let contents = examine_all(&cx, start, |_| Access::ReadOnly).await;
         if let Some(prefix) = &settings.preview {
             let (chosen, notes) =
                 (choose(start, settings, &contents)?, Notes::about(&cx, &contents));
@@ -196,8 +68,11 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
             );
         }
         claim_early(&cx, start, settings, &contents).await?;
+        left_to_others = legs_of_other_hosts(start, settings, &contents);
     }
-    let mut contents = examine_all(&cx, start, Access::Repair).await;
+    let access =
+        |child| if left_to_others.contains(&child) { Access::ReadOnly } else { Access::Repair };
+    let mut contents = examine_all(&cx, start, access).await;
     claim_early(&cx, start, settings, &contents).await?;
     change::screen(&cx, start, settings, &mut contents);
     if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
@@ -293,11 +168,11 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
     Ok(mirror)
 }
 
-fn name_of(start: &Start, child: usize) -> &str {
+pub fn name_of(start: &Start, child: usize) -> &str {
     &start.children[child].name
 }
 
-fn force_hint(start: &Start, leg: &str) -> String {
+pub fn force_hint(start: &Start, leg: &str) -> String {
     format!("`vblk mirror force {} {leg}`", start.name)
 }
 

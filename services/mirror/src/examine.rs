@@ -130,10 +130,14 @@ async fn examine(
     Ok(Content::Leg(Box::new(found)))
 }
 
-pub(crate) async fn examine_all(cx: &Context, start: &Start, access: Access) -> Vec<Content> {
+pub(crate) async fn examine_all(
+    cx: &Context,
+    start: &Start,
+    access: impl Fn(u8) -> Access,
+) -> Vec<Content> {
     let mut contents = Vec::new();
     for (child, _) in (0..).zip(&start.children) {
-        let content = examine(cx, start, child, access).await;
+        let content = examine(cx, start, child, access(child)).await;
         contents.push(content.unwrap_or_else(|error| Content::Unusable(format!("{error:#}"))));
     }
     contents

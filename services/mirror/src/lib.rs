@@ -13,6 +13,7 @@
 
 mod assemble;
 mod change;
+mod claim;
 mod dispute;
 mod examine;
 mod force;

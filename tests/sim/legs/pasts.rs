@@ -147,11 +147,19 @@ fn a_host_that_starts_again_after_a_failover_writes_no_leg() {
             first.stack.nodes[first.top].record.stored.take();
         }
         let (writes, data) = (first.writes_to_the_shared_leg(), first.data_after_a_power_cut());
-        for legs in [legs.clone(), legs[1..].to_vec(), legs] {
-            assert!(!first.cut_power_and_start_on(legs), "the first host has started");
+        for legs in [&legs[..], &legs[1..], &legs[..]] {
+            assert!(!first.cut_power_and_start_on(legs.to_vec()), "the first host has started");
         }
         assert_eq!(first.writes_to_the_shared_leg(), writes);
         assert!(first.data_after_a_power_cut() == data, "a leg was overwritten");
+
+        // It goes on apart, and does not even mend a copy of the second host's header.
+        first.stack.router.files.all[SHARED].bad_sector = Some(0);
+        first.stack.nodes[first.top].settings["force"] = "node1".into();
+        assert!(first.start_on(legs.clone()));
+        first.stack.nodes[first.top].settings["force"].take();
+        first.run_a_few_times_on(&legs, None);
+        assert_eq!(first.writes_to_the_shared_leg(), writes);
         true
     });
 }

@@ -67,10 +67,10 @@ impl Supervisor {
         for (slot, why) in plan.leaving.iter().filter_map(|slot| Some((*slot, cause(*slot)?))) {
             if let Some(disk) = above(&self.config, slot).into_iter().find(is_a_lost_disk) {
                 bail!(
-                    "this would close {}, and {why}, so {} would lose its data; put that back, or \
-                     first copy the disk off (`vblk reload --force` gives it up)",
-                    self.title(slot),
-                    self.title(disk)
+                    "{} would lose its data, as this closes {}: {why}. Put that file back, or first \
+                     copy the disk off (`vblk reload --force` gives it up)",
+                    self.title(disk),
+                    self.title(slot)
                 );
             }
         }
