@@ -31,9 +31,9 @@ fn a_deep_load_notices_the_death_of_no_function() {
     assert_eq!(stack.restarts("router"), 0);
 
     stack.wait_for_state("safe", "ok");
+    stack.rename("away", "web.key");
     stack.down();
     assert_legs_identical(&stack);
-    stack.rename("away", "web.key");
     stack.up();
     model.verify(&stack.vhost("web.vhost").read(0, model.span()).unwrap());
 }

@@ -112,9 +112,12 @@ impl Record {
         entry
     }
 
-    /// Follows the use of a node that is open. What was adopted for it, and has not come, stays out.
+    /// Follows the stop of a node that was open, and so had no other store to adopt. A disk has no
+    /// store of its own, and for it the same flag says that it has been forgotten.
     pub fn end_adoption(&mut self, name: &str) {
-        self.0.get_mut(name).into_iter().for_each(|entry| entry.may_differ = false);
+        if let Some(entry) = self.0.get_mut(name).filter(|entry| entry.kind != "disk") {
+            entry.may_differ = false;
+        }
     }
 
     /// Refuses a node that would show the header of a mirror, a stripe or a pool as data, and let
