@@ -32,6 +32,7 @@ fn passphrase(key: Key) -> Vec<u8> {
 }
 
 struct Run {
+    seed: u64,
     rng: Rng,
     stack: Stack,
     top: usize,
@@ -51,6 +52,14 @@ struct Run {
     buffer: Slice,
     /// How often each method has ended in each way.
     tally: BTreeMap<(&'static str, &'static str), u32>,
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("that was seed {}", self.seed);
+        }
+    }
 }
 
 impl Run {
@@ -83,6 +92,7 @@ impl Run {
             request: None,
             buffer: memory(SECTORS * 512),
             tally: BTreeMap::new(),
+            seed,
             rng,
             stack,
             top,
@@ -356,7 +366,7 @@ impl Run {
             self.submit(Op::Read, 0..SECTORS);
             self.run_until(|run| run.request.is_none());
         }
-        self.tally
+        std::mem::take(&mut self.tally)
     }
 }
 
@@ -365,8 +375,7 @@ fn the_old_or_the_new_passphrase_opens_whatever_fails() {
     let seeds = if std::env::var_os("VBLK_SEEDS").is_some() { crate::seeds() } else { 0..60 };
     let mut tally = BTreeMap::<_, u32>::new();
     for seed in seeds.clone() {
-        let run = std::panic::catch_unwind(|| Run::new(seed, None).run());
-        let ends = run.inspect_err(|_| println!("that was seed {seed}")).expect("a seed failed");
+        let ends = Run::new(seed, None).run();
         ends.into_iter().for_each(|(end, count)| *tally.entry(end).or_default() += count);
     }
     println!("{tally:?}");

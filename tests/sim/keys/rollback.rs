@@ -148,12 +148,6 @@ fn run(seed: u64) -> Vec<(&'static str, bool, bool)> {
 #[test]
 fn a_rollback_or_a_clone_has_todays_passphrase_whatever_fails() {
     let seeds = if std::env::var_os("VBLK_SEEDS").is_some() { crate::seeds() } else { 0..30 };
-    let mut ends = BTreeSet::new();
-    for seed in seeds.clone() {
-        let result = std::panic::catch_unwind(|| run(seed));
-        ends.extend(
-            result.inspect_err(|_| println!("that was seed {seed}")).expect("a seed failed"),
-        );
-    }
+    let ends: BTreeSet<_> = seeds.clone().flat_map(run).collect();
     assert!(ends.len() == 2 * 3 || seeds.count() < 30, "only {ends:?} have happened");
 }

@@ -74,6 +74,33 @@ impl World {
         legs
     }
 
+    /// Within one of these ticks, a host finishes the I/O that it has begun.
+    fn tick(&mut self, is_writing: bool) {
+        self.stack.now += Duration::from_millis(250);
+        if is_writing {
+            self.submit(Target::Volume(0), Op::Write, 0..8);
+        }
+        while self.advance() {}
+    }
+
+    /// Runs as the first host until a second one serves the shared leg. During the takeover, the
+    /// guest skips `pauses` percent of its writes.
+    fn be_replaced_while_running(&mut self, pauses: u8) {
+        let legs = self.start_with_a_shared_leg();
+        assert!(self.cut_power_and_start_on(legs));
+        (0..self.rng.u8(..40)).for_each(|_| self.tick(true));
+
+        let mut second = self.second_host();
+        while !second.stack.is_up(second.top) {
+            second.stack.now = self.stack.now;
+            self.lend_to(&mut second, |second| while second.advance() {});
+            if !second.stack.is_up(second.top) {
+                let is_writing = self.rng.u8(..100) >= pauses;
+                self.tick(is_writing);
+            }
+        }
+    }
+
     fn writes_to_the_shared_leg(&self) -> u64 {
         self.stack.router.files.all[SHARED].writes()
     }
@@ -167,32 +194,23 @@ fn a_host_that_starts_again_after_a_failover_writes_no_leg() {
 #[test]
 fn a_running_host_has_stopped_writing_by_the_time_that_its_successor_serves() {
     on_mirrors(24, 2, |mut first| {
-        let legs = first.start_with_a_shared_leg();
-        assert!(first.cut_power_and_start_on(legs));
-        // Within one of these ticks, each host finishes the I/O that it has begun.
-        let tick = |first: &mut World, is_writing: bool| {
-            first.stack.now += Duration::from_millis(250);
-            if is_writing {
-                first.submit(Target::Volume(0), Op::Write, 0..8);
-            }
-            while first.advance() {}
-        };
         let pauses = [0, 50, 95][first.rng.usize(..3)];
-        (0..first.rng.u8(..40)).for_each(|_| tick(&mut first, true));
-
-        let mut second = first.second_host();
-        while !second.stack.is_up(second.top) {
-            second.stack.now = first.stack.now;
-            first.lend_to(&mut second, |second| while second.advance() {});
-            if !second.stack.is_up(second.top) {
-                let is_writing = first.rng.u8(..100) >= pauses;
-                tick(&mut first, is_writing);
-            }
-        }
+        first.be_replaced_while_running(pauses);
         let writes = first.writes_to_the_shared_leg();
-        (0..60).for_each(|_| tick(&mut first, true));
+        (0..60).for_each(|_| first.tick(true));
         assert_eq!(first.writes_to_the_shared_leg(), writes, "both hosts write the leg");
         assert!(!first.stack.is_healthy(first.top));
+        true
+    });
+}
+
+#[test]
+fn a_host_that_was_replaced_while_idle_writes_no_header_when_it_stops() {
+    on_mirrors(24, 2, |mut first| {
+        first.be_replaced_while_running(100);
+        let writes = first.writes_to_the_shared_leg();
+        first.shut_down();
+        assert_eq!(first.writes_to_the_shared_leg(), writes, "both hosts write the leg");
         true
     });
 }
