@@ -16,6 +16,7 @@ use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 use vblk_router::{Client, Submission};
 
+use crate::Seed;
 use crate::device::SECTOR;
 use crate::model::{self, Model};
 use crate::stack::{Kind, Stack, memory};
@@ -32,7 +33,7 @@ fn passphrase(key: Key) -> Vec<u8> {
 }
 
 struct Run {
-    seed: u64,
+    _seed: Seed,
     rng: Rng,
     stack: Stack,
     top: usize,
@@ -52,14 +53,6 @@ struct Run {
     buffer: Slice,
     /// How often each method has ended in each way.
     tally: BTreeMap<(&'static str, &'static str), u32>,
-}
-
-impl Drop for Run {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            println!("that was seed {}", self.seed);
-        }
-    }
 }
 
 impl Run {
@@ -92,7 +85,7 @@ impl Run {
             request: None,
             buffer: memory(SECTORS * 512),
             tally: BTreeMap::new(),
-            seed,
+            _seed: Seed(seed),
             rng,
             stack,
             top,
@@ -366,7 +359,7 @@ impl Run {
             self.submit(Op::Read, 0..SECTORS);
             self.run_until(|run| run.request.is_none());
         }
-        std::mem::take(&mut self.tally)
+        self.tally
     }
 }
 

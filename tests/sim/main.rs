@@ -22,6 +22,17 @@ use std::ops::Range;
 
 use world::{STORES_ONLY, Tally, World};
 
+/// Prints itself if the run that holds it fails. `tests/rules.rs` looks for that line.
+pub struct Seed(u64);
+
+impl Drop for Seed {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("that was seed {}", self.0);
+        }
+    }
+}
+
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("VBLK_SEEDS") else { return 0..750 };
     let (first, end) = text.split_once("..").expect("VBLK_SEEDS=FIRST..END");

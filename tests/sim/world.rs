@@ -8,6 +8,7 @@ use fastrand::Rng;
 use vblk_function::control::Order;
 use vblk_snap::Listing;
 
+use crate::Seed;
 use crate::device::SECTOR;
 use crate::guest::{Guest, HOT};
 use crate::model::{Model, Value};
@@ -57,7 +58,7 @@ pub enum Faults {
 }
 
 pub struct World {
-    pub seed: u64,
+    pub seed: Seed,
     pub rng: Rng,
     pub stack: Stack,
     pub top: usize,
@@ -88,14 +89,6 @@ pub struct World {
     pub tally: Tally,
 }
 
-impl Drop for World {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            println!("that was seed {}", self.seed);
-        }
-    }
-}
-
 impl World {
     pub fn new(seed: u64, tally: Tally) -> Self {
         fastrand::seed(seed);
@@ -121,7 +114,7 @@ impl World {
         let mut guest = Guest::default();
         guest.strays = [0, 0, 2, 20][rng.usize(..4)];
         Self {
-            seed,
+            seed: Seed(seed),
             top,
             models: vec![Model::new(SECTORS, unwritten); stack.nodes[top].exports.len()],
             unwritten,

@@ -41,7 +41,7 @@ impl World {
 
     /// A second host that has only the shared leg, and is about to force it.
     fn second_host(&mut self) -> Self {
-        let mut second = Self::new(self.seed, Tally::default());
+        let mut second = Self::new(self.seed.0, Tally::default());
         second.rng = self.rng.fork();
         second.stack.now = self.stack.now;
         let mirror = &mut second.stack.nodes[self.top];
