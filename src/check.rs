@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use vblk_config::{Address, Config, Kind, format_size};
-use vblkd::supervisor::Objects;
+use vblk_supervisor::supervisor::Objects;
 
 use crate::client::misuse;
 use crate::render::{Drawn, pretty, print, row, tree};

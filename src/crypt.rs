@@ -19,8 +19,8 @@ use vblk_crypt::luks::{self, SALT_SIZE};
 use vblk_crypt::passphrase::{check_new, hint, pbkdf_for};
 use vblk_function::process::read_secret;
 use vblk_os::process::secret;
-use vblkd::supervisor::Passphrase;
-use vblkd::{control, terminal};
+use vblk_supervisor::supervisor::Passphrase;
+use vblk_supervisor::{control, terminal};
 use zeroize::Zeroizing;
 
 use crate::client::{Call, misuse, with_unlocked_node};

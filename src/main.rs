@@ -26,13 +26,13 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use vblk_function::process::run as run_function;
-use vblkd::console::Logger;
-use vblkd::control;
+use vblk_supervisor::console::Logger;
+use vblk_supervisor::control;
 
 fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
         Some("router") => vblkd::worker::run(),
-        Some(role @ "probe") => vblkd::supervisor::probe(role),
+        Some(role @ "probe") => vblk_supervisor::supervisor::probe(role),
         Some(role @ "hash") => crypt::hash(role),
         Some(role @ "nvmed") => vblk_nvmed::run(role),
         Some(role @ "remote") => vblk_remote::run(role),

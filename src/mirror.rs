@@ -8,8 +8,8 @@ use serde_json::json;
 use vblk_config::{Config, format_size};
 use vblk_function::Health;
 use vblk_mirror::Scrubbed;
-use vblkd::control;
-use vblkd::supervisor::{self, Job};
+use vblk_supervisor::control;
+use vblk_supervisor::supervisor::{self, Job};
 
 use crate::client::{confirm, find, misuse, status, with_node};
 use crate::progress::{self, Line};

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use vblk_config::{Config, format_size, parse_pci_address};
 use vblk_nvmed::{Health, Identity};
 use vblk_os::pci::{Drive, host};
-use vblkd::control;
+use vblk_supervisor::control;
 
 use crate::client::{Call, with_node};
 use crate::render::{pretty, print, row, table};
@@ -51,7 +51,7 @@ pub enum Command {
 
 pub fn run(command: Command, config: anyhow::Result<PathBuf>) -> anyhow::Result<()> {
     print(&match command {
-        Command::Serve => return vblkd::drive_server::run(),
+        Command::Serve => return vblk_supervisor::drive_server::run(),
         Command::List { json: true } => pretty(&serde_json::to_value(host::list())?),
         Command::List { json: false } => drives(&host::list()),
         Command::Bind { pci } => {

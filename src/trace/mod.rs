@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::json;
 use vblk_config::format_size;
 use vblk_router::{Class, Place};
-use vblkd::control::trace::{Hop, Trace};
+use vblk_supervisor::control::trace::{Hop, Trace};
 
 use crate::client::call;
 use crate::commands::parse_seconds;

@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::ensure;
 use serde_json::{Value, json};
 use vblk_router::Place;
-use vblkd::control::trace::Hop;
+use vblk_supervisor::control::trace::Hop;
 
 struct Process {
     id: usize,

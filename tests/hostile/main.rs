@@ -12,8 +12,8 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 use vblk_function::process::run as run_function;
+use vblk_supervisor::supervisor::{self, Job};
 use vblk_testkit::{KIB, Load, MIB, Stack};
-use vblkd::supervisor::{self, Job};
 
 const VBLK: &str = env!("CARGO_BIN_EXE_vblk");
 /// Makes this program the supervisor of that config.
@@ -91,7 +91,7 @@ fn main() -> anyhow::Result<ExitCode> {
         (Some(role @ "snap"), _) => run_function::<misdeeds::Touchy>(role)?,
         (Some(role), _) => misdeeds::run(role)?,
         (None, Some(config)) => {
-            log::set_logger(&vblkd::console::Logger).expect("the first logger");
+            log::set_logger(&vblk_supervisor::console::Logger).expect("the first logger");
             log::set_max_level(log::LevelFilter::Info);
             supervisor::run(vblk_config::Config::load(config.as_ref())?, Job::Serve)?;
         }

@@ -7,7 +7,7 @@ use vblk_os::shm;
 use vblk_router::Classifier;
 
 use super::Worker;
-use crate::protocol::{Notice, Program};
+use vblk_protocol::{Notice, Program};
 
 fn open(
     program: &Program,

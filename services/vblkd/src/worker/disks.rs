@@ -8,7 +8,7 @@ use vblk_front::{Disk, FrontEnd, Nbd, News, NvmeTcp, Schemes, VdiskSocket};
 use vblk_router::Client;
 
 use super::{CLOSER, DiskPort, Worker};
-use crate::protocol::{Boot, Clients, Endpoint};
+use vblk_protocol::{Boot, Clients, Endpoint};
 
 pub struct Front {
     /// Both are `None` for the schemes, which have every disk.

@@ -20,9 +20,9 @@ use vblk_router::{
     Attachment, Client, Completion, Counters, Event, Loan, Meters, POOL_BYTES, Traces,
 };
 
-use crate::protocol::{Boot, Notice, Order, Seat};
 use disks::Front;
 use port::{Core, DiskPort};
+use vblk_protocol::{Boot, Notice, Order, Seat};
 
 /// Poller keys. Those of a front end have its number, plus one, in the upper half.
 const LINK: u64 = 0;

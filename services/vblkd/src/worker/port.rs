@@ -12,7 +12,7 @@ use vblk_os::{FileIo, Poller, Slice};
 use vblk_ring::{Op, Status};
 use vblk_router::{Client, Completion, Files, Room, Router, Submission};
 
-use crate::protocol::Notice;
+use vblk_protocol::Notice;
 
 const BATCH: usize = 16;
 

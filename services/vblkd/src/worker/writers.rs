@@ -7,7 +7,7 @@ use std::time::Duration;
 use vblk_front::{Client, News};
 
 use super::Worker;
-use crate::protocol::Notice;
+use vblk_protocol::Notice;
 
 impl Worker {
     /// Comes before any client hears of a completion. So the supervisor knows of every writer that

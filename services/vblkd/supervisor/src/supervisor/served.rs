@@ -17,7 +17,7 @@ use vblk_vdisk::Connection;
 
 use super::file::LOCK_WAIT;
 use super::{Event, Phase, Supervisor};
-use crate::protocol::{Order, Seat};
+use vblk_protocol::{Order, Seat};
 
 /// A server that is starting again has a controller to reset.
 const COMEBACK: Duration = Duration::from_secs(60);

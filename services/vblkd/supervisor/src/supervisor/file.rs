@@ -15,7 +15,7 @@ use vblk_os::file::{self, Locked};
 use vblk_router::Event::Removed;
 
 use super::{Event, Supervisor};
-use crate::protocol::{Notice, Order};
+use vblk_protocol::{Notice, Order};
 
 /// A dead stack's I/O holds its lock for a moment. Whoever holds it for longer is someone else.
 pub const LOCK_WAIT: Duration = Duration::from_secs(5);

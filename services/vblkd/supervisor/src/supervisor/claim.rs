@@ -16,7 +16,7 @@ use vblk_os::socket;
 
 use self::saved::{Process, Saved};
 use super::{Answer, Supervisor};
-use crate::protocol::Order;
+use vblk_protocol::Order;
 
 /// How long a new router keeps a disk for a writer that may not come back. Linux's NVMe driver
 /// tries every ten seconds.

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use vblk_config::{Kind, Remote, Target};
 use vblk_os::socket::{self, LocalPeer};
 
-use crate::protocol::Order;
 use crate::supervisor::{Event, Supervisor};
+use vblk_protocol::Order;
 
 struct Policy {
     own_user_only: bool,

@@ -16,7 +16,7 @@ use super::plan::Plan;
 use super::stop::STOP_TIMEOUT;
 use super::upgrade::Survey;
 use super::{Answer, Node, Phase, Supervisor, above};
-use crate::protocol::Order;
+use vblk_protocol::Order;
 
 pub struct Request {
     pub config: Arc<Config>,

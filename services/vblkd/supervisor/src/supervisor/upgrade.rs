@@ -14,7 +14,7 @@ use vblk_os::process::{self, Executable};
 
 use super::child::Child;
 use super::{Answer, Phase, Supervisor, above, user};
-use crate::protocol::{self, Clients, Order};
+use vblk_protocol::{self as protocol, Clients, Order};
 
 const PROBATION: Duration = Duration::from_secs(10);
 /// How long a new executable, or a worker of the old router, has to answer.

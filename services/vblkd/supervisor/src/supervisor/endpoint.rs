@@ -17,8 +17,8 @@ use vblk_front::ForVmm;
 use vblk_os::scheme::SUPPORTED;
 
 use super::Supervisor;
-use crate::protocol::Endpoint;
 use crate::socket_file::SocketFile;
+use vblk_protocol::Endpoint;
 
 const IN_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 

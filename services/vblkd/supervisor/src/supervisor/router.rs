@@ -11,7 +11,7 @@ use vblk_router::Event as RouterEvent;
 
 use super::child::{self, Child, Death};
 use super::{Ask, Event, Job, Phase, Supervisor, workers};
-use crate::protocol::{Boot, Notice, Order};
+use vblk_protocol::{Boot, Notice, Order};
 
 pub struct Process {
     pub child: Child,

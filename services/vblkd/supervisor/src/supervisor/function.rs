@@ -18,7 +18,7 @@ use super::key::Need;
 use super::recorder::Waiter;
 use super::watchdog::TO_NOTICE;
 use super::{Answer, Event, Phase, Supervisor};
-use crate::protocol::Order;
+use vblk_protocol::Order;
 
 /// A function cannot make the supervisor keep more figures than this, or longer names.
 const MAX_GAUGES: usize = 16;

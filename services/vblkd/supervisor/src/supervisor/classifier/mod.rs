@@ -16,9 +16,9 @@ use vblk_os::{Words, shm};
 use vblk_router::Classifier;
 
 use super::{Answer, Phase, Supervisor};
-use crate::protocol::{Order, Program};
 pub use object::{Object, Objects};
 use record::{Command, Record};
+use vblk_protocol::{Order, Program};
 
 /// The most words that one call reads.
 const MAX_WORDS: usize = 1 << 16;

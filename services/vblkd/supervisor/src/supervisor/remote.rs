@@ -16,7 +16,7 @@ use vblk_os::scheme;
 use vblk_remote::{KEEP_BYTES, NvmeTcp, Protocol, Rbd, Settings, Start};
 
 use super::{Event, Phase, Supervisor, above};
-use crate::protocol::Seat;
+use vblk_protocol::Seat;
 
 #[derive(Default)]
 pub struct State {

@@ -18,7 +18,7 @@ use vblk_router::POOL_BYTES;
 
 use super::Supervisor;
 use super::file::{LOCK_RETRY, LOCK_WAIT};
-use crate::protocol::{Order, Seat};
+use vblk_protocol::{Order, Seat};
 
 /// Room for what each of thousands of partitions is.
 const KEEP_BYTES: usize = 4 << 20;

@@ -8,7 +8,7 @@ use vblk_config::{Disk, Kind};
 use vblk_function::Geometry;
 
 use super::{Phase, Supervisor, grant, share};
-use crate::protocol::Order;
+use vblk_protocol::Order;
 
 impl Supervisor {
     pub(super) fn close_unwanted_endpoints(&mut self, node: usize) {

@@ -73,9 +73,9 @@ pub use upgrade::probe;
 
 use crate::console::{LogLimit, say};
 use crate::control;
-use crate::protocol::{Notice, Order};
 use deaths::Deaths;
 use shape::grant;
+use vblk_protocol::{Notice, Order};
 
 /// Enough for three configs: the old one, the new one, and the old one again.
 const SLOTS: usize = 3 * vblk_config::MAX_NODES;

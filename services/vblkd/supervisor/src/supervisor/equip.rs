@@ -12,7 +12,7 @@ use vblk_ring::CHANNEL_BYTES;
 use vblk_router::POOL_BYTES;
 
 use super::{Supervisor, grant};
-use crate::protocol::Order;
+use vblk_protocol::Order;
 
 impl Supervisor {
     fn settings(&self, node: usize, key_file: Option<String>) -> Value {

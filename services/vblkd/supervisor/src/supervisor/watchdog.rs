@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::{Phase, Supervisor};
-use crate::protocol::Order;
+use vblk_protocol::Order;
 
 const TICK: Duration = Duration::from_millis(500);
 /// The longest that a process can hang before it is noticed.

@@ -1,0 +1,3 @@
+//! A host with thousands of disks.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Holds clients' connections while the router is replaced.

@@ -1,0 +1,1 @@
+//! Disks that are made, changed and deleted by command.

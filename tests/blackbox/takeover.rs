@@ -1,0 +1,1 @@
+//! The router's death or hang is a pause for every client.

@@ -1,0 +1,1 @@
+//! NBD and NVMe/TCP connections outlive the router.

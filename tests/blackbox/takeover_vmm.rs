@@ -1,0 +1,1 @@
+//! vhost-user and vfio-user connections outlive the router.

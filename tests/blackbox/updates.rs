@@ -1,0 +1,1 @@
+//! Exports, settings and sizes reach a running function by message.
