@@ -10,7 +10,7 @@
 use std::collections::VecDeque;
 
 use vblk_os::{Slice, Words};
-use vblk_ring::{Channel, Fault, MAX_OWN, Side, Status, ToFunction, ToRouter};
+use vblk_ring::{Channel, Extent, Fault, MAX_OWN, Side, Status, ToFunction, ToRouter};
 
 use crate::data::Data;
 use crate::flow::{Parent, Stage};
@@ -116,6 +116,27 @@ impl<F: Files> Router<F> {
             (node.state, node.boundary) = (State::Serving, boundary);
             self.replay(index);
         }
+    }
+
+    /// Changes an attached process's surroundings without a restart. `children` are the same
+    /// children, perhaps grown. A `withdrawn` export loses its leases and its bar, so that its
+    /// number can be used again.
+    pub fn reshape(
+        &mut self,
+        index: usize,
+        children: Vec<Option<Edge>>,
+        exports: usize,
+        withdrawn: &[u16],
+    ) {
+        let node = self.define(index);
+        node.children = children;
+        node.leases.extend_to(exports);
+        for &export in withdrawn {
+            let all = Extent { export, offset: 0, len: u64::MAX };
+            node.leases.set(false, all, None);
+            node.leases.set(true, all, None);
+        }
+        node.barred.retain(|export| !withdrawn.contains(export));
     }
 
     /// Fails the calls for these exports, until the node is next attached.

@@ -48,6 +48,11 @@ impl Leases {
         Self { tables: vec![RangeMap::new(); exports * 2], capacity, ..Self::default() }
     }
 
+    /// Makes sure that this many exports can hold leases.
+    pub fn extend_to(&mut self, exports: usize) {
+        self.tables.resize_with(self.tables.len().max(exports * 2), RangeMap::new);
+    }
+
     /// The lease at the start of `extent`: how far it reaches, and the legs for that start.
     pub fn find(&self, writes: bool, extent: Extent) -> Option<(u64, Legs)> {
         let (number, offset) = (table(extent.export, writes), extent.offset);

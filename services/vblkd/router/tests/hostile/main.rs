@@ -150,3 +150,16 @@ fn a_function_with_over_256_unanswered_requests_is_detached() {
     rig.say(revoke);
     assert!(rig.is_detached());
 }
+
+#[test]
+fn a_function_reaches_the_new_end_of_its_child_after_a_reshape() {
+    let (mut rig, _) = Rig::new();
+    let leg = Leg { child: 0, offset: SIZE / 2 };
+    let read = ToRouter::Own(Own { ticket: 7, op: Op::Read, leg, len: 512, buffer: 0 });
+    for (size, status) in [(SIZE / 2, Status::Invalid), (SIZE, Status::Ok)] {
+        let child = Edge { node: 0, export: 0, size, block_size: 512, writable: false };
+        rig.router.reshape(1, vec![Some(child)], 1, &[]);
+        rig.say(read);
+        assert_eq!(rig.hear(), ToFunction::Done { ticket: 7, status });
+    }
+}
