@@ -72,12 +72,7 @@ impl Controller {
             _ if ![0, NAMESPACE, ALL_NAMESPACES].contains(&command.namespace.get()) => {
                 return Err(Status::INVALID_NAMESPACE);
             }
-            log::ERRORS => {
-                let mut all: Vec<_> =
-                    self.events.errors.iter().flat_map(|it| it.as_bytes()).copied().collect();
-                all.resize(usize::from(super::events::LOGGED_ERRORS) * log::ERROR_ENTRY_BYTES, 0);
-                all
-            }
+            log::ERRORS => self.events.error_log(),
             log::HEALTH => self.health(namespace).as_bytes().to_vec(),
             log::FIRMWARE => {
                 [&[1, 0, 0, 0, 0, 0, 0, 0][..], &padded::<8>(FIRMWARE, b' '), &[0; 496]].concat()

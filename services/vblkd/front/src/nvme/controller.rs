@@ -1,5 +1,6 @@
 //! The registers (3.1), which a fabric calls properties, and the state that a reset clears.
 
+use serde::{Deserialize, Serialize};
 use vblk_nvme::command::halves;
 use vblk_nvme::register::{self, configuration, status};
 
@@ -10,7 +11,7 @@ pub const VERSION: u32 = 0x0001_0400;
 /// CAP.TO, in half seconds: a reset waits for requests, and they may wait out a hung function.
 const TIMEOUT: u64 = 60;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Transport {
     Pci,
     /// A command brings up to `inline` bytes with it.
@@ -21,7 +22,7 @@ pub enum Transport {
 }
 
 /// What a transport can do.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Profile {
     pub transport: Transport,
     /// A power of two of pages.
@@ -43,6 +44,8 @@ pub enum Change {
     Shutdown,
 }
 
+/// A transport saves it for the next router. One that has been read back must pass [`Self::is_sound`].
+#[derive(Deserialize, Serialize)]
 pub struct Controller {
     pub profile: Profile,
     pub id: u16,
@@ -56,6 +59,16 @@ impl Controller {
     pub fn new(profile: Profile, id: u16) -> Self {
         let (features, events) = (Features::new(profile), Events::default());
         Self { profile, id, features, events, configuration: 0, status: 0 }
+    }
+
+    /// Whether a controller that an earlier router saved is in a state that commands can lead to.
+    pub fn is_sound(&self) -> bool {
+        let Profile { max_transfer, max_entries, max_queues, .. } = self.profile;
+        max_transfer.is_power_of_two()
+            && max_transfer as usize >= vblk_nvme::PAGE_BYTES
+            && max_entries > 1
+            && self.features.queues.iter().all(|count| (1..=max_queues).contains(count))
+            && self.events.is_sound()
     }
 
     fn capabilities(&self) -> u64 {
@@ -118,8 +131,13 @@ impl Controller {
         self.status &= !status::READY;
     }
 
+    /// Whether it waits for the flush of [`Change::Shutdown`].
+    pub fn is_shutting_down(&self) -> bool {
+        self.status & status::SHUTDOWN == status::SHUTTING_DOWN
+    }
+
     pub fn has_shut_down(&mut self, flushed: bool) {
-        if self.status & status::SHUTDOWN == status::SHUTTING_DOWN {
+        if self.is_shutting_down() {
             self.status = self.status & !status::SHUTDOWN | status::SHUTDOWN_COMPLETE;
             self.status |= if flushed { 0 } else { status::FATAL };
         }

@@ -2,32 +2,45 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
 use vblk_nvme::log::{ErrorEntry, Event};
 use vblk_nvme::{Completion, Status};
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::Outcome;
 
 pub const MAX_REQUESTS: u8 = 4;
 pub const LOGGED_ERRORS: u8 = 16;
 
-#[derive(Default)]
+#[derive(Deserialize, Serialize)]
+struct LoggedError {
+    queue: u16,
+    id: u16,
+    status: u16,
+}
+
+#[derive(Default, Deserialize, Serialize)]
 pub struct Events {
     /// The ids of the commands that wait for an event, and of those that have been aborted.
     requests: VecDeque<u16>,
     aborted: Vec<u16>,
-    /// No two have the same log page.
-    unreported: VecDeque<Event>,
+    /// The values of [`Event`]s. No two have the same log page.
+    unreported: VecDeque<u32>,
     /// The log pages that the host has been sent to, and has not read yet.
     unread: Vec<u8>,
     /// The namespace has grown since the host last read the log that says so.
     pub has_grown: bool,
     /// Newest first. They outlast a reset.
-    pub errors: VecDeque<ErrorEntry>,
+    errors: VecDeque<LoggedError>,
     pub error_count: u64,
 }
 
 impl Events {
+    pub(super) fn is_sound(&self) -> bool {
+        self.requests.len() + self.aborted.len() <= MAX_REQUESTS.into()
+            && self.errors.len() <= LOGGED_ERRORS.into()
+    }
+
     pub fn reset(&mut self) {
         let (errors, error_count) = (std::mem::take(&mut self.errors), self.error_count);
         *self = Self { errors, error_count, ..Self::default() };
@@ -49,15 +62,16 @@ impl Events {
 
     pub fn raise(&mut self, event: Event) {
         let page = event.log_page();
-        if !self.unread.contains(&page) && self.unreported.iter().all(|it| it.log_page() != page) {
-            self.unreported.push_back(event);
+        let is_queued = self.unreported.iter().any(|it| Event(*it).log_page() == page);
+        if !self.unread.contains(&page) && !is_queued {
+            self.unreported.push_back(event.0);
         }
     }
 
     pub fn page_was_read(&mut self, page: u8) {
         self.has_grown &= page != vblk_nvme::log::CHANGED_NAMESPACES;
         self.unread.retain(|unread| *unread != page);
-        self.unreported.retain(|event| event.log_page() != page);
+        self.unreported.retain(|event| Event(*event).log_page() != page);
     }
 
     pub fn has_answer(&self) -> bool {
@@ -69,7 +83,7 @@ impl Events {
         if let Some(id) = self.aborted.pop() {
             return Some((id, Err(Status::ABORTED)));
         }
-        let event = *self.unreported.front()?;
+        let event = Event(*self.unreported.front()?);
         let id = self.requests.pop_front()?;
         self.unreported.pop_front();
         self.unread.push(event.log_page());
@@ -78,12 +92,23 @@ impl Events {
 
     #[cold]
     pub fn log_error(&mut self, queue: u16, id: u16, status: Status) {
-        self.error_count += 1;
-        let mut entry = ErrorEntry::new_zeroed();
-        (entry.count, entry.queue, entry.id) = (self.error_count.into(), queue.into(), id.into());
-        (entry.tagged_status, entry.parameter) = ((status.0 << 1).into(), u16::MAX.into());
+        self.error_count = self.error_count.saturating_add(1);
         self.errors.truncate(usize::from(LOGGED_ERRORS) - 1);
-        self.errors.push_front(entry);
+        self.errors.push_front(LoggedError { queue, id, status: status.0 });
+    }
+
+    /// The page Error Information.
+    pub(super) fn error_log(&self) -> Vec<u8> {
+        let mut page = [(); LOGGED_ERRORS as usize].map(|()| ErrorEntry::new_zeroed());
+        let counts = (1..=self.error_count).rev();
+        for ((entry, error), count) in page.iter_mut().zip(&self.errors).zip(counts) {
+            entry.count = count.into();
+            entry.queue = error.queue.into();
+            entry.id = error.id.into();
+            entry.tagged_status = (error.status << 1).into();
+            entry.parameter = u16::MAX.into();
+        }
+        page.as_bytes().to_vec()
     }
 
     /// The completion of a command, but for its phase and its queue's head. Logs an error.

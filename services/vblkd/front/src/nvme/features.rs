@@ -1,5 +1,6 @@
 //! Get Features and Set Features (5.21). None can be saved.
 
+use serde::{Deserialize, Serialize};
 use vblk_nvme::command::admin::{EVENT_CONFIGURATION, NAMESPACE_NOTICES, NUMBER_OF_QUEUES};
 use vblk_nvme::log::{self, Event};
 use vblk_nvme::{Command, Status};
@@ -23,6 +24,7 @@ const NO_COALESCING: u32 = 1 << 16;
 pub const KELVIN: u16 = 298;
 pub const WARNING_KELVIN: u16 = 343;
 
+#[derive(Deserialize, Serialize)]
 pub struct Features {
     pub write_cache: bool,
     /// How many submission and completion queues the host has been given.
