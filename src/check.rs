@@ -10,7 +10,7 @@ use crate::client::misuse;
 use crate::render::{Drawn, pretty, print, row, tree};
 
 pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
-    let config = Config::load(path)?;
+    let config = Config::load(path, vblk_kinds::ALL)?;
     Objects::read(&config).check().map_err(|error| misuse(format!("{error:#}")))?;
     print(&if json { pretty(&to_json(&config)) } else { render(&config) })
 }
@@ -24,35 +24,8 @@ fn render(config: &Config) -> String {
                 .collect(),
             Kind::Nvme(nvme) => vec![nvme.pci.clone()],
             Kind::Remote(remote) => vec![remote.url.clone()],
-            Kind::Mirror(_) => vec![],
-            Kind::Slice(slice) => vec![format!(
-                "{} from {}",
-                slice.size.map_or("all".into(), format_size),
-                format_size(slice.offset)
-            )],
-            Kind::Stripe(stripe) => stripe
-                .chunk_size
-                .iter()
-                .map(|it| format!("chunks of {}", format_size((*it).into())))
-                .collect(),
-            Kind::Cache(cache) => vec![format_size(cache.size)],
+            Kind::Layer(layer) => layer.facts.clone(),
             Kind::Function(function) => vec![function.exec.display().to_string()],
-            Kind::Snap(snap) => snap
-                .volumes
-                .iter()
-                .map(|(name, size)| format!("{name} {}", format_size(*size)))
-                .collect(),
-            Kind::Crypt(crypt) => vec![
-                if crypt.plain {
-                    "plain"
-                } else if crypt.luks1 {
-                    "luks1"
-                } else {
-                    "luks2"
-                }
-                .into(),
-                crypt.key_file.as_ref().map_or("asks".into(), |it| it.display().to_string()),
-            ],
             Kind::Disk(disk) => {
                 let nbd = disk.nbd.iter().map(|address| match address {
                     Address::Unix(path) => format!("nbd {}", path.display()),

@@ -93,7 +93,7 @@ pub fn with_unlocked_node<T: Send>(
     if is_running(path)? {
         return talk(&|method, params| call(path, method, params));
     }
-    let config = Config::load(path)?;
+    let config = Config::load(path, vblk_kinds::ALL)?;
     let node = control::find(&config, name, kind)?;
     let talk = |server: &control::Server| talk(&|method, params| Ok(server.call(method, &params)?));
     let key = key.cloned();

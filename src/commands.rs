@@ -146,14 +146,16 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
     };
     let path = config.or_else(usual).ok_or_else(nowhere);
     match command {
-        Command::Up => supervisor::run(Config::load(&path?)?, Job::Serve),
+        Command::Up => supervisor::run(Config::load(&path?, vblk_kinds::ALL)?, Job::Serve),
         Command::Down { yes } => down(&path?, yes),
         Command::Check { json } => check::run(&path?, json),
         Command::Status { json, check } => status::run(&path?, json, check),
         Command::Top(options) => top::run(&options, &path?),
         Command::Trace(options) => trace::run(&options, &path?),
         Command::Metrics => metrics::run(&path?),
-        Command::Format { node, yes } => format::run(Config::load(&path?)?, &node, yes),
+        Command::Format { node, yes } => {
+            format::run(Config::load(&path?, vblk_kinds::ALL)?, &node, yes)
+        }
         Command::Adopt { node } => amend(&path?, &node, Amendment::Adopt),
         Command::Forget { node } => amend(&path?, &node, Amendment::Forget),
         Command::Reload { force, overwrite, json } => reload::run(&path?, force, &overwrite, json),
@@ -174,7 +176,7 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut Arguments::command(), "vblk", &mut script);
             print(&String::from_utf8(script)?)
         }
-        Command::Mounts => mounts::run(&Config::load(&path?)?),
+        Command::Mounts => mounts::run(&Config::load(&path?, vblk_kinds::ALL)?),
         Command::Man { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
             .with_context(|| format!("{} cannot be written to", folder.display())),
     }
@@ -195,7 +197,7 @@ fn down(path: &Path, yes: bool) -> anyhow::Result<()> {
 }
 
 fn amend(path: &Path, name: &str, amendment: Amendment) -> anyhow::Result<()> {
-    let config = Config::load(path)?;
+    let config = Config::load(path, vblk_kinds::ALL)?;
     let node = config.find(name).ok_or_else(|| misuse(format!("the config has no node {name}")))?;
     let next = match try_call(path, amendment.method(), json!({"node": name}))? {
         Some(_) => "reload",

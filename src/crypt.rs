@@ -13,7 +13,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
-use vblk_config::{Config, Kind};
+use vblk_config::{Config, Header, Kind, Layer};
 use vblk_crypt::keys::{Listing, Proof};
 use vblk_crypt::luks::{self, SALT_SIZE};
 use vblk_crypt::passphrase::{check_new, hint, pbkdf_for};
@@ -74,12 +74,14 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
         Command::Change(both) => ("crypt.change-key", &both.old, Some(both)),
         Command::Remove(old) => ("crypt.remove-key", old, None),
     };
-    let (config, name) = (Config::load(path)?, &old.name);
-    let Kind::Crypt(crypt) = &config.nodes[control::find(&config, name, "crypt")?].kind else {
+    let (config, name) = (Config::load(path, vblk_kinds::ALL)?, &old.name);
+    let Kind::Layer(Layer { key: Some(key), header, settings, .. }) =
+        &config.nodes[control::find(&config, name, "crypt")?].kind
+    else {
         unreachable!("it was found by its kind")
     };
     let title = format!("crypt \"{name}\"");
-    if crypt.plain {
+    if *header == Header::None {
         return Err(misuse(format!("{title} is plain: it has no header, and so no passphrases")));
     }
     // Every change needs randomness, so nobody is asked for a passphrase if there is none.
@@ -87,7 +89,7 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     vblk_os::process::random(&mut salt)?;
     secret::lock_heap();
     let removes = !matches!(command, Command::Add(_));
-    let passphrase = match old.key_file.as_ref().or(crypt.key_file.as_ref().filter(|_| !old.ask)) {
+    let passphrase = match old.key_file.as_ref().or(key.file.as_ref().filter(|_| !old.ask)) {
         Some(file) => read(file)?,
         None => ask("--key-file", |prompt| prompt.ask(&format!("Passphrase for {title}")))?,
     };
@@ -106,7 +108,7 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     let holds_it = |file: &&Path| {
         file.is_file() && read(file).is_ok_and(|held| held.bytes == passphrase.bytes)
     };
-    let outdated = crypt.key_file.as_deref().filter(|_| removes).filter(holds_it);
+    let outdated = key.file.as_deref().filter(|_| removes).filter(holds_it);
 
     let Some(both) = both else {
         ensure!(proofs.len() < listing.slots.len(), "{title}: {}", luks::Error::LastKey);
@@ -124,7 +126,8 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
         return print(&format!("removed a passphrase of {name}\n"));
     };
 
-    let usual = crypt.pbkdf.as_deref().map(str::parse).transpose()?.unwrap_or_default();
+    let settings: vblk_crypt::Settings = serde_json::from_value(settings.clone())?;
+    let usual = settings.pbkdf.as_deref().map(str::parse).transpose()?.unwrap_or_default();
     let mut pbkdf = listing.pbkdf(usual)?;
     if let Some(count) = both.pbkdf_force_iterations {
         pbkdf = pbkdf.with_iterations(count).map_err(|error| misuse(error.to_string()))?;

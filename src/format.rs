@@ -1,7 +1,7 @@
 //! `vblk format`: says what would be destroyed, and asks.
 
 use anyhow::ensure;
-use vblk_config::{Config, Kind};
+use vblk_config::{Config, Header, Kind, Layer};
 use vblk_supervisor::supervisor::{self, Job};
 
 use crate::client::{confirm, is_running, misuse};
@@ -22,11 +22,13 @@ pub fn run(config: Config, name: &str, yes: bool) -> anyhow::Result<()> {
             Kind::File(file) => file.path.display().to_string(),
             Kind::Nvme(nvme) => format!("whatever the config uses of {}", nvme.pci),
             Kind::Remote(remote) => remote.url.clone(),
-            Kind::Snap(_) => {
+            kind if kind.is_pool() => {
                 format!("every volume and snapshot, and whatever else is on {}", on.join(", "))
             }
-            Kind::Disk(_) | Kind::Slice(_) | Kind::Cache(_) => "all that it shows".into(),
-            Kind::Mirror(_) | Kind::Crypt(_) | Kind::Stripe(_) | Kind::Function(_) => {
+            Kind::Disk(_) | Kind::Layer(Layer { header: Header::None, key: None, .. }) => {
+                "all that it shows".into()
+            }
+            Kind::Layer(_) | Kind::Function(_) => {
                 format!("whatever is on {}", on.join(" and "))
             }
         };

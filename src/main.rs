@@ -25,7 +25,6 @@ mod vm;
 use std::process::ExitCode;
 
 use clap::Parser;
-use vblk_function::process::run as run_function;
 use vblk_supervisor::console::Logger;
 use vblk_supervisor::control;
 
@@ -36,18 +35,10 @@ fn main() -> ExitCode {
         Some(role @ "hash") => crypt::hash(role),
         Some(role @ "nvmed") => vblk_nvmed::run(role),
         Some(role @ "remote") => vblk_remote::run(role),
-        Some(role @ "crypt") => run_function::<vblk_crypt::Crypt>(role),
-        Some(role @ "snap") => run_function::<vblk_snap::Snap>(role),
-        Some(role @ "mirror") => run_function::<vblk_mirror::Mirror>(role),
-        Some(role @ "slice") => run_function::<vblk_slice::Slice>(role),
-        Some(role @ "stripe") => run_function::<vblk_stripe::Stripe>(role),
-        Some(role @ "cache") => run_function::<vblk_cache::Cache>(role),
-        _ => {
-            if log::set_logger(&Logger).is_ok() {
-                log::set_max_level(log::LevelFilter::Info);
-            }
-            commands::run(commands::Arguments::parse())
-        }
+        role => match role.and_then(vblk_kinds::find) {
+            Some(kind) => (kind.run)(kind.name),
+            None => run_command(),
+        },
     };
     let result = result.inspect_err(|error| log::error!("{error:#}"));
     log::logger().flush();
@@ -56,4 +47,11 @@ fn main() -> ExitCode {
         .downcast_ref::<control::Error>()
         .is_some_and(|error| error.code == control::INVALID_PARAMS);
     ExitCode::from(if misuse || error.is::<vblk_config::Error>() { 2 } else { 1 })
+}
+
+fn run_command() -> anyhow::Result<()> {
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(log::LevelFilter::Info);
+    }
+    commands::run(commands::Arguments::parse())
 }

@@ -44,7 +44,9 @@ pub enum Command {
 
 pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
     match command {
-        Command::Force { name, leg, yes } => force(Config::load(path)?, &name, &leg, yes),
+        Command::Force { name, leg, yes } => {
+            force(Config::load(path, vblk_kinds::ALL)?, &name, &leg, yes)
+        }
         Command::Wait { name } => wait(path, &name),
         Command::Scrub { name, repair, trust, json } => {
             let params = json!({"mirror": name, "repair": repair, "trust": trust});

@@ -13,7 +13,7 @@ use crate::render::print;
 pub fn run(config: &Config) -> anyhow::Result<()> {
     let files = config.nodes.iter().filter_map(|node| match &node.kind {
         Kind::File(file) => Some(file.path.clone()),
-        Kind::Crypt(crypt) => crypt.key_file.clone(),
+        Kind::Layer(layer) => layer.key.as_ref()?.file.clone(),
         Kind::Function(function) => Some(function.exec.clone()),
         Kind::Disk(disk) => disk.classifier.clone(),
         _ => None,

@@ -74,7 +74,9 @@ pub fn run(command: Command, config: anyhow::Result<PathBuf>) -> anyhow::Result<
 }
 
 fn ask(path: &Path, name: &str, method: &str) -> anyhow::Result<Value> {
-    let served = Config::load(path).ok().and_then(|it| control::ask_server(&it, name, method));
+    let served = Config::load(path, vblk_kinds::ALL)
+        .ok()
+        .and_then(|it| control::ask_server(&it, name, method));
     let ask = |call: Call| call(&format!("nvme.{method}"), json!({"drive": name}));
     served.unwrap_or_else(|| with_node(path, "nvme", name, ask))
 }

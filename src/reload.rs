@@ -10,7 +10,7 @@ use crate::client::call;
 use crate::render::{pretty, print};
 
 pub fn run(path: &Path, force: bool, overwrite: &[String], json: bool) -> anyhow::Result<()> {
-    Config::load(path)?;
+    Config::load(path, vblk_kinds::ALL)?;
     let changes = call(path, "reload", json!({"force": force, "overwrite": overwrite}))?;
     print(&if json { pretty(&changes) } else { render(&serde_json::from_value(changes)?) })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::ensure;
 use clap::Subcommand;
 use serde_json::{Value, from_value, json};
-use vblk_config::{Config, Kind, format_size};
+use vblk_config::{Config, format_size};
 use vblk_snap::{Checked, Difference, Listing, Page};
 
 use crate::client::{Call, misuse, try_call, with_node};
@@ -91,7 +91,8 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
             let key = if volume.is_some() { "volume" } else { "snapshot" };
             let name = volume.or(snapshot).unwrap_or_default();
             // The stack knows only the config that it last loaded.
-            let is_named = Config::load(path).is_ok_and(|config| config.names_volume(&name));
+            let is_named =
+                Config::load(path, vblk_kinds::ALL).is_ok_and(|config| config.names_volume(&name));
             ensure!(
                 !is_named || name.contains('@') == (key == "volume"),
                 "{} names {name}, so it cannot be deleted",
@@ -126,8 +127,8 @@ fn list(path: &Path, pool: Option<String>) -> anyhow::Result<Value> {
     if let Some(pools) = try_call(path, "snap.list", json!({}))? {
         return Ok(pools);
     }
-    let config = Config::load(path)?;
-    let pools = config.nodes.iter().filter(|node| matches!(node.kind, Kind::Snap(_)));
+    let config = Config::load(path, vblk_kinds::ALL)?;
+    let pools = config.nodes.iter().filter(|node| node.kind.is_pool());
     pools.map(|node| Ok(of(&node.name)?[0].take())).collect()
 }
 

@@ -79,7 +79,7 @@ pub fn fill(copies: Vec<File>, start: u64, size: u64) {
     };
     let start = Start {
         name: "pool".into(),
-        settings: json!({"volumes": {}, "fail_when_full": true}),
+        settings: json!({"fail_when_full": true}),
         children: vec![Child { name: "safe".into(), geometry: Ok(geometry) }],
         exports: vec!["web".into()],
         making: Making::Never,

@@ -93,7 +93,10 @@ fn main() -> anyhow::Result<ExitCode> {
         (None, Some(config)) => {
             log::set_logger(&vblk_supervisor::console::Logger).expect("the first logger");
             log::set_max_level(log::LevelFilter::Info);
-            supervisor::run(vblk_config::Config::load(config.as_ref())?, Job::Serve)?;
+            supervisor::run(
+                vblk_config::Config::load(config.as_ref(), vblk_kinds::ALL)?,
+                Job::Serve,
+            )?;
         }
         (None, None) => {
             return Ok(libtest_mimic::run(&Arguments::from_args(), trials()).exit_code());

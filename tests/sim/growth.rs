@@ -13,7 +13,7 @@ const VOLUME: u64 = SECTORS as u64 * SECTOR;
 impl World {
     pub fn reload_the_pool(&mut self) {
         let pool = self.pool.unwrap();
-        self.stack.nodes[pool].settings["is_reloaded"] = true.into();
+        self.stack.nodes[pool].situation.is_reloaded = true;
         self.kill(pool);
     }
 
@@ -21,9 +21,9 @@ impl World {
         if self.rng.bool() {
             // Each of these takes a deeper map with some size of cluster.
             let size = VOLUME << [1, 3, 10][self.rng.usize(..3)];
-            let volumes = &mut self.stack.nodes[self.pool.unwrap()].settings["volumes"];
-            let volume = &mut volumes[VOLUMES[self.rng.usize(..2)]];
-            *volume = size.max(volume.as_u64().unwrap()).into();
+            let volumes = &mut self.stack.nodes[self.pool.unwrap()].situation.volumes;
+            let volume = volumes.get_mut(VOLUMES[self.rng.usize(..2)]).unwrap();
+            *volume = size.max(*volume);
             self.tally.grown_volumes += 1;
             self.reload_the_pool();
         } else if self.rng.u8(..4) == 0 {
@@ -61,7 +61,7 @@ impl World {
     pub fn check_the_growth(&mut self) {
         let Some(pool) = self.pool else { return };
         for (disk, name) in VOLUMES.iter().enumerate() {
-            let wanted = self.stack.nodes[pool].settings["volumes"][name].as_u64().unwrap();
+            let wanted = self.stack.nodes[pool].situation.volumes[*name];
             let size = self.stack.edge(pool, disk).size;
             assert!(size == wanted || (self.tight && self.snapshots.grown_at.is_none()));
             if size > VOLUME && pool == self.top {

@@ -71,7 +71,7 @@ impl Run {
         let top = stack.build(layers, if luks1 { 3 << 20 } else { 17 << 20 }, false, &mut rng);
         stack.nodes[top].secret = passphrase(0);
         stack.nodes[top].settings = json!({
-            "key_file": "key", "plain": false, "luks1": luks1,
+            "plain": false, "luks1": luks1,
             "pbkdf": "pbkdf2", "iterations": 1000, "allow_discards": false,
         });
         Self {

@@ -5,8 +5,8 @@ pub mod record;
 mod rot;
 mod trials;
 
-use serde_json::{Value, json};
-use vblk_function::control::Order;
+use serde_json::json;
+use vblk_function::control::{Order, Situation, Standing};
 use vblk_mirror::Scrubbed;
 
 use crate::stack::{Kind, Node};
@@ -23,14 +23,30 @@ pub struct Legs {
 }
 
 impl Node {
-    pub fn changed_legs(&self) -> Value {
-        let Some(before) = &self.legs.before else { return json!({}) };
-        let name = |leg: &usize| format!("node{leg}");
-        let new: Vec<_> = self.on.iter().filter(|leg| !before.contains(leg)).map(name).collect();
-        let dropped = before.iter().any(|leg| !self.on.contains(leg));
-        json!({"new": new, "overwrite": self.on.iter().map(name).collect::<Vec<_>>(), "dropped": dropped})
+    pub fn situation_at_start(&self) -> Situation {
+        let mut situation = self.situation.clone();
+        situation.children.resize(self.on.len(), Standing::default());
+        if let Some(before) = &self.legs.before {
+            situation.has_dropped_a_child = before.iter().any(|leg| !self.on.contains(leg));
+            for (leg, standing) in self.on.iter().zip(&mut situation.children) {
+                standing.is_new = !before.contains(leg);
+                standing.may_overwrite = true;
+            }
+        }
+        situation
     }
 }
+
+/// A leg on the network, with another function between it and its driver.
+pub const FAR: Standing = Standing {
+    is_new: false,
+    is_reopened: false,
+    may_overwrite: false,
+    is_far: true,
+    is_layered: true,
+    is_shared: true,
+    is_taken: false,
+};
 
 impl World {
     fn running_mirror(&self) -> Option<usize> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use vblk_function::control::{self, KEEP_BYTES, Making, Order, Report};
+use vblk_function::control::{self, KEEP_BYTES, Making, Order, Report, Situation, Whereabouts};
 use vblk_function::{Environment, Geometry, Health, OWN_BYTES, Runner, Start};
 use vblk_os::Slice;
 use vblk_ring::CHANNEL_BYTES;
@@ -12,8 +12,8 @@ use vblk_router::{Attachment, Edge, Event, POOL_BYTES, Router};
 use zeroize::Zeroizing;
 
 use crate::device::{Device, Devices};
-use crate::legs::Legs;
 use crate::legs::record::Record;
+use crate::legs::{FAR, Legs};
 use crate::snapshots::VOLUMES;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,6 +47,7 @@ pub struct Node {
     identity: Option<String>,
     health: Health,
     pub settings: Value,
+    pub situation: Situation,
     /// The content of its key file.
     pub secret: Vec<u8>,
     phase: Phase,
@@ -101,6 +102,7 @@ impl Stack {
     pub fn build(&mut self, layers: &[Kind], size: u64, tight: bool, rng: &mut Rng) -> usize {
         let kind = layers.first().copied().unwrap_or(Kind::File(size));
         let (mut exports, mut on) = (vec![String::new()], Vec::new());
+        let mut situation = Situation { key_name: Some("key".into()), ..Situation::default() };
         let settings = match kind {
             Kind::File(_) => {
                 self.router.files.all.push(Device::new(size));
@@ -108,7 +110,7 @@ impl Stack {
             }
             Kind::Crypt => {
                 on.push(self.build(&layers[1..], size, tight, rng));
-                json!({"key_file": "key", "plain": true, "allow_discards": rng.bool()})
+                json!({"plain": true, "allow_discards": rng.bool()})
             }
             Kind::Snap => {
                 on.push(self.build(
@@ -119,8 +121,8 @@ impl Stack {
                 ));
                 exports = VOLUMES.map(String::from).into();
                 let (cluster_size, log_blocks) = (4096 << rng.u32(..3), rng.u64(1..40));
-                let volumes = json!({"one": size, "two": size});
-                json!({"volumes": volumes, "cluster_size": cluster_size, "log_blocks": log_blocks, "fail_when_full": rng.bool()})
+                situation.volumes = VOLUMES.map(|name| (name.into(), size)).into();
+                json!({"cluster_size": cluster_size, "log_blocks": log_blocks, "fail_when_full": rng.bool()})
             }
             Kind::Mirror => {
                 let legs = rng.usize(2..=3);
@@ -129,9 +131,11 @@ impl Stack {
                 );
                 let region_size = 32_768 << rng.u32(..4);
                 let is_far = rng.u8(..4) == 0;
-                let reach = json!({"is_far": is_far, "is_layered": is_far, "is_shared": is_far});
-                let host = json!({"id": vec![1; 16], "name": "here"});
-                json!({"region_size": region_size, "reach": [reach, {}, {}], "host": host})
+                situation.children = Vec::from_iter(is_far.then_some(FAR));
+                situation.host.id = [1; 16];
+                situation.host.name = "here".into();
+                situation.host.previous = Some(Whereabouts::Unknown);
+                json!({"region_size": region_size})
             }
             Kind::Slice => {
                 let offset = 512 * rng.u64(..40);
@@ -160,6 +164,7 @@ impl Stack {
             identity: None,
             health,
             settings,
+            situation,
             secret: (0..).skip(self.nodes.len()).take(64).collect(),
             phase,
             geometry: Vec::new(),
@@ -361,7 +366,7 @@ impl Stack {
     }
 
     fn start(&mut self, index: usize) {
-        let remembered = self.nodes[index].record.tell_process();
+        let mut remembered = self.nodes[index].record.tell_process();
         let node = &self.nodes[index];
         let first = node.geometry.is_empty();
         let child = |&child: &usize| {
@@ -375,14 +380,10 @@ impl Stack {
             (control::Child { name: format!("node{child}"), geometry }, edge)
         };
         let (children, edges) = node.on.iter().map(child).unzip();
-        let mut settings = node.settings.clone();
-        settings["legs"] = node.changed_legs();
-        if let Some(Value::Array(reach)) = settings.get_mut("reach") {
-            reach.truncate(node.on.len());
-        }
+        remembered.situation = node.situation_at_start();
         let start = Start {
             name: format!("node{index}"),
-            settings,
+            settings: node.settings.clone(),
             children,
             exports: node.exports.clone(),
             making: if first { Making::IfBlank } else { Making::Never },

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use serde_json::Value;
-use vblk_function::control::{DriverOrder, Making, Order, Report};
+use vblk_function::control::{DriverOrder, Making, Order, Report, Updated};
 use vblk_function::{Geometry, Health, Offer, Start};
 use vblk_nvmed_core::{Error, Volume, Witness, memory_bytes};
 use vblk_os::pci::Iommu;
@@ -178,6 +178,7 @@ impl<'a> Daemon<'a> {
                 | DriverOrder::HeaderAt(_),
                 _,
             ) => return Ok(true),
+            (DriverOrder::Order(Order::Update(_)), _) => Report::Updated(Updated::NeedsRestart),
             (DriverOrder::Order(Order::Command { id, method, .. }), _) => Report::Reply {
                 id,
                 result: self.answer(&method).map_err(|error| error.to_string()),

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
 use slab::Slab;
-use vblk_function::control::Report;
+use vblk_function::control::{self, Report};
 use vblk_function::{Geometry, Health, Offer};
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
 use crate::hidden::HiddenHeaders;
-use crate::keep::{Disk, Flag, Keep, SECTOR, TAKEN_OVER, mark_of};
+use crate::keep::{AnotherDisk, Disk, Flag, Keep, SECTOR, TAKEN_OVER, mark_of};
 use crate::recover;
 use crate::server::{Command, Dialer, HAS_A_WRITER, MAX_DATA, Server, Shape, Site, silence};
 use crate::watch::Watch;
@@ -106,7 +106,10 @@ pub struct Engine<D: Dialer> {
     refused_since: Option<Duration>,
     /// Why there is no connection.
     trouble: String,
+    /// That reason is an [`AnotherDisk`].
+    is_another_disk: bool,
     reported: (Health, String),
+    reported_server: Option<control::Server>,
 }
 
 impl<D: Dialer> Engine<D> {
@@ -134,7 +137,9 @@ impl<D: Dialer> Engine<D> {
             retry,
             lapses,
             trouble,
+            is_another_disk: false,
             reported,
+            reported_server: None,
         };
         engine.dial(Duration::ZERO);
         if let Some(disk) = engine.keep.disk() {
@@ -152,7 +157,22 @@ impl<D: Dialer> Engine<D> {
         Ok(self.site.link.send(&Report::Ready(Offer::of_a_driver(vec![Ok(geometry)])), &[])?)
     }
 
+    fn note_trouble(&mut self, error: &anyhow::Error) {
+        self.trouble = format!("{error:#}");
+        self.is_another_disk = error.is::<AnotherDisk>();
+    }
+
+    /// Tells the supervisor how things stand with the server, if that has changed.
     fn report(&mut self) -> anyhow::Result<()> {
+        let server = match self.state {
+            _ if self.keep.has(Flag::IsTaken) => control::Server::TakenOver,
+            State::Open(_) => control::Server::Connected,
+            _ if self.is_another_disk => control::Server::AnotherDisk,
+            _ => control::Server::Away,
+        };
+        if self.keep.disk().is_some() && self.reported_server.replace(server) != Some(server) {
+            self.site.link.send(&Report::Server(server), &[])?;
+        }
         let health = match (&self.state, self.keep.has(Flag::HasGivenUp)) {
             _ if self.keep.has(Flag::IsTaken) => (Health::Failed, TAKEN_OVER.into()),
             (State::Open(_), _) => Default::default(),
@@ -303,7 +323,7 @@ impl<D: Dialer> Engine<D> {
             }
             Poll::Ready(Err(error)) => {
                 self.retry = (self.retry * 2).clamp(RETRY[0], RETRY[1]);
-                self.trouble = format!("{error:#}");
+                self.note_trouble(&error);
                 self.dial(self.retry);
             }
         }
@@ -340,7 +360,7 @@ impl<D: Dialer> Engine<D> {
         let [sent, later] = &mut self.flushes;
         later.append(sent);
         self.done.clear();
-        self.trouble = format!("{error:#}");
+        self.note_trouble(error);
         self.report()
     }
 

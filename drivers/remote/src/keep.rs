@@ -33,6 +33,11 @@ pub const ANOTHER_DISK: &str = "it is another disk";
 pub const TAKEN_OVER: &str =
     "another stack has taken it over, so this one neither reads nor writes it until `vblk down`";
 
+/// The error for a server that does not have the disk that it had. It holds the rest of the sentence.
+#[derive(Debug, thiserror::Error)]
+#[error("{ANOTHER_DISK}{0}")]
+pub struct AnotherDisk(pub String);
+
 #[derive(Clone, Copy)]
 pub enum Flag {
     /// Requests fail until there is a connection again.
@@ -145,13 +150,11 @@ impl Keep {
     /// Checks that a connection is to the disk of the first one.
     pub fn check_shape(&self, new: &Shape) -> anyhow::Result<()> {
         let Some(old) = self.disk() else { return Ok(()) };
-        ensure!(new.identity == old.identity, "{ANOTHER_DISK}: its identity has changed");
+        ensure!(new.identity == old.identity, AnotherDisk(": its identity has changed".into()));
         let has_grown = new.size > old.size && old.identity != [0; 16];
         ensure!(
             new.size == old.size || has_grown,
-            "{ANOTHER_DISK}: it has {} bytes, not {}",
-            new.size,
-            old.size
+            AnotherDisk(format!(": it has {} bytes, not {}", new.size, old.size))
         );
         ensure!(
             new.block_size <= old.block_size,
@@ -181,7 +184,7 @@ impl Keep {
         // A reader has no say in what a header becomes.
         ensure!(
             marks.is_ours == 0 || !writes || marks.sums.contains(&crc32c::crc32c(sector)),
-            "{ANOTHER_DISK}, or someone else has used it: its header has changed"
+            AnotherDisk(", or someone else has used it: its header has changed".into())
         );
         Ok(())
     }

@@ -30,7 +30,7 @@ use std::time::Duration;
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
 use vblk_function::Offer;
-use vblk_function::control::{DriverOrder, Order, Report};
+use vblk_function::control::{DriverOrder, Order, Report, Updated};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, Interest, Link, Pace, Pacer, process, shm};
 use vblk_ring::{Channel, Side, ToDriver, ToRouter};
@@ -202,6 +202,9 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
 fn obey(link: &Link, order: &DriverOrder) -> anyhow::Result<bool> {
     match *order {
         DriverOrder::Order(Order::Stop) => link.send(&Report::Stopped(Ok(())), &[])?,
+        DriverOrder::Order(Order::Update(_)) => {
+            link.send(&Report::Updated(Updated::NeedsRestart), &[])?
+        }
         // The data is copied anyway, so nothing but our own pool is mapped.
         DriverOrder::Region { ring, region, range: Some(_) } => {
             link.send(&Report::Mapped { ring, region, mapped: false }, &[])?

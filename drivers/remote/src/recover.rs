@@ -8,7 +8,7 @@ use vblk_function::control::Report;
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
-use crate::keep::{ANOTHER_DISK, Flag, Keep, SECTOR};
+use crate::keep::{AnotherDisk, Flag, Keep, SECTOR};
 use crate::server::{Command, Dialer, HAS_A_WRITER, MAX_DATA, Server, Shape, Site};
 
 struct Replay<'a, S> {
@@ -114,7 +114,9 @@ pub async fn connect<D: Dialer>(
     for offset in keep.hidden.offsets() {
         ensure!(
             keep.hidden.is_ours(offset, &replay.sector_at(offset, block.clone()).await?),
-            "{ANOTHER_DISK}, or someone else has used it: a mirror's header on it has changed"
+            AnotherDisk(
+                ", or someone else has used it: a mirror's header on it has changed".into()
+            )
         );
     }
     if shape.reserves && keep.has(Flag::HasReserved) {

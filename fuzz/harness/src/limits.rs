@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use vblk_function::Function;
-use vblk_function::control::Making;
+use vblk_function::control::{Making, Situation};
 use vblk_function::store::Block;
 use vblk_mirror::Mirror;
 use vblk_ring::Op;
@@ -20,8 +20,16 @@ fn reopen<F: Function>(
     magic: &[u8; 8],
     fields: &[(usize, u64)],
 ) -> Result<(), String> {
-    let settings = json!({"volumes": {"web": 128 << 10}, "fail_when_full": true, "log_blocks": 1});
-    let setup = |making| Setup { settings: settings.clone(), exports: &["web"], making, boot: 0 };
+    let settings = json!({"fail_when_full": true, "log_blocks": 1});
+    let situation =
+        Situation { volumes: [("web".into(), 128 << 10)].into(), ..Situation::default() };
+    let setup = |making| Setup {
+        settings: settings.clone(),
+        situation: situation.clone(),
+        exports: &["web"],
+        making,
+        boot: 0,
+    };
     let blank = vec![Image { size: 1 << 40, ..Image::default() }; children];
     let mut store = Store::open::<F>(blank, setup(Making::IfBlank))?;
     store.request(store.edges[0], Op::Write, 0, 4096);

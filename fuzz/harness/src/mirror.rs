@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use serde_json::json;
-use vblk_function::control::Making;
+use vblk_function::control::{Force, Making, Situation};
 use vblk_mirror::Mirror;
 use vblk_ring::{Op, Status};
 
@@ -26,8 +26,10 @@ fn blank() -> Image {
 }
 
 fn open(legs: Vec<Image>, force: Option<String>, making: Making) -> Option<Store> {
-    let settings = json!({"region_size": 32 << 10, "force": force});
-    Store::open::<Mirror>(legs, Setup { settings, exports: &[""], making, boot: 0 }).ok()
+    let settings = json!({"region_size": 32 << 10});
+    let force = force.map(|leg| Force { leg, is_preview: false });
+    let situation = Situation { force, ..Situation::default() };
+    Store::open::<Mirror>(legs, Setup { settings, situation, exports: &[""], making, boot: 0 }).ok()
 }
 
 /// One mirror in the midst of writing, at rest, and after a leg has failed.

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
-use vblk_function::control::Making;
+use vblk_function::control::{Making, Situation};
 use vblk_ring::{Op, Status};
 use vblk_snap::Snap;
 
@@ -25,8 +25,10 @@ static POOLS: LazyLock<Vec<Vec<Image>>> = LazyLock::new(|| {
 });
 
 fn setup(volumes: Value, making: Making, boot: u128) -> Setup<'static> {
-    let settings = json!({"volumes": volumes, "fail_when_full": true, "log_blocks": LOG_BLOCKS});
-    Setup { settings, exports: &EXPORTS, making, boot }
+    let settings = json!({"fail_when_full": true, "log_blocks": LOG_BLOCKS});
+    let volumes = serde_json::from_value(volumes).unwrap();
+    let situation = Situation { volumes, ..Situation::default() };
+    Setup { settings, situation, exports: &EXPORTS, making, boot }
 }
 
 fn snapshot(store: &mut Store, names: &[String]) -> bool {

@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use serde_json::Value;
-use vblk_function::control::{Child, KEEP_BYTES, Making, Order, Report};
+use vblk_function::control::{
+    Child, KEEP_BYTES, Making, Order, Remembered, Report, Situation, Whereabouts,
+};
 use vblk_function::{Environment, Function, Geometry, OWN_BYTES, Runner, Start};
 use vblk_os::Slice;
 use vblk_ring::{CHANNEL_BYTES, Op, Status};
@@ -23,6 +25,7 @@ thread_local! {
 
 pub struct Setup<'a> {
     pub settings: Value,
+    pub situation: Situation,
     pub exports: &'a [&'a str],
     pub making: Making,
     pub boot: u128,
@@ -51,11 +54,12 @@ impl Store {
             children.push(Child { name: child.to_string(), geometry: Ok(geometry) });
             edges.push(Some(edge(child, 0, geometry)));
         }
-        let Setup { settings, exports, making, boot } = setup;
+        let Setup { settings, mut situation, exports, making, boot } = setup;
+        situation.host.previous = Some(Whereabouts::Unknown);
         let (ring, own, lower) = (memory(CHANNEL_BYTES), memory(OWN_BYTES), memory(POOL_BYTES));
         RANDOM.with_borrow_mut(|rng| rng.seed((making == Making::Always).into()));
         let environment = Environment {
-            remembered: Default::default(),
+            remembered: Remembered { situation, ..Remembered::default() },
             ring: ring.clone(),
             own: own.clone(),
             pools: None,

@@ -30,7 +30,11 @@ fn blank() -> Image {
 
 fn open(members: Vec<Image>, chunk_size: Option<u64>, making: Making) -> Option<Store> {
     let settings = json!({"chunk_size": chunk_size});
-    Store::open::<Stripe>(members, Setup { settings, exports: &[""], making, boot: 0 }).ok()
+    Store::open::<Stripe>(
+        members,
+        Setup { settings, situation: Default::default(), exports: &[""], making, boot: 0 },
+    )
+    .ok()
 }
 
 /// Returns whether the damaged stripe opened.

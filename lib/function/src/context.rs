@@ -12,7 +12,7 @@ use vblk_os::{Slice, Words};
 use vblk_ring::{Channel, Extent, Fault, Leg, Legs, MAX_OWN, Op, Own, Side, Status, ToRouter};
 use zeroize::Zeroizing;
 
-use crate::control::{Gauge, Health, Progress, Remembered, Report, Space};
+use crate::control::{Gauge, Health, Progress, Remembered, Report, Situation, Space};
 use crate::task::{Scheduler, Signal, Ticket};
 
 const BUFFER_BYTES: u32 = 128 << 10;
@@ -254,6 +254,12 @@ impl Context {
     #[doc(hidden)]
     pub fn remembered(&self) -> &Remembered {
         &self.0.remembered
+    }
+
+    /// The circumstances in which this process was started.
+    #[doc(hidden)]
+    pub fn situation(&self) -> &Situation {
+        &self.0.remembered.situation
     }
 
     /// Puts `notes` in the stack's record, for [`Remembered::notes`] at later

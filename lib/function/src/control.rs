@@ -3,10 +3,18 @@
 //! The source of users' functions writes out the structs that are not hidden in full, so
 //! those may not gain a field.
 
+mod situation;
+mod update;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+#[doc(hidden)]
+pub use situation::{Force, Host, Preview, Question, Situation, Standing, Whereabouts};
+#[doc(hidden)]
+pub use update::{Update, Updated};
 
 /// The version of all that passes between vblk and a user's function: these messages and their
 /// handles, the ring, the pools and the system calls of the kit. It moves on with any change to
@@ -58,6 +66,11 @@ impl Child {
     }
 }
 
+fn only_child(children: &[Child]) -> anyhow::Result<(&str, Geometry)> {
+    let [child] = children else { anyhow::bail!("it sits on exactly one node") };
+    Ok((&child.name, child.available()?))
+}
+
 /// When a function may make its store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Making {
@@ -96,13 +109,15 @@ pub struct Remembered {
     pub exports: Vec<String>,
     /// What the node last gave to [`crate::Context::remember`].
     pub notes: Value,
+    /// The circumstances of this start, which are not from the record.
+    #[serde(default)]
+    pub situation: Situation,
 }
 
 impl Start {
     /// The geometry of a function's only child.
     pub fn only_child(&self) -> anyhow::Result<(&str, Geometry)> {
-        let [child] = &self.children[..] else { anyhow::bail!("it sits on exactly one node") };
-        Ok((&child.name, child.available()?))
+        only_child(&self.children)
     }
 
     /// The geometries of a function that has this many children, and needs them all.
@@ -231,6 +246,8 @@ pub enum Order {
         ticket: u32,
         is_durable: bool,
     },
+    /// Answered by [`Report::Updated`]. A user's function never gets one.
+    Update(Update),
     Stop,
 }
 
@@ -249,7 +266,7 @@ pub enum DriverOrder {
     Order(Order),
 }
 
-/// From a function or a driver. It exits after `Refused`, `NeedsKey`, `Locked` and `Stopped`.
+/// From a function or a driver. It exits after those that [`Report::is_last`] names.
 /// A driver also says `Refused` when it gives its device up.
 #[doc(hidden)]
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -258,6 +275,12 @@ pub enum Report {
     Refused(String),
     NeedsKey,
     Locked,
+    /// Asks what has become of the config at this place: see [`Question`].
+    Question(String),
+    /// What a force would cost: see [`Preview`].
+    Preview(String),
+    Updated(Updated),
+    /// For people. No decision is made by its text.
     Health(Health, String),
     Space(Space),
     Progress(Option<Progress>),
@@ -288,4 +311,34 @@ pub enum Report {
     Fenced,
     /// It has never reached its server, and keeps trying.
     Away(String),
+    /// From a remote driver that has reached its server before, at each change.
+    Server(Server),
+}
+
+impl Report {
+    /// Whether its sender exits after it.
+    pub fn is_last(&self) -> bool {
+        matches!(
+            self,
+            Self::Refused(_)
+                | Self::NeedsKey
+                | Self::Locked
+                | Self::Question(_)
+                | Self::Preview(_)
+                | Self::Stopped(_)
+        )
+    }
+}
+
+/// How a remote driver stands with its server.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub enum Server {
+    Connected,
+    /// The connection is lost, and the driver keeps trying.
+    Away,
+    /// Another stack writes the disk, so this one never uses it again.
+    TakenOver,
+    /// The server answers, but not with the disk that it had. The driver keeps trying.
+    AnotherDisk,
 }

@@ -61,6 +61,17 @@ pub trait Function: Sized + 'static {
         anyhow::bail!("it has no command {method}")
     }
 
+    /// Takes on new exports, settings or sizes while calls and commands go on. `settings` are those
+    /// of `update`. After an error it must serve on as it was.
+    #[doc(hidden)]
+    async fn update(
+        &self,
+        _settings: Option<Self::Settings>,
+        _update: control::Update,
+    ) -> anyhow::Result<control::Updated> {
+        Ok(control::Updated::NeedsRestart)
+    }
+
     /// Tidies up before an orderly exit. No promise may depend on it.
     async fn stop(&self) -> anyhow::Result<()> {
         Ok(())

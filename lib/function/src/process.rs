@@ -106,10 +106,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
                 secret::lock_stack();
             }
             link.send(&report, &[])?;
-            if matches!(
-                report,
-                Report::Refused(_) | Report::NeedsKey | Report::Locked | Report::Stopped(_)
-            ) {
+            if report.is_last() {
                 return Ok(());
             }
         }

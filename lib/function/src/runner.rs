@@ -7,10 +7,11 @@ use std::rc::Rc;
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
+use serde_json::Value;
 use slab::Slab;
 use vblk_ring::{Fault, Outcome, Status, ToFunction};
 
-use crate::control::{Locked, NeedsKey, Order, Report};
+use crate::control::{Locked, NeedsKey, Order, Preview, Question, Report, Update, Updated};
 use crate::{Call, Context, Environment, Function, Start, join_all};
 
 /// How many messages are taken before the answers are published. Small, so that the router can
@@ -157,19 +158,42 @@ async fn open<F: Function>(cx: Context, mut start: Start, opened: Rc<OnceCell<Rc
             child.geometry = Err(format!("a flush failed: {status}"));
         }
     }
-    let result = match serde_json::from_value(start.settings.take()) {
+    let result = match read_settings::<F>(start.settings.take()) {
         Ok(settings) => F::open(cx.clone(), start, settings).await,
-        Err(error) => Err(anyhow::anyhow!("its settings are not what it takes: {error}")),
+        Err(error) => Err(error),
     };
     match result {
         Ok((function, offer)) => {
             cx.report(Report::Ready(offer));
             opened.get_or_init(|| Rc::new(function)).background().await;
         }
-        Err(error) if error.is::<NeedsKey>() => cx.report(Report::NeedsKey),
-        Err(error) if error.is::<Locked>() => cx.report(Report::Locked),
-        Err(error) => cx.report(Report::Refused(format!("{error:#}"))),
+        Err(error) => cx.report(failure_to_open(&error)),
     }
+}
+
+fn read_settings<F: Function>(settings: Value) -> anyhow::Result<F::Settings> {
+    serde_json::from_value(settings)
+        .map_err(|error| anyhow::anyhow!("its settings are not what it takes: {error}"))
+}
+
+/// Some errors are requests to the supervisor, and have a report of their own.
+fn failure_to_open(error: &anyhow::Error) -> Report {
+    if error.is::<NeedsKey>() {
+        Report::NeedsKey
+    } else if error.is::<Locked>() {
+        Report::Locked
+    } else if let Some(Question(place)) = error.downcast_ref() {
+        Report::Question(place.clone())
+    } else if let Some(Preview(cost)) = error.downcast_ref() {
+        Report::Preview(cost.clone())
+    } else {
+        Report::Refused(format!("{error:#}"))
+    }
+}
+
+async fn update<F: Function>(function: &F, mut update: Update) -> anyhow::Result<Updated> {
+    let settings = update.settings.take().map(read_settings::<F>).transpose()?;
+    function.update(settings, update).await
 }
 
 async fn serve<F: Function>(cx: Context, function: Rc<F>, crew: Rc<Crew>) {
@@ -192,6 +216,10 @@ async fn obey<F: Function>(cx: Context, function: Rc<F>, order: Order) {
     cx.report(match order {
         Order::Command { id, method, params } => {
             Report::Reply { id, result: function.command(&method, params).await.map_err(text) }
+        }
+        Order::Update(change) => {
+            let result = update(&*function, change).await;
+            Report::Updated(result.unwrap_or_else(|error| Updated::Refused(text(error))))
         }
         Order::Stop => Report::Stopped(function.stop().await.map_err(text)),
         Order::Remembered { .. } => unreachable!("the runner takes that itself"),

@@ -8,27 +8,24 @@
 #![forbid(unsafe_code)]
 
 mod flights;
+mod kind;
 mod pages;
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use anyhow::Context as _;
-use serde::Deserialize;
 use vblk_function::{
     Call, Context, Function, Geometry, Health, Legs, Offer, Op, Reply, Signal, Start, Status,
 };
+
+pub use kind::{KIND, Settings};
 
 use flights::Flights;
 use pages::Pages;
 
 /// How long after a read the hit rate is reported.
 const REPORT_DELAY: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Settings {
-    pub size: u64,
-}
 
 pub struct Cache {
     cx: Context,

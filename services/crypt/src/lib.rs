@@ -4,40 +4,21 @@
 //! has fetched the ciphertext by lease.
 
 pub mod keys;
+mod kind;
 mod open;
 pub mod passphrase;
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vblk_function::control::Making;
 use vblk_function::{
     Call, Context, Extent, Function, Geometry, Legs, Offer, Op, Reply, Start, Status,
 };
 
+pub use kind::{KIND, Settings};
 pub use vblk_luks::{self as luks, xts};
 
 use keys::Keys;
 use xts::{TWEAK_UNIT, Xts};
-
-#[derive(Debug, Default, Deserialize, Serialize)]
-pub struct Settings {
-    /// For messages only: the content comes as the secret. Without it, somebody is asked.
-    pub key_file: Option<String>,
-    pub plain: bool,
-    /// Whether a new header is LUKS1. Both versions open.
-    #[serde(default)]
-    pub luks1: bool,
-    pub sector_size: Option<u32>,
-    /// How a new header hashes its passphrase.
-    pub pbkdf: Option<String>,
-    /// In place of the usual cost. The config has no key for it.
-    pub iterations: Option<u32>,
-    pub allow_discards: bool,
-    /// On a snapshot: the header that the volume has today. If that has the snapshot's volume key,
-    /// only its key slots are tried.
-    #[serde(default)]
-    pub live_header: Option<luks::Excerpt>,
-}
 
 pub struct Crypt {
     cx: Context,

@@ -133,11 +133,11 @@ impl Opening<'_> {
     }
 
     fn key_file(&self) -> &str {
-        self.settings.key_file.as_deref().unwrap_or("the passphrase")
+        self.cx.situation().key_name.as_deref().unwrap_or("the passphrase")
     }
 
     fn missing_key(&self) -> anyhow::Error {
-        match &self.settings.key_file {
+        match &self.cx.situation().key_name {
             Some(path) => anyhow!("its key file {path} is missing; put it back from a backup"),
             None => Locked.into(),
         }
@@ -201,7 +201,7 @@ impl Opening<'_> {
             None => header.unlock_in_turn(read, &passphrase, wait_for_turn).await,
         };
         let volume = unlocked.map_err(|error| match error {
-            luks::Error::WrongKey if settings.key_file.is_none() => Locked.into(),
+            luks::Error::WrongKey if self.cx.situation().key_name.is_none() => Locked.into(),
             luks::Error::WrongKey => {
                 let rule = "; a snapshot opens with the passphrases that its volume has today";
                 let rule = if live.is_some() { rule } else { "" };

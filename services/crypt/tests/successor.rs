@@ -60,7 +60,7 @@ fn open(keep: &Slice, settings: &Value, size: u64, secret: Option<&[u8]>) -> Res
 
 fn settings(format: &str) -> Value {
     json!({
-        "key_file": "key", "plain": format == "plain", "luks1": format == "luks1",
+        "plain": format == "plain", "luks1": format == "luks1",
         "pbkdf": "pbkdf2", "iterations": 1000, "allow_discards": false,
     })
 }

@@ -5,7 +5,7 @@
 //! until that is settled.
 
 use anyhow::{Context as _, bail, ensure};
-use vblk_function::control::Child;
+use vblk_function::control::{Child, Preview};
 use vblk_function::store::{self, Uuid};
 use vblk_function::{Context, MAX_LEGS, Start};
 
@@ -17,13 +17,13 @@ use crate::members::{
     KEPT_ALIKE, KEPT_IN_SYNC, KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Member, Members,
 };
 use crate::notes::{Notes, Vouchers};
-use crate::{Mirror, Settings, change, force, owner};
+use crate::{Briefing, Mirror, change, force, owner};
 
 /// Puts a forced header ahead of any that an absent leg holds from the same past.
 const FORCE_LEAP: u64 = 1 << 32;
 
-pub async fn open(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
-    let mirror = assemble(cx, start, settings).await?;
+pub async fn open(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Result<Mirror> {
+    let mirror = assemble(cx, start, briefing).await?;
     mirror.cx.keep().store(KEPT_TENURE, &mirror.members.borrow().tenure);
     mirror.cx.keep().store(KEPT_MIRROR, &mirror.uuid);
     mirror.update_notes().await;
@@ -36,10 +36,10 @@ pub fn running_mirror(cx: &Context) -> Option<Uuid> {
 }
 
 /// A leg that has turned blank may be the wrong drive, or a mount point with nothing on it.
-fn spare_known_legs(start: &Start, settings: &Settings, notes: &Notes, contents: &mut [Content]) {
+fn spare_known_legs(start: &Start, briefing: &Briefing, notes: &Notes, contents: &mut [Content]) {
     for (child, content) in start.children.iter().zip(contents) {
-        let is_meant = settings.force.is_some()
-            || settings.legs.asks_for(&child.name)
+        let is_meant = briefing.force.is_some()
+            || briefing.legs.asks_for(&child.name)
             || child.geometry.as_ref().is_ok_and(|it| it.fresh);
         if matches!(content, Content::Blank)
             && !is_meant
@@ -53,46 +53,43 @@ fn spare_known_legs(start: &Start, settings: &Settings, notes: &Notes, contents:
     }
 }
 
-async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Result<Mirror> {
-    let is_shared = settings.shares_a_leg();
+async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Result<Mirror> {
+    let is_shared = briefing.shares_a_leg();
     let mut left_to_others = Vec::new();
     // Not even a header's older copy is mended before it is known whose leg that is.
-    if is_shared || settings.preview.is_some() {
+    if is_shared || briefing.is_preview {
         let contents = examine_all(&cx, start, |_| Access::ReadOnly).await;
-        if let Some(prefix) = &settings.preview {
+        if briefing.is_preview {
             let (chosen, notes) =
-                (choose(start, settings, &contents)?, Notes::about(&cx, &contents));
-            bail!(
-                "{prefix}{}",
-                force::describe(start, settings, &contents, notes.as_ref(), chosen)
-            );
+                (choose(start, briefing, &contents)?, Notes::about(&cx, &contents));
+            bail!(Preview(force::describe(start, briefing, &contents, notes.as_ref(), chosen)));
         }
-        claim_early(&cx, start, settings, &contents).await?;
-        left_to_others = legs_of_other_hosts(start, settings, &contents);
+        claim_early(&cx, start, briefing, &contents).await?;
+        left_to_others = legs_of_other_hosts(start, briefing, &contents);
     }
     let access =
         |child| if left_to_others.contains(&child) { Access::ReadOnly } else { Access::Repair };
     let mut contents = examine_all(&cx, start, access).await;
-    claim_early(&cx, start, settings, &contents).await?;
-    change::screen(&cx, start, settings, &mut contents);
+    claim_early(&cx, start, briefing, &contents).await?;
+    change::screen(&cx, start, briefing, &mut contents);
     if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
-        return make(cx, start, settings, &contents).await;
+        return make(cx, start, briefing, &contents).await;
     }
     let notes = Notes::about(&cx, &contents);
     if let Some(notes) = &notes {
-        spare_known_legs(start, settings, notes, &mut contents);
+        spare_known_legs(start, briefing, notes, &mut contents);
     }
-    let truth = choose(start, settings, &contents)?;
+    let truth = choose(start, briefing, &contents)?;
     let notes = notes.filter(|notes| notes.is_about(truth.mirror));
     store::recognise(&cx, start, store::identity("mirror", truth.mirror))?;
-    let tenure = claim(&cx, start, settings, &contents, truth.mirror).await?;
-    match settings.force {
+    let tenure = claim(&cx, start, briefing, &contents, truth.mirror).await?;
+    match briefing.force {
         Some(_) => Vouchers::overrule(&cx),
         None => Vouchers::begin(&cx, notes.as_ref()),
     }
     let stored =
         Layout { size: truth.header.size.get(), region_size: truth.header.region_size.get() };
-    let (mut members, to_fill) = enrol(&cx, start, settings, &contents, truth, notes.as_ref())?;
+    let (mut members, to_fill) = enrol(&cx, start, briefing, &contents, truth, notes.as_ref())?;
     members.tenure = tenure;
     let takes_over = is_shared && tenure.epoch > truth.header.tenure.epoch;
     // Only the header can keep a second host, or a copy of this stack, from starting.
@@ -100,7 +97,7 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
         members.changes += 1;
     }
     let has_source = truth.header.source_leg() == members.list[members.source].uuid;
-    settings.legs.check(
+    briefing.legs.check(
         start,
         &contents,
         &members,
@@ -118,8 +115,8 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
     let layout = stored.grown_to(
         start.children.iter().map(room).min().filter(|_| members.is_whole()).unwrap_or(0),
     );
-    let mirror = Mirror::new(cx, start, settings, truth.mirror, layout, members);
-    if settings.force.is_none() {
+    let mirror = Mirror::new(cx, start, briefing, truth.mirror, layout, members);
+    if briefing.force.is_none() {
         let is_reload = running_mirror(&mirror.cx).is_some();
         mirror.resume_dispute(truth.header.dispute.load(), notes.as_ref(), is_reload)?;
     }
@@ -128,7 +125,7 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
         mirror.noted.replace(notes);
     }
     mirror.read_bitmaps(stored).await;
-    if (!to_fill.is_empty() || settings.force.is_some()) && !mirror.geometry.read_only {
+    if (!to_fill.is_empty() || briefing.force.is_some()) && !mirror.geometry.read_only {
         for (child, content) in (0..).zip(&contents) {
             if let (Content::Blank, Ok(geometry)) =
                 (content, &start.children[usize::from(child)].geometry)
@@ -155,8 +152,8 @@ async fn assemble(cx: Context, start: &Start, settings: &Settings) -> anyhow::Re
         Ok::<(), vblk_function::Status>(())
     };
     let is_unchanged_successor = running_mirror(&mirror.cx).is_some()
-        && !settings.legs.dropped
-        && settings.legs.new.is_empty()
+        && !briefing.legs.dropped
+        && briefing.legs.new.is_empty()
         && layout.size == stored.size;
     match (recorded.await, mirror.taken.get()) {
         (_, Some(why)) => bail!("{why}"),
@@ -179,10 +176,10 @@ pub fn force_hint(start: &Start, leg: &str) -> String {
 /// The header to go by.
 fn choose<'a>(
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &'a [Content],
 ) -> anyhow::Result<&'a Found> {
-    if let Some(leg) = &settings.force {
+    if let Some(leg) = &briefing.force {
         let child = start.children.iter().position(|child| child.name == *leg);
         return match &contents[child.with_context(|| format!("it has no leg {leg}"))?] {
             Content::Leg(found) if found.is_complete() => Ok(found),
@@ -240,12 +237,12 @@ fn choose<'a>(
 fn enrol(
     cx: &Context,
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &[Content],
     truth: &Found,
     notes: Option<&Notes>,
 ) -> anyhow::Result<(Members, Vec<u8>)> {
-    let forced = settings.force.is_some();
+    let forced = briefing.force.is_some();
     let (mut list, mut to_fill) = (Vec::<Member>::new(), Vec::new());
     for ((child, content), given) in (0..).zip(contents).zip(&start.children) {
         let mut member = Member::new(given.name.clone(), child);
@@ -265,7 +262,7 @@ fn enrol(
                     (found.header.leg, Err("it is a leg of another mirror".into()))
             }
             // Under a new UUID, so that the leg counts as dropped from now on.
-            Content::Leg(found) if forced && force::spares(settings, child, found, truth) => {
+            Content::Leg(found) if forced && force::spares(briefing, child, found, truth) => {
                 member.uuid = store::new_uuid(cx);
                 member.child = Err(format!("it belongs to {}", found.header.host_name()));
             }
@@ -283,7 +280,7 @@ fn enrol(
                     Some(slot) if found.generation < slot.known.get() => to_fill.push(child),
                     Some(slot) => {
                         member.in_sync =
-                            slot.in_sync != 0 && !settings.legs.reopened.contains(&member.name)
+                            slot.in_sync != 0 && !briefing.legs.reopened.contains(&member.name)
                     }
                     None => {
                         let refill = || {
@@ -293,7 +290,7 @@ fn enrol(
                             )
                         };
                         member.child =
-                            Err(owner::in_use(settings, child, found).unwrap_or_else(refill));
+                            Err(owner::in_use(briefing, child, found).unwrap_or_else(refill));
                         (member.uuid, member.known) = Default::default();
                     }
                 }
@@ -324,7 +321,7 @@ fn enrol(
     let mut missing = absent.iter().filter(|slot| slot.in_sync != 0).peekable();
     let lacks_a_leg = missing.peek().is_some();
     if let Some(notes) = notes.filter(|_| !settled && lacks_a_leg)
-        && truth.header.tenure.owner == settings.host.id
+        && truth.header.tenure.owner == briefing.host.id
         && missing.all(|slot| notes.is_private(slot.leg))
     {
         for (member, content) in list.iter_mut().zip(contents) {

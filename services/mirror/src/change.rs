@@ -3,7 +3,6 @@
 //! Clients are waiting for that process. So whatever its new legs hold, it shows them the same data.
 
 use anyhow::{Context as _, bail, ensure};
-use serde::{Deserialize, Serialize};
 use vblk_function::store::Uuid;
 use vblk_function::{Context, Extent, Op, Start};
 
@@ -11,11 +10,10 @@ use crate::examine::{Content, Found};
 use crate::format::{DATA_OFFSET, Tenure};
 use crate::members::{KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Members};
 use crate::notes::Notes;
-use crate::{Mirror, Settings, owner};
+use crate::{Briefing, Mirror, owner};
 
 /// By name.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
+#[derive(Clone, Debug)]
 pub struct ChangedLegs {
     /// The mirror refuses to start if it cannot use one of these.
     pub new: Vec<String>,
@@ -70,7 +68,7 @@ impl ChangedLegs {
 }
 
 /// Turns away all that a running mirror cannot know for its own.
-pub(crate) fn screen(cx: &Context, start: &Start, settings: &Settings, contents: &mut [Content]) {
+pub(crate) fn screen(cx: &Context, start: &Start, briefing: &Briefing, contents: &mut [Content]) {
     let mirror: Uuid = cx.keep().load(KEPT_MIRROR);
     let newest = cx.keep().load::<u64>(KEPT_TRIED).max(cx.keep().load(KEPT_RECORDED));
     if mirror == Uuid::default() || newest == 0 {
@@ -100,13 +98,13 @@ pub(crate) fn screen(cx: &Context, start: &Start, settings: &Settings, contents:
         contents.iter_mut().zip(objections).zip(&start.children).zip(0..)
     {
         if let Some(why) = objection {
-            let user = content.found().and_then(|found| owner::in_use(settings, number, found));
-            *content = match user.filter(|_| !settings.legs.is_forced) {
+            let user = content.found().and_then(|found| owner::in_use(briefing, number, found));
+            *content = match user.filter(|_| !briefing.legs.is_forced) {
                 Some(why) => Content::Unusable(why),
                 None => Content::Foreign(why.into()),
             };
         }
-        if matches!(content, Content::Foreign(_)) && settings.legs.overwrite.contains(&child.name) {
+        if matches!(content, Content::Foreign(_)) && briefing.legs.overwrite.contains(&child.name) {
             *content = Content::Blank;
         }
     }

@@ -2,10 +2,11 @@
 
 use anyhow::{bail, ensure};
 use serde_json::json;
+use vblk_function::control::Question;
 use vblk_function::store::Uuid;
 use vblk_function::{Context, Start};
 
-use crate::Settings;
+use crate::Briefing;
 use crate::assemble::{force_hint, name_of, running_mirror};
 use crate::examine::{Content, Found};
 use crate::format::Tenure;
@@ -14,11 +15,11 @@ use crate::notes::Notes;
 use crate::owner::{self, Claim};
 
 /// What the legs of `mirror` say of their owner, and which children they are.
-fn claims(settings: &Settings, contents: &[Content], mirror: Uuid) -> (Vec<u8>, Vec<Claim>) {
+fn claims(briefing: &Briefing, contents: &[Content], mirror: Uuid) -> (Vec<u8>, Vec<Claim>) {
     let legs = (0..).zip(contents).filter_map(|(child, content)| Some((child, content.found()?)));
     legs.filter(|(_, found)| found.mirror == mirror)
         .map(|(child, Found { header, .. })| {
-            let is_shared = settings.reach(child).is_shared;
+            let is_shared = briefing.reach(child).is_shared;
             (child, Claim { tenure: header.tenure, is_open: header.is_open != 0, is_shared })
         })
         .unzip()
@@ -27,22 +28,22 @@ fn claims(settings: &Settings, contents: &[Content], mirror: Uuid) -> (Vec<u8>, 
 /// Refuses to become the owner of shared legs if this stack may be a copy of their owner.
 fn check_move(
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &[Content],
     mirror: Uuid,
     noted: Option<Tenure>,
 ) -> anyhow::Result<()> {
     let legs = contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
     let latest = legs.map(|found| &found.header).max_by_key(|header| header.tenure.epoch);
-    let foreign = latest.filter(|header| header.tenure.is_of_another(settings.host.id));
+    let foreign = latest.filter(|header| header.tenure.is_of_another(briefing.host.id));
     let Some(header) = foreign else { return Ok(()) };
     // The answer may show that a local leg is shared too.
-    if let Some(question) = &settings.host.question {
-        bail!("{question}{}", header.place());
-    }
-    let Some(shared) = settings.reach.iter().position(|it| it.is_shared) else { return Ok(()) };
-    let claims = claims(settings, contents, mirror).1;
-    let Some(why) = owner::doubt(&claims, noted, settings.host.previous) else { return Ok(()) };
+    let Some(previous) = briefing.host.previous else {
+        bail!(Question(header.place().to_string()))
+    };
+    let Some(shared) = briefing.reach.iter().position(|it| it.is_shared) else { return Ok(()) };
+    let claims = claims(briefing, contents, mirror).1;
+    let Some(why) = owner::doubt(&claims, noted, previous) else { return Ok(()) };
     let leg = name_of(start, shared);
     let refusal = format!(
         "leg {leg} belongs to another stack ({}), {why}. To take the leg from it for good, run",
@@ -60,35 +61,35 @@ fn check_move(
 fn find_tenure(
     cx: &Context,
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &[Content],
     mirror: Uuid,
 ) -> Result<Tenure, u8> {
     let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
-    let (children, claims) = claims(settings, contents, mirror);
+    let (children, claims) = claims(briefing, contents, mirror);
     let tenures = claims.iter().map(|claim| claim.tenure);
-    if settings.force.is_some() {
+    if briefing.force.is_some() {
         let epochs = tenures.chain(notes.map(|it| it.tenure())).map(|it| it.epoch.get());
-        return Ok(Tenure::forced_by(settings.host.id, epochs.max().unwrap_or(0)));
+        return Ok(Tenure::forced_by(briefing.host.id, epochs.max().unwrap_or(0)));
     }
     if start.children.iter().flat_map(|child| &child.geometry).any(|it| it.read_only) {
         return Ok(tenures.max_by_key(|tenure| tenure.epoch).unwrap_or_default());
     }
     if running_mirror(cx).is_none() {
         let noted = notes.map(|notes| notes.tenure());
-        return owner::judge(settings.host.id, &claims, noted).map_err(|at| children[at]);
+        return owner::judge(briefing.host.id, &claims, noted).map_err(|at| children[at]);
     }
 
     let kept: Tenure = cx.keep().load(KEPT_TENURE);
     let name = |child: u8| &start.children[usize::from(child)].name;
     // The driver of such a leg lets nothing be read, so only the notes say whether it was ours.
     let is_ours = |child: u8| notes.as_ref().is_none_or(|it| it.was_current(name(child)).is_some());
-    let by_driver = (0..).zip(&settings.reach).filter(|(child, it)| it.is_taken && is_ours(*child));
+    let by_driver = (0..).zip(&briefing.reach).filter(|(child, it)| it.is_taken && is_ours(*child));
     // A leg of this machine that was forced elsewhere, while this mirror was too, is merely foreign.
     let by_header = children.iter().zip(&claims).filter(|(child, claim)| {
         kept.yields_to(&claim.tenure)
             && (claim.is_shared || claim.tenure.epoch > kept.epoch)
-            && !settings.legs.asks_for(name(**child))
+            && !briefing.legs.asks_for(name(**child))
     });
     let mut taken = by_driver.map(|(child, _)| child).chain(by_header.map(|(child, _)| *child));
     taken.next().map_or(Ok(kept), Err)
@@ -98,19 +99,19 @@ fn find_tenure(
 pub async fn claim(
     cx: &Context,
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &[Content],
     mirror: Uuid,
 ) -> anyhow::Result<Tenure> {
     let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
     let writes = start.children.iter().flat_map(|child| &child.geometry).all(|it| !it.read_only);
     if let Some(why) = notes.as_ref().and_then(|notes| notes.taken.as_ref()) {
-        ensure!(settings.force.is_some() || !writes, "{why}");
+        ensure!(briefing.force.is_some() || !writes, "{why}");
     }
-    let child = match find_tenure(cx, start, settings, contents, mirror) {
+    let child = match find_tenure(cx, start, briefing, contents, mirror) {
         Ok(tenure) => {
-            if writes && settings.force.is_none() && running_mirror(cx).is_none() {
-                check_move(start, settings, contents, mirror, notes.map(|it| it.tenure()))?;
+            if writes && briefing.force.is_none() && running_mirror(cx).is_none() {
+                check_move(start, briefing, contents, mirror, notes.map(|it| it.tenure()))?;
             }
             return Ok(tenure);
         }
@@ -130,26 +131,26 @@ pub async fn claim(
 pub async fn claim_early(
     cx: &Context,
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &[Content],
 ) -> anyhow::Result<()> {
     let mut mirrors = contents.iter().filter_map(Content::found).map(|found| found.mirror);
     let only = mirrors.next().filter(|first| mirrors.all(|other| other == *first));
     if let Some(mirror) = running_mirror(cx).or(only) {
-        claim(cx, start, settings, contents, mirror).await?;
+        claim(cx, start, briefing, contents, mirror).await?;
     }
     Ok(())
 }
 
 /// The legs that belong to another host, if this one goes on with a leg of its own.
-pub fn legs_of_other_hosts(start: &Start, settings: &Settings, contents: &[Content]) -> Vec<u8> {
+pub fn legs_of_other_hosts(start: &Start, briefing: &Briefing, contents: &[Content]) -> Vec<u8> {
     let legs =
         || (0..).zip(contents).filter_map(|(child, content)| Some((child, content.found()?)));
-    let has_its_own = legs().any(|(_, it)| !it.header.tenure.is_of_another(settings.host.id));
+    let has_its_own = legs().any(|(_, it)| !it.header.tenure.is_of_another(briefing.host.id));
     let is_left = |(child, found): &(u8, &Found)| {
         has_its_own
-            && settings.force.as_deref() != Some(name_of(start, (*child).into()))
-            && found.header.tenure.is_of_another(settings.host.id)
+            && briefing.force.as_deref() != Some(name_of(start, (*child).into()))
+            && found.header.tenure.is_of_another(briefing.host.id)
     };
     legs().filter(is_left).map(|(child, _)| child).collect()
 }

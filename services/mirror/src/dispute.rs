@@ -84,7 +84,7 @@ impl Mirror {
         notes: Option<&Notes>,
         is_reload: bool,
     ) -> anyhow::Result<()> {
-        let (members, changed) = (self.members.borrow(), &self.settings.legs);
+        let (members, changed) = (self.members.borrow(), &self.briefing.legs);
         for leg in std::mem::take(&mut dispute.legs) {
             let name = notes.and_then(|notes| notes.name_of(leg)).unwrap_or_default();
             let is_given_up = changed.overwrite.iter().any(|it| it == name);

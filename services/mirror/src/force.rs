@@ -9,7 +9,7 @@ use crate::examine::{Content, Found};
 use crate::format::Tenure;
 use crate::members::KEPT_TENURE;
 use crate::notes::{Notes, Vouchers};
-use crate::{Mirror, Settings};
+use crate::{Briefing, Mirror};
 
 const DISPUTED: &str = "A scrub has found that the legs differ, and only this one's version stays.";
 
@@ -29,22 +29,22 @@ fn overwriting(legs: &[&str]) -> Option<String> {
 }
 
 /// Whether a force of `chosen` leaves this child alone, because another host may be using it.
-pub(crate) fn spares(settings: &Settings, child: u8, found: &Found, chosen: &Found) -> bool {
-    settings.reach(child).is_shared
-        && found.header.tenure.is_of_another(settings.host.id)
+pub(crate) fn spares(briefing: &Briefing, child: u8, found: &Found, chosen: &Found) -> bool {
+    briefing.reach(child).is_shared
+        && found.header.tenure.is_of_another(briefing.host.id)
         && chosen.header.tenure.yields_to(&found.header.tenure)
 }
 
 /// Says how stale the `chosen` leg may be, and what a force destroys.
 pub(crate) fn describe(
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &[Content],
     notes: Option<&Notes>,
     chosen: &Found,
 ) -> String {
-    let (leg, header) = (settings.force.as_deref().unwrap_or_default(), &chosen.header);
-    let written = |found: &Found| age(settings.now, found.header.written_at.get());
+    let (leg, header) = (briefing.force.as_deref().unwrap_or_default(), &chosen.header);
+    let written = |found: &Found| age(briefing.now, found.header.written_at.get());
     let children =
         || (0..).zip(&start.children).zip(contents).filter(|((_, it), _)| it.name != leg);
     let others = || {
@@ -67,7 +67,7 @@ pub(crate) fn describe(
             && slot.leg != header.leg
             && others().all(|(_, _, other)| other.header.leg != slot.leg)
     });
-    let is_ours = !header.tenure.is_of_another(settings.host.id);
+    let is_ours = !header.tenure.is_of_another(briefing.host.id);
 
     let mut sentences = vec![format!("Leg {leg} last had its header written {}.", written(chosen))];
     sentences.push(if !chosen.is_complete() {
@@ -102,7 +102,7 @@ pub(crate) fn describe(
     for ((child, given), content) in children() {
         match content {
             Content::Leg(found) if found.mirror != chosen.mirror => {}
-            Content::Leg(found) if spares(settings, child, found, chosen) => sentences
+            Content::Leg(found) if spares(briefing, child, found, chosen) => sentences
                 .push(format!("Leg {} stays with {}.", given.name, found.header.host_name())),
             Content::Leg(_) | Content::Blank => overwritten.push(given.name.as_str()),
             Content::Foreign(_) | Content::Unusable(_) => {}

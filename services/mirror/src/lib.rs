@@ -12,6 +12,7 @@
 #![forbid(unsafe_code)]
 
 mod assemble;
+mod briefing;
 mod change;
 mod claim;
 mod dispute;
@@ -20,6 +21,7 @@ mod force;
 mod format;
 mod history;
 mod intent;
+mod kind;
 mod make;
 mod members;
 mod notes;
@@ -36,7 +38,6 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vblk_function::control::Job;
 use vblk_function::store::Uuid;
@@ -45,16 +46,16 @@ use vblk_function::{
     Signal, Start, Status, join_all,
 };
 
+use briefing::Briefing;
 use dispute::Dispute;
 use format::{DATA_OFFSET, Layout};
 use members::Members;
 use notes::Notes;
-use owner::Host;
 use progress::Progress;
 use regions::Regions;
 use repair::LastScrub;
 
-pub use change::ChangedLegs;
+pub use kind::{KIND, Settings};
 pub use repair::Scrubbed;
 
 const STUCK_RECORD: &str = "the stack's record vouches for a leg that is out, and can be neither \
@@ -63,56 +64,13 @@ const DISPUTED: &str = "a scrub has found that its legs differ, and reads may be
 /// How long a mirror that stops waits for a server, in order to give its legs up.
 const FAREWELL: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Settings {
-    /// Bytes a second.
-    pub resync_rate: Option<u64>,
-    /// The leg that the user has declared to be right.
-    pub force: Option<String>,
-    /// Refuse to open with these words, followed by what forcing that leg would cost.
-    pub preview: Option<String>,
-    /// For a new mirror; by default it follows from the size.
-    pub region_size: Option<u64>,
-    pub legs: ChangedLegs,
-    /// For each child.
-    pub reach: Vec<Reach>,
-    pub host: Host,
-    /// The time at the start, in seconds since 1970.
-    pub now: u64,
-}
-
-/// Where a child is, and who else can get at it.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Reach {
-    /// A remote driver serves it, or some of it, over the network.
-    pub is_far: bool,
-    /// It is far, and another function lies between it and that driver.
-    pub is_layered: bool,
-    /// Another host can reach it: it is far, or on storage that the kernel gets over a network.
-    pub is_shared: bool,
-    /// Its driver has found that another stack writes it.
-    pub is_taken: bool,
-}
-
-impl Settings {
-    fn reach(&self, child: u8) -> Reach {
-        self.reach.get(usize::from(child)).copied().unwrap_or_default()
-    }
-
-    fn shares_a_leg(&self) -> bool {
-        self.reach.iter().any(|it| it.is_shared)
-    }
-}
-
 pub struct Mirror {
     cx: Context,
     name: String,
     uuid: Uuid,
     layout: Layout,
     geometry: Geometry,
-    settings: Settings,
+    briefing: Briefing,
     opened_at: Duration,
     /// What this process signs its headers with: see `history.rs`.
     writer: u64,
@@ -156,7 +114,7 @@ impl Mirror {
     fn new(
         cx: Context,
         start: &Start,
-        settings: &Settings,
+        briefing: &Briefing,
         uuid: Uuid,
         layout: Layout,
         members: Members,
@@ -186,7 +144,7 @@ impl Mirror {
             layout,
             geometry,
             name: start.name.clone(),
-            settings: settings.clone(),
+            briefing: briefing.clone(),
             opened_at: cx.now(),
             members: RefCell::new(members),
             regions: RefCell::new(Regions::new(&layout)),
@@ -217,7 +175,8 @@ impl Function for Mirror {
     type Settings = Settings;
 
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
-        let mirror = assemble::open(cx, &start, &settings).await?;
+        let briefing = Briefing::new(&start, settings, cx.situation());
+        let mirror = assemble::open(cx, &start, &briefing).await?;
         mirror.report();
         let geometry = mirror.geometry;
         let made = geometry.fresh.then(|| "a mirror".into()).into_iter().collect();
@@ -284,7 +243,7 @@ impl Function for Mirror {
         }
         self.cx.revoke_writes(self.layout.all()).await?;
         self.clear_idle_regions(true).await?;
-        if self.members.borrow().live().any(|child| self.settings.reach(child).is_shared) {
+        if self.members.borrow().live().any(|child| self.briefing.reach(child).is_shared) {
             self.is_given_up.set(true);
             self.members.borrow_mut().changes += 1;
             let (mut record, mut timeout) = (pin!(self.record()), pin!(self.cx.sleep(FAREWELL)));
@@ -306,7 +265,7 @@ impl Mirror {
 
     /// In seconds since 1970.
     fn time(&self) -> u64 {
-        self.settings.now.saturating_add(self.cx.now().saturating_sub(self.opened_at).as_secs())
+        self.briefing.now.saturating_add(self.cx.now().saturating_sub(self.opened_at).as_secs())
     }
 
     /// Whether no new work may begin in the background.

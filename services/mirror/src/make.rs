@@ -9,12 +9,12 @@ use vblk_function::{Context, Op, Start, Status};
 use crate::examine::Content;
 use crate::format::{DATA_OFFSET, Layout, Tenure};
 use crate::members::{Member, Members};
-use crate::{Mirror, Settings};
+use crate::{Briefing, Mirror};
 
 pub async fn make(
     cx: Context,
     start: &Start,
-    settings: &Settings,
+    briefing: &Briefing,
     contents: &[Content],
 ) -> anyhow::Result<Mirror> {
     if let Some(known) = &cx.remembered().identity {
@@ -43,17 +43,17 @@ pub async fn make(
     }
     ensure!(start.making != Making::Never, "no mirror was found: its legs are blank");
     let size = legs.iter().map(|leg| leg.size - DATA_OFFSET).min().context("it has no leg")?;
-    let layout = Layout::new(size - size % BLOCK_BYTES, settings.region_size);
+    let layout = Layout::new(size - size % BLOCK_BYTES, briefing.region_size);
     let member = |(child, given): (u8, &Child)| Member {
         uuid: store::new_uuid(&cx),
         in_sync: true,
         ..Member::new(given.name.clone(), child)
     };
     let list = (0..).zip(&start.children).map(member).collect();
-    let tenure = Tenure { owner: settings.host.id, ..Tenure::default() };
+    let tenure = Tenure { owner: briefing.host.id, ..Tenure::default() };
     let members = Members { list, tenure, ..Members::default() };
     let mut mirror =
-        Mirror::new(cx.clone(), start, settings, store::new_uuid(&cx), layout, members);
+        Mirror::new(cx.clone(), start, briefing, store::new_uuid(&cx), layout, members);
     mirror.geometry.fresh = true;
     let write = async {
         for (child, leg) in (0..).zip(legs) {

@@ -206,7 +206,7 @@ impl Mirror {
             live.partition(|(_, status)| *status == Status::Ok);
         // That is how a remote driver says that another host has written the header.
         let is_taken = |(child, status): &&(u8, Status)| {
-            *status == Status::ReadOnly && self.settings.reach(*child).is_far
+            *status == Status::ReadOnly && self.briefing.reach(*child).is_far
         };
         if let Some((child, _)) = failed.iter().find(is_taken) {
             drop(members);
@@ -304,7 +304,7 @@ impl Mirror {
     /// Puts out the local legs that no longer have the header that they were given, as after a restore
     /// in place. A new header would make such a leg pass for current. The caller holds `metadata`.
     pub(crate) async fn put_out_replaced_legs(&self) {
-        let is_near = |child: &u8| !self.settings.reach(*child).is_far;
+        let is_near = |child: &u8| !self.briefing.reach(*child).is_far;
         let legs: Vec<_> = self.members.borrow().live().filter(is_near).collect();
         let is_replaced = async |child: u8| {
             let Member { known, copy, .. } = self.members.borrow().list[usize::from(child)];
@@ -404,9 +404,9 @@ impl Mirror {
         header.session = members.session.into();
         header.written_at = self.time().into();
         header.is_open = u64::from(!self.is_given_up.get()).into();
-        let name = self.settings.host.name.bytes();
+        let name = self.briefing.host.name.bytes();
         header.host.iter_mut().zip(name).for_each(|(to, from)| *to = from);
-        let place = self.settings.host.place.bytes();
+        let place = self.briefing.host.place.bytes();
         header.place.iter_mut().zip(place).for_each(|(to, from)| *to = from);
         header.history = members.history.clone();
         header.dispute = self.dispute.borrow().store();

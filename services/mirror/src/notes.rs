@@ -162,7 +162,7 @@ impl Mirror {
             name: member.name.clone(),
             uuid: uuid::Uuid::from_bytes(member.uuid),
             is_current: member.in_sync && taken.is_none(),
-            is_shared: self.settings.reach(child).is_shared,
+            is_shared: self.briefing.reach(child).is_shared,
         });
         let reached = members.list.iter().filter(|it| it.in_sync).map(|it| it.known);
         Notes {

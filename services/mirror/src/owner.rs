@@ -6,14 +6,14 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use vblk_function::Status;
+use vblk_function::control::Whereabouts;
 use vblk_function::store::Uuid;
 
 use crate::examine::{Found, peek};
 use crate::format::{Header, Tenure};
 use crate::intent::QUIET;
-use crate::{Mirror, Settings};
+use crate::{Briefing, Mirror};
 
 /// The owner in the headers of releases that named none.
 const NOBODY: Uuid = [0; 16];
@@ -21,31 +21,6 @@ const NOBODY: Uuid = [0; 16];
 const CONFIRMED_FOR: Duration = Duration::from_secs(1);
 /// Within this time the remote driver of a running host sees that a header has changed.
 const DRIVER_NOTICES: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Host {
-    /// Differs between any two machines, and between any two stacks on one.
-    pub id: Uuid,
-    /// For messages only.
-    pub name: String,
-    /// Where its config is. Only a supervisor reads this.
-    pub place: String,
-    /// To learn `previous`, refuse to open with these words, followed by that owner's `place`.
-    pub question: Option<String>,
-    pub previous: Whereabouts,
-}
-
-/// What has become of the config of the owner that the legs name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-pub enum Whereabouts {
-    /// It was on another machine, or there is no telling.
-    #[default]
-    Unknown,
-    StillThere,
-    /// It has left its path on this machine.
-    Gone,
-}
 
 /// What one leg says of its owner.
 #[derive(Clone, Copy)]
@@ -122,10 +97,10 @@ pub fn refusal(mirror: &str, leg: &str, header: Option<&Header>) -> String {
 }
 
 /// Why a leg must not be overwritten, if another host may be running on it.
-pub(crate) fn in_use(settings: &Settings, child: u8, found: &Found) -> Option<String> {
+pub(crate) fn in_use(briefing: &Briefing, child: u8, found: &Found) -> Option<String> {
     let header = &found.header;
     let is_foreign =
-        settings.reach(child).is_shared && header.tenure.is_of_another(settings.host.id);
+        briefing.reach(child).is_shared && header.tenure.is_of_another(briefing.host.id);
     (is_foreign && header.is_open != 0).then(|| {
         format!(
             "it belongs to {}, which may be running on it. Stop that stack first; if it is gone for \
@@ -153,7 +128,7 @@ impl Mirror {
     /// Reads the headers that no remote driver can watch, because another function lies between.
     pub(crate) async fn confirm_tenure(&self) -> Result<(), Status> {
         let began = self.cx.now();
-        let is_layered = |child: &u8| self.settings.reach(*child).is_layered;
+        let is_layered = |child: &u8| self.briefing.reach(*child).is_layered;
         let legs: Vec<_> = self.members.borrow().written().filter(is_layered).collect();
         // A leg that cannot be read fails the write that follows, too.
         self.check_owner_of(legs).await?;
@@ -168,7 +143,7 @@ impl Mirror {
         }
         // A mirror that writes finds out by itself that another host has taken over.
         if !self.is_sweeping() {
-            let is_shared = |child: &u8| self.settings.reach(*child).is_shared;
+            let is_shared = |child: &u8| self.briefing.reach(*child).is_shared;
             let legs = self.members.borrow().live().filter(is_shared).collect();
             let _ = self.check_owner_of(legs).await;
         }
@@ -192,7 +167,7 @@ impl Mirror {
     }
 
     pub(crate) async fn confirm_tenure_if_due(&self) -> Result<(), Status> {
-        let has_layers = self.settings.reach.iter().any(|it| it.is_layered);
+        let has_layers = self.briefing.reach.iter().any(|it| it.is_layered);
         if has_layers && self.cx.now() >= self.confirmed_until.get() {
             self.confirm_tenure().await?;
         }
@@ -202,7 +177,7 @@ impl Mirror {
     /// Follows the first header of a new tenure. The host before may still be running, so this
     /// waits until that must have noticed, and writes again the metadata that it may have touched.
     pub(crate) async fn outlast_previous_owner(&self) -> Result<(), Status> {
-        let has_layers = self.settings.reach.iter().any(|it| it.is_layered);
+        let has_layers = self.briefing.reach.iter().any(|it| it.is_layered);
         let leases_end = if has_layers { QUIET + CONFIRMED_FOR } else { Duration::ZERO };
         self.cx.sleep(leases_end + DRIVER_NOTICES).await;
         self.regions.borrow_mut().mark_bitmap_stale(&self.layout);

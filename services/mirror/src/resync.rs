@@ -46,7 +46,7 @@ impl Mirror {
 
     /// Makes a local leg the source, once that cannot change what is read.
     async fn read_from_nearby(&self) {
-        let is_near = |child: &u8| !self.settings.reach(*child).is_far;
+        let is_near = |child: &u8| !self.briefing.reach(*child).is_far;
         let (source, near) = {
             let members = self.members.borrow();
             (members.source(), members.in_sync().find(is_near))
@@ -159,7 +159,7 @@ impl Mirror {
     }
 
     pub(crate) async fn keep_to_rate(&self, moved: u64) {
-        if let Some(rate) = self.settings.resync_rate {
+        if let Some(rate) = self.briefing.resync_rate {
             self.cx
                 .sleep(Duration::from_nanos(moved.saturating_mul(1_000_000_000) / rate.max(1)))
                 .await;

@@ -4,16 +4,12 @@
 
 #![forbid(unsafe_code)]
 
+mod kind;
+
 use anyhow::ensure;
-use serde::Deserialize;
 use vblk_function::{Call, Context, Extent, Function, Geometry, Legs, Offer, Reply, Start};
 
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Settings {
-    pub offset: u64,
-    /// Without one, it reaches to the end of its child.
-    pub size: Option<u64>,
-}
+pub use kind::{KIND, Settings};
 
 impl Settings {
     /// The slice's size on the child with this name.

@@ -13,6 +13,7 @@ mod diff;
 mod fetch;
 mod format;
 mod health;
+mod kind;
 mod list;
 mod log;
 mod metadata;
@@ -29,7 +30,6 @@ use std::ops::Range;
 use std::pin::{Pin, pin};
 
 use anyhow::Context as _;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 use vblk_function::control::Space;
 use vblk_function::store::Uuid;
@@ -41,26 +41,11 @@ use vblk_function::{
 pub use check::Checked;
 pub use commands::{Create, NewClone};
 pub use diff::{Diff, Difference, Page};
+pub use kind::{KIND, Settings};
 pub use list::{Listed, Listing};
 
 use format::{Layout, Pointer};
 use metadata::{Metadata, Snag};
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub struct Settings {
-    /// `volumes` counts, although this is not the node's first start.
-    #[serde(default)]
-    pub is_reloaded: bool,
-    /// Its child is on the network, where it can lose power while this machine does not.
-    #[serde(default)]
-    pub is_far: bool,
-    /// The volumes to make or grow, with their sizes.
-    pub volumes: BTreeMap<String, u64>,
-    pub cluster_size: Option<u32>,
-    pub fail_when_full: bool,
-    /// For a new pool; by default it follows from the size.
-    pub log_blocks: Option<u64>,
-}
 
 pub struct Snap {
     cx: Context,
@@ -151,10 +136,10 @@ impl Function for Snap {
     type Settings = Settings;
 
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
-        match open::open(cx.clone(), &start, &settings).await {
+        match open::open(cx.clone(), &start, &settings, &cx.situation().volumes).await {
             Err(error) if error.downcast_ref() == Some(&Error::Starved) => {
                 ::log::warn!("no volume can be made or grown: what it sits on is out of space");
-                open::open(cx, &start, &Settings { volumes: BTreeMap::new(), ..settings }).await
+                open::open(cx.clone(), &start, &settings, &BTreeMap::new()).await
             }
             opened => opened,
         }

@@ -2,6 +2,7 @@
 //! A pool that has all of them is opened without a single write.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 
 use anyhow::{Context as _, bail, ensure};
 use vblk_function::control::Making;
@@ -24,8 +25,10 @@ pub async fn open(
     cx: Context,
     start: &Start,
     settings: &Settings,
+    volumes: &BTreeMap<String, u64>,
 ) -> anyhow::Result<(Snap, Offer)> {
-    if start.children.iter().any(|child| child.geometry.is_err()) && !settings.is_far {
+    let is_far = cx.situation().standing(0).is_far;
+    if start.children.iter().any(|child| child.geometry.is_err()) && !is_far {
         notes::suspect_unread_log(&cx).await;
     }
     let (below, child) = start.only_child()?;
@@ -66,7 +69,7 @@ pub async fn open(
         layout,
         read_only: child.read_only,
         fail_when_full: settings.fail_when_full,
-        is_far: settings.is_far,
+        is_far,
         unmaps: child.unmaps,
         exports: Vec::new(),
         metadata: RefCell::new(Metadata::new(block.store, layout, block.generation.get(), &header)),
@@ -99,8 +102,8 @@ pub async fn open(
     snap.replay(suspect_log).await.context("its log cannot be replayed")?;
     let existed: Vec<_> =
         start.exports.iter().map(|name| snap.metadata.borrow().find_volume(name)).collect();
-    if !snap.read_only && (start.making != Making::Never || settings.is_reloaded) {
-        made.extend(snap.provide(settings).await?);
+    if !snap.read_only && (start.making != Making::Never || snap.cx.situation().is_reloaded) {
+        made.extend(snap.provide(volumes).await?);
     }
     snap.warn_if_filling();
     snap.report();
@@ -215,9 +218,9 @@ impl Snap {
     }
 
     /// Makes and grows volumes, and says which.
-    async fn provide(&self, settings: &Settings) -> anyhow::Result<Vec<String>> {
+    async fn provide(&self, volumes: &BTreeMap<String, u64>) -> anyhow::Result<Vec<String>> {
         let mut made = Vec::new();
-        for (text, &size) in &settings.volumes {
+        for (text, &size) in volumes {
             let old = self.metadata.borrow().find_volume(text);
             if old.is_some_and(|number| self.metadata.borrow().volumes[number].size >= size) {
                 continue;

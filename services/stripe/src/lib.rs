@@ -10,11 +10,11 @@
 mod ahead;
 mod assemble;
 mod format;
+mod kind;
 mod layout;
 
 use std::cell::RefCell;
 
-use serde::Deserialize;
 use vblk_function::control::Making;
 use vblk_function::{Call, Context, Extent, Function, Legs, Offer, Op, Reply, Start, Status};
 
@@ -23,11 +23,7 @@ use assemble::Assembly;
 use format::MAX_MEMBERS;
 use layout::Layout;
 
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Settings {
-    /// A power of two from 4 KiB to 1 GiB. By default it follows from the size.
-    pub chunk_size: Option<u64>,
-}
+pub use kind::{KIND, Settings};
 
 pub struct Stripe {
     cx: Context,

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use serde_json::json;
+use vblk_function::control::Force;
 use vblk_ring::Op;
 
 use super::trials::{FIRST, on_mirrors};
@@ -47,8 +47,10 @@ impl World {
         let mirror = &mut second.stack.nodes[self.top];
         mirror.on = vec![SHARED];
         mirror.settings = self.stack.nodes[self.top].settings.clone();
-        mirror.settings["host"] = json!({"id": vec![2; 16], "name": "there"});
-        mirror.settings["force"] = format!("node{SHARED}").into();
+        mirror.situation = self.stack.nodes[self.top].situation.clone();
+        mirror.situation.host.id = [2; 16];
+        mirror.situation.host.name = "there".into();
+        mirror.situation.force = Some(Force { leg: format!("node{SHARED}"), is_preview: false });
         second.stack.start_over(&mut second.rng);
         second
     }
@@ -67,8 +69,7 @@ impl World {
     /// Starts as the first host. No driver watches the shared leg, so the mirror has to.
     fn start_with_a_shared_leg(&mut self) -> Vec<usize> {
         let (mirror, legs) = (self.top, self.stack.nodes[self.top].on.clone());
-        let reach = json!({"is_far": true, "is_layered": true, "is_shared": true});
-        self.stack.nodes[mirror].settings["reach"] = json!([reach, {}, {}]);
+        self.stack.nodes[mirror].situation.children = vec![super::FAR];
         (self.faults, self.excused) = (Faults::Any, true);
         self.run_a_few_times_on(&legs, None);
         legs
@@ -110,7 +111,7 @@ impl World {
 fn a_restored_leg_that_was_written_and_the_newer_leg_never_overwrite_each_other() {
     on_mirrors(60, 2, |mut world| {
         let (mirror, legs) = (world.top, vec![0, 1]);
-        world.stack.nodes[mirror].settings["reach"] = json!([{}, {}]);
+        world.stack.nodes[mirror].situation.children.clear();
         (world.faults, world.excused) = (Faults::Any, true);
         world.run_a_few_times_on(&legs, None);
         world.cut_power();
@@ -135,7 +136,7 @@ fn a_restored_leg_that_was_written_and_the_newer_leg_never_overwrite_each_other(
 fn a_leg_that_is_restored_under_a_running_mirror_never_passes_for_current() {
     on_mirrors(24, 2, |mut world| {
         let legs = vec![0, 1];
-        world.stack.nodes[world.top].settings["reach"] = json!([{}, {}]);
+        world.stack.nodes[world.top].situation.children.clear();
         world.faults = Faults::Any;
         world.run_a_few_times_on(&legs, None);
         world.cut_power();
@@ -164,7 +165,7 @@ fn a_host_that_starts_again_after_a_failover_writes_no_leg() {
         let mut second = first.second_host();
         first.lend_to(&mut second, |second| {
             second.run_until(|world| world.stack.is_up(world.top));
-            second.stack.nodes[second.top].settings["force"].take();
+            second.stack.nodes[second.top].situation.force = None;
             if second.rng.bool() {
                 second.run_a_few_times_on(&[SHARED], None);
             }
@@ -182,9 +183,10 @@ fn a_host_that_starts_again_after_a_failover_writes_no_leg() {
 
         // It goes on apart, and does not even mend a copy of the second host's header.
         first.stack.router.files.all[SHARED].bad_sector = Some(0);
-        first.stack.nodes[first.top].settings["force"] = "node1".into();
+        first.stack.nodes[first.top].situation.force =
+            Some(Force { leg: "node1".into(), is_preview: false });
         assert!(first.start_on(legs.clone()));
-        first.stack.nodes[first.top].settings["force"].take();
+        first.stack.nodes[first.top].situation.force = None;
         first.run_a_few_times_on(&legs, None);
         assert_eq!(first.writes_to_the_shared_leg(), writes);
         true

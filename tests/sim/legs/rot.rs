@@ -21,7 +21,7 @@ impl World {
     fn start_with_rot(&mut self) -> Vec<usize> {
         self.faults = Faults::Any;
         self.guest.strays = 0;
-        self.stack.nodes[self.top].settings["reach"] = json!([{}, {}]);
+        self.stack.nodes[self.top].situation.children.clear();
         let legs = vec![0, 1];
         assert!(self.cut_power_and_start_on(legs.clone()));
         self.finish(0, Op::Write, AREA);

@@ -53,8 +53,8 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
                 }
             }
 
-            Kind::Crypt(crypt) => {
-                if let Some(path) = &crypt.key_file {
+            Kind::Layer(_) => {
+                if let Some(path) = kind.key_file() {
                     claims.path(path, by("key_file"))?;
                 }
             }
@@ -84,8 +84,6 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
                 }
             }
             Kind::Function(function) => claims.path(&function.exec, by("exec"))?,
-            Kind::Mirror(_) | Kind::Snap(_) | Kind::Slice(_) | Kind::Stripe(_) | Kind::Cache(_) => {
-            }
         }
     }
     Ok(())

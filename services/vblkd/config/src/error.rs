@@ -38,7 +38,7 @@ impl std::error::Error for Error {}
 
 /// An error that has not met its text yet, so that the checks need not carry the text around.
 #[derive(Debug)]
-pub(crate) struct Fault {
+pub struct Fault {
     span: Span,
     message: String,
     other: Option<(Span, String)>,
@@ -46,7 +46,7 @@ pub(crate) struct Fault {
 }
 
 impl Fault {
-    pub fn new(span: &Span, message: impl Into<String>) -> Self {
+    pub(crate) fn new(span: &Span, message: impl Into<String>) -> Self {
         Self { span: span.clone(), message: message.into(), other: None, help: None }
     }
 
@@ -56,12 +56,12 @@ impl Fault {
     }
 
     /// Shows the other party to a conflict.
-    pub fn also(mut self, span: &Span, label: impl Into<String>) -> Self {
+    pub(crate) fn also(mut self, span: &Span, label: impl Into<String>) -> Self {
         self.other = Some((span.clone(), label.into()));
         self
     }
 
-    pub fn render(self, path: &Path, text: &str) -> Error {
+    pub(crate) fn render(self, path: &Path, text: &str) -> Error {
         let line = 1 + text.bytes().take(self.span.start).filter(|&b| b == b'\n').count();
         let mark = |kind: AnnotationKind, span| kind.span(first_line(text, span));
         let other = (self.other.as_ref())

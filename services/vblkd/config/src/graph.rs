@@ -1,11 +1,12 @@
 //! A config that has passed every check.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+
+use crate::layer::{Layer, LayerKind};
 
 /// The graph that a config describes. All paths are absolute.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +16,8 @@ pub struct Config {
     pub run_dir: PathBuf,
     /// Children come before their parents; otherwise in the order of the file.
     pub nodes: Vec<Node>,
+    /// The kinds of layer that it was read with, for reading it again.
+    pub kinds: &'static [LayerKind],
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +37,7 @@ pub struct Node {
 impl Node {
     /// Whether it is of no use once this many of its children have failed.
     pub fn fails_without(&self, children: usize) -> bool {
-        children > 0 && (children == self.on.len() || matches!(self.kind, Kind::Stripe(_)))
+        children > 0 && (children == self.on.len() || self.kind.has_parts())
     }
 }
 
@@ -50,12 +53,9 @@ pub enum Kind {
     File(File),
     Nvme(Nvme),
     Remote(Remote),
-    Mirror(Mirror),
-    Snap(Snap),
-    Crypt(Crypt),
-    Slice(Slice),
-    Stripe(Stripe),
-    Cache(Cache),
+    /// One of vblk's own functions.
+    Layer(Layer),
+    /// A user's function.
     Function(Function),
     Disk(Disk),
 }
@@ -126,50 +126,6 @@ impl std::fmt::Display for Place {
             Self::Tcp(host, port) => write!(f, "{host}:{port}"),
         }
     }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Mirror {
-    /// Bytes a second.
-    pub resync_rate: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Snap {
-    pub volumes: BTreeMap<String, u64>,
-    pub cluster_size: Option<u32>,
-    pub fail_when_full: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Crypt {
-    /// Without one, the passphrase is asked for. A plain node has one.
-    pub key_file: Option<PathBuf>,
-    /// `format = "plain"`: no header, and the key file is the key.
-    pub plain: bool,
-    /// `format = "luks1"`: what a new header is. Both versions open.
-    pub luks1: bool,
-    pub sector_size: Option<u32>,
-    /// `argon2id`, `argon2i` or `pbkdf2`.
-    pub pbkdf: Option<String>,
-    pub allow_discards: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Slice {
-    pub offset: u64,
-    /// Without one, it reaches to the end of its child.
-    pub size: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Stripe {
-    pub chunk_size: Option<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Cache {
-    pub size: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,25 +1,20 @@
-//! The keys of each kind of node: all that can be checked by looking at one table.
+//! The keys of each kind of node: all that can be checked by looking at one table. A layer's keys
+//! are read by its own service.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::disk::disk;
 use crate::error::{Fault, Span, quote, suggest};
-use crate::graph::{Cache, Crypt, File, Function, Kind, Mirror, Nvme, Remote, Slice, Snap, Stripe};
-use crate::name::check_name;
+use crate::graph::{File, Function, Kind, Nvme, Remote};
+use crate::layer::{Children, LayerKind};
 use crate::paths::Home;
 use crate::pci::parse_pci_address;
-use crate::table::{Entry, Table, entries};
+use crate::table::{Entry, Table};
 use crate::url;
 
-const KINDS: [&str; 11] = [
-    "file", "nvme", "remote", "mirror", "snap", "crypt", "slice", "stripe", "cache", "function",
-    "disk",
-];
-
-const MAX_FILE_BYTES: u64 = i64::MAX as u64 & !511;
-const MAX_VOLUME_BYTES: u64 = 1 << 50;
+/// The largest size of a file, and of any range of a child.
+pub const MAX_FILE_BYTES: u64 = i64::MAX as u64 & !511;
 
 /// A node that is valid by itself, and not yet tied to the others.
 pub(crate) struct Draft<'a> {
@@ -30,13 +25,16 @@ pub(crate) struct Draft<'a> {
     pub read_only: bool,
 }
 
-pub(crate) fn check_kind(entry: &Entry) -> Result<(), Fault> {
+pub(crate) fn check_kind(entry: &Entry, layers: &[LayerKind]) -> Result<(), Fault> {
     let (key, span) = (entry.key, &entry.key_span);
-    if KINDS.contains(&key) {
+    let layers = layers.iter().map(|layer| layer.name);
+    let kinds: Vec<_> =
+        ["file", "nvme", "remote"].into_iter().chain(layers).chain(["function", "disk"]).collect();
+    if kinds.contains(&key) {
         Ok(())
     } else if entry.value.is_table() || entry.value.is_array() {
         Err(Fault::new(span, format!("unknown kind {}", quote(key)))
-            .help(suggest(key, "kinds", &KINDS)))
+            .help(suggest(key, "kinds", &kinds)))
     } else {
         let help = suggest(key, "keys that go above the first [KIND.NAME]", &["run_dir"]);
         Err(Fault::new(span, format!("unknown key {}", quote(key))).help(help))
@@ -44,22 +42,30 @@ pub(crate) fn check_kind(entry: &Entry) -> Result<(), Fault> {
 }
 
 /// Reads a table whose kind has passed [`check_kind`].
-pub(crate) fn draft<'a>(table: Table<'a>, home: &Home) -> Result<Draft<'a>, Fault> {
+pub(crate) fn draft<'a>(
+    table: Table<'a>,
+    home: &Home,
+    layers: &[LayerKind],
+) -> Result<Draft<'a>, Fault> {
     let (kind, on) = match table.kind {
         "file" => (Kind::File(file(&table, home)?), Vec::new()),
         "nvme" => (Kind::Nvme(nvme(&table)?), Vec::new()),
         "remote" => (Kind::Remote(remote(&table, home)?), Vec::new()),
-        "mirror" => (Kind::Mirror(mirror(&table)?), several(&table, "leg", 1..=4)?),
-        "snap" => (Kind::Snap(snap(&table)?), child(&table)?),
-        "crypt" => (Kind::Crypt(crypt(&table, home)?), child(&table)?),
-        "slice" => (Kind::Slice(slice(&table)?), child(&table)?),
-        "stripe" => (Kind::Stripe(stripe(&table)?), several(&table, "member", 2..=16)?),
-        "cache" => (Kind::Cache(cache(&table)?), child(&table)?),
         "function" => (Kind::Function(function(&table, home)?), several(&table, "node", 1..=16)?),
-        _ if table.get("classifier").is_some() => {
+        "disk" if table.get("classifier").is_some() => {
             (Kind::Disk(disk(&table, home)?), several(&table, "node", 1..=4)?)
         }
-        _ => (Kind::Disk(disk(&table, home)?), child(&table)?),
+        "disk" => (Kind::Disk(disk(&table, home)?), child(&table)?),
+        name => {
+            let kind = layers.iter().find(|kind| kind.name == name).expect("a checked kind");
+            let layer = (kind.parse)(&table, home)?;
+            let on = match layer.children {
+                Children::Copies => several(&table, "leg", 1..=4)?,
+                Children::Parts => several(&table, "member", 2..=16)?,
+                Children::One => child(&table)?,
+            };
+            (Kind::Layer(layer), on)
+        }
     };
     Ok(Draft { read_only: table.flag("read_only")?, table, kind, on })
 }
@@ -145,91 +151,6 @@ fn remote(table: &Table, home: &Home) -> Result<Remote, Fault> {
         timeout,
         needs_flush: table.optional("needs_flush", Entry::boolean)?.unwrap_or(true),
     })
-}
-
-fn mirror(table: &Table) -> Result<Mirror, Fault> {
-    table.only(&["on", "resync_rate"])?;
-    Ok(Mirror { resync_rate: table.optional("resync_rate", Entry::rate)? })
-}
-
-fn snap(table: &Table) -> Result<Snap, Fault> {
-    table.only(&["on", "volumes", "cluster_size", "when_full"])?;
-    let when_full = table.optional("when_full", |entry| entry.one_of(&["wait", "fail"]))?;
-    Ok(Snap {
-        volumes: table.optional("volumes", volumes)?.unwrap_or_default(),
-        cluster_size: table.optional("cluster_size", |e| e.power_of_two(4 << 10..=16 << 20))?,
-        fail_when_full: when_full == Some("fail"),
-    })
-}
-
-fn volumes(entry: &Entry) -> Result<BTreeMap<String, u64>, Fault> {
-    let table = (entry.value.as_table())
-        .ok_or_else(|| entry.must_be("a table of names and sizes, such as { web = \"2G\" }"))?;
-    let volume = |volume: Entry| {
-        check_name(volume.key).map_err(|e| Fault::new(&volume.key_span, e))?;
-        Ok((volume.key.to_owned(), volume.capacity(MAX_VOLUME_BYTES)?))
-    };
-    entries(table).into_iter().map(volume).collect()
-}
-
-fn crypt(table: &Table, home: &Home) -> Result<Crypt, Fault> {
-    table.only(&["on", "key_file", "format", "sector_size", "pbkdf", "allow_discards"])?;
-    let format = table.optional("format", |entry| entry.one_of(&["luks2", "luks1", "plain"]))?;
-    let (plain, luks1) = (format == Some("plain"), format == Some("luks1"));
-    if plain {
-        table.required("key_file", &format!("\"{}.key\"", table.name))?;
-    }
-    let not_in_luks1 = |entry: &Entry, only: &str| {
-        let fault = entry.fault(format!("LUKS1 has only {} = {only}", entry.key));
-        fault.help("remove it, or use format = \"luks2\"")
-    };
-    let sector_size = |entry: &Entry| match entry.power_of_two(512..=4096)? {
-        size if luks1 && size != 512 => Err(not_in_luks1(entry, "512")),
-        size => Ok(size),
-    };
-    let pbkdf = |entry: &Entry| {
-        if plain {
-            return Err(Fault::new(
-                &entry.key_span,
-                "`pbkdf` does not apply to format = \"plain\"",
-            )
-            .help("remove it: the key file is the key itself, and is not hashed"));
-        }
-        match entry.one_of(&["argon2id", "argon2i", "pbkdf2"])? {
-            name if luks1 && name != "pbkdf2" => Err(not_in_luks1(entry, "\"pbkdf2\"")),
-            name => Ok(name.to_owned()),
-        }
-    };
-    Ok(Crypt {
-        key_file: table.optional("key_file", |entry| home.path(entry))?,
-        plain,
-        luks1,
-        sector_size: table.optional("sector_size", sector_size)?,
-        pbkdf: table.optional("pbkdf", pbkdf)?,
-        allow_discards: table.flag("allow_discards")?,
-    })
-}
-
-fn slice(table: &Table) -> Result<Slice, Fault> {
-    table.only(&["on", "offset", "size"])?;
-    Ok(Slice {
-        offset: table.optional("offset", |entry| entry.offset(MAX_FILE_BYTES))?.unwrap_or(0),
-        size: table.optional("size", |entry| entry.capacity(MAX_FILE_BYTES))?,
-    })
-}
-
-fn stripe(table: &Table) -> Result<Stripe, Fault> {
-    table.only(&["on", "chunk_size"])?;
-    Ok(Stripe { chunk_size: table.optional("chunk_size", |e| e.power_of_two(4 << 10..=1 << 30))? })
-}
-
-fn cache(table: &Table) -> Result<Cache, Fault> {
-    table.only(&["on", "size"])?;
-    let entry = table.required("size", "\"256M\"")?;
-    match entry.capacity(1 << 40)? {
-        size if size < 1 << 20 => Err(entry.must_be("at least 1M")),
-        size => Ok(Cache { size }),
-    }
 }
 
 fn function(table: &Table, home: &Home) -> Result<Function, Fault> {

@@ -11,6 +11,7 @@ mod disk;
 mod error;
 mod graph;
 mod kinds;
+mod layer;
 mod link;
 mod load;
 mod lookup;
@@ -24,12 +25,15 @@ mod table;
 mod url;
 mod writers;
 
-pub use error::Error;
+pub use error::{Error, Fault};
 pub use graph::{
-    Address, Cache, Config, Crypt, Disk, Edge, File, Function, Kind, Mirror, Node, Nvme, Place,
-    Remote, Slice, Snap, Stripe, Target,
+    Address, Config, Disk, Edge, File, Function, Kind, Node, Nvme, Place, Remote, Target,
 };
+pub use kinds::MAX_FILE_BYTES;
+pub use layer::{Children, Header, Key, Layer, LayerKind, Window};
 pub use load::{MAX_NODES, run_dir_of};
 pub use name::check_name;
+pub use paths::Home;
 pub use pci::parse_pci_address;
 pub use size::{format_size, parse_size};
+pub use table::{Entry, Table};

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use crate::error::{Fault, Span, quote, suggest};
 use crate::graph::{Edge, Kind, Node};
 use crate::kinds::Draft;
+use crate::layer::Layer;
 use crate::name::check_name;
 use crate::pci;
 
@@ -39,7 +40,7 @@ pub(crate) fn link(drafts: Vec<Draft>) -> Result<(Vec<Draft>, Vec<Node>), Fault>
             kind: kind.clone(),
             on: targets[i].iter().map(edge).collect(),
             exports: match kind {
-                Kind::Nvme(_) | Kind::Snap(_) | Kind::Disk(_) => {
+                _ if kind.is_pool() || matches!(kind, Kind::Nvme(_) | Kind::Disk(_)) => {
                     exports[i].iter().map(|&e| e.to_owned()).collect()
                 }
                 _ => vec![String::new()],
@@ -68,14 +69,14 @@ fn resolve<'a>(drafts: &[Draft], text: &'a str, span: &Span) -> Result<Target<'a
                     "write \"{name}/1\" for namespace 1, or \"{name}/1p2\" for its partition 2"
                 )))
         }
-        (Kind::Snap(_), Some(export)) => {
+        (kind, Some(export)) if kind.is_pool() => {
             export.splitn(2, '@').try_for_each(check_name).map_err(|e| {
                 fault(e).help(format!("write \"{name}/VOLUME\" or \"{name}/VOLUME@SNAPSHOT\""))
             })?;
             Ok((node, export))
         }
-        (Kind::Snap(pool), None) => {
-            let volume = pool.volumes.keys().next().map_or("VOLUME", String::as_str);
+        (Kind::Layer(Layer { volumes: Some(volumes), .. }), None) => {
+            let volume = volumes.keys().next().map_or("VOLUME", String::as_str);
             Err(fault(format!("`{name}` is a pool, so `on` must name one of its volumes"))
                 .help(format!("write {}", quote(&format!("{name}/{volume}{rest}")))))
         }
@@ -90,7 +91,7 @@ fn resolve<'a>(drafts: &[Draft], text: &'a str, span: &Span) -> Result<Target<'a
 
 fn unknown_name_help(drafts: &[Draft], name: &str, span: &Span) -> String {
     for Draft { table, kind, .. } in drafts {
-        if matches!(kind, Kind::Snap(pool) if pool.volumes.contains_key(name)) {
+        if kind.volumes().is_some_and(|volumes| volumes.contains_key(name)) {
             return format!("did you mean `{}/{name}`?", table.name);
         }
         if name.split_once('.') == Some((table.kind, table.name)) {

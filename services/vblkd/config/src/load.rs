@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Fault};
 use crate::graph::Config;
+use crate::layer::LayerKind;
 use crate::name::check_name;
 use crate::paths::{CONTROL_SOCKET, Home, too_long_for_a_socket};
 use crate::table::{Entry, Table, entries};
@@ -15,8 +16,8 @@ const SHORTER_RUN_DIR: &str = "set `run_dir` to a short, absolute path above the
 
 impl Config {
     /// Reads and validates the config at `path`. Opens no other file, and makes nothing.
-    pub fn load(path: &Path) -> Result<Self, Error> {
-        let config = read(path, &source::read(path)?, build)?;
+    pub fn load(path: &Path, layers: &'static [LayerKind]) -> Result<Self, Error> {
+        let config = read(path, &source::read(path)?, |top, home| build(top, home, layers))?;
         // Most likely a file cut short, and reloading it would drop every disk.
         if config.nodes.is_empty() {
             let message = "the config has no nodes; start with a [file.NAME] and a [disk.NAME]";
@@ -47,7 +48,7 @@ pub fn run_dir_of(path: &Path) -> Result<PathBuf, Error> {
 fn read<T>(
     path: &Path,
     text: &str,
-    then: fn(&[Entry], &Home) -> Result<T, Fault>,
+    then: impl FnOnce(&[Entry], &Home) -> Result<T, Fault>,
 ) -> Result<T, Error> {
     let home = Home::of(path)
         .map_err(|e| Error::whole_file(path, format!("cannot resolve the config's folder: {e}")))?;
@@ -56,27 +57,27 @@ fn read<T>(
         .map_err(|fault| fault.render(path, text))
 }
 
-fn build(top: &[Entry], home: &Home) -> Result<Config, Fault> {
+fn build(top: &[Entry], home: &Home, layers: &'static [LayerKind]) -> Result<Config, Fault> {
     let given = top.iter().find(|entry| entry.key == "run_dir");
     let run_dir = home.run_dir(given)?;
     if let Some((entry, message)) = given.zip(too_long_for_a_socket(&run_dir.join(CONTROL_SOCKET)))
     {
         return Err(entry.fault(message).help(SHORTER_RUN_DIR));
     }
-    let drafts = tables(top)?.into_iter().map(|table| kinds::draft(table, home));
+    let drafts = tables(top, layers)?.into_iter().map(|table| kinds::draft(table, home, layers));
     let (drafts, mut nodes) = link::link(drafts.collect::<Result<_, _>>()?)?;
     writers::mark(&mut nodes, &drafts);
-    let config = Config { path: home.config.clone(), run_dir, nodes };
+    let config = Config { path: home.config.clone(), run_dir, nodes, kinds: layers };
     writers::check(&config, &drafts)?;
     claims::check(&config, &drafts)?;
     Ok(config)
 }
 
 /// Every `[KIND.NAME]`, in the order of the file.
-fn tables<'a>(top: &[Entry<'a>]) -> Result<Vec<Table<'a>>, Fault> {
+fn tables<'a>(top: &[Entry<'a>], layers: &[LayerKind]) -> Result<Vec<Table<'a>>, Fault> {
     let mut tables = Vec::new();
     for kind in top.iter().filter(|entry| entry.key != "run_dir") {
-        kinds::check_kind(kind)?;
+        kinds::check_kind(kind, layers)?;
         let unnamed = || {
             Fault::new(&kind.key_span, format!("a {} needs a name", kind.key))
                 .help(format!("head its table with [{}.NAME], in single brackets", kind.key))

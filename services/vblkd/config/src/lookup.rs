@@ -1,8 +1,10 @@
 //! Questions that a loaded config answers.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use crate::graph::{Config, Edge, Kind};
+use crate::layer::{Children, Key, Layer, Window};
 use crate::paths::CONTROL_SOCKET;
 
 impl Config {
@@ -24,7 +26,7 @@ impl Config {
     pub fn names_volume(&self, full_name: &str) -> bool {
         let Some((pool, name)) = full_name.split_once('/') else { return false };
         self.find(pool).map(|pool| &self.nodes[pool]).is_some_and(|pool| {
-            matches!(&pool.kind, Kind::Snap(snap) if snap.volumes.contains_key(name))
+            pool.kind.volumes().is_some_and(|volumes| volumes.contains_key(name))
                 || pool.exports.iter().any(|export| export == name)
         })
     }
@@ -41,14 +43,49 @@ impl Kind {
             Self::File(_) => "file",
             Self::Nvme(_) => "nvme",
             Self::Remote(_) => "remote",
-            Self::Mirror(_) => "mirror",
-            Self::Snap(_) => "snap",
-            Self::Crypt(_) => "crypt",
-            Self::Slice(_) => "slice",
-            Self::Stripe(_) => "stripe",
-            Self::Cache(_) => "cache",
+            Self::Layer(layer) => layer.kind,
             Self::Function(_) => "function",
             Self::Disk(_) => "disk",
         }
+    }
+
+    pub fn layer(&self) -> Option<&Layer> {
+        match self {
+            Self::Layer(layer) => Some(layer),
+            _ => None,
+        }
+    }
+
+    /// The volumes that a pool is to make or grow.
+    pub fn volumes(&self) -> Option<&BTreeMap<String, u64>> {
+        self.layer()?.volumes.as_ref()
+    }
+
+    /// Whether its exports are volumes and snapshots.
+    pub fn is_pool(&self) -> bool {
+        self.volumes().is_some()
+    }
+
+    /// Whether each of its children has all of its data, as a mirror's legs do.
+    pub fn has_copies(&self) -> bool {
+        self.layer().is_some_and(|layer| layer.children == Children::Copies)
+    }
+
+    /// Whether each of its children has a part of its data, as a stripe's members do.
+    pub fn has_parts(&self) -> bool {
+        self.layer().is_some_and(|layer| layer.children == Children::Parts)
+    }
+
+    /// The bytes of its child that it shows, if it uses no others, as a slice does.
+    pub fn part(&self) -> Option<Window> {
+        self.layer()?.part()
+    }
+
+    pub fn key(&self) -> Option<&Key> {
+        self.layer()?.key.as_ref()
+    }
+
+    pub fn key_file(&self) -> Option<&Path> {
+        self.key()?.file.as_deref()
     }
 }

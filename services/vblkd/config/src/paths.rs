@@ -17,7 +17,7 @@ const MAX_SOCKET_BYTES: usize = 107;
 const MAX_PATH_BYTES: usize = 4095;
 
 /// Where a config is.
-pub(crate) struct Home {
+pub struct Home {
     pub config: PathBuf,
     folder: PathBuf,
 }
@@ -114,7 +114,8 @@ mod tests {
     #[test]
     fn config_in_etc_has_its_record_under_var() {
         let record = |path: &str| {
-            Config { path: path.into(), run_dir: PathBuf::new(), nodes: Vec::new() }.record_path()
+            Config { path: path.into(), run_dir: PathBuf::new(), nodes: Vec::new(), kinds: &[] }
+                .record_path()
         };
         assert_eq!(record("/etc/lab/vblk.toml"), Some("/var/lib/vblk/lab/vblk.record".into()));
         assert_eq!(record("/srv/lab.toml"), Some("/srv/lab.record".into()));

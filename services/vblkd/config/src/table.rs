@@ -10,11 +10,11 @@ use crate::size::{format_size, parse_rounded};
 
 /// One `key = value`, or one element of such a value.
 #[derive(Clone)]
-pub(crate) struct Entry<'a> {
+pub struct Entry<'a> {
     pub key: &'a str,
-    pub key_span: Span,
-    pub value: &'a DeValue<'a>,
-    pub span: Span,
+    pub(crate) key_span: Span,
+    pub(crate) value: &'a DeValue<'a>,
+    pub(crate) span: Span,
 }
 
 /// A table's entries, in the order of the file.
@@ -34,6 +34,11 @@ pub(crate) fn entries<'a>(table: &'a DeTable<'a>) -> Vec<Entry<'a>> {
 impl<'a> Entry<'a> {
     pub fn fault(&self, message: impl Into<String>) -> Fault {
         Fault::new(&self.span, message)
+    }
+
+    /// A fault that points at the key, and not at its value.
+    pub fn key_fault(&self, message: impl Into<String>) -> Fault {
+        Fault::new(&self.key_span, message)
     }
 
     pub fn must_be(&self, wanted: &str) -> Fault {
@@ -65,6 +70,11 @@ impl<'a> Entry<'a> {
         (items.iter())
             .map(|item| Self { value: item.get_ref(), span: item.span(), ..self.clone() })
             .collect()
+    }
+
+    /// The entries of a value that is a table.
+    pub fn table(&self) -> Option<Vec<Self>> {
+        self.value.as_table().map(entries)
     }
 
     pub fn integer(&self) -> Option<u64> {
@@ -138,12 +148,12 @@ impl<'a> Entry<'a> {
 }
 
 /// The body of one `[KIND.NAME]`.
-pub(crate) struct Table<'a> {
+pub struct Table<'a> {
     pub kind: &'a str,
     pub name: &'a str,
     /// Where the name is.
-    pub span: Span,
-    pub entries: Vec<Entry<'a>>,
+    pub(crate) span: Span,
+    pub(crate) entries: Vec<Entry<'a>>,
 }
 
 impl<'a> Table<'a> {

@@ -21,7 +21,7 @@ pub(crate) fn mark(nodes: &mut [Node], drafts: &[Draft]) {
     // keep whoever is above them, and a crypt with no parent may have its header to make.
     let mut parent_writes = vec![None; nodes.len()];
     for (i, node) in nodes.iter_mut().enumerate().rev() {
-        if matches!(node.kind, Kind::Crypt(_) | Kind::Slice(_) | Kind::Cache(_))
+        if node.kind.layer().is_some_and(|layer| layer.follows_readers)
             && parent_writes[i] == Some(false)
         {
             node.writes = false;
@@ -42,10 +42,7 @@ struct Use<'a> {
 
 impl Use<'_> {
     fn range(self, config: &Config) -> Range<u64> {
-        match &config.nodes[self.user].kind {
-            Kind::Slice(it) => it.offset..it.size.map_or(u64::MAX, |size| it.offset + size),
-            _ => 0..u64::MAX,
-        }
+        config.nodes[self.user].kind.part().unwrap_or_default().range()
     }
 
     /// What two uses of one node have in common.
@@ -100,7 +97,9 @@ pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
         others.push(this);
     }
     // A cache that is not on the writer's way would serve what has been overwritten.
-    for cache in all().filter(|node| matches!(config.nodes[*node].kind, Kind::Cache(_))) {
+    let is_cache =
+        |node: &usize| config.nodes[*node].kind.layer().is_some_and(|it| it.keeps_copies);
+    for cache in all().filter(is_cache) {
         let mut readers = BTreeSet::from([cache]);
         while let Some(reader) = readers.pop_last() {
             for this in uses(reader).filter(|_| !config.nodes[reader].writes) {

@@ -35,7 +35,7 @@ fn config(pci: &str, parts: Vec<(String, String)>) -> Config {
         let kind = Kind::Disk(Disk { serial: Some(serial), ..Disk::default() });
         Node { name, kind, on: vec![Edge { node: 0, export }], exports: Vec::new(), writes: true }
     }));
-    Config { path: PathBuf::new(), run_dir: PathBuf::new(), nodes }
+    Config { path: PathBuf::new(), run_dir: PathBuf::new(), nodes, kinds: &[] }
 }
 
 pub fn run() -> anyhow::Result<()> {

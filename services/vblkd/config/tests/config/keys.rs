@@ -1,6 +1,6 @@
 //! Each kind's keys: values, defaults and refusals.
 
-use vblk_config::{Mirror, Snap};
+use serde_json::Value;
 
 use crate::*;
 
@@ -70,11 +70,16 @@ fn files_are_raw() {
     refused("[file.x]\npath = 'x'\nformat = 'qcow2'", 3, &["qemu-img convert"]);
 }
 
+/// What the service of the node named `x` is started with.
+fn settings(text: &str) -> Value {
+    kind(text).layer().unwrap().settings.clone()
+}
+
 #[test]
 fn resync_rate_is_a_positive_size_a_second() {
     let text = |rate| format!("[mirror.x]\non = ['a', 'b']\nresync_rate = {rate}");
     for rate in ["'100M'", "'100 MB/s'", "104_857_600"] {
-        assert_eq!(kind(&text(rate)), Kind::Mirror(Mirror { resync_rate: Some(100 << 20) }));
+        assert_eq!(settings(&text(rate))["resync_rate"], 100 << 20);
     }
     refused(&text("0"), 3, &["above zero"]);
 }
@@ -82,11 +87,9 @@ fn resync_rate_is_a_positive_size_a_second() {
 #[test]
 fn pool_takes_a_cluster_size_and_a_policy() {
     let text = "[snap.x]\non = 'a'\ncluster_size = '16M'\nwhen_full = 'fail'\nvolumes.v = '1G'";
-    let volumes = [("v".into(), 1 << 30)].into();
-    assert_eq!(
-        kind(text),
-        Kind::Snap(Snap { volumes, cluster_size: Some(16 << 20), fail_when_full: true })
-    );
+    assert_eq!(kind(text).volumes(), Some(&[("v".into(), 1 << 30)].into()));
+    assert_eq!(settings(text)["cluster_size"], 16 << 20);
+    assert_eq!(settings(text)["fail_when_full"], true);
     for size in ["2K", "48K", "32M", "4G", "4096.5"] {
         refused(&text.replace("16M", size), 3, &["power of two from 4 KiB to 16 MiB"]);
     }
@@ -95,23 +98,19 @@ fn pool_takes_a_cluster_size_and_a_policy() {
 
 #[test]
 fn plain_crypt_takes_a_sector_size_and_no_pbkdf() {
-    let Kind::Crypt(crypt) = kind(&format!("{CRYPT}format = 'plain'\nsector_size = '4K'")) else {
-        panic!()
-    };
-    assert_eq!((crypt.plain, crypt.sector_size, crypt.allow_discards), (true, Some(4096), false));
+    let crypt = settings(&format!("{CRYPT}format = 'plain'\nsector_size = '4K'"));
+    assert_eq!(crypt["plain"], true);
+    assert_eq!(crypt["sector_size"], 4096);
+    assert_eq!(crypt["allow_discards"], false);
     refused(&format!("{CRYPT}pbkdf = 'pbkdf2'\nformat = 'plain'"), 4, &["does not apply"]);
 }
 
 #[test]
 fn luks_settings_are_checked() {
-    let Kind::Crypt(crypt) = kind(&format!("{CRYPT}pbkdf = 'argon2i'\nallow_discards = true"))
-    else {
-        panic!()
-    };
-    assert_eq!(
-        (crypt.plain, crypt.pbkdf.as_deref(), crypt.allow_discards),
-        (false, Some("argon2i"), true)
-    );
+    let crypt = settings(&format!("{CRYPT}pbkdf = 'argon2i'\nallow_discards = true"));
+    assert_eq!(crypt["plain"], false);
+    assert_eq!(crypt["pbkdf"], "argon2i");
+    assert_eq!(crypt["allow_discards"], true);
     for key in ["pbkdf = 'argon2id'", "sector_size = 4096"] {
         refused(&format!("{CRYPT}format = 'luks1'\n{key}"), 5, &["LUKS1 has only"]);
     }

@@ -42,7 +42,7 @@ impl Folder {
 
     fn load_exactly(&self, bytes: impl AsRef<[u8]>) -> Result<Config, Error> {
         fs::write(self.join("vblk.toml"), bytes).unwrap();
-        Config::load(&self.join("vblk.toml"))
+        Config::load(&self.join("vblk.toml"), vblk_kinds::ALL)
     }
 
     fn load(&self, text: &str) -> Result<Config, Error> {

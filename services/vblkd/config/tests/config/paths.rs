@@ -12,7 +12,7 @@ fn relative_paths_start_at_the_real_folder_of_the_config() {
     fs::create_dir_all(folder.join("deep/real")).unwrap();
     symlink("deep/real", folder.join("link")).unwrap();
     fs::write(folder.join("link/lab.toml"), "file.x.path = './../x.img'").unwrap();
-    let config = Config::load(&folder.join("link/lab.toml")).unwrap();
+    let config = Config::load(&folder.join("link/lab.toml"), vblk_kinds::ALL).unwrap();
     assert_eq!(config.path, folder.join("deep/real/lab.toml"));
     assert_eq!(config.run_dir, folder.join("deep/real/.lab.run"));
     assert!(matches!(&config.nodes[0].kind, Kind::File(x) if x.path == folder.join("deep/x.img")));
@@ -58,7 +58,7 @@ fn socket_path_is_at_most_107_bytes_once_absolute() {
 
     let config = folder.join(&format!("{}.toml", name(108 - "..run/control.sock".len())));
     fs::write(&config, BASE).unwrap();
-    says(Config::load(&config), None, &["is 108 bytes long", "set `run_dir`"]);
+    says(Config::load(&config, vblk_kinds::ALL), None, &["is 108 bytes long", "set `run_dir`"]);
 }
 
 #[test]

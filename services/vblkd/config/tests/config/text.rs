@@ -62,9 +62,9 @@ fn syntax_error_gets_a_guess_at_its_cause() {
 fn missing_or_oversized_file_is_refused() {
     let folder = Folder::new();
     let path = folder.join("vblk.toml");
-    says(Config::load(&path), None, &["vblk.toml: cannot read"]);
+    says(Config::load(&path, vblk_kinds::ALL), None, &["vblk.toml: cannot read"]);
     fs::File::create(&path).unwrap().set_len(1 << 36).unwrap();
-    says(Config::load(&path), None, &["at most 1 MiB"]);
+    says(Config::load(&path, vblk_kinds::ALL), None, &["at most 1 MiB"]);
 }
 
 #[test]

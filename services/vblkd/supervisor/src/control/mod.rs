@@ -266,7 +266,8 @@ impl Server {
                 let amendment =
                     if method == "adopt" { Amendment::Adopt } else { Amendment::Forget };
                 let name: String = parse(params, "node")?;
-                let config = Config::load(&self.config().path).map_err(Error::misuse)?;
+                let config = Config::load(&self.config().path, self.config().kinds)
+                    .map_err(Error::misuse)?;
                 let node = config
                     .find(&name)
                     .ok_or_else(|| Error::misuse(format!("the config has no node {name}")))?;
@@ -290,7 +291,9 @@ impl Server {
             }
             ("", "reload") => {
                 let _alone = self.alone();
-                let config = Config::load(&self.config().path).map_err(Error::misuse)?.into();
+                let config = Config::load(&self.config().path, self.config().kinds)
+                    .map_err(Error::misuse)?
+                    .into();
                 let force = parse::<Option<_>>(params, "force")?.unwrap_or_default();
                 let overwrite = parse::<Option<_>>(params, "overwrite")?.unwrap_or_default();
                 self.check_key_files();
@@ -374,7 +377,7 @@ mod tests {
             "run_dir = '.'\nfile.a.path = 'a'\ndisk.web = { on = 'a', nbd = 'n' }",
         )
         .unwrap();
-        let config = Arc::new(Config::load(&path).unwrap());
+        let config = Arc::new(Config::load(&path, &[]).unwrap());
         let _socket =
             listen(Server::new(config.clone(), mpsc::sync_channel(1).0).unwrap()).unwrap();
         let connect = |_| UnixStream::connect(config.control_socket()).unwrap();

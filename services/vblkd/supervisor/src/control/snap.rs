@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use vblk_config::{Config, Kind};
+use vblk_config::{Config, Header, Kind, Layer};
 
 use super::{Error, Server, find, parse};
 use crate::supervisor::key::place::headers_in;
@@ -27,15 +27,18 @@ fn layers_under(config: &Config, disk: &str, volume: &str) -> Result<Vec<Value>,
             Kind::Disk(it) if it.classifier.is_none() => {
                 layers.push(json!({"disk": {"block_size": it.block_size.unwrap_or(512)}}));
             }
-            Kind::Slice(it) => {
+            Kind::Layer(Layer { window: Some(it), is_a_part: true, .. }) => {
                 layers.push(json!({"slice": {"offset": it.offset, "size": it.size}}))
             }
-            Kind::Cache(_) => {}
+            Kind::Layer(it) if it.keeps_copies => {}
             // The pool cannot read a header that lies inside another crypt node.
-            Kind::Crypt(it) if !layers.contains(&json!("luks")) => layers.push(match it.plain {
-                true => json!({"plain": {"sector_size": it.sector_size.unwrap_or(512)}}),
-                false => json!("luks"),
-            }),
+            Kind::Layer(it) if it.key.is_some() && !layers.contains(&json!("luks")) => {
+                let sector_size = it.settings["sector_size"].as_u64().unwrap_or(512);
+                layers.push(match it.header {
+                    Header::None => json!({"plain": {"sector_size": sector_size}}),
+                    _ => json!("luks"),
+                })
+            }
             other => {
                 return Err(Error::misuse(format!(
                     "disk {disk} must be on {volume}, with only slices, caches and a crypt node \
@@ -51,7 +54,7 @@ fn layers_under(config: &Config, disk: &str, volume: &str) -> Result<Vec<Value>,
             layers.reverse();
             return Ok(layers);
         }
-        if matches!(node.kind, Kind::Snap(_)) {
+        if node.kind.is_pool() {
             return Err(Error::misuse(format!("disk {disk} is on {below}, not on {volume}")));
         }
     }
@@ -77,7 +80,7 @@ impl Server {
             }
             "list" => {
                 let config = self.config();
-                let all = config.nodes.iter().filter(|it| matches!(it.kind, Kind::Snap(_)));
+                let all = config.nodes.iter().filter(|it| it.kind.is_pool());
                 let pools = match parse(params, "pool")? {
                     Some(pool) => vec![pool],
                     None => all.map(|it| it.name.clone()).collect(),

@@ -68,11 +68,7 @@ pub fn has_header(config: &Config, node: usize) -> bool {
 }
 
 fn keeps_a_header(kind: &Kind) -> bool {
-    match kind {
-        Kind::Mirror(_) | Kind::Snap(_) | Kind::Stripe(_) => true,
-        Kind::Crypt(crypt) => !crypt.plain,
-        _ => false,
-    }
+    kind.layer().is_some_and(|layer| layer.header != vblk_config::Header::None)
 }
 
 impl Record {
@@ -96,11 +92,15 @@ impl Record {
     pub fn opened(&mut self, config: &Config, node: usize) -> &mut Entry {
         let Node { name, kind, on, writes, .. } = &config.nodes[node];
         // A LUKS volume may be written as it is, by a restore of its ciphertext.
-        let store = matches!(kind, Kind::Mirror(_) | Kind::Snap(_) | Kind::Stripe(_))
+        let store = kind
+            .layer()
+            .is_some_and(|layer| layer.header == vblk_config::Header::Store)
             .then(|| format!("{} \"{name}\"", kind.name()));
         // The entry of a pool or a drive stands for many exports.
-        let is_one_store =
-            |it: &&Edge| !matches!(config.nodes[it.node].kind, Kind::Snap(_) | Kind::Nvme(_));
+        let is_one_store = |it: &&Edge| {
+            let kind = &config.nodes[it.node].kind;
+            !kind.is_pool() && !matches!(kind, Kind::Nvme(_))
+        };
         for edge in on.iter().filter(|_| *writes && keeps_a_header(kind)).filter(is_one_store) {
             self.entry(config, edge.node).holds.clone_from(&store);
         }
@@ -161,6 +161,7 @@ impl Record {
             exports.extend(edges.map(|edge| config.nodes[node].exports[edge.export].clone()));
         }
         Remembered {
+            situation: Default::default(),
             identity: entry.identity.clone(),
             may_differ,
             exports,
@@ -248,7 +249,7 @@ impl Record {
         let is_known = self.get(config, file).is_some();
         let own = Place::of(config, file);
         let keeps_a_leg = |node: usize| {
-            matches!(config.nodes[node].kind, Kind::Mirror(_))
+            config.nodes[node].kind.has_copies()
                 && self.get(config, node).is_some_and(|mirror| !mirror.place.rests_on(&own))
                 && !self.has_moved(config, node)
         };

@@ -32,8 +32,7 @@ impl Place {
             }
             Kind::Nvme(nvme) => Some(nvme.pci.clone()),
             Kind::Remote(remote) => Some(remote.url.clone()),
-            Kind::Slice(slice) => Some(format!("from byte {}", slice.offset)),
-            _ => None,
+            other => other.part().map(|part| format!("from byte {}", part.offset)),
         };
         if this.on.is_empty() {
             routes.insert(Vec::from_iter(own.clone()));
@@ -42,7 +41,7 @@ impl Place {
             let child = &config.nodes[edge.node];
             let export = &child.exports[edge.export];
             let part = match child.kind {
-                Kind::Snap(_) => Some(format!("{VOLUME}{export}")),
+                _ if child.kind.is_pool() => Some(format!("{VOLUME}{export}")),
                 Kind::Nvme(_) => Some(format!("namespace {export}")),
                 _ => None,
             };

@@ -25,8 +25,7 @@ impl Supervisor {
                     && self.is_open(leg.node)
                     && !lost[leg.node]
             };
-            let has_another_copy =
-                matches!(kind, Kind::Mirror(_)) && on.iter().any(is_a_whole_copy);
+            let has_another_copy = kind.has_copies() && on.iter().any(is_a_whole_copy);
             lost[slot] = is_lost(slot) || (on.iter().any(|it| lost[it.node]) && !has_another_copy);
         }
         lost
@@ -46,8 +45,8 @@ impl Supervisor {
                 let open = file::peek(state.file.as_ref()?, false).ok()?.metadata().ok()?;
                 (open.is_file() && open.nlink() == 0).then(|| "its file has been deleted".into())
             }
-            Kind::Crypt(old) => {
-                let needs_that_file = |new: &Node| matches!(&new.kind, Kind::Crypt(new) if new.key_file == old.key_file);
+            old if old.key().is_some() => {
+                let needs_that_file = |new: &Node| new.kind.key() == old.key();
                 self.lost_key(slot).filter(|_| request.config.nodes.iter().any(needs_that_file))
             }
             _ => None,

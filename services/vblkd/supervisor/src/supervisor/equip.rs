@@ -15,21 +15,19 @@ use super::{Supervisor, grant};
 use vblk_protocol::Order;
 
 impl Supervisor {
-    fn settings(&self, node: usize, key_file: Option<String>) -> Value {
+    fn settings(&self, node: usize) -> Value {
         match &self.config.nodes[node].kind {
-            Kind::Mirror(mirror) => self.mirror_settings(node, mirror),
-            Kind::Snap(snap) => self.pool_settings(node, snap),
-            Kind::Crypt(crypt) => self.crypt_settings(node, crypt, key_file),
-            Kind::Slice(slice) => json!({"offset": slice.offset, "size": slice.size}),
-            Kind::Stripe(stripe) => json!({"chunk_size": stripe.chunk_size}),
-            Kind::Cache(cache) => json!({"size": cache.size}),
+            Kind::Layer(layer) => layer.settings.clone(),
             Kind::Function(function) => json!(function.args),
             Kind::Remote(_) | Kind::Nvme(_) | Kind::File(_) | Kind::Disk(_) => Value::Null,
         }
     }
 
     /// What a function's next process is to be told, and its secret.
-    pub(super) fn describe(&self, node: usize) -> anyhow::Result<(Start, Option<OwnedFd>)> {
+    pub(super) fn describe(
+        &self,
+        node: usize,
+    ) -> anyhow::Result<(Start, (Option<String>, Option<OwnedFd>))> {
         let (config, this) = (&self.config, &self.config.nodes[node]);
         if this.on.len() == 1 {
             self.only_geometry(node)?;
@@ -38,17 +36,17 @@ impl Supervisor {
             name: config.edge_name(*edge),
             geometry: self.geometry(node, *edge),
         });
-        let (key_file, key) = self.key(node)?;
+        let (key_name, key) = self.key(node)?;
         let start = Start {
             name: this.name.clone(),
-            settings: self.settings(node, key_file),
+            settings: self.settings(node),
             children: children.collect(),
             exports: this.exports.clone(),
             making: self.making(node),
             boot: self.boot,
-            transforms: matches!(this.kind, Kind::Crypt(_) | Kind::Cache(_)),
+            transforms: this.kind.layer().is_some_and(|layer| layer.changes_data),
         };
-        Ok((start, key))
+        Ok((start, (key_name, key)))
     }
 
     /// Gives a waiting process its handles, and has the router let it reach its children.
@@ -57,7 +55,7 @@ impl Supervisor {
         node: usize,
         link: &Link,
         start: &Start,
-        key: Option<OwnedFd>,
+        (key_name, key): (Option<String>, Option<OwnedFd>),
     ) -> anyhow::Result<()> {
         // All new for each process, so that nothing of a dead one's is left in them.
         let [its_bells, routers_bells] = Doorbell::between()?;
@@ -87,8 +85,12 @@ impl Supervisor {
             &routers,
         );
         self.nodes[node].function.attached = true;
+        let mut remembered = self.remembered(node);
+        if self.config.nodes[node].kind.layer().is_some() {
+            remembered.situation = self.situation(node, key_name);
+        }
         // If it is dead already, its listener says so.
-        let _ = link.send(&(start, self.remembered(node)), &own);
+        let _ = link.send(&(start, remembered), &own);
         Ok(())
     }
 }

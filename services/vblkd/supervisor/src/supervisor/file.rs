@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
 use serde_json::json;
-use vblk_config::{File, Kind, format_size};
+use vblk_config::{File, format_size};
 use vblk_function::control::Making;
 use vblk_function::{Geometry, Health};
 use vblk_os::file::{self, Locked};
@@ -146,8 +146,8 @@ impl Supervisor {
             match node.kind {
                 _ if !node.on.iter().any(|edge| edge.node == child) => continue,
                 // Its other legs have the writes.
-                Kind::Mirror(_) if node.on.len() > 1 => continue,
-                Kind::Snap(_) => {
+                _ if node.kind.has_copies() && node.on.len() > 1 => continue,
+                _ if node.kind.is_pool() => {
                     let notes = &mut self.recorder.record.entry(&config, parent).notes;
                     *notes = json!({"suspect_log": u64::MAX, "damaged": notes["damaged"]});
                 }

@@ -148,9 +148,13 @@ impl Supervisor {
             (Some(Report::Mapped { ring, region, mapped }), _) if drives => {
                 return self.lent(node, ring, region, mapped);
             }
-            (Some(Report::Refused(reason)), Phase::Starting) if self.is_question(node, &reason) => {
-                return self.answer_question(node, &reason);
+            (Some(Report::Question(place)), Phase::Starting) if self.may_ask(node) => {
+                return self.answer_question(node, &place);
             }
+            (Some(Report::Preview(cost)), Phase::Starting) => {
+                Err(anyhow::Error::msg(printable(&format!("{}{cost}", super::mirror::PREVIEW))))
+            }
+            (Some(Report::Server(_)), _) if is_remote => return,
             (Some(Report::Refused(reason)), phase) if drives || *phase == Phase::Starting => {
                 Err(anyhow::Error::msg(printable(&reason)))
             }

@@ -16,8 +16,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
-use serde_json::{Value, json};
-use vblk_config::{Crypt, Kind};
 use vblk_function::control::KEEP_BYTES;
 use vblk_function::process::generated;
 use vblk_os::process::secret;
@@ -114,7 +112,7 @@ impl Supervisor {
     /// Why a node that is open would not open again.
     pub(super) fn key_trouble(&self, node: usize) -> Option<String> {
         let node = &self.config.nodes[node];
-        let has_file = matches!(&node.kind, Kind::Crypt(crypt) if crypt.key_file.is_some());
+        let has_file = node.kind.key_file().is_some();
         self.server.key_files.trouble(&node.name).filter(|_| has_file)
     }
 
@@ -140,30 +138,14 @@ impl Supervisor {
         Ok(vec![key, hashing::serve(self.server.clone(), place::places(&self.config, node))?])
     }
 
-    pub(super) fn crypt_settings(
-        &self,
-        _node: usize,
-        crypt: &Crypt,
-        key_file: Option<String>,
-    ) -> Value {
-        json!({
-            "key_file": key_file,
-            "plain": crypt.plain,
-            "luks1": crypt.luks1,
-            "sector_size": crypt.sector_size,
-            "pbkdf": crypt.pbkdf,
-            "allow_discards": crypt.allow_discards,
-        })
-    }
-
     /// What messages call a node's passphrase, unless it is typed, and a handle to read it from.
     pub(super) fn key(&self, node: usize) -> anyhow::Result<(Option<String>, Option<OwnedFd>)> {
-        let Kind::Crypt(crypt) = &self.config.nodes[node].kind else { return Ok((None, None)) };
+        let Some(crypt) = self.config.nodes[node].kind.key() else { return Ok((None, None)) };
         // Once it has been open, the volume key is in the keep.
         if self.nodes[node].exports.is_some() {
             return Ok((None, None));
         }
-        Ok(match (&self.job, &crypt.key_file) {
+        Ok(match (&self.job, &crypt.file) {
             (Job::Ask { node: asked, key: Some(key), .. }, _) if *asked == node => {
                 (Some(key.name.clone()), Some(pipe_of(key.bytes.clone())?))
             }
@@ -183,15 +165,15 @@ impl Supervisor {
 
     pub(super) fn provide_key(&mut self, node: usize, need: Need) -> anyhow::Result<()> {
         let config = self.config.clone();
-        let Kind::Crypt(crypt) = &config.nodes[node].kind else { bail!("it has no key file") };
+        let Some(crypt) = config.nodes[node].kind.key() else { bail!("it has no key file") };
         ensure!(self.nodes[node].exports.is_none(), "it has lost its volume key");
         self.end_function(node, false);
         let known_sharer = self.order.iter().copied().find(|other| {
-            let shares = matches!(&config.nodes[*other].kind, Kind::Crypt(it) if it.key_file == crypt.key_file);
+            let shares = config.nodes[*other].kind.key() == Some(crypt);
             shares && self.remembered(*other).identity.is_some()
         });
         let state = &mut self.nodes[node];
-        match &crypt.key_file {
+        match &crypt.file {
             Some(path) => {
                 let first = std::mem::replace(&mut state.key.search.tries, 1) == 0;
                 ensure!(

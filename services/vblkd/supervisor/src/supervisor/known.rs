@@ -143,7 +143,7 @@ impl Supervisor {
         let entry = self.recorder.record.opened(&self.config, node);
         entry.file = mark;
         entry.identity.clone_from(&state.identity);
-        if let Kind::Snap(_) = this.kind {
+        if this.kind.is_pool() {
             // A volume that is missing stays known, or the next start would make it.
             let is_known = |(name, export): &(&String, &Result<_, _>)| {
                 export.is_ok() || entry.exports.contains(name)
@@ -235,7 +235,7 @@ fn has_another_leg(config: &Config, node: usize) -> bool {
         _ => true,
     };
     let mut parents = parents(config, node).map(|parent| &config.nodes[parent]);
-    parents.any(|it| matches!(it.kind, Kind::Mirror(_)) && it.on.iter().any(may_be_there))
+    parents.any(|it| it.kind.has_copies() && it.on.iter().any(may_be_there))
 }
 
 /// `failure` says why the record cannot be written, in which case it may know too little.

@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::ensure;
-use vblk_config::{Config, Kind, Node};
+use vblk_config::{Config, Kind, Layer, Node};
 
 use super::plan::Plan;
 use super::{Supervisor, above};
 
 /// Whether both are slices of one child, and have a byte in common.
 fn slices_overlap(one: &Node, other: &Node) -> bool {
-    let (Kind::Slice(a), Kind::Slice(b)) = (&one.kind, &other.kind) else { return false };
-    let [a, b] = [a, b].map(|it| it.offset..it.size.map_or(u64::MAX, |size| it.offset + size));
+    let (Some(a), Some(b)) = (one.kind.part(), other.kind.part()) else { return false };
+    let [a, b] = [a, b].map(|it| it.range());
     one.on == other.on && a.start < b.end && b.start < a.end
 }
 
@@ -37,8 +37,8 @@ impl Supervisor {
                     self.title(old)
                 );
             }
-            if let (Kind::Stripe(_), Some(old)) = (&new.kind, self.find(&new.name))
-                && matches!(self.config.nodes[old].kind, Kind::Stripe(_))
+            if let (true, Some(old)) = (new.kind.has_parts(), self.find(&new.name))
+                && self.config.nodes[old].kind.has_parts()
                 && self.nodes[old].exports.is_some()
             {
                 let members = children(&self.config, old);
@@ -58,12 +58,16 @@ impl Supervisor {
     pub(super) fn with_grown_slices(&self, mut config: Arc<Config>) -> Arc<Config> {
         for index in 0..config.nodes.len() {
             let mut grown = config.nodes[index].clone();
-            if let (Kind::Slice(slice), Some(slot)) = (&mut grown.kind, self.find(&grown.name))
-                && matches!(&self.config.nodes[slot].kind, Kind::Slice(it) if it.offset == slice.offset)
+            if let (
+                Kind::Layer(Layer { window: Some(slice), is_a_part: true, settings, .. }),
+                Some(slot),
+            ) = (&mut grown.kind, self.find(&grown.name))
+                && self.config.nodes[slot].kind.part().is_some_and(|it| it.offset == slice.offset)
                 && children(&self.config, slot) == children(&config, index)
                 && slice.size.is_some_and(|size| Some(size) < self.nodes[slot].size)
             {
                 slice.size = self.nodes[slot].size;
+                settings["size"] = slice.size.into();
                 let mut others = config.nodes.iter().filter(|it| it.name != grown.name);
                 if !others.any(|other| slices_overlap(&grown, other)) {
                     Arc::make_mut(&mut config).nodes[index] = grown;

@@ -7,18 +7,15 @@ use std::collections::BTreeSet;
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
-use serde::Serialize;
 use serde_json::{Value, json};
-use vblk_config::{Edge, Kind, Mirror, Target};
+use vblk_config::{Edge, Kind, Target};
 use vblk_function::Health;
-use vblk_function::control::DriverOrder;
+use vblk_function::control::{DriverOrder, Force, Host, Situation, Standing, Whereabouts};
 
 use super::{Answer, Ask, Event, Job, Phase, Supervisor, above};
 
 /// A mirror that is started only to say what a force would cost refuses with this, and that.
-const PREVIEW: &str = "not forced yet: ";
-/// A mirror whose legs name another owner refuses with this, and the place of that owner's config.
-const QUESTION: &str = "what has become of ";
+pub(super) const PREVIEW: &str = "not forced yet: ";
 /// How long a status waits for mirrors to read their headers. A later one shows what they found.
 const LOOK_PATIENCE: Duration = Duration::from_millis(250);
 
@@ -30,15 +27,6 @@ impl Job {
     }
 }
 
-/// Where a leg is, as the mirror's settings have it.
-#[derive(Default, Serialize)]
-struct Reach {
-    is_far: bool,
-    is_layered: bool,
-    is_shared: bool,
-    is_taken: bool,
-}
-
 #[derive(Default)]
 pub struct State {
     /// A server below has come back since it last started.
@@ -48,47 +36,44 @@ pub struct State {
     /// Why it had failed, while it is started only to say what a force would cost.
     failure_before_preview: Option<String>,
     /// The answer to its question, until it has opened or failed.
-    previous_owner: Option<place::Whereabouts>,
+    previous_owner: Option<Whereabouts>,
     /// Part of that answer: the local legs that the owner's config has too.
     owners_legs: Vec<Edge>,
 }
 
 impl Supervisor {
-    pub(super) fn mirror_settings(&self, node: usize, mirror: &Mirror) -> Value {
-        let this = &self.config.nodes[node];
+    pub(super) fn situation(&self, node: usize, key_name: Option<String>) -> Situation {
+        let (this, state) = (&self.config.nodes[node], &self.nodes[node]);
         let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let previous = self.nodes[node].remote.mirror.previous_owner;
-        let host = json!({
-            "id": self.uuid_of(&this.name).to_be_bytes(),
-            "name": format!("{}:{}", place::host_name(), self.config.path.display()),
-            "place": place::place_of(&self.config.path),
-            "question": previous.is_none().then_some(QUESTION),
-            "previous": previous.unwrap_or(place::Whereabouts::Unknown),
-        });
-        let state = &self.nodes[node];
         let is_preview = state.remote.mirror.failure_before_preview.is_some() || !this.writes;
-        json!({
-            "resync_rate": mirror.resync_rate,
-            "force": state.function.force,
-            "preview": (state.function.force.is_some() && is_preview).then_some(PREVIEW),
-            "legs": self.changed_legs(node),
-            "reach": this.on.iter().map(|edge| self.reach(node, edge)).collect::<Vec<_>>(),
-            "host": host,
-            "now": now.as_secs(),
-        })
+        Situation {
+            is_reloaded: self.reload.is_some(),
+            is_forced: self.reload.as_ref().is_some_and(|reload| reload.is_forced()),
+            has_dropped_a_child: state.children.iter().any(|(_, old)| !this.on.contains(old)),
+            children: this.on.iter().map(|edge| self.standing(node, edge)).collect(),
+            force: state.function.force.clone().map(|leg| Force { leg, is_preview }),
+            host: Host {
+                id: self.uuid_of(&this.name).to_be_bytes(),
+                name: format!("{}:{}", place::host_name(), self.config.path.display()),
+                place: place::place_of(&self.config.path),
+                previous: state.remote.mirror.previous_owner,
+            },
+            now: now.as_secs(),
+            key_name,
+            volumes: this.kind.volumes().cloned().unwrap_or_default(),
+        }
     }
 
-    /// Whether a refusal to open only asks what a mirror cannot see from its sandbox.
-    pub(super) fn is_question(&self, node: usize, refusal: &str) -> bool {
-        matches!(self.config.nodes[node].kind, Kind::Mirror(_))
+    /// Whether a mirror may ask what it cannot see from its sandbox.
+    pub(super) fn may_ask(&self, node: usize) -> bool {
+        self.config.nodes[node].kind.has_copies()
             && self.nodes[node].remote.mirror.previous_owner.is_none()
-            && refusal.starts_with(QUESTION)
     }
 
-    /// Starts the mirror again, with the answer in its settings.
-    pub(super) fn answer_question(&mut self, node: usize, question: &str) {
-        let place = &question[QUESTION.len()..];
-        let (found, files) = (place::look_up(place, &self.config.path), place::files_of(place));
+    /// Starts the mirror again, with the answer in its situation.
+    pub(super) fn answer_question(&mut self, node: usize, place: &str) {
+        let (found, files) =
+            (place::look_up(place, &self.config.path), place::files_of(place, &self.config));
         let is_the_owners = |node: usize| {
             matches!(&self.config.nodes[node].kind,
                 Kind::File(file) if file.path.canonicalize().is_ok_and(|it| files.contains(&it)))
@@ -114,7 +99,7 @@ impl Supervisor {
         let may_look = |node: &usize| {
             let mut below = self.config.nodes[*node].on.iter().flat_map(|it| self.all_below(it));
             // A read of a server that is away would only wait.
-            matches!(self.config.nodes[*node].kind, Kind::Mirror(_))
+            self.config.nodes[*node].kind.has_copies()
                 && self.stopping.is_none()
                 && !below.any(|it| self.waits_for_its_server(it))
         };
@@ -139,10 +124,11 @@ impl Supervisor {
             let (mut node, mut offset) = (edge.node, 0);
             while let [child] = self.config.nodes[node].on[..] {
                 offset += match &self.config.nodes[node].kind {
-                    Kind::Slice(slice) => slice.offset,
-                    Kind::Cache(_) => 0,
+                    Kind::Layer(it) if it.follows_readers && it.window.is_some() => {
+                        it.window.map_or(0, |it| it.offset)
+                    }
                     // It is smaller than its child by its header, and by less than a sector.
-                    Kind::Crypt(_) => {
+                    kind if kind.key().is_some() => {
                         let below = self.geometry(node, child).map_or(0, |it| it.size);
                         below.saturating_sub(self.nodes[node].size.unwrap_or(0)) / 4096 * 4096
                     }
@@ -156,9 +142,9 @@ impl Supervisor {
         }
     }
 
-    fn reach(&self, mirror: usize, edge: &Edge) -> Reach {
+    fn reach(&self, mirror: usize, edge: &Edge) -> Standing {
         let is_shared = self.nodes[mirror].remote.mirror.owners_legs.contains(edge);
-        let mut reach = Reach { is_shared, ..Reach::default() };
+        let mut reach = Standing { is_shared, ..Standing::default() };
         for node in self.all_below(edge) {
             match &self.config.nodes[node].kind {
                 Kind::Remote(remote) if !matches!(remote.target, Target::Scheme(_)) => {
@@ -189,7 +175,7 @@ impl Supervisor {
     pub(super) fn heal_mirrors(&mut self) {
         let is_any_taken = self.order.iter().any(|node| self.is_taken_over(*node));
         for node in 0..self.nodes.len() {
-            if !matches!(self.config.nodes[node].kind, Kind::Mirror(_)) {
+            if !self.config.nodes[node].kind.has_copies() {
                 continue;
             }
             self.end_failed_force(node);
@@ -232,32 +218,30 @@ impl Supervisor {
         }
     }
 
-    /// What has become of a mirror's legs since it last opened.
-    pub(super) fn changed_legs(&self, node: usize) -> Value {
-        let (before, mut new, mut reopened) = (&self.nodes[node].children, Vec::new(), Vec::new());
-        for edge in self.config.nodes[node].on.iter().filter(|_| !before.is_empty()) {
-            let name = self.config.edge_name(*edge);
-            match before.iter().find(|(known, _)| *known == name) {
-                None => new.push(name),
-                Some((_, old)) if old != edge => {
-                    let has_moved = match [old, edge].map(|it| &self.config.nodes[it.node].kind) {
-                        [Kind::File(a), Kind::File(b)] => a.path != b.path,
-                        [Kind::Remote(a), Kind::Remote(b)] => a.target != b.target,
-                        [Kind::Slice(a), Kind::Slice(b)] => a.offset != b.offset,
-                        [a, b] => a.name() != b.name(),
-                    };
-                    new.extend(has_moved.then(|| name.clone()));
-                    reopened.push(name);
-                }
-                Some(_) => {}
+    /// What has become of a child since the node last opened, and where it is.
+    fn standing(&self, node: usize, edge: &Edge) -> Standing {
+        let (before, name) = (&self.nodes[node].children, self.config.edge_name(*edge));
+        let mut standing = self.reach(node, edge);
+        match before.iter().find(|(known, _)| *known == name) {
+            None => standing.is_new = !before.is_empty(),
+            Some((_, old)) if old != edge => {
+                standing.is_new = match [old, edge].map(|it| &self.config.nodes[it.node].kind) {
+                    [Kind::File(a), Kind::File(b)] => a.path != b.path,
+                    [Kind::Remote(a), Kind::Remote(b)] => a.target != b.target,
+                    [a, b] => {
+                        a.name() != b.name()
+                            || a.part().map(|it| it.offset) != b.part().map(|it| it.offset)
+                    }
+                };
+                standing.is_reopened = true;
             }
+            Some(_) => {}
         }
         // With nothing to go back to, doing without a leg is better than not starting.
-        new.retain(|_| self.reload.as_ref().is_some_and(|reload| reload.can_go_back()));
-        let overwrite = self.reload.as_ref().map_or(&[][..], |reload| reload.may_overwrite());
-        let dropped = before.iter().any(|(_, old)| !self.config.nodes[node].on.contains(old));
-        let is_forced = self.reload.as_ref().is_some_and(|reload| reload.is_forced());
-        json!({"dropped": dropped, "new": new, "reopened": reopened, "overwrite": overwrite, "is_forced": is_forced})
+        standing.is_new &= self.reload.as_ref().is_some_and(|reload| reload.can_go_back());
+        standing.may_overwrite =
+            self.reload.as_ref().is_some_and(|reload| reload.may_overwrite().contains(&name));
+        standing
     }
 
     /// A mirror that never opened is started again with the leg forced, and so is what failed

@@ -25,7 +25,6 @@ mod launch;
 mod layers;
 mod mirror;
 mod plan;
-mod pool;
 mod presence;
 mod recorder;
 mod refresh;
@@ -474,7 +473,7 @@ impl Supervisor {
                 Kind::Remote(remote) => self.start_remote(index, remote, now),
                 Kind::Nvme(nvme) => self.start_driver(index, nvme, now),
                 Kind::Function(function) => self.start_users(index, function),
-                Kind::Mirror(_) => {
+                kind if kind.has_copies() => {
                     self.point_out_headers(index);
                     self.start_function(index)
                 }

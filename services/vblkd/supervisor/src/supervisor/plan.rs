@@ -32,17 +32,13 @@ fn continues(old: &Node, new: &Node, shared: usize, served: Option<u64>) -> bool
             (Kind::File(a), Kind::File(b)) => {
                 (&a.path, a.direct) == (&b.path, b.direct) && same_rights
             }
-            (Kind::Mirror(_), Kind::Mirror(_)) | (Kind::Snap(_), Kind::Snap(_)) => true,
-            (Kind::Cache(_), Kind::Cache(_)) => true,
-            (Kind::Slice(a), Kind::Slice(b)) => {
-                a.offset == b.offset && b.size.is_none_or(|size| Some(size) >= served)
-            }
-            // Another file with a member's header may be an old copy of it.
-            (Kind::Stripe(_), Kind::Stripe(_)) => shared == old.on.len() && shared == new.on.len(),
-            (Kind::Crypt(a), Kind::Crypt(b)) => {
-                (!a.plain && !b.plain)
-                    || (a.plain, &a.key_file, a.sector_size)
-                        == (b.plain, &b.key_file, b.sector_size)
+            (Kind::Layer(a), Kind::Layer(b)) => {
+                let size = b.part().and_then(|part| part.size);
+                // Another file with a member's header may be an old copy of it.
+                let has_all = shared == old.on.len() && shared == new.on.len();
+                (a.kind, &a.identity) == (b.kind, &b.identity)
+                    && size.is_none_or(|size| Some(size) >= served)
+                    && (has_all || !new.kind.has_parts())
             }
             (Kind::Disk(a), Kind::Disk(b)) => fixed(a) == fixed(b) && same_rights,
             (Kind::Remote(a), Kind::Remote(b)) => a.target == b.target && same_rights,
@@ -148,9 +144,6 @@ impl Supervisor {
             }
             _ => false,
         };
-        is_lost
-            && users.all(|user| {
-                matches!(nodes[*user].kind, Kind::Mirror(_)) && nodes[*user].on.len() > 1
-            })
+        is_lost && users.all(|user| nodes[*user].kind.has_copies() && nodes[*user].on.len() > 1)
     }
 }

@@ -58,7 +58,7 @@ impl Supervisor {
             exports: this.exports.iter().enumerate().map(export).collect(),
         };
         // It goes by its members' headers, so their order is no reason for a new process.
-        if let Kind::Stripe(_) = this.kind {
+        if this.kind.has_parts() {
             given.children.sort_by_key(|(edge, _)| (edge.node, edge.export));
             given.far_children.clear();
         }
@@ -82,7 +82,7 @@ impl Supervisor {
         let has_new_classifier = self.choose_classifier(node)?;
         match &this.kind {
             Kind::File(file) => return self.grow_file(node, file),
-            Kind::Mirror(_) if may_heal => {}
+            kind if kind.has_copies() && may_heal => {}
             _ if is_current && !lacks_an_export && !has_new_classifier => return Ok(false),
             Kind::Disk(disk) => {
                 self.start_disk(node, disk)?;

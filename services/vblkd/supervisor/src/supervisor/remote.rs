@@ -64,7 +64,7 @@ impl Supervisor {
         matches!(nodes[node].kind, Kind::Remote(_))
             && above(&self.config, node)
                 .into_iter()
-                .any(|it| matches!(nodes[it].kind, Kind::Mirror(_)) && nodes[it].on.len() > 1)
+                .any(|it| nodes[it].kind.has_copies() && nodes[it].on.len() > 1)
     }
 
     /// Whether this is a remote whose requests, a last flush too, wait for a server that is away.
@@ -106,7 +106,7 @@ impl Supervisor {
             needs_flush: remote.needs_flush,
             is_leg: above(&self.config, node)
                 .into_iter()
-                .any(|it| matches!(self.config.nodes[it].kind, Kind::Mirror(_))),
+                .any(|it| self.config.nodes[it].kind.has_copies()),
             is_raw: !crate::record::has_header(&self.config, node),
         };
         self.nodes[node].remote.gives_up = settings.gives_up;
@@ -246,7 +246,7 @@ impl Supervisor {
     pub(super) fn remote_has_returned(&mut self, node: usize) {
         for index in above(&self.config, node).into_iter().filter(|it| self.order.contains(it)) {
             let state = &mut self.nodes[index];
-            state.remote.mirror.may_heal = matches!(self.config.nodes[index].kind, Kind::Mirror(_));
+            state.remote.mirror.may_heal = self.config.nodes[index].kind.has_copies();
             // A mirror that was started again without its only good leg has lost nothing.
             if (state.exports.is_none() || state.remote.mirror.may_heal)
                 && matches!(state.phase, Phase::Failed(_))

@@ -125,6 +125,6 @@ impl Supervisor {
         let link = state.function.link(serial).cloned();
         let (link, start) = link.zip(state.user.start.take()).context("it has greeted twice")?;
         self.listen(node, serial, link.clone())?;
-        self.equip(node, &link, &Start { transforms: hello.changes_data, ..start }, None)
+        self.equip(node, &link, &Start { transforms: hello.changes_data, ..start }, (None, None))
     }
 }

@@ -46,7 +46,7 @@ impl Supervisor {
             self.check_no_vm_returns(&plan.leaving)?;
             self.check_last_copies(request, plan)?;
         }
-        let mirrors = request.config.nodes.iter().filter(|it| matches!(it.kind, Kind::Mirror(_)));
+        let mirrors = request.config.nodes.iter().filter(|it| it.kind.has_copies());
         let legs: Vec<_> =
             mirrors.flat_map(|it| &it.on).map(|it| request.config.edge_name(*it)).collect();
         for name in &request.overwrite {

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use serde_json::{Value, json};
-use vblk_config::{Crypt, Kind};
+use vblk_config::{Header, Kind, Layer};
 
 use super::hashing::Turns;
 use super::open_key;
@@ -115,7 +115,7 @@ impl KeyFiles {
 impl Server {
     /// Brings the verdicts up to date, or gives up waiting for that.
     pub(crate) fn check_key_files(&self) {
-        let has_one = |kind: &Kind| matches!(kind, Kind::Crypt(it) if it.key_file.is_some());
+        let has_one = |kind: &Kind| kind.key_file().is_some();
         if !self.config().nodes.iter().any(|node| has_one(&node.kind)) {
             return;
         }
@@ -137,12 +137,21 @@ impl Server {
             let config = self.config();
             // All are looked at before the first is hashed, so that none passes for good meanwhile.
             let doubted = config.nodes.iter().filter_map(|node| match &node.kind {
-                Kind::Crypt(crypt) => Some((&node.name, crypt, self.look_at(&node.name, crypt)?)),
+                Kind::Layer(crypt) => Some((&node.name, crypt, self.look_at(&node.name, crypt)?)),
                 _ => None,
             });
             for (name, crypt, (file, stamp, changes)) in doubted.collect::<Vec<_>>() {
-                let path = crypt.key_file.as_deref().unwrap_or(Path::new("")).display();
-                let (stamp, trouble) = match self.try_key_file(name, crypt.plain, &file) {
+                let path = crypt
+                    .key
+                    .as_ref()
+                    .and_then(|key| key.file.as_deref())
+                    .unwrap_or(Path::new(""))
+                    .display();
+                let (stamp, trouble) = match self.try_key_file(
+                    name,
+                    crypt.header == Header::None,
+                    &file,
+                ) {
                     Ok(true) => (Some(stamp), None),
                     Ok(false) => (
                         Some(stamp),
@@ -172,8 +181,8 @@ impl Server {
     }
 
     /// Returns a node's key file if that has to be tried, with its verdict's count of changes.
-    fn look_at(&self, node: &str, crypt: &Crypt) -> Option<(File, Stamp, u64)> {
-        let path = crypt.key_file.as_deref()?;
+    fn look_at(&self, node: &str, crypt: &Layer) -> Option<(File, Stamp, u64)> {
+        let path = crypt.key.as_ref()?.file.as_deref()?;
         let opened = open_key(path).and_then(|file| {
             let missing = || format!("its key file {} is missing", path.display());
             let file = file.with_context(missing)?;

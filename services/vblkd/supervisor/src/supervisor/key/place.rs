@@ -1,10 +1,7 @@
 //! Works out from a config where in a pool's volumes the crypt nodes have their LUKS headers.
 
 use serde_json::{Value, json};
-use vblk_config::{Config, Kind};
-
-/// Where a mirror's data starts on each of its legs.
-const MIRROR_DATA: u64 = 1 << 20;
+use vblk_config::{Config, Header, Kind, Layer};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Place {
@@ -32,21 +29,21 @@ impl Place {
 /// Where a node has its LUKS header: in one place, or one for each leg of a mirror. There is none
 /// if a layer in between scatters or changes its bytes.
 pub fn places(config: &Config, node: usize) -> Vec<Place> {
-    let is_luks = matches!(&config.nodes[node].kind, Kind::Crypt(crypt) if !crypt.plain);
+    let is_luks = config.nodes[node].kind.layer().is_some_and(|it| it.header == Header::Key);
     let mut next = if is_luks { vec![(node, 0u64)] } else { Vec::new() };
     let mut found = Vec::new();
     while let Some((node, offset)) = next.pop() {
         for edge in &config.nodes[node].on {
             let child = &config.nodes[edge.node];
             match &child.kind {
-                Kind::Snap(_) => found.push(Place {
+                kind if kind.is_pool() => found.push(Place {
                     pool: child.name.clone(),
                     name: child.exports[edge.export].clone(),
                     offset,
                 }),
-                Kind::Cache(_) => next.push((edge.node, offset)),
-                Kind::Slice(slice) => next.push((edge.node, offset.saturating_add(slice.offset))),
-                Kind::Mirror(_) => next.push((edge.node, offset.saturating_add(MIRROR_DATA))),
+                Kind::Layer(Layer { window: Some(window), .. }) => {
+                    next.push((edge.node, offset.saturating_add(window.offset)))
+                }
                 _ => {}
             }
         }

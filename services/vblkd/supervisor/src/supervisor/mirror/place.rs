@@ -3,19 +3,9 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
 use uuid::Uuid;
 use vblk_config::{Config, Kind, Node};
-
-/// What has become of the config that last owned a mirror's legs.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum Whereabouts {
-    /// It was on another machine, or there is no telling.
-    Unknown,
-    StillThere,
-    /// It has left its path on this machine, or is this very config.
-    Gone,
-}
+use vblk_function::control::Whereabouts;
 
 pub fn host_name() -> String {
     let names = ["/proc/sys/kernel/hostname", "/etc/hostname"].map(std::fs::read_to_string);
@@ -41,8 +31,9 @@ fn path_of(place: &str) -> Option<PathBuf> {
 }
 
 /// The files that the config at this place names, as far as that can be found out.
-pub fn files_of(place: &str) -> Vec<PathBuf> {
-    let config = path_of(place).filter(|it| it.is_file()).and_then(|it| Config::load(&it).ok());
+pub fn files_of(place: &str, own: &Config) -> Vec<PathBuf> {
+    let config =
+        path_of(place).filter(|it| it.is_file()).and_then(|it| Config::load(&it, own.kinds).ok());
     let file = |node: &Node| match &node.kind {
         Kind::File(file) => file.path.canonicalize().ok(),
         _ => None,
