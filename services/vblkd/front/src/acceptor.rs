@@ -1,34 +1,41 @@
-//! A listener on a Unix socket or on TCP, which lets in only those who may connect and says who
-//! each client is.
+//! Takes new connections to a Unix socket or a TCP port, lets in only those who may connect, and
+//! says who each client is.
 //!
 //! The router cannot see other processes or users. So a connection over loopback waits, unread
 //! and ungreeted, until the supervisor has found out whose it is.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use rustix::net::{SocketAddrAny, getsockname, sockopt};
+use rustix::net::{SocketAddrAny, getpeername, getsockname, sockopt};
 use vblk_os::socket;
 
 use crate::listener::Listener;
 use crate::warnings::Warnings;
 use crate::writers::Client;
-use crate::{News, Port};
+use crate::{Accepted, Key, News, Port};
 
 /// A host that acknowledges nothing for this long loses its connection, and with that its claim.
 const SILENCE: Duration = Duration::from_secs(30);
-/// Further clients stay in the backlog while the supervisor owes this many answers.
+/// Further clients wait while the supervisor owes this many answers.
 const MAX_QUESTIONS: usize = 16;
 
 /// A connection that the supervisor has been asked about.
 struct Question {
     number: u64,
+    key: Key,
     socket: OwnedFd,
     address: IpAddr,
     answer: Option<Result<Option<u32>, String>>,
+}
+
+enum Identity {
+    Known(Client),
+    /// The supervisor has been asked, by the question with this number.
+    Asked(u64, IpAddr),
 }
 
 pub struct Acceptor {
@@ -41,6 +48,10 @@ pub struct Acceptor {
 impl Acceptor {
     /// `allow` is `None` for a Unix listener. For a TCP one it lists the addresses that may
     /// connect, and an empty list stands for loopback.
+    pub fn open(protocol: &'static str, allow: Option<Vec<IpNet>>) -> Self {
+        Self { listener: Listener::default(), protocol, allow, questions: Vec::new() }
+    }
+
     pub fn new(
         socket: OwnedFd,
         id: u32,
@@ -48,12 +59,7 @@ impl Acceptor {
         allow: Option<Vec<IpNet>>,
         port: &dyn Port,
     ) -> io::Result<Self> {
-        Ok(Self {
-            listener: Listener::new(socket, id, port)?,
-            protocol,
-            allow,
-            questions: Vec::new(),
-        })
+        Ok(Self { listener: Listener::new(socket, id, port)?, ..Self::open(protocol, allow) })
     }
 
     pub fn is_tcp(&self) -> bool {
@@ -64,9 +70,7 @@ impl Acceptor {
         self.listener.event();
     }
 
-    pub fn awake(&mut self) {
-        self.listener.awake();
-    }
+    pub fn awake(&mut self) {}
 
     pub fn hear(&mut self, news: &News) {
         match news {
@@ -86,46 +90,72 @@ impl Acceptor {
             || self.questions.iter().any(|it| it.answer.is_some())
     }
 
-    /// Follows [`Self::is_ready`]. An error says why a client was refused.
     pub fn accept(
         &mut self,
         warnings: &mut Warnings,
         port: &mut dyn Port,
     ) -> io::Result<Option<(OwnedFd, Client)>> {
-        if let Some(at) = self.questions.iter().position(|it| it.answer.is_some()) {
-            let Question { socket, address, answer, .. } = self.questions.remove(at);
+        let accepted = self.next(warnings, port)?.inspect(|it| port.release(it.key));
+        Ok(accepted.map(|it| (it.socket, it.client)))
+    }
+
+    /// Follows [`Self::is_ready`]. An error says why a client was refused.
+    pub fn next(&mut self, _: &mut Warnings, port: &mut dyn Port) -> io::Result<Option<Accepted>> {
+        let answered = self.questions.iter().position(|it| it.answer.is_some());
+        let (key, socket, identity) = if let Some(at) = answered {
+            let Question { key, socket, address, answer, .. } = self.questions.remove(at);
             // After a reset, the answer could be about a later connection from the same port.
             if socket::is_reset(&socket) {
+                port.hang_up(key, socket.as_fd());
                 return Ok(None);
             }
-            let process = answer.transpose().map_err(io::Error::other)?.flatten();
-            return Ok(Some((socket, Client::Tcp { address, process, host: None })));
-        }
-        let Some((socket, peer)) = self.listener.accept(warnings) else { return Ok(None) };
-        let Some(allow) = &self.allow else {
-            let client = Client::of(&socket, self.protocol);
-            return Ok(Some((socket, client)));
+            let process = answer.unwrap_or(Ok(None)).map_err(io::Error::other);
+            let client = process.map(|process| Client::Tcp { address, process, host: None });
+            (key, socket, client.map(Identity::Known))
+        } else {
+            let Some((key, socket)) = self.listener.accept(port) else { return Ok(None) };
+            let identity = self.identify(&socket, port);
+            (key, socket, identity)
         };
-        let peer = internet_address(peer)?;
+        match identity.inspect_err(|_| port.hang_up(key, socket.as_fd()))? {
+            Identity::Known(client) => {
+                port.introduce(key, &client);
+                Ok(Some(Accepted { key, socket, client }))
+            }
+            Identity::Asked(number, address) => {
+                self.questions.push(Question { number, key, socket, address, answer: None });
+                Ok(None)
+            }
+        }
+    }
+
+    /// Fails if the client may not connect.
+    fn identify(&self, socket: &OwnedFd, port: &mut dyn Port) -> io::Result<Identity> {
+        let Some(allow) = &self.allow else {
+            return Ok(Identity::Known(Client::of(socket, self.protocol)));
+        };
+        let peer = internet_address(getpeername(socket)?)?;
         let address = peer.ip().to_canonical();
         if !is_allowed(allow, address) {
             return Err(io::Error::other(format!("{address} is not in the disk's `allow`")));
         }
-        sockopt::set_tcp_nodelay(&socket, true)?;
+        sockopt::set_tcp_nodelay(socket, true)?;
         // The kernel closes a dead process's sockets, and one that is only stopped should keep them.
         if !address.is_loopback() {
-            socket::expire_when_silent(&socket, SILENCE)?;
+            socket::expire_when_silent(socket, SILENCE)?;
         } else if let Some(number) =
-            port.identify(internet_address(Some(getsockname(&socket)?))?, peer)
+            port.identify(internet_address(Some(getsockname(socket)?))?, peer)
         {
-            self.questions.push(Question { number, socket, address, answer: None });
-            return Ok(None);
+            return Ok(Identity::Asked(number, address));
         }
-        Ok(Some((socket, Client::Tcp { address, process: None, host: None })))
+        Ok(Identity::Known(Client::Tcp { address, process: None, host: None }))
     }
 
+    /// Hangs up on the clients that have yet to be let in.
     pub fn close(&mut self, port: &dyn Port) {
-        self.questions.clear();
+        for question in self.questions.drain(..) {
+            port.hang_up(question.key, question.socket.as_fd());
+        }
         self.listener.close(port);
     }
 }

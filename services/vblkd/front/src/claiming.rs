@@ -4,12 +4,12 @@
 //! whenever its holder lost the connection for a moment.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
-use crate::Port;
 use crate::listener::Listener;
 use crate::warnings::Warnings;
 use crate::writers::{Client, Ticket, Verdict};
+use crate::{Accepted, Port};
 
 pub enum Arrival {
     Admitted(OwnedFd, Ticket),
@@ -17,60 +17,85 @@ pub enum Arrival {
     Refused(OwnedFd),
 }
 
+pub enum Admission {
+    Admitted(Accepted, Ticket),
+    /// The reason has been logged. The front end hangs up.
+    Refused(Accepted),
+}
+
 pub struct ClaimingListener {
     listener: Listener,
     protocol: &'static str,
     /// It waits for the requests of a client that has left.
-    next: Option<(OwnedFd, Client, Ticket)>,
+    next: Option<(Accepted, Ticket)>,
 }
 
 impl ClaimingListener {
+    pub fn open(protocol: &'static str) -> Self {
+        Self { listener: Listener::default(), protocol, next: None }
+    }
+
     pub fn new(
         socket: OwnedFd,
         id: u32,
         protocol: &'static str,
         port: &dyn Port,
     ) -> io::Result<Self> {
-        Ok(Self { listener: Listener::new(socket, id, port)?, protocol, next: None })
+        Ok(Self { listener: Listener::new(socket, id, port)?, ..Self::open(protocol) })
     }
 
     pub fn event(&mut self) {
         self.listener.event();
     }
 
-    pub fn awake(&mut self) {
-        self.listener.awake();
-    }
+    pub fn awake(&mut self) {}
 
     /// `is_free` says that the front end could serve a new client now.
     #[inline]
     pub fn has_work(&self, is_free: bool) -> bool {
         match &self.next {
-            Some((_, _, ticket)) => is_free && !ticket.must_wait(),
+            Some((_, ticket)) => is_free && !ticket.must_wait(),
             None => self.listener.is_ready(),
         }
     }
 
-    /// Follows [`Self::has_work`]. `served` is the last client of a front end that has one at a time.
-    #[cold]
     pub fn poll(
         &mut self,
         served: Option<&Ticket>,
         warnings: &mut Warnings,
         port: &dyn Port,
     ) -> Option<Arrival> {
-        let Some((socket, client, ticket)) = self.next.take() else {
+        let (key, arrival) = match self.next(served, warnings, port)? {
+            Admission::Admitted(it, ticket) => (it.key, Arrival::Admitted(it.socket, ticket)),
+            Admission::Refused(it) => (it.key, Arrival::Refused(it.socket)),
+        };
+        port.release(key);
+        Some(arrival)
+    }
+
+    /// Follows [`Self::has_work`]. `served` is the last client of a front end that has one at a time.
+    #[cold]
+    pub fn next(
+        &mut self,
+        served: Option<&Ticket>,
+        warnings: &mut Warnings,
+        port: &dyn Port,
+    ) -> Option<Admission> {
+        let Some((accepted, ticket)) = self.next.take() else {
             return self.accept(served, warnings, port);
         };
         match ticket.claim() {
-            Verdict::Granted => Some(Arrival::Admitted(socket, ticket)),
+            Verdict::Granted => {
+                port.introduce(accepted.key, &accepted.client);
+                Some(Admission::Admitted(accepted, ticket))
+            }
             Verdict::Wait => {
-                self.next = Some((socket, client, ticket));
+                self.next = Some((accepted, ticket));
                 None
             }
             Verdict::Refused(why) => {
-                warnings.warn(format_args!("refused {client}: {why}"));
-                Some(Arrival::Refused(socket))
+                warnings.warn(format_args!("refused {}: {why}", accepted.client));
+                Some(Admission::Refused(accepted))
             }
         }
     }
@@ -80,13 +105,17 @@ impl ClaimingListener {
         served: Option<&Ticket>,
         warnings: &mut Warnings,
         port: &dyn Port,
-    ) -> Option<Arrival> {
-        let (socket, _) = self.listener.accept(warnings)?;
+    ) -> Option<Admission> {
+        let (key, socket) = self.listener.accept(port)?;
         let client = Client::of(&socket, self.protocol);
-        let ticket = port.writers(None).join(client.clone(), self.protocol, Some(&socket));
-        let ticket = ticket
-            .inspect_err(|error| warnings.warn(format_args!("refused {client}: {error}")))
-            .ok()?;
+        let ticket = match port.join(key, client.clone(), self.protocol, &socket) {
+            Ok(ticket) => ticket,
+            Err(error) => {
+                warnings.warn(format_args!("refused {client}: {error}"));
+                port.hang_up(key, socket.as_fd());
+                return None;
+            }
+        };
         served.iter().for_each(|it| it.look_at_socket());
         if served.is_some_and(|it| !it.has_left()) {
             match ticket.claim() {
@@ -95,14 +124,17 @@ impl ClaimingListener {
                     warnings.warn(format_args!("refused {client}: the socket serves one at a time"))
                 }
             }
-            return Some(Arrival::Refused(socket));
+            return Some(Admission::Refused(Accepted { key, socket, client }));
         }
-        self.next = Some((socket, client, ticket));
+        self.next = Some((Accepted { key, socket, client }, ticket));
         None
     }
 
+    /// Hangs up on the client that has yet to be let in.
     pub fn close(&mut self, port: &dyn Port) {
-        self.next = None;
+        if let Some((accepted, _)) = self.next.take() {
+            port.hang_up(accepted.key, accepted.socket.as_fd());
+        }
         self.listener.close(port);
     }
 }

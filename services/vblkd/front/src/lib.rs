@@ -10,6 +10,7 @@ mod claiming;
 #[cfg(target_os = "linux")]
 mod guest_memory;
 mod inbox;
+mod kept;
 mod listener;
 mod nbd;
 mod nvme;
@@ -27,13 +28,14 @@ mod writers;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use ipnet::IpNet;
 use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
 
+pub use kept::{Accepted, Deposit, Deposits, Inherited, Kept, Key, Survivor};
 pub use nbd::Nbd;
 pub use nvme::nqn;
 pub use nvme_tcp::NvmeTcp;
@@ -42,7 +44,10 @@ pub use vdisk::{Schemes, VdiskSocket};
 pub use vfio_user::VfioUser;
 #[cfg(target_os = "linux")]
 pub use vhost_user::VhostUser;
-pub use writers::{Client, Ticket, Writer, Writers};
+pub use writers::{Client, Standing, Ticket, Witness, Writer, Writers};
+
+/// The id of the event that tells a front end of a connection for [`Port::accept`].
+pub const ARRIVAL: u32 = 0;
 
 /// What a front end tells its clients about the disk.
 #[derive(Clone, Debug, serde::Deserialize, serde::Serialize)]
@@ -102,6 +107,53 @@ pub trait Port {
         Writers::default()
     }
 
+    /// Takes a non-blocking connection that the keeper has accepted, unless none may come in now.
+    /// Until [`Self::introduce`], a successor gets it as a new one.
+    fn accept(&self) -> Option<(Key, OwnedFd)> {
+        None
+    }
+
+    /// Says who is at the other end of a connection. From now on a successor inherits it.
+    fn introduce(&self, _key: Key, _client: &Client) {}
+
+    /// Takes what this front end's predecessors left, while it is being opened.
+    fn inherit(&self) -> Inherited {
+        Inherited::default()
+    }
+
+    /// Deposits up to 128 handles and a short note under a part of a key, in place of what was
+    /// there. Once this has returned they outlive the router. It costs a system call.
+    fn keep_noted(&self, _key: Key, _note: &[u8], _handles: &[BorrowedFd]) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Deposits handles without a note.
+    fn keep(&self, key: Key, handles: &[BorrowedFd]) -> io::Result<()> {
+        self.keep_noted(key, &[], handles)
+    }
+
+    /// Has the keeper drop a part, or a connection with all of its parts.
+    fn release(&self, _key: Key) {}
+
+    /// Ends a connection. Closing the socket would not, because the keeper has it too.
+    fn hang_up(&self, key: Key, socket: BorrowedFd) {
+        self.poller().remove(socket);
+        // It fails if the connection has ended already.
+        let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
+        self.release(key);
+    }
+
+    /// Makes a connection one of the disk's [`Writers`], in this router and in its successors.
+    fn join(
+        &self,
+        key: Key,
+        client: Client,
+        protocol: &str,
+        socket: &OwnedFd,
+    ) -> io::Result<Ticket> {
+        self.writers(None).join_kept(key, client, protocol, socket)
+    }
+
     fn poller(&self) -> &Poller;
 
     /// The poller key whose events reach [`FrontEnd::event`] with this `id`.
@@ -158,6 +210,9 @@ impl ForVmm {
 
 /// Each turn of a worker calls `event` for what is ready, `poll`, `complete` for what has
 /// finished, and `publish`. Before it sleeps it calls `prepare_to_sleep`, and then `awake`.
+///
+/// A front end that has been idle for a while is left asleep even though the worker is busy. It is
+/// woken by an event, news, a completion, its deadline, or a change among its disk's [`Writers`].
 pub trait FrontEnd {
     /// Notes that a handle is ready. The event may be stale or spurious.
     fn event(&mut self, id: u32, ready: Ready, port: &mut dyn Port);

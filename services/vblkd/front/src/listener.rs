@@ -1,66 +1,44 @@
-//! A listening socket, which is asked for a client only when one may be there.
-//!
-//! It is edge-triggered, so a client that has to wait does not keep the worker awake.
+//! Where a front end's new connections come from. The port is asked only when one may be there.
 
 use std::io;
 use std::os::fd::OwnedFd;
 
-use rustix::io::Errno;
-use rustix::net::{SocketAddrAny, SocketFlags, acceptfrom_with};
+use rustix::net::{SocketFlags, accept_with};
 use vblk_os::Interest;
 
-use crate::Port;
-use crate::warnings::Warnings;
+use crate::{Key, Port};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Backlog {
-    Empty,
-    Unknown,
-    /// A client is there, but we are out of handles or memory. Trying again at once would spin.
-    Starved,
-}
-
+#[derive(Default)]
 pub struct Listener {
-    socket: OwnedFd,
-    backlog: Backlog,
+    socket: Option<OwnedFd>,
+    is_ready: bool,
 }
 
 impl Listener {
     pub fn new(socket: OwnedFd, id: u32, port: &dyn Port) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&socket, true)?;
         port.poller().add(&socket, port.key(id), Interest::Edge)?;
-        Ok(Self { socket, backlog: Backlog::Empty })
+        Ok(Self { socket: Some(socket), is_ready: false })
     }
 
     pub fn event(&mut self) {
-        self.backlog = Backlog::Unknown;
-    }
-
-    pub fn awake(&mut self) {
-        if self.backlog == Backlog::Starved {
-            self.backlog = Backlog::Unknown;
-        }
+        self.is_ready = true;
     }
 
     pub fn is_ready(&self) -> bool {
-        self.backlog == Backlog::Unknown
+        self.is_ready
     }
 
-    /// Returns a non-blocking socket and its peer's address.
-    pub fn accept(&mut self, warnings: &mut Warnings) -> Option<(OwnedFd, Option<SocketAddrAny>)> {
-        match acceptfrom_with(&self.socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
-            Ok(client) => return Some(client),
-            Err(Errno::AGAIN) => self.backlog = Backlog::Empty,
-            Err(Errno::INTR | Errno::CONNABORTED) => {}
-            Err(error) => {
-                warnings.warn(format_args!("cannot accept a client: {error}"));
-                self.backlog = Backlog::Starved;
-            }
-        }
-        None
+    pub fn accept(&mut self, port: &dyn Port) -> Option<(Key, OwnedFd)> {
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let own =
+            || Some((Key::of_connection(1 << 40), accept_with(self.socket.as_ref()?, flags).ok()?));
+        let connection = port.accept().or_else(own);
+        self.is_ready = connection.is_some();
+        connection
     }
 
     pub fn close(&self, port: &dyn Port) {
-        port.poller().remove(&self.socket);
+        self.socket.iter().for_each(|socket| port.poller().remove(socket));
     }
 }

@@ -56,6 +56,16 @@ impl Files for HostFiles {
     }
 }
 
+struct Flag(Rc<Cell<bool>>);
+
+impl vblk_front::Witness for Flag {
+    fn note_standing(&self, _: vblk_front::Key, _: &vblk_front::Standing) {}
+
+    fn note_change(&self) {
+        self.0.set(true);
+    }
+}
+
 /// The part of a worker that front ends call into.
 pub struct Core {
     pub router: Router<HostFiles>,
@@ -93,7 +103,9 @@ impl Core {
     }
 
     pub fn writers_of(&mut self, disk: usize) -> &Writers {
-        self.writers.entry(disk).or_insert_with(|| Writers::new(self.a_writer_has_changed.clone()))
+        self.writers
+            .entry(disk)
+            .or_insert_with(|| Writers::new(Flag(self.a_writer_has_changed.clone())))
     }
 
     fn submit_batch(&mut self) {

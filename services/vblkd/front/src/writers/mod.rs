@@ -1,10 +1,11 @@
 //! One writer: what all front ends of a disk share, so that only one client writes to it.
 //!
-//! [`rule`] decides. This file ties it to sockets, processes and the clock.
+//! [`rule`] decides. This file ties it to sockets, processes, the clock and the keeper.
 
 mod rule;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -12,7 +13,9 @@ use std::time::Duration;
 
 use vblk_os::{now, socket};
 
-pub use rule::{Client, Verdict, Writer};
+use crate::Key;
+
+pub use rule::{Client, Standing, Verdict, Writer};
 use rule::{Expiry, Presence, Rule};
 
 enum Handle {
@@ -40,36 +43,66 @@ impl Client {
     }
 }
 
-/// The clients of one disk. A clone refers to the same ones.
-#[derive(Clone)]
-pub struct Writers {
-    rule: Rc<RefCell<Rule<Handle>>>,
-    any_has_changed: Rc<Cell<bool>>,
+/// Is told of changes among one disk's [`Writers`], before the call that made them returns.
+pub trait Witness {
+    /// A connection that the keeper holds has a new standing.
+    fn note_standing(&self, key: Key, standing: &Standing);
+
+    /// Anything may have changed: who holds the disk, or whether a claim has to wait.
+    fn note_change(&self);
 }
+
+struct Shared {
+    rule: RefCell<Rule<Handle>>,
+    witness: Option<Box<dyn Witness>>,
+    /// The connections that the keeper holds, by id, each with the standing that it was last told.
+    kept: RefCell<BTreeMap<usize, (Key, Option<Standing>)>>,
+}
+
+/// The clients of one disk. A clone refers to the same ones. The disk is shared at first.
+#[derive(Clone)]
+pub struct Writers(Rc<Shared>);
 
 impl Default for Writers {
     fn default() -> Self {
-        Self::new(Rc::default())
+        Self::with(None)
     }
 }
 
 impl Writers {
-    /// The disk is shared at first. `any_has_changed` is set whenever [`Self::take_change`] has
-    /// something, so that a worker has one flag to look at for all of its disks.
-    pub fn new(any_has_changed: Rc<Cell<bool>>) -> Self {
-        Self { rule: Rc::new(RefCell::new(Rule::new())), any_has_changed }
+    pub fn new(witness: impl Witness + 'static) -> Self {
+        Self::with(Some(Box::new(witness)))
+    }
+
+    fn with(witness: Option<Box<dyn Witness>>) -> Self {
+        Self(Rc::new(Shared { rule: RefCell::new(Rule::new()), witness, kept: RefCell::default() }))
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Rule<Handle>) -> T) -> T {
-        let mut rule = self.rule.borrow_mut();
-        let result = change(&mut rule);
-        self.any_has_changed.set(self.any_has_changed.get() || rule.has_changed);
+        let result = change(&mut self.0.rule.borrow_mut());
+        self.tell_witness();
         result
+    }
+
+    fn tell_witness(&self) {
+        let Some(witness) = &self.0.witness else { return };
+        for (&id, (key, told)) in self.0.kept.borrow_mut().iter_mut() {
+            let standing = self.0.rule.borrow().standing(id);
+            if standing != *told {
+                standing.iter().for_each(|standing| witness.note_standing(*key, standing));
+                *told = standing;
+            }
+        }
+        witness.note_change();
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.0.rule.borrow().is_shared()
     }
 
     /// Who holds the disk, if that may have changed since the last call.
     pub fn take_change(&self) -> Option<Option<Writer>> {
-        let mut rule = self.rule.borrow_mut();
+        let mut rule = self.0.rule.borrow_mut();
         std::mem::take(&mut rule.has_changed).then(|| rule.holder().cloned())
     }
 
@@ -105,6 +138,29 @@ impl Writers {
             writers: self.clone(),
         })
     }
+
+    /// Adds a connection that the keeper holds under `key`.
+    pub(crate) fn join_kept(
+        &self,
+        key: Key,
+        client: Client,
+        protocol: &str,
+        socket: &OwnedFd,
+    ) -> io::Result<Ticket> {
+        let ticket = self.join(client, protocol, Some(socket))?;
+        self.0.kept.borrow_mut().insert(ticket.id, (key, None));
+        self.tell_witness();
+        Ok(ticket)
+    }
+
+    /// Makes the ticket of a connection that has outlived a router.
+    pub fn rejoin(&self, key: Key, standing: Standing, socket: &OwnedFd) -> io::Result<Ticket> {
+        let socket = Handle::Socket(socket.try_clone()?);
+        let id = self.0.rule.borrow_mut().rejoin(standing.clone(), socket, now());
+        self.0.kept.borrow_mut().insert(id, (key, Some(standing)));
+        self.tell_witness();
+        Ok(Ticket { id, writers: self.clone() })
+    }
 }
 
 /// One connection's place among the [`Writers`]. Its front end keeps it until the connection's
@@ -126,32 +182,32 @@ impl Ticket {
 
     #[inline]
     pub(crate) fn may_write(&self) -> bool {
-        self.writers.rule.borrow().may_write(self.id)
+        self.writers.0.rule.borrow().may_write(self.id)
     }
 
     /// Whether it may have writes in flight.
     pub(crate) fn has_claim(&self) -> bool {
-        self.writers.rule.borrow().has_claim(self.id)
+        self.writers.0.rule.borrow().has_claim(self.id)
     }
 
     /// Whether [`Verdict::Wait`] still holds.
     pub(crate) fn must_wait(&self) -> bool {
-        self.writers.rule.borrow().is_draining()
+        self.writers.0.rule.borrow().is_draining()
     }
 
     pub(crate) fn is_shared(&self) -> bool {
-        self.writers.rule.borrow().is_shared()
+        self.writers.is_shared()
     }
 
     /// Whether the client is known to have hung up, or has been evicted.
     #[inline]
     pub(crate) fn has_left(&self) -> bool {
-        self.writers.rule.borrow().has_left(self.id)
+        self.writers.0.rule.borrow().has_left(self.id)
     }
 
     #[inline]
-    pub(crate) fn is_evicted(&self) -> bool {
-        self.writers.rule.borrow().is_evicted(self.id)
+    pub fn is_evicted(&self) -> bool {
+        self.writers.0.rule.borrow().is_evicted(self.id)
     }
 
     /// Brings [`Self::has_left`] up to date, by a system call.
@@ -176,6 +232,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
+        self.writers.0.kept.borrow_mut().remove(&self.id);
         self.writers.change(|rule| rule.remove(self.id));
     }
 }

@@ -78,6 +78,15 @@ impl fmt::Display for Writer {
     }
 }
 
+/// All that the rule knows about one connection, so that the next router can restore it.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Standing {
+    pub writer: Writer,
+    pub has_claim: bool,
+    pub has_left: bool,
+    pub is_evicted: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("{0} has the disk; stop it, or run `vblk disk evict`")]
@@ -205,6 +214,32 @@ impl<P: Presence> Rule<P> {
             has_left: false,
             is_evicted: false,
         })
+    }
+
+    /// Adds a connection as it stood under the last router. Its claim ends any reservation, which
+    /// is either for this client or out of date. It is evicted if its client was barred meanwhile.
+    pub fn rejoin(&mut self, standing: Standing, socket: P, now: Duration) -> usize {
+        let Standing { writer, has_claim, has_left, is_evicted } = standing;
+        self.barred.retain(|(_, expiry)| !expiry.has_passed(now));
+        let is_barred = self.barred.iter().any(|(client, _)| writer.client.is(client));
+        let is_evicted = is_evicted || (has_claim && is_barred);
+        let has_left = has_left || is_evicted;
+        if has_claim {
+            self.reserved.take_if(|(it, _)| !has_left || it.client.is(&writer.client));
+            self.has_changed = true;
+        }
+        self.connections.insert(Connection {
+            writer: Some(writer),
+            socket: (!has_left).then_some(socket),
+            has_claim,
+            has_left,
+            is_evicted,
+        })
+    }
+
+    pub fn standing(&self, id: usize) -> Option<Standing> {
+        let Connection { ref writer, has_claim, has_left, is_evicted, .. } = self.connections[id];
+        Some(Standing { writer: writer.clone()?, has_claim, has_left, is_evicted })
     }
 
     /// Adds a connection that is draining from the start.

@@ -1,5 +1,6 @@
 //! Each front end between a mock client and a fake worker.
 
+mod keeper;
 mod nbd;
 mod nvme_tcp;
 #[cfg(target_os = "linux")]

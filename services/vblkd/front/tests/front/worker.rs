@@ -2,17 +2,21 @@
 //!
 //! It sleeps whenever the front end lets it, so a lost wake-up shows as a test that times out.
 
+use std::cell::RefCell;
 use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use vblk_front::{Disk, FrontEnd, Port, Request, Writers};
-use vblk_os::{Doorbell, Interest, Poller, Slice, shm};
+use vblk_front::{ARRIVAL, Client, Disk, FrontEnd, Inherited, Key, Port, Request, Writers};
+use vblk_os::{Doorbell, Interest, Poller, Ready, Slice, shm};
 use vblk_ring::{Op, Status};
+
+use crate::keeper::Keeper;
 
 pub const PATIENCE: Duration = Duration::from_secs(20);
 pub const SIZE: u64 = 2 << 30;
@@ -71,6 +75,9 @@ pub struct Below {
     /// The front end's, after the last turn.
     pub deadline: Option<Instant>,
     turns: u64,
+    keeper: Keeper,
+    inherited: RefCell<Inherited>,
+    is_killed: bool,
 }
 
 impl Port for Below {
@@ -84,6 +91,27 @@ impl Port for Below {
 
     fn writers(&self, _: Option<usize>) -> Writers {
         self.writers.clone()
+    }
+
+    fn accept(&self) -> Option<(Key, OwnedFd)> {
+        self.keeper.accept()
+    }
+
+    fn introduce(&self, key: Key, client: &Client) {
+        self.keeper.introduce(key, client);
+    }
+
+    fn inherit(&self) -> Inherited {
+        self.inherited.take()
+    }
+
+    fn keep_noted(&self, key: Key, note: &[u8], handles: &[BorrowedFd]) -> io::Result<()> {
+        self.keeper.keep(key, note, handles);
+        Ok(())
+    }
+
+    fn release(&self, key: Key) {
+        self.keeper.release(key);
     }
 
     fn poller(&self) -> &Poller {
@@ -136,15 +164,19 @@ impl Below {
     }
 
     fn run(&mut self, front: &mut dyn FrontEnd, orders: &Receiver<Order>) {
-        let (mut rng, mut ready) = (fastrand::Rng::with_seed(1), Vec::new());
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut ready = vec![Ready { key: ARRIVAL.into(), closed: false }];
         loop {
             match orders.try_recv() {
                 Ok(order) => order(self),
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return,
             }
+            if self.is_killed {
+                return;
+            }
             self.turns += 1;
-            for &ready in ready.iter().filter(|ready: &&vblk_os::Ready| ready.key != ORDERS) {
+            for &ready in ready.iter().filter(|ready: &&Ready| ready.key != ORDERS) {
                 front.event(ready.key.try_into().unwrap(), ready, self);
             }
             let worked = front.poll(self) | self.complete_some(front, &mut rng);
@@ -163,25 +195,60 @@ impl Below {
 
 type Order = Box<dyn FnOnce(&mut Below) + Send>;
 
-/// Dropping it is a kill: what is in flight never completes.
+type Opened = io::Result<Box<dyn FrontEnd>>;
+type Open = Arc<dyn Fn(&mut dyn Port) -> Opened + Send + Sync>;
+
+/// Dropping it closes the front end. What is in flight then never completes.
 pub struct Worker {
+    medium: File,
+    keeper: Keeper,
+    open: Option<Open>,
+    is_shared: bool,
     orders: Option<Sender<Order>>,
     bell: Arc<Doorbell>,
     thread: Option<JoinHandle<()>>,
 }
 
+#[allow(dead_code)]
 impl Worker {
-    pub fn start<F: FrontEnd>(
-        medium: &File,
-        make: impl FnOnce(&mut dyn Port) -> std::io::Result<F> + Send + 'static,
-    ) -> Self {
-        let medium = OwnedFd::from(medium.try_clone().unwrap());
-        let (orders, inbox) = mpsc::channel();
+    fn new(medium: &File, keeper: Keeper, open: Option<Open>) -> Self {
+        let medium = medium.try_clone().unwrap();
         let bell = Arc::new(Doorbell::pair().unwrap().1);
-        let its_bell = bell.clone();
-        let thread = thread::spawn(move || {
+        Self { medium, keeper, open, is_shared: true, orders: None, bell, thread: None }
+    }
+
+    pub fn start<F: FrontEnd + 'static>(
+        medium: &File,
+        make: impl FnOnce(&mut dyn Port) -> io::Result<F> + Send + 'static,
+    ) -> Self {
+        let mut worker = Self::new(medium, Keeper::default(), None);
+        worker.spawn(|port| Ok(Box::new(make(port)?)));
+        worker
+    }
+
+    /// Serves the clients of `listener`. Each successor is opened with `open` too.
+    pub fn listen<F: FrontEnd + 'static>(
+        medium: &File,
+        listener: OwnedFd,
+        open: impl Fn(&mut dyn Port) -> io::Result<F> + Send + Sync + 'static,
+    ) -> Self {
+        let open: Open = Arc::new(move |port| Ok(Box::new(open(port)?)));
+        let mut worker = Self::new(medium, Keeper::new(listener), Some(open));
+        worker.revive();
+        worker
+    }
+
+    fn spawn(&mut self, open: impl FnOnce(&mut dyn Port) -> Opened + Send + 'static) {
+        let medium = self.medium.try_clone().unwrap();
+        let (orders, inbox) = mpsc::channel();
+        let (bell, keeper, is_shared) = (self.bell.clone(), self.keeper.clone(), self.is_shared);
+        self.orders = Some(orders);
+        self.thread = Some(thread::spawn(move || {
             let poller = Poller::new().unwrap();
-            poller.add(&its_bell, ORDERS, Interest::Edge).unwrap();
+            poller.add(&bell, ORDERS, Interest::Edge).unwrap();
+            keeper.watch_listener(&poller, ARRIVAL.into());
+            let writers = Writers::new(keeper.clone());
+            writers.set_shared(is_shared);
             let mut below = Below {
                 poller,
                 medium: shm::map(medium).unwrap(),
@@ -189,18 +256,50 @@ impl Worker {
                 seen: Vec::new(),
                 holds: |_| false,
                 takes_back_held: false,
-                writers: Writers::default(),
+                inherited: RefCell::new(keeper.bequeath(&writers)),
+                writers,
                 status: Status::Ok,
                 holes: Vec::new(),
                 spins: false,
                 deadline: None,
                 turns: 0,
+                keeper,
+                is_killed: false,
             };
-            let mut front = make(&mut below).unwrap();
-            below.run(&mut front, &inbox);
-            front.close(&mut below);
+            let mut front = open(&mut below).unwrap();
+            for ignored in below.inherit().clients {
+                below.hang_up(ignored.accepted.key, ignored.accepted.socket.as_fd());
+            }
+            below.run(front.as_mut(), &inbox);
+            if !below.is_killed {
+                front.close(&mut below);
+            }
+        }));
+    }
+
+    /// Ends the worker between two turns, and tells neither the front end nor its clients.
+    pub fn kill(&mut self) {
+        self.is_shared = self.with(|below| {
+            below.is_killed = true;
+            below.writers.is_shared()
         });
-        Self { orders: Some(orders), bell, thread: Some(thread) }
+        self.thread.take().unwrap().join().unwrap();
+    }
+
+    /// Opens a successor to the front end, with what the keeper holds.
+    pub fn revive(&mut self) {
+        let open = self.open.clone().unwrap();
+        self.spawn(move |port| open(port));
+    }
+
+    pub fn take_over(&mut self) {
+        self.kill();
+        self.revive();
+    }
+
+    /// How many connections and deposits the keeper holds.
+    pub fn kept(&self) -> usize {
+        self.keeper.count()
     }
 
     pub fn with<T: Send + 'static>(&self, f: impl FnOnce(&mut Below) -> T + Send + 'static) -> T {
@@ -237,7 +336,7 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.orders = None;
         self.bell.ring();
-        let survived = self.thread.take().unwrap().join().is_ok();
+        let survived = self.thread.take().is_none_or(|thread| thread.join().is_ok());
         assert!(survived || thread::panicking());
     }
 }
