@@ -13,6 +13,7 @@ mod pace;
 pub mod plain;
 pub mod process;
 pub mod socket;
+pub mod stream;
 
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(target_os = "redox", path = "redox/mod.rs")]
