@@ -1,5 +1,6 @@
 //! `snap create`, `snap clone` and `snap rollback`.
 
+mod describe;
 mod graft;
 mod luks;
 
@@ -49,6 +50,9 @@ impl Snap {
     pub(crate) async fn run_command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
         match method {
             "diff" => return Ok(to_value(self.diff(from_value(params)?).await?)?),
+            "describe" => {
+                return Ok(to_value(self.describe_one(&from_value::<String>(params)?).await?)?);
+            }
             "create" => self.create(from_value(params)?).await?,
             "clone" => self.clone_snapshot(from_value(params)?).await?,
             "rollback" => match from_value(params)? {
