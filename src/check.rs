@@ -24,7 +24,11 @@ fn render(config: &Config) -> String {
                 .collect(),
             Kind::Nvme(nvme) => vec![nvme.pci.clone()],
             Kind::Remote(remote) => vec![remote.url.clone()],
-            Kind::Layer(layer) => layer.facts.clone(),
+            Kind::Layer(layer) => {
+                let volumes = layer.volumes.iter().flatten();
+                let volumes = volumes.map(|(name, size)| format!("{name} {}", format_size(*size)));
+                layer.facts.iter().cloned().chain(volumes).collect()
+            }
             Kind::Function(function) => vec![function.exec.display().to_string()],
             Kind::Disk(disk) => {
                 let nbd = disk.nbd.iter().map(|address| match address {

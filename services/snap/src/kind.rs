@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use vblk_config::{Entry, Fault, Header, Home, Layer, LayerKind, Table, check_name, format_size};
+use vblk_config::{Entry, Fault, Header, Home, Layer, LayerKind, Table, check_name};
 use vblk_function::process::run;
 
 pub const KIND: LayerKind = LayerKind { name: "snap", parse, run: run::<crate::Snap> };
@@ -27,13 +27,7 @@ fn parse(table: &Table, _: &Home) -> Result<Layer, Fault> {
         fail_when_full: when_full == Some("fail"),
         log_blocks: None,
     };
-    let facts = volumes.iter().map(|(name, size)| format!("{name} {}", format_size(*size)));
-    Ok(Layer {
-        header: Header::Store,
-        facts: facts.collect(),
-        volumes: Some(volumes),
-        ..Layer::new(KIND.name, &settings)
-    })
+    Ok(Layer { header: Header::Store, volumes: Some(volumes), ..Layer::new(KIND.name, &settings) })
 }
 
 fn volumes(entry: &Entry) -> Result<BTreeMap<String, u64>, Fault> {

@@ -1,178 +1,177 @@
 //! Gives each path, drive and listening address one use. A new socket replaces what is at its path,
 //! and a guest overwrites a file, so a clash could destroy data.
 
-use std::collections::HashMap;
-use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use crate::error::{Fault, quote};
-use crate::graph::{Address, Config, Kind, Nvme, Remote, Target};
-use crate::kinds::Draft;
+use crate::config::Config;
+use crate::error::{Error, Fault, Span, quote};
+use crate::graph::{Address, Kind, Nvme, Remote, Target};
+use crate::identity::{Identity, Resolver};
 use crate::net;
-use crate::table::{Entry, Table};
+use crate::paths::fragment_name;
+use crate::source::Declaration;
+use crate::table::Table;
 
-/// How many links Linux follows in one path.
-const MAX_LINKS: u32 = 40;
 /// The keys whose files are only read. Clones of an encrypted volume share a key, for one.
 const SHARED: [&str; 3] = ["key_file", "exec", "classifier"];
 
-pub(crate) fn check(config: &Config, drafts: &[Draft]) -> Result<(), Fault> {
-    let mut claims = Claims {
-        own: [
-            (Identity::of(&config.path), "the config itself"),
-            (Identity::of(&config.run_dir), "the run directory"),
-            (Identity::of(&config.control_socket()), "the control socket"),
-        ],
-        paths: HashMap::new(),
-        addresses: Vec::new(),
-        drives: HashMap::new(),
-        uuids: HashMap::new(),
-        targets: HashMap::new(),
-    };
-    for Draft { table, kind, .. } in drafts {
-        let by =
-            |key| Claim { table, entry: table.get(key).expect("the value came from this key") };
-        match kind {
-            Kind::File(file) => claims.path(&file.path, by("path"))?,
-            Kind::Nvme(Nvme { pci }) => {
-                if let Some(first) = claims.drives.insert(pci, by("pci")) {
-                    let help = format!(
-                        "keep one, and name its namespaces, as in \"{}/2\"",
-                        first.table.name
-                    );
-                    return Err(by("pci").clash(first, pci).help(help));
-                }
-            }
-            Kind::Remote(Remote { target: Target::Scheme(path), .. }) => {
-                claims.path(path, by("url"))?
-            }
-            Kind::Remote(Remote { target, url, .. }) => {
-                if let Some(first) = claims.targets.insert(target, by("url")) {
-                    return Err(by("url").clash(first, url).help("keep one of the two nodes"));
-                }
-            }
+/// Something that one key of a node takes for itself.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    key: &'static str,
+    /// Where the key's value is.
+    span: Span,
+    thing: Thing,
+    /// What messages call the thing.
+    shown: String,
+}
 
-            Kind::Layer(_) => {
-                if let Some(path) = kind.key_file() {
-                    claims.path(path, by("key_file"))?;
-                }
+#[derive(Debug, PartialEq, Eq, Hash)]
+enum Thing {
+    Path(Identity),
+    Address(SocketAddr),
+    Drive(String),
+    Uuid(u128),
+    Target(Target),
+}
+
+/// What a node takes. This is the only step of loading that looks at the paths that a config names.
+pub(crate) fn of(kind: &Kind, table: &Table, resolver: &mut Resolver) -> Vec<Claim> {
+    let mut path =
+        |path: &Path| (Thing::Path(resolver.identity(path)), quote(&path.to_string_lossy()));
+    let address = |address: SocketAddr| (Thing::Address(address), address.to_string());
+    let things = match kind {
+        Kind::File(file) => vec![("path", Some(path(&file.path)))],
+        Kind::Nvme(Nvme { pci }) => vec![("pci", Some((Thing::Drive(pci.clone()), pci.clone())))],
+        Kind::Remote(Remote { target: Target::Scheme(it), .. }) => vec![("url", Some(path(it)))],
+        Kind::Remote(Remote { target, url, .. }) => {
+            vec![("url", Some((Thing::Target(target.clone()), url.clone())))]
+        }
+        Kind::Layer(_) => vec![("key_file", kind.key_file().map(path))],
+        Kind::Function(function) => vec![("exec", Some(path(&function.exec)))],
+        Kind::Disk(disk) => vec![
+            ("vhost_user", disk.vhost_user.as_deref().map(&mut path)),
+            ("vfio_user", disk.vfio_user.as_deref().map(&mut path)),
+            ("vdisk", disk.vdisk.as_deref().map(&mut path)),
+            ("classifier", disk.classifier.as_deref().map(&mut path)),
+            ("nvme_tcp", disk.nvme_tcp.map(address)),
+            ("uuid", disk.uuid.map(|uuid| (Thing::Uuid(uuid), "this".into()))),
+            (
+                "nbd",
+                disk.nbd.as_ref().map(|nbd| match nbd {
+                    Address::Unix(it) => path(it),
+                    Address::Tcp(it) => address(*it),
+                }),
+            ),
+        ],
+    };
+    let claim = |(key, taken): (_, Option<_>)| {
+        let (thing, shown) = taken?;
+        let span = table.get(key).map_or(&table.span, |entry| &entry.span).clone();
+        Some(Claim { key, span, thing, shown })
+    };
+    things.into_iter().filter_map(claim).collect()
+}
+
+/// A claim, with the node that makes it.
+type Holder<'a> = (&'a Declaration, &'a Claim);
+
+pub(crate) fn check(config: &Config, declared: &[&Declaration]) -> Result<(), Error> {
+    let own = Own::of(config);
+    let mut things: HashMap<&Thing, Holder> = HashMap::with_capacity(2 * declared.len());
+    let mut addresses = Addresses::default();
+    for &node in declared {
+        for claim in &node.claims {
+            if let Some(role) = own.role_of(&claim.thing) {
+                let fault = Fault::new(&claim.span, format!("{} is {role}", claim.shown));
+                return Err(node.refuse(fault.help(help(claim, node))));
             }
-            Kind::Disk(disk) => {
-                for (path, key) in [
-                    (&disk.vhost_user, "vhost_user"),
-                    (&disk.vfio_user, "vfio_user"),
-                    (&disk.vdisk, "vdisk"),
-                    (&disk.classifier, "classifier"),
-                ] {
-                    path.iter().try_for_each(|path| claims.path(path, by(key)))?;
-                }
-                if let Some(address) = disk.nvme_tcp {
-                    claims.address(address, by("nvme_tcp"))?;
-                }
-                if let Some(first) =
-                    disk.uuid.and_then(|uuid| claims.uuids.insert(uuid, by("uuid")))
-                {
-                    return Err(by("uuid")
-                        .clash(first, "this")
-                        .help("a host would take them for one disk"));
-                }
-                match &disk.nbd {
-                    Some(Address::Unix(path)) => claims.path(path, by("nbd"))?,
-                    Some(Address::Tcp(address)) => claims.address(*address, by("nbd"))?,
-                    None => {}
-                }
+            let first = match &claim.thing {
+                Thing::Address(address) => addresses.take(*address, (node, claim)),
+                thing => things.insert(thing, (node, claim)),
+            };
+            let is_shared = |first: &Claim| first.key == claim.key && SHARED.contains(&claim.key);
+            if let Some((other, first)) = first.filter(|(_, first)| !is_shared(first)) {
+                let role = format!("the `{}` of {} `{}`", first.key, other.kind.name(), other.name);
+                let fault = Fault::new(&claim.span, format!("{} is already {role}", claim.shown))
+                    .also(&other.file, &first.span, "used here too");
+                return Err(node.refuse(fault.help(help(claim, other))));
             }
-            Kind::Function(function) => claims.path(&function.exec, by("exec"))?,
         }
     }
     Ok(())
 }
 
-#[derive(Clone, Copy)]
-struct Claim<'a> {
-    table: &'a Table<'a>,
-    entry: &'a Entry<'a>,
-}
-
-impl Claim<'_> {
-    fn clash(self, first: Self, what: &str) -> Fault {
-        let Self { table, entry } = first;
-        let role = format!("the `{}` of {} `{}`", entry.key, table.kind, table.name);
-        (self.entry.fault(format!("{what} is already {role}"))).also(&entry.span, "used here too")
+/// What to do about a claim to something that `holder` has.
+fn help(claim: &Claim, holder: &Declaration) -> String {
+    match claim.thing {
+        Thing::Path(_) => format!("give `{}` a path of its own", claim.key),
+        Thing::Address(_) => "choose another port".into(),
+        Thing::Drive(_) => {
+            format!("keep one, and name its namespaces, as in \"{}/2\"", holder.name)
+        }
+        Thing::Uuid(_) => "a host would take them for one disk".into(),
+        Thing::Target(_) => "keep one of the two nodes".into(),
     }
 }
 
-struct Claims<'a> {
-    own: [(Identity, &'static str); 3],
-    paths: HashMap<Identity, Claim<'a>>,
-    addresses: Vec<(SocketAddr, Claim<'a>)>,
-    drives: HashMap<&'a str, Claim<'a>>,
-    uuids: HashMap<u128, Claim<'a>>,
-    targets: HashMap<&'a Target, Claim<'a>>,
+/// The paths that the stack itself needs.
+struct Own {
+    paths: [(Identity, &'static str); 4],
+    /// The fragments' folder without links, and with a final `/`.
+    fragments: Vec<u8>,
 }
 
-impl<'a> Claims<'a> {
-    fn path(&mut self, path: &Path, claim: Claim<'a>) -> Result<(), Fault> {
-        let (identity, shown) = (Identity::of(path), quote(&path.to_string_lossy()));
-        let help = format!("give `{}` a path of its own", claim.entry.key);
-        if let Some((_, role)) = self.own.iter().find(|(own, _)| *own == identity) {
-            return Err(claim.entry.fault(format!("{shown} is {role}")).help(help));
-        }
-        match self.paths.insert(identity, claim) {
-            Some(first)
-                if first.entry.key != claim.entry.key || !SHARED.contains(&first.entry.key) =>
-            {
-                Err(claim.clash(first, &shown).help(help))
-            }
-            _ => Ok(()),
+impl Own {
+    fn of(config: &Config) -> Self {
+        let mut resolver = Resolver::default();
+        let folder = config.sources.folder();
+        Self {
+            paths: [
+                (resolver.identity(&config.path), "the config itself"),
+                (resolver.identity(&config.run_dir), "the run directory"),
+                (resolver.identity(&config.control_socket()), "the control socket"),
+                (resolver.identity(&folder), "the folder of the config's fragments"),
+            ],
+            fragments: resolver.folder(&folder).join("").as_os_str().as_bytes().to_vec(),
         }
     }
 
-    fn address(&mut self, address: SocketAddr, claim: Claim<'a>) -> Result<(), Fault> {
-        if let Some(&(_, first)) = self.addresses.iter().find(|(a, _)| net::overlap(*a, address)) {
-            return Err(claim.clash(first, &address.to_string()).help("choose another port"));
+    fn role_of(&self, thing: &Thing) -> Option<&'static str> {
+        let Thing::Path(identity) = thing else { return None };
+        if let Identity::Path(path) = identity
+            && let Some(name) = path.as_bytes().strip_prefix(&*self.fragments)
+            && !name.contains(&b'/')
+            && fragment_name(&String::from_utf8_lossy(name)).is_some()
+        {
+            return Some("the name of a fragment of the config");
         }
-        self.addresses.push((address, claim));
-        Ok(())
+        self.paths.iter().find(|(own, _)| own == identity).map(|(_, role)| *role)
     }
 }
 
-/// Equal for any two paths to one file, whether or not it exists yet.
-#[derive(PartialEq, Eq, Hash)]
-enum Identity {
-    Path(PathBuf),
-    /// Device and inode. For hard links only, since not every Redox scheme numbers its files.
-    Inode(u64, u64),
-}
+/// The listening addresses that are taken, by port and then by host.
+#[derive(Default)]
+struct Addresses<'a>(BTreeMap<(u16, IpAddr), Holder<'a>>);
 
-impl Identity {
-    fn of(path: &Path) -> Self {
-        // Asking a disk scheme would open the disk, which keeps its driver's other clients out.
-        if path.to_string_lossy().starts_with("/scheme/disk.") {
-            return Self::Path(path.components().collect());
-        }
-        match path.metadata() {
-            Ok(file) if file.is_file() && file.nlink() > 1 => Self::Inode(file.dev(), file.ino()),
-            _ => Self::Path(follow(path, &mut { MAX_LINKS })),
-        }
+impl<'a> Addresses<'a> {
+    /// Returns the holder of an address that overlaps this one, if there is one.
+    fn take(&mut self, address: SocketAddr, holder: Holder<'a>) -> Option<Holder<'a>> {
+        let (port, host) = (address.port(), address.ip().to_canonical());
+        let wildcards = [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()];
+        // A port has at most two wildcards, so going through all of its hosts is rare.
+        let candidates: Vec<_> = if host.is_unspecified() {
+            self.0.range((port, wildcards[0])..).take_while(|(key, _)| key.0 == port).collect()
+        } else {
+            let hosts = wildcards.into_iter().chain([host]);
+            hosts.filter_map(|it| self.0.get_key_value(&(port, it))).collect()
+        };
+        let first = candidates.iter().find(|(key, _)| net::overlap((key.1, port).into(), address));
+        let first = first.map(|(_, first)| **first);
+        self.0.insert((port, host), holder);
+        first
     }
-}
-
-/// Like `canonicalize`, but also for what is missing, and through links that dangle.
-fn follow(path: &Path, links_left: &mut u32) -> PathBuf {
-    let mut real = PathBuf::new();
-    for part in path.components() {
-        if part == Component::ParentDir {
-            real.pop();
-            continue;
-        }
-        real.push(part);
-        if let (Ok(target), 1..) = (real.read_link(), *links_left) {
-            *links_left -= 1;
-            real.pop();
-            real = follow(&real.join(target), links_left);
-        }
-    }
-    real
 }

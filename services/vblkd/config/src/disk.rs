@@ -12,27 +12,41 @@ const MAX_QUEUES: u16 = 256;
 /// The size of virtio-blk's device ID (virtio 1.2, 5.2.6).
 const MAX_SERIAL_BYTES: usize = 20;
 
+/// How a key's value is written in TOML.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ValueType {
+    /// A string. A size may be one, too.
+    Text,
+    Number,
+    Flag,
+    /// Strings.
+    List,
+}
+
+/// The keys of a `[disk.NAME]`.
+pub const DISK_KEYS: [(&str, ValueType); 18] = [
+    ("on", ValueType::List),
+    ("vhost_user", ValueType::Text),
+    ("vfio_user", ValueType::Text),
+    ("nbd", ValueType::Text),
+    ("nvme_tcp", ValueType::Text),
+    ("allow", ValueType::List),
+    ("read_only", ValueType::Flag),
+    ("shared", ValueType::Flag),
+    ("block_size", ValueType::Text),
+    ("serial", ValueType::Text),
+    ("uuid", ValueType::Text),
+    ("queues", ValueType::Number),
+    ("zero_copy", ValueType::Flag),
+    ("vdisk", ValueType::Text),
+    ("iops", ValueType::Number),
+    ("bandwidth", ValueType::Text),
+    ("weight", ValueType::Number),
+    ("classifier", ValueType::Text),
+];
+
 pub(crate) fn disk(table: &Table, home: &Home) -> Result<Disk, Fault> {
-    table.only(&[
-        "on",
-        "vhost_user",
-        "vfio_user",
-        "nbd",
-        "nvme_tcp",
-        "allow",
-        "read_only",
-        "shared",
-        "block_size",
-        "serial",
-        "uuid",
-        "queues",
-        "zero_copy",
-        "vdisk",
-        "iops",
-        "bandwidth",
-        "weight",
-        "classifier",
-    ])?;
+    table.only(&DISK_KEYS.map(|(key, _)| key))?;
     let allow = table.optional("allow", net::ranges)?;
     let is_open = |at: SocketAddr| !at.ip().to_canonical().is_loopback();
     let guard = |entry: &Entry, address| match address {

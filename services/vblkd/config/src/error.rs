@@ -3,10 +3,13 @@
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
-/// A range of bytes in the config's text.
+use crate::text::Text;
+
+/// A range of bytes in the text of one of the config's files.
 pub(crate) type Span = Range<usize>;
 
 /// Why a config was refused. It displays as several lines, of which the first is
@@ -41,7 +44,7 @@ impl std::error::Error for Error {}
 pub struct Fault {
     span: Span,
     message: String,
-    other: Option<(Span, String)>,
+    other: Option<(Arc<Text>, Span, String)>,
     help: Option<String>,
 }
 
@@ -55,23 +58,32 @@ impl Fault {
         self
     }
 
-    /// Shows the other party to a conflict.
-    pub(crate) fn also(mut self, span: &Span, label: impl Into<String>) -> Self {
-        self.other = Some((span.clone(), label.into()));
+    /// Shows the other party to a conflict, which may be in another file.
+    pub(crate) fn also(mut self, file: &Arc<Text>, span: &Span, label: impl Into<String>) -> Self {
+        self.other = Some((file.clone(), span.clone(), label.into()));
         self
     }
 
-    pub(crate) fn render(self, path: &Path, text: &str) -> Error {
+    /// `file` is the one that the fault's own span is in.
+    pub(crate) fn render(self, file: &Text) -> Error {
+        let Text { path, text } = file;
         let line = 1 + text.bytes().take(self.span.start).filter(|&b| b == b'\n').count();
-        let mark = |kind: AnnotationKind, span| kind.span(first_line(text, span));
-        let other = (self.other.as_ref())
-            .map(|(span, label)| mark(AnnotationKind::Context, span).label(label));
-        let snippet = Snippet::source(text)
-            .annotation(mark(AnnotationKind::Primary, &self.span))
-            .annotations(other);
+        let primary = AnnotationKind::Primary.span(first_line(text, &self.span));
+        let mut snippet = Snippet::source(text).annotation(primary);
+        let mut elsewhere = None;
+        if let Some((other, span, label)) = &self.other {
+            let context = AnnotationKind::Context.span(first_line(&other.text, span)).label(label);
+            if other.path == *path {
+                snippet = snippet.annotation(context);
+            } else {
+                let source = Snippet::source(&other.text).path(other.path.to_string_lossy());
+                elsewhere = Some(source.annotation(context));
+            }
+        }
         let group = (Level::ERROR.no_name())
             .primary_title(format!("{}:{line}: {}", path.display(), self.message))
             .element(snippet)
+            .elements(elsewhere)
             .elements(self.help.as_ref().map(|help| Level::HELP.message(help)));
         Error { report: Renderer::plain().render(&[group]), line: Some(line) }
     }
@@ -96,7 +108,7 @@ pub(crate) fn quote(text: &str) -> String {
 }
 
 /// The fix for a `word` that is not among `known`: the one that it resembles, or else the list.
-pub(crate) fn suggest(word: &str, what: &str, known: &[&str]) -> String {
+pub fn suggest(word: &str, what: &str, known: &[&str]) -> String {
     const LISTED: usize = 12;
     let word: String = word.chars().take(80).flat_map(char::to_lowercase).collect();
     let closest = (known.iter())

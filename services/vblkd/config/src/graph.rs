@@ -1,4 +1,4 @@
-//! A config that has passed every check.
+//! The nodes of a config that has passed every check.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -6,19 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::layer::{Layer, LayerKind};
-
-/// The graph that a config describes. All paths are absolute.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Config {
-    /// The file that it was read from.
-    pub path: PathBuf,
-    pub run_dir: PathBuf,
-    /// Children come before their parents; otherwise in the order of the file.
-    pub nodes: Vec<Node>,
-    /// The kinds of layer that it was read with, for reading it again.
-    pub kinds: &'static [LayerKind],
-}
+use crate::layer::Layer;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
@@ -41,7 +29,7 @@ impl Node {
     }
 }
 
-/// An index into [`Config::nodes`], and one into that node's [`Node::exports`].
+/// An index into [`crate::Config::nodes`], and one into that node's [`Node::exports`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Edge {
     pub node: usize,

@@ -64,7 +64,7 @@ pub struct Layer {
     pub follows_readers: bool,
     /// It keeps copies of its child's data, which a write that went past it would leave stale.
     pub keeps_copies: bool,
-    /// What `vblk check` prints about it.
+    /// What `vblk check` prints about it, besides its volumes.
     pub facts: Vec<String>,
 }
 

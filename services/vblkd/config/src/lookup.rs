@@ -3,16 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::graph::{Config, Edge, Kind};
+use crate::config::Config;
+use crate::graph::{Edge, Kind};
 use crate::layer::{Children, Key, Layer, Window};
 use crate::paths::CONTROL_SOCKET;
 
 impl Config {
-    /// The index in [`Config::nodes`] of the node with this name.
-    pub fn find(&self, name: &str) -> Option<usize> {
-        self.nodes.iter().position(|node| node.name == name)
-    }
-
     /// An edge as `on` spells it: `safe`, `pool/web` or `pool/web@monday`.
     pub fn edge_name(&self, edge: Edge) -> String {
         let node = &self.nodes[edge.node];
@@ -27,8 +23,15 @@ impl Config {
         let Some((pool, name)) = full_name.split_once('/') else { return false };
         self.find(pool).map(|pool| &self.nodes[pool]).is_some_and(|pool| {
             pool.kind.volumes().is_some_and(|volumes| volumes.contains_key(name))
-                || pool.exports.iter().any(|export| export == name)
+                || pool.exports.binary_search_by(|export| export.as_str().cmp(name)).is_ok()
         })
+    }
+
+    /// Whether it names this volume, or one of its snapshots.
+    pub fn uses_volume(&self, pool: &str, volume: &str) -> bool {
+        let exports = self.find(pool).map_or(&[][..], |pool| &self.nodes[pool].exports);
+        self.names_volume(&format!("{pool}/{volume}"))
+            || exports.iter().any(|export| export.split('@').next() == Some(volume))
     }
 
     pub fn control_socket(&self) -> PathBuf {

@@ -6,24 +6,33 @@
 use std::io;
 use std::path::{self, Component, Path, PathBuf};
 
-use crate::error::{Fault, quote};
-use crate::graph::Config;
+use crate::config::Config;
+use crate::error::{Error, Fault, quote};
 use crate::table::Entry;
 
 pub(crate) const CONTROL_SOCKET: &str = "control.sock";
+pub(crate) const SHORTER_RUN_DIR: &str =
+    "set `run_dir` to a short, absolute path above the first table";
 
 /// `sun_path` has 108 bytes, and C clients need one for the NUL.
 const MAX_SOCKET_BYTES: usize = 107;
 const MAX_PATH_BYTES: usize = 4095;
 
-/// Where a config is.
+/// Where a config is. The paths in its fragments are relative to the same folder.
+#[derive(Debug, Default)]
 pub struct Home {
     pub config: PathBuf,
     folder: PathBuf,
 }
 
 impl Home {
-    pub fn of(config: &Path) -> io::Result<Self> {
+    pub(crate) fn find(config: &Path) -> Result<Self, Error> {
+        Self::of(config).map_err(|error| {
+            Error::whole_file(config, format!("cannot resolve the config's folder: {error}"))
+        })
+    }
+
+    fn of(config: &Path) -> io::Result<Self> {
         let config = path::absolute(config)?;
         let folder = config.parent().unwrap_or(&config).canonicalize()?;
         Ok(Self { config: folder.join(config.file_name().unwrap_or_default()), folder })
@@ -66,6 +75,15 @@ impl Home {
         }
     }
 
+    /// The run directory. One that is given must leave room for the control socket's name.
+    pub(crate) fn checked_run_dir(&self, entry: Option<&Entry>) -> Result<PathBuf, Fault> {
+        let run_dir = self.run_dir(entry)?;
+        match entry.zip(too_long_for_a_socket(&run_dir.join(CONTROL_SOCKET))) {
+            Some((entry, message)) => Err(entry.fault(message).help(SHORTER_RUN_DIR)),
+            None => Ok(run_dir),
+        }
+    }
+
     pub fn run_dir(&self, entry: Option<&Entry>) -> Result<PathBuf, Fault> {
         if let Some(entry) = entry {
             return self.path(entry);
@@ -77,6 +95,17 @@ impl Home {
             self.folder.join(format!(".{}.run", stem.display()))
         })
     }
+}
+
+/// The folder for the fragments of the config at this path.
+pub(crate) fn fragments_of(config: &Path) -> PathBuf {
+    config.with_extension("d")
+}
+
+/// The `NAME` of `NAME.toml`. Hidden files are no fragments: editors and the `disk` commands keep
+/// their drafts so.
+pub(crate) fn fragment_name(file_name: &str) -> Option<&str> {
+    file_name.strip_suffix(".toml").filter(|_| !file_name.starts_with('.'))
 }
 
 fn below_etc(path: &Path) -> Option<&Path> {
@@ -113,10 +142,8 @@ mod tests {
 
     #[test]
     fn config_in_etc_has_its_record_under_var() {
-        let record = |path: &str| {
-            Config { path: path.into(), run_dir: PathBuf::new(), nodes: Vec::new(), kinds: &[] }
-                .record_path()
-        };
+        let record =
+            |path: &str| Config { path: path.into(), ..Config::of_nodes(Vec::new()) }.record_path();
         assert_eq!(record("/etc/lab/vblk.toml"), Some("/var/lib/vblk/lab/vblk.record".into()));
         assert_eq!(record("/srv/lab.toml"), Some("/srv/lab.record".into()));
     }

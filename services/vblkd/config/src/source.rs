@@ -1,93 +1,204 @@
-//! From a file to TOML with spans: a bounded read, the text's encoding, and syntax errors.
+//! One file of a config, with all that can be checked by looking at it alone.
+//!
+//! A [`Source`] owns its data and has asked the file system all that the later checks need. So a
+//! config with one file changed is put together without reading or resolving the others again.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use toml::de::DeTable;
-use toml_parser::lexer::TokenKind;
+use crate::claims::{self, Claim};
+use crate::error::{Error, Fault, Span};
+use crate::graph::Kind;
+use crate::identity::Resolver;
+use crate::kinds::{self, Draft};
+use crate::layer::LayerKind;
+use crate::load::{MAX_NODES, too_many_nodes};
+use crate::name::check_name;
+use crate::paths::Home;
+use crate::table::{Entry, Table, entries};
+use crate::text::{self, Text};
 
-use crate::error::{Error, Fault};
-
-const MAX_BYTES: u64 = 1 << 20;
-/// A dot or a brace can open a table, which costs the parser a KiB: 1 MiB of them would take half
-/// a GiB. This is about twice what the largest graph needs, even written in dotted keys alone.
-const MAX_TABLES: usize = 1 << 15;
-
-pub(crate) fn read(path: &Path) -> Result<String, Error> {
-    let refuse = |message: &str| Error::whole_file(path, message);
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|e| refuse(&format!("cannot read the config: {e}")))?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(refuse("a config is at most 1 MiB, and this is larger; is it a disk image?"));
-    }
-    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
-    if text.contains('\0') {
-        return Err(refuse(
-            "the file has NUL bytes, so it is binary, UTF-32 or UTF-16 without a byte-order mark; \
-             save the config as UTF-8",
-        ));
-    }
-    // Guessing a code page could turn a path into another file's.
-    if is_damaged {
-        let at = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
-        let fault = Fault::new(&(at..at + 1), format!("this is not {}", encoding.name()));
-        return Err(fault.help("save the config as UTF-8").render(path, &text));
-    }
-    Ok(text.into_owned())
+/// The main file of a config, or one of its fragments.
+#[derive(Debug)]
+pub struct Source {
+    pub(crate) file: Arc<Text>,
+    /// Only the main file has one, given or by default.
+    pub(crate) run_dir: Option<PathBuf>,
+    /// In the order of the file.
+    pub(crate) nodes: Vec<Declaration>,
+    pub(crate) additions: Vec<Addition>,
 }
 
-pub(crate) fn parse(text: &str) -> Result<DeTable<'_>, Fault> {
-    let mut openers = (toml_parser::Source::new(text).lex())
-        .filter(|token| matches!(token.kind(), TokenKind::Dot | TokenKind::LeftCurlyBracket));
-    if let Some(span) = openers.nth(MAX_TABLES).map(|token| token.span()) {
-        let message = "the config has far more tables than its limit of 1024 nodes needs";
-        return Err(Fault::new(&(span.start()..span.end()), message));
-    }
-    let error = match DeTable::parse(text) {
-        Ok(table) => return Ok(table.into_inner()),
-        Err(error) => error,
-    };
-    let span = error.span().unwrap_or(0..0);
-    let before = text.bytes().take(span.start).filter(|&b| b == b'\n').count();
-    let line = text.split('\n').nth(before).unwrap_or_default();
-    let fault = Fault::new(&span, format!("invalid TOML: {}", error.message()));
-    Err(match syntax_help(error.message(), line) {
-        Some(help) => fault.help(help),
-        None => fault,
-    })
+/// One `[KIND.NAME]`: a node that is valid by itself, and not yet tied to the others.
+#[derive(Debug)]
+pub(crate) struct Declaration {
+    pub file: Arc<Text>,
+    pub name: String,
+    /// Where the name is.
+    pub span: Span,
+    pub kind: Kind,
+    /// What `on` says, and where.
+    pub on: Vec<(String, Span)>,
+    pub read_only: bool,
+    pub claims: Vec<Claim>,
+    /// For a pool: where it lists its volumes.
+    pub volumes_span: Span,
 }
 
-/// The parser says what it expected; this guesses what the writer did.
-fn syntax_help(message: &str, line: &str) -> Option<String> {
-    let code = line.split('#').next()?.trim_ascii();
-    let invisible = |c: &char| !c.is_ascii() && c.escape_debug().len() > 1 || *c == '\u{1a}';
-    let value = code.split_once('=').map_or("", |(_, value)| value.trim());
-    Some(if message.contains("duplicate key") {
-        "it is set earlier in the file; remove or rename one of the two".into()
-    } else if line.trim_end().contains('\r') {
-        "lines end in a bare CR; save the config with LF or CRLF line ends".into()
-    } else if code.contains(['“', '”', '„', '‘', '’']) {
-        "replace the typographic quotes with plain ones (\")".into()
-    } else if let Some(c) = code.chars().find(invisible) {
-        format!("the line has the invisible character U+{:04X}; retype it", u32::from(c))
-    } else if code.starts_with([';', '/']) {
-        "a comment starts with `#`".into()
-    } else if code.starts_with("```") {
-        "remove this line: it is a Markdown fence".into()
-    } else if code.ends_with('=') {
-        "give the key a value, or remove the line".into()
-    } else if value.contains('\\') {
-        "a backslash starts an escape; separate folders with `/`".into()
-    } else if ["true", "false", "yes", "no"].contains(&&*value.to_lowercase()) {
-        "write true or false, in lower case".into()
-    } else if value.is_empty() || value.contains(['"', '\'']) || value.len() > 100 {
-        return None;
-    } else if value.starts_with(['[', '{']) {
-        "names and sizes need quotes, as in [\"a\", \"b\"] and { web = \"2G\" }".into()
-    } else {
-        format!("text and sizes need quotes: {value:?}")
-    })
+/// A fragment's `[snap.POOL.volumes]`: more volumes for a pool that another file defines.
+#[derive(Debug)]
+pub(crate) struct Addition {
+    pub kind: &'static str,
+    pub pool: String,
+    /// Where the pool's name is.
+    pub span: Span,
+    pub volumes: BTreeMap<String, u64>,
+    pub volumes_span: Span,
+}
+
+impl Declaration {
+    /// `fault` is in this node's table.
+    pub fn refuse(&self, fault: Fault) -> Error {
+        fault.render(&self.file)
+    }
+}
+
+/// What parsing a file takes, besides its text.
+pub(crate) struct Parser<'a> {
+    pub home: &'a Home,
+    pub layers: &'a [LayerKind],
+    pub resolver: Resolver,
+}
+
+impl Parser<'_> {
+    pub fn parse(&mut self, file: Text, is_main: bool) -> Result<Source, Error> {
+        let file = Arc::new(file);
+        let source = text::parse(&file.text)
+            .and_then(|root| self.read_tables(&file, &entries(&root), is_main));
+        source.map_err(|fault| fault.render(&file))
+    }
+
+    fn read_tables(
+        &mut self,
+        file: &Arc<Text>,
+        top: &[Entry],
+        is_main: bool,
+    ) -> Result<Source, Fault> {
+        let run_dir = match (is_main, top.iter().find(|entry| entry.key == "run_dir")) {
+            (true, given) => Some(self.home.checked_run_dir(given)?),
+            (false, None) => None,
+            (false, Some(entry)) => {
+                return Err(Fault::new(&entry.key_span, "a fragment cannot set `run_dir`")
+                    .help(format!("move it to {}", self.home.config.display())));
+            }
+        };
+        let mut source =
+            Source { file: file.clone(), run_dir, nodes: Vec::new(), additions: Vec::new() };
+        for table in tables(top, self.layers)? {
+            if !is_main && let Some(addition) = self.addition(&table)? {
+                source.additions.push(addition);
+            } else {
+                source.nodes.push(self.declare(file, table)?);
+            }
+        }
+        Ok(source)
+    }
+
+    /// A table that has nothing but `volumes`, which its kind reads as it would a whole pool's.
+    fn addition(&self, table: &Table) -> Result<Option<Addition>, Fault> {
+        let layer = self.layers.iter().find(|layer| layer.name == table.kind);
+        let ([entry @ Entry { key: "volumes", .. }], Some(layer)) = (&table.entries[..], layer)
+        else {
+            return Ok(None);
+        };
+        Ok((layer.parse)(table, self.home)?.volumes.map(|volumes| Addition {
+            kind: layer.name,
+            pool: table.name.to_owned(),
+            span: table.span.clone(),
+            volumes,
+            volumes_span: entry.key_span.clone(),
+        }))
+    }
+
+    fn declare(&mut self, file: &Arc<Text>, table: Table) -> Result<Declaration, Fault> {
+        let Draft { table, kind, on, read_only } = kinds::draft(table, self.home, self.layers)?;
+        Ok(Declaration {
+            file: file.clone(),
+            name: table.name.to_owned(),
+            claims: claims::of(&kind, &table, &mut self.resolver),
+            kind,
+            on: on.into_iter().map(|(text, span)| (text.to_owned(), span)).collect(),
+            read_only,
+            volumes_span: table.get("volumes").map_or(&table.span, |it| &it.key_span).clone(),
+            span: table.span,
+        })
+    }
+}
+
+/// Every `[KIND.NAME]`, in the order of the file.
+fn tables<'a>(top: &[Entry<'a>], layers: &[LayerKind]) -> Result<Vec<Table<'a>>, Fault> {
+    let mut tables = Vec::new();
+    for kind in top.iter().filter(|entry| entry.key != "run_dir") {
+        kinds::check_kind(kind, layers)?;
+        let unnamed = || {
+            Fault::new(&kind.key_span, format!("a {} needs a name", kind.key))
+                .help(format!("head its table with [{}.NAME], in single brackets", kind.key))
+        };
+        let nodes = kind.value.as_table().filter(|nodes| !nodes.is_empty()).ok_or_else(unnamed)?;
+        for node in entries(nodes) {
+            let body = node.value.as_table().ok_or_else(unnamed)?;
+            if tables.len() == MAX_NODES {
+                return Err(too_many_nodes(&node.key_span));
+            }
+            tables.push(Table {
+                kind: kind.key,
+                name: node.key,
+                span: node.key_span,
+                entries: entries(body),
+            });
+        }
+    }
+    tables.sort_by_key(|table| table.span.start);
+    for Table { name, span, .. } in &tables {
+        check_name(name).map_err(|e| Fault::new(span, e))?;
+        if *name == "router" {
+            return Err(Fault::new(span, "the name `router` is taken by vblk's own process")
+                .help("choose another"));
+        }
+    }
+    Ok(tables)
+}
+
+impl Source {
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub fn text(&self) -> &str {
+        &self.file.text
+    }
+
+    /// The names of the nodes that it defines.
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().map(|node| &*node.name)
+    }
+
+    /// The volumes that it adds to other files' pools, each as its pool, its name and its size.
+    pub fn added_volumes(&self) -> impl Iterator<Item = (&str, &str, u64)> {
+        self.additions
+            .iter()
+            .flat_map(|it| it.volumes.iter().map(|(name, size)| (&*it.pool, name.as_str(), *size)))
+    }
+
+    /// Whether the two differ in nothing but comments, spacing and spelling.
+    pub fn means_the_same_as(&self, other: &Self) -> bool {
+        fn meaning(node: &Declaration) -> (&str, &Kind, Vec<&str>, bool) {
+            let on = node.on.iter().map(|(text, _)| text.as_str()).collect();
+            (&node.name, &node.kind, on, node.read_only)
+        }
+        self.run_dir == other.run_dir
+            && self.nodes.iter().map(meaning).eq(other.nodes.iter().map(meaning))
+            && self.added_volumes().eq(other.added_volumes())
+    }
 }

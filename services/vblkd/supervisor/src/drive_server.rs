@@ -4,8 +4,6 @@
 //! The router holds the calls, so a file system on the drive does not notice nvmed's death. It
 //! needs no root file system, and so has no config file, run directory or control socket.
 
-use std::path::PathBuf;
-
 use vblk_config::{Config, Disk, Edge, Kind, Node, Nvme};
 use vblk_nvmed::Identity;
 use vblk_os::pci::host;
@@ -35,7 +33,7 @@ fn config(pci: &str, parts: Vec<(String, String)>) -> Config {
         let kind = Kind::Disk(Disk { serial: Some(serial), ..Disk::default() });
         Node { name, kind, on: vec![Edge { node: 0, export }], exports: Vec::new(), writes: true }
     }));
-    Config { path: PathBuf::new(), run_dir: PathBuf::new(), nodes, kinds: &[] }
+    Config::of_nodes(nodes)
 }
 
 pub fn run() -> anyhow::Result<()> {

@@ -122,10 +122,10 @@ fn stack_is_at_most_16_deep() {
 }
 
 #[test]
-fn config_has_1_to_1024_nodes() {
-    let files = |n| (0..n).map(|i| format!("file.f{i:04}.path = 'f{i}'\n")).collect::<String>();
+fn config_has_1_to_16384_nodes() {
+    let files = |n| (0..n).map(|i| format!("file.f{i:05}.path = 'f{i}'\n")).collect::<String>();
     let folder = Folder::new();
-    assert_eq!(folder.load_exactly(files(1024)).unwrap().nodes.len(), 1024);
-    says(folder.load_exactly(files(1025)), Some(1025), &["at most 1024 nodes"]);
+    assert_eq!(folder.load_exactly(files(16_384)).unwrap().nodes.len(), 16_384);
+    says(folder.load_exactly(files(16_385)), Some(16_385), &["at most 16384 nodes"]);
     says(folder.load_exactly("# nothing\n"), None, &["no nodes"]);
 }

@@ -4,6 +4,7 @@
 
 mod drives;
 mod endpoints;
+mod fragments;
 mod graph;
 mod keys;
 mod paths;

@@ -64,7 +64,7 @@ fn missing_or_oversized_file_is_refused() {
     let path = folder.join("vblk.toml");
     says(Config::load(&path, vblk_kinds::ALL), None, &["vblk.toml: cannot read"]);
     fs::File::create(&path).unwrap().set_len(1 << 36).unwrap();
-    says(Config::load(&path, vblk_kinds::ALL), None, &["at most 1 MiB"]);
+    says(Config::load(&path, vblk_kinds::ALL), None, &["at most 8 MiB"]);
 }
 
 #[test]
@@ -72,13 +72,13 @@ fn huge_value_gets_a_short_message() {
     let huge = "é".repeat(400_000);
     refused(&format!("[disk.x]\non = '{huge}'"), 2, &["no node is named"]);
     refused(&format!("[file.x]\npath = '{huge}'"), 2, &["at most 4095 bytes"]);
-    refused(&format!("x = {}", "[".repeat(500_000)), 1, &["invalid TOML"]);
+    refused(&format!("x = {}", "[".repeat(200_000)), 1, &["invalid TOML"]);
 }
 
 #[test]
 fn flood_of_tables_is_refused_before_it_is_parsed() {
-    refused(&"[a.b.c.d.e]\n".repeat(80_000), 8193, &["far more tables"]);
-    accepted(&format!("# {}", ".".repeat(80_000)));
+    refused(&"[a.b.c.d.e]\n".repeat(80_000), 52_429, &["far more tables"]);
+    accepted(&format!("# {}", ".".repeat(800_000)));
 }
 
 #[test]
