@@ -32,22 +32,23 @@ pub fn confirm(yes: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns `None` if the stack is not running.
-pub fn try_call(config: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
+fn control_socket(config: &Path) -> anyhow::Result<&'static Path> {
     // A command has one config, and may run for longer than that stays as it is.
     static SOCKET: OnceLock<PathBuf> = OnceLock::new();
-    let socket = match SOCKET.get() {
-        Some(socket) => socket,
-        None => {
-            let socket = vblk_config::run_dir_of(config)?.join("control.sock");
-            SOCKET.get_or_init(|| socket)
-        }
-    };
-    control::call(socket, method, params)
+    if let Some(socket) = SOCKET.get() {
+        return Ok(socket);
+    }
+    let socket = vblk_config::run_dir_of(config)?.join("control.sock");
+    Ok(SOCKET.get_or_init(|| socket))
+}
+
+/// Returns `None` if the stack is not running.
+pub fn try_call(config: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
+    control::call(control_socket(config)?, method, params)
 }
 
 pub fn is_running(config: &Path) -> anyhow::Result<bool> {
-    Ok(try_call(config, "status", json!({}))?.is_some())
+    control::is_served(control_socket(config)?)
 }
 
 pub fn call(config: &Path, method: &str, params: Value) -> anyhow::Result<Value> {

@@ -99,7 +99,7 @@ enum Command {
     /// Take, clone, compare and delete snapshots, and check a pool
     #[command(subcommand)]
     Snap(snap::Command),
-    /// Look after a disk's clients
+    /// Create, change, grow, delete and list disks
     #[command(subcommand)]
     Disk(disk::Command),
     /// Look after a mirror
@@ -197,11 +197,14 @@ fn down(path: &Path, yes: bool) -> anyhow::Result<()> {
 }
 
 fn amend(path: &Path, name: &str, amendment: Amendment) -> anyhow::Result<()> {
-    let config = Config::load(path, vblk_kinds::ALL)?;
-    let node = config.find(name).ok_or_else(|| misuse(format!("the config has no node {name}")))?;
     let next = match try_call(path, amendment.method(), json!({"node": name}))? {
         Some(_) => "reload",
-        None => supervisor::amend(&config, node, amendment).map(|()| "up")?,
+        None => {
+            let config = Config::load(path, vblk_kinds::ALL)?;
+            let missing = || misuse(format!("the config has no node {name}"));
+            supervisor::amend(&config, config.find(name).ok_or_else(missing)?, amendment)?;
+            "up"
+        }
     };
     let what = match amendment {
         Amendment::Adopt => format!("takes the store that {name} finds, if there is one"),

@@ -9,7 +9,7 @@ use vblk_nvmed::{Health, Identity};
 use vblk_os::pci::{Drive, host};
 use vblk_supervisor::control;
 
-use crate::client::{Call, with_node};
+use crate::client::{is_running, with_node};
 use crate::render::{pretty, print, row, table};
 
 #[derive(Subcommand)]
@@ -74,11 +74,14 @@ pub fn run(command: Command, config: anyhow::Result<PathBuf>) -> anyhow::Result<
 }
 
 fn ask(path: &Path, name: &str, method: &str) -> anyhow::Result<Value> {
-    let served = Config::load(path, vblk_kinds::ALL)
-        .ok()
-        .and_then(|it| control::ask_server(&it, name, method));
-    let ask = |call: Call| call(&format!("nvme.{method}"), json!({"drive": name}));
-    served.unwrap_or_else(|| with_node(path, "nvme", name, ask))
+    // A running stack asks the drive's server itself.
+    if !is_running(path).unwrap_or(false)
+        && let Ok(config) = Config::load(path, vblk_kinds::ALL)
+        && let Some(answer) = control::ask_server(&config, name, method)
+    {
+        return answer;
+    }
+    with_node(path, "nvme", name, |call| call(&format!("nvme.{method}"), json!({"drive": name})))
 }
 
 /// A driver's words are not trusted with the terminal.

@@ -6,11 +6,14 @@ use serde_json::json;
 use vblk_config::Config;
 use vblk_supervisor::supervisor::Changes;
 
-use crate::client::call;
+use crate::client::{call, is_running};
 use crate::render::{pretty, print};
 
 pub fn run(path: &Path, force: bool, overwrite: &[String], json: bool) -> anyhow::Result<()> {
-    Config::load(path, vblk_kinds::ALL)?;
+    // A running stack checks the config itself.
+    if !is_running(path)? {
+        Config::load(path, vblk_kinds::ALL)?;
+    }
     let changes = call(path, "reload", json!({"force": force, "overwrite": overwrite}))?;
     print(&if json { pretty(&changes) } else { render(&serde_json::from_value(changes)?) })
 }

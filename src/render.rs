@@ -1,6 +1,6 @@
 //! Results as text: tables, trees and figures for people, and JSON for programs.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind, Write};
 
 use serde_json::Value;
@@ -49,7 +49,8 @@ pub struct Drawn<'a> {
 /// Draws each node under those that sit on it. One that has several is expanded only once.
 pub fn tree(heading: Vec<String>, nodes: &[Drawn]) -> String {
     let below: HashSet<_> = nodes.iter().flat_map(|node| &node.on).map(|it| node_of(it)).collect();
-    let index_of = |edge: &str| nodes.iter().position(|node| node.name == node_of(edge));
+    let indices: HashMap<_, _> = nodes.iter().map(|node| node.name).zip(0..).collect();
+    let index_of = |edge: &str| indices.get(node_of(edge)).copied();
     let tops = (0..nodes.len()).filter(|index| !below.contains(nodes[*index].name)).rev();
     let mut todo: Vec<_> = tops.map(|top| (top, nodes[top].name, String::new(), "")).collect();
     let (mut rows, mut drawn) = (vec![heading], vec![false; nodes.len()]);

@@ -90,14 +90,6 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
         Command::Delete { snapshot, volume } => {
             let key = if volume.is_some() { "volume" } else { "snapshot" };
             let name = volume.or(snapshot).unwrap_or_default();
-            // The stack knows only the config that it last loaded.
-            let is_named =
-                Config::load(path, vblk_kinds::ALL).is_ok_and(|config| config.names_volume(&name));
-            ensure!(
-                !is_named || name.contains('@') == (key == "volume"),
-                "{} names {name}, so it cannot be deleted",
-                path.display()
-            );
             ask(path, &name, "snap.delete", json!({key: name}))?;
             print(&format!("deleted {name}\n"))
         }

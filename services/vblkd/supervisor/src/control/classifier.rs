@@ -30,9 +30,10 @@ impl Server {
             },
             _ => return Err(Error::no_method("classifier", method)),
         };
-        let _alone = self.alone();
         let name: String = parse(params, "disk")?;
         find(&self.config(), &name, "disk")?;
+        let _disk = self.locks.take([&name]);
+        let _turn = self.supervisors_turn();
         self.ask(Ask::Classifier(name, request))
     }
 }

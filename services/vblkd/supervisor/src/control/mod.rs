@@ -1,36 +1,37 @@
-//! The control socket: JSON-RPC 2.0, one message a line, open to its owner only.
+//! The control methods, which turn calls into questions and changes for the supervisor.
 //!
-//! Each connection has a thread, so a client that stalls holds up nobody else.
+//! Each call runs on its caller's thread, and waits only for those that concern the same disk or
+//! volume (`locks.rs`). This layer owns the config that is in force (`configs.rs`).
 
 mod classifier;
+mod configs;
 mod crypt;
-mod disk;
+pub mod disk;
+mod locks;
 mod mirror;
+mod reload;
+mod seam;
 mod snap;
+mod socket;
 pub mod trace;
 
-use std::fs::Permissions;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::sync::mpsc::{self, Sender, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::io;
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Context as _;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 use vblk_config::{Config, Kind};
 
-use crate::socket_file::SocketFile;
+pub(crate) use socket::listen;
+pub use socket::{call, is_served};
+
 use crate::supervisor::{self, Amendment, Answer, Ask, Event};
-
-const MAX_LINE: u64 = 1 << 20;
-
-const MAX_CLIENTS: usize = 64;
+use configs::Configs;
+use locks::Locks;
+use socket::Caller;
 
 const PARSE_ERROR: i64 = -32700;
 const INVALID_REQUEST: i64 = -32600;
@@ -38,6 +39,8 @@ const UNKNOWN_METHOD: i64 = -32601;
 /// The caller's mistake, as opposed to [`FAILED`].
 pub const INVALID_PARAMS: i64 = -32602;
 const FAILED: i64 = 1;
+/// The socket has too many clients. Nothing was done, so the call can be made again.
+const BUSY: i64 = 2;
 
 #[derive(Clone, Debug, Deserialize, serde::Serialize)]
 pub struct Error {
@@ -79,33 +82,6 @@ impl std::fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Calls a method of a running stack. Returns `None` if there is none.
-pub fn call(socket: &Path, method: &str, params: Value) -> anyhow::Result<Option<Value>> {
-    if vblk_os::is_abandoned(socket) {
-        return Ok(None);
-    }
-    let stream = match UnixStream::connect(socket) {
-        Err(error)
-            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
-        {
-            return Ok(None);
-        }
-        other => other.with_context(|| format!("{} cannot be reached", socket.display()))?,
-    };
-    (&stream).write_all(
-        format!("{}\n", json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
-            .as_bytes(),
-    )?;
-    let mut line = String::new();
-    BufReader::new(&stream).read_line(&mut line)?;
-    let mut reply: Value =
-        serde_json::from_str(&line).ok().context("the stack went away before it answered")?;
-    match reply["error"].take() {
-        Value::Null => Ok(Some(reply["result"].take())),
-        error => Err(serde_json::from_value::<Error>(error)?.into()),
-    }
-}
-
 /// The node of this name and kind.
 pub fn find(config: &Config, name: &str, kind: &str) -> Result<usize, Error> {
     let node = config.find(name).filter(|node| config.nodes[*node].kind.name() == kind);
@@ -121,131 +97,40 @@ pub fn ask_server(config: &Config, name: &str, method: &str) -> Option<anyhow::R
     Some(text.and_then(|text| Ok(serde_json::from_slice(&text)?)))
 }
 
-pub(crate) fn listen(server: Server) -> anyhow::Result<SocketFile> {
-    let path = server.config().control_socket();
-    let (listener, file) = vblk_os::process::privately(|| SocketFile::bind(&path))?;
-    std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-    let server = Arc::new(server);
-    std::thread::spawn(move || {
-        for stream in listener.incoming() {
-            match stream {
-                Ok(stream) if Arc::strong_count(&server) <= MAX_CLIENTS => {
-                    let server = server.clone();
-                    let _ = std::thread::Builder::new().spawn(move || server.serve(&stream));
-                }
-                Ok(_) => {}
-                Err(_) => std::thread::sleep(Duration::from_millis(100)),
-            }
-        }
-    });
-    Ok(file)
-}
-
 /// Turns calls into questions for the supervisor.
 #[derive(Clone, Debug)]
 pub struct Server {
-    /// The one that was loaded last.
-    config: Arc<Mutex<Arc<Config>>>,
-    /// Held by whatever changes the graph, or relies on what that names.
-    changing: Arc<Mutex<()>>,
+    configs: Arc<Configs>,
+    locks: Arc<Locks>,
+    /// See [`Server::supervisors_turn`].
+    turn: Arc<Mutex<()>>,
     events: SyncSender<Event>,
     pub(crate) key_files: Arc<supervisor::key::KeyFiles>,
     pub(crate) tracer: Arc<trace::Tracer>,
-}
-
-/// Who has asked.
-#[derive(Default)]
-struct Caller<'a> {
-    /// `None` for one in this process.
-    stream: Option<&'a UnixStream>,
-    /// Held until the reply is written: a supervisor that is stopping waits for that.
-    telling: Vec<Sender<()>>,
-}
-
-impl Caller<'_> {
-    /// One that has closed only its sending half still wants the answer.
-    fn has_left(&self) -> bool {
-        self.stream.is_some_and(|stream| {
-            let mut waits = [PollFd::new(stream, PollFlags::empty())];
-            poll(&mut waits, Some(&Timespec::default())).is_ok()
-                && waits[0].revents().contains(PollFlags::HUP)
-        })
-    }
 }
 
 fn parse<T: DeserializeOwned>(params: &Value, key: &str) -> Result<T, Error> {
     T::deserialize(&params[key]).map_err(|error| Error::misuse(format!("`{key}`: {error}")))
 }
 
-/// `line` may have been cut off at [`MAX_LINE`].
-fn parse_line(line: &[u8]) -> Result<Value, Error> {
-    if line.len() as u64 == MAX_LINE && !line.ends_with(b"\n") {
-        return Err(Error::new(PARSE_ERROR, "the line is longer than 1 MiB"));
-    }
-    serde_json::from_slice(line).map_err(|error| Error::new(PARSE_ERROR, error))
-}
-
 impl Server {
     pub(crate) fn new(config: Arc<Config>, events: SyncSender<Event>) -> io::Result<Self> {
-        let (config, tracer) = (Arc::new(Mutex::new(config)), Arc::new(trace::Tracer::new()?));
-        Ok(Self { config, changing: Arc::default(), events, key_files: Arc::default(), tracer })
+        Ok(Self {
+            configs: Arc::new(Configs::new(config)),
+            locks: Arc::default(),
+            turn: Arc::default(),
+            events,
+            key_files: Arc::default(),
+            tracer: Arc::new(trace::Tracer::new()?),
+        })
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {
-        self.config.lock().expect("nobody panics with it").clone()
+        self.configs.current()
     }
 
     pub(crate) fn set_config(&self, config: Arc<Config>) {
-        *self.config.lock().expect("nobody panics with it") = config;
-    }
-
-    fn alone(&self) -> MutexGuard<'_, ()> {
-        self.changing.lock().expect("nobody panics with it")
-    }
-
-    fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
-        let mut lines = BufReader::new(stream);
-        loop {
-            let mut line = Vec::new();
-            if lines.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? == 0 {
-                return Ok(());
-            }
-            let mut caller = Caller { stream: Some(stream), telling: Vec::new() };
-            let reply = match parse_line(&line) {
-                Ok(Value::Array(batch)) if !batch.is_empty() => {
-                    // One by one, as each may be far longer than its request.
-                    let mut begun = false;
-                    for reply in batch.into_iter().filter_map(|it| self.reply(it, &mut caller)) {
-                        let mark = if std::mem::replace(&mut begun, true) { ',' } else { '[' };
-                        stream.write_all(format!("{mark}{reply}").as_bytes())?;
-                    }
-                    stream.write_all(if begun { b"]\n" } else { b"" })?;
-                    None
-                }
-                Ok(request) => self.reply(request, &mut caller),
-                Err(error) => Some(json!({"jsonrpc": "2.0", "id": null, "error": error})),
-            };
-            if let Some(reply) = reply {
-                stream.write_all(format!("{reply}\n").as_bytes())?;
-            }
-            if !line.ends_with(b"\n") {
-                return Ok(());
-            }
-        }
-    }
-
-    /// A notification, which has no `id`, gets no reply.
-    fn reply(&self, request: Value, caller: &mut Caller) -> Option<Value> {
-        let id = request.get("id");
-        let Some(method) = request["method"].as_str().filter(|_| request["jsonrpc"] == "2.0")
-        else {
-            let error = Error::new(INVALID_REQUEST, "not a JSON-RPC 2.0 request");
-            return Some(json!({"jsonrpc": "2.0", "id": id, "error": error}));
-        };
-        Some(match self.dispatch(method, &request["params"], caller) {
-            Ok(result) => json!({"jsonrpc": "2.0", "id": id?, "result": result}),
-            Err(error) => json!({"jsonrpc": "2.0", "id": id?, "error": error}),
-        })
+        self.configs.set_current(config);
     }
 
     /// For a caller in this process.
@@ -259,15 +144,12 @@ impl Server {
                 self.check_key_files();
                 self.ask(if method == "status" { Ask::Status } else { Ask::Metrics })
             }
-            ("", "volumes") => {
-                self.command("snap", &parse::<String>(params, "pool")?, method, Value::Null)
-            }
+            ("", "volumes") => self.list_pool(&parse::<String>(params, "pool")?, method),
             ("", "adopt" | "forget") => {
                 let amendment =
                     if method == "adopt" { Amendment::Adopt } else { Amendment::Forget };
                 let name: String = parse(params, "node")?;
-                let config = Config::load(&self.config().path, self.config().kinds)
-                    .map_err(Error::misuse)?;
+                let config = self.configs.on_disk().map_err(Error::misuse)?;
                 let node = config
                     .find(&name)
                     .ok_or_else(|| Error::misuse(format!("the config has no node {name}")))?;
@@ -289,16 +171,7 @@ impl Server {
                 let new = supervisor::Candidate::find(&self.config(), &name);
                 self.ask(Ask::Restart(name, new.map_err(Error::failed)?))
             }
-            ("", "reload") => {
-                let _alone = self.alone();
-                let config = Config::load(&self.config().path, self.config().kinds)
-                    .map_err(Error::misuse)?
-                    .into();
-                let force = parse::<Option<_>>(params, "force")?.unwrap_or_default();
-                let overwrite = parse::<Option<_>>(params, "overwrite")?.unwrap_or_default();
-                self.check_key_files();
-                self.ask(Ask::Reload(supervisor::Request { config, force, overwrite }))
-            }
+            ("", "reload") => self.reload(params),
             ("classifier", method) => self.classifier(method, params),
             ("crypt", method) => self.crypt(method, params),
             ("disk", method) => self.disk(method, params),
@@ -327,23 +200,6 @@ impl Server {
         self.ask(Ask::Command { name: name.into(), method: method.into(), params })
     }
 
-    /// The same, while all that is on one of the node's exports is stopped.
-    fn command_alone(
-        &self,
-        kind: &str,
-        name: &str,
-        export: &str,
-        method: &str,
-        params: Value,
-    ) -> Result<Value, Error> {
-        let _alone = self.alone();
-        find(&self.config(), name, kind)?;
-        let [name, export, method] = [name, export, method].map(String::from);
-        self.check_key_files();
-        self.ask(Ask::Interlude(supervisor::Interlude { name, export, method, params }))
-            .map(|_| Value::Null)
-    }
-
     fn ask(&self, ask: Ask) -> Result<Value, Error> {
         self.send(|answer| Event::Ask(ask, answer))
     }
@@ -354,37 +210,5 @@ impl Server {
         result
             .unwrap_or_else(|| Err("the stack has stopped".into()))
             .map_err(|message| Error::new(FAILED, message))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn line_past_its_limit_is_refused() {
-        let code = |line: String| parse_line(line.as_bytes()).err().map(|error| error.code);
-        let padded = |end| format!("{{}}{}{end}", " ".repeat((1 << 20) - 3));
-        assert_eq!([code(padded('\n')), code(padded(' '))], [None, Some(PARSE_ERROR)]);
-    }
-
-    #[test]
-    fn client_behind_64_others_is_hung_up_on() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("vblk.toml");
-        std::fs::write(
-            &path,
-            "run_dir = '.'\nfile.a.path = 'a'\ndisk.web = { on = 'a', nbd = 'n' }",
-        )
-        .unwrap();
-        let config = Arc::new(Config::load(&path, &[]).unwrap());
-        let _socket =
-            listen(Server::new(config.clone(), mpsc::sync_channel(1).0).unwrap()).unwrap();
-        let connect = |_| UnixStream::connect(config.control_socket()).unwrap();
-        let clients: Vec<_> = (0..65).map(connect).collect();
-        let is_answered = |mut client: &UnixStream| {
-            client.write_all(b"{}\n").and_then(|()| client.read_exact(&mut [0])).is_ok()
-        };
-        assert!(clients[..64].iter().all(is_answered) && !is_answered(&clients[64]));
     }
 }

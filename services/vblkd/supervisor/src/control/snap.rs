@@ -5,7 +5,9 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 use vblk_config::{Config, Header, Kind, Layer};
 
+use super::seam::Change;
 use super::{Error, Server, find, parse};
+use crate::supervisor::Interlude;
 use crate::supervisor::key::place::headers_in;
 
 /// The pool, and the name within it.
@@ -17,6 +19,11 @@ fn split(full: &str) -> Result<(&str, &str), Error> {
 fn split_snapshot(full: &str) -> Result<(&str, &str), Error> {
     let parts = full.split_once('/').filter(|(_, name)| name.contains('@'));
     parts.ok_or_else(|| Error::misuse(format!("{full} is not POOL/VOLUME@NAME")))
+}
+
+/// The `POOL/VOLUME` of a snapshot's full name, or of a volume's.
+fn volume_of(full: &str) -> String {
+    full.split('@').next().unwrap_or_default().to_owned()
 }
 
 /// The layers from `volume` up to a disk on it, as the pool's `diff` takes them.
@@ -66,14 +73,7 @@ impl Server {
             "create" => self.create_snapshots(parse(params, "snapshots")?),
             "delete" => self.delete(params),
             "clone" => self.clone_snapshot(params),
-            "rollback" => {
-                let full: String = parse(params, "snapshot")?;
-                let (pool, snapshot) = split_snapshot(&full)?;
-                let volume = snapshot.split_once('@').unwrap_or_default().0;
-                let headers = headers_in(&self.config(), pool, volume);
-                let params = json!({"snapshot": snapshot, "headers": headers});
-                self.command_alone("snap", pool, volume, "rollback", params)
-            }
+            "rollback" => self.roll_back(&parse::<String>(params, "snapshot")?),
             "diff" => self.diff(params),
             "check" => {
                 self.command("snap", &parse::<String>(params, "pool")?, "check", Value::Null)
@@ -85,10 +85,32 @@ impl Server {
                     Some(pool) => vec![pool],
                     None => all.map(|it| it.name.clone()).collect(),
                 };
-                pools.iter().map(|pool| self.command("snap", pool, "list", Value::Null)).collect()
+                pools.iter().map(|pool| self.list_pool(pool, "list")).collect()
             }
             _ => Err(Error::no_method("snap", method)),
         }
+    }
+
+    /// `method` is `list` or `volumes`. Neither shows what an interrupted command has left.
+    pub(super) fn list_pool(&self, pool: &str, method: &str) -> Result<Value, Error> {
+        self.settle_intents(Some(pool));
+        self.command("snap", pool, method, Value::Null)
+    }
+
+    fn roll_back(&self, full: &str) -> Result<Value, Error> {
+        let (pool, snapshot) = split_snapshot(full)?;
+        let _volume = self.lock_volumes(&[volume_of(full)])?;
+        let config = self.config();
+        find(&config, pool, "snap")?;
+        let volume = snapshot.split_once('@').unwrap_or_default().0;
+        let command = Interlude {
+            name: pool.into(),
+            export: volume.into(),
+            method: "rollback".into(),
+            params: json!({"snapshot": snapshot, "headers": headers_in(&config, pool, volume)}),
+        };
+        let change = Change { command: Some(command), ..Change::between(&config, &config) };
+        self.submit(change).map(|_| Value::Null)
     }
 
     fn create_snapshots(&self, names: Vec<String>) -> Result<Value, Error> {
@@ -104,6 +126,8 @@ impl Server {
             snapshots.push(snapshot);
         }
         let pool = only.ok_or_else(|| Error::misuse("no snapshot is named"))?;
+        let volumes: Vec<_> = names.iter().map(|full| volume_of(full)).collect();
+        let _volumes = self.lock_volumes(&volumes)?;
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         self.command("snap", pool, "create", json!({"snapshots": snapshots, "time": time}))
     }
@@ -116,6 +140,17 @@ impl Server {
             Error::misuse(format!("{to} is not {pool}/NEW: a clone is in the pool of its snapshot"))
         })?;
         vblk_config::check_name(volume).map_err(|why| Error::misuse(format!("{to}: {why}")))?;
+        let _volume = self.lock_volumes(std::slice::from_ref(&to))?;
+        self.clone_in_pool(pool, snapshot, volume)
+    }
+
+    /// `snapshot` is `VOLUME@NAME`. The caller has locked the new volume.
+    pub(super) fn clone_in_pool(
+        &self,
+        pool: &str,
+        snapshot: &str,
+        volume: &str,
+    ) -> Result<Value, Error> {
         let origin = snapshot.split_once('@').unwrap_or_default().0;
         let headers = headers_in(&self.config(), pool, origin);
         let params = json!({"snapshot": snapshot, "volume": volume, "headers": headers});
@@ -149,8 +184,12 @@ impl Server {
             };
             Error::misuse(format!("{full} is not {form}"))
         })?;
-        let _alone = self.alone();
-        if self.config().names_volume(&full) {
+        let _volume = self.lock_volumes(&[volume_of(&full)])?;
+        if let Some(config) = self.configs.on_disk().ok().filter(|it| it.names_volume(&full)) {
+            let path = config.path.display();
+            return Err(Error::failed(format!("{path} names {full}, so it cannot be deleted")));
+        }
+        if self.configs.has_or_will_have(|it| it.names_volume(&full)) {
             return Err(Error::failed(format!(
                 "the running stack's config names {full}; take it out, and run `vblk reload`"
             )));
