@@ -60,9 +60,8 @@ fn the_routers_restart_is_refused_for_clients_that_cannot_reconnect() {
     fill(&stack, 1);
     let mut nbd = [(); 2].map(|()| stack.nbd("web.nbd"));
     let mut vhost = stack.vhost("web.vhost");
-    let _ring = vblk_vdisk::Client::open(&stack.path("web.vdisk")).unwrap();
     let said = stack.run("restart router").fails(1);
-    assert_says(&said, &[r#"disk "web" has 2 NBD clients"#, "vhost-user client", "1 vdisk client"]);
+    assert_says(&said, &[r#"disk "web" has 2 NBD clients"#, "vhost-user client"]);
     assert_eq!(nbd[0].read(0, MIB).unwrap(), vhost.read(0, MIB).unwrap());
     assert_eq!(stack.restarts("router"), 0);
 }

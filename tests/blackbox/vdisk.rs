@@ -10,14 +10,14 @@ use vblk_vdisk::{Client, Connection, Op, POOL_BYTES, Request, Status};
 
 use crate::{FUNCTIONS, SNAP, assert_filled, fill, plain_stack, small, started};
 
-const VDISK: &str = "disk.web.vdisk = 'web.vdisk'";
+pub const VDISK: &str = "disk.web.vdisk = 'web.vdisk'";
 
 /// Waits for the last writer to be let go of.
-fn open(stack: &Stack) -> Client {
+pub fn open(stack: &Stack) -> Client {
     wait_for("a ring", || Client::open(&stack.path("web.vdisk")).ok())
 }
 
-fn call(client: &mut Client, op: Op, offset: usize, len: usize, buffer: usize) -> Status {
+pub fn call(client: &mut Client, op: Op, offset: usize, len: usize, buffer: usize) -> Status {
     let mut result = None;
     client.submit(Request { tag: 7, op, offset: offset as u64, len: len as u64, buffer }).unwrap();
     client.wait(|tag, status| result = Some(status).filter(|_| tag == 7)).unwrap();
@@ -25,7 +25,7 @@ fn call(client: &mut Client, op: Op, offset: usize, len: usize, buffer: usize) -
 }
 
 #[test]
-fn load_by_ring_notices_the_death_of_no_function_and_is_told_of_the_routers() {
+fn load_by_ring_notices_the_death_of_no_function() {
     let stack = plain_stack();
     stack.set(VDISK);
     let stack = started(stack);
@@ -36,10 +36,7 @@ fn load_by_ring_notices_the_death_of_no_function_and_is_told_of_the_routers() {
     });
     assert_eq!(FUNCTIONS.map(|node| stack.restarts(node)), [1; 3]);
 
-    stack.kill("router");
-    client.submit(Request::flush(0)).unwrap();
-    assert_eq!(client.wait(|_, _| ()).unwrap_err().kind(), ErrorKind::BrokenPipe);
-    let (mut client, mut image) = (open(&stack), vec![0; model.len()]);
+    let mut image = vec![0; model.len()];
     assert_eq!(call(&mut client, Op::Read, 0, image.len(), 0), Status::Ok);
     client.pool().read(0, &mut image);
     assert_same(&image, &model, "the disk");

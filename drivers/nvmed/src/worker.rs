@@ -110,7 +110,7 @@ impl Ring {
     }
 }
 
-pub fn run(work: Work, mut poller: Poller) -> anyhow::Result<()> {
+pub fn run(work: Work, poller: Poller) -> anyhow::Result<()> {
     let Work { hardware, wake, mut queue, ports, volumes, regions } = work;
     poller.add(hardware.vectors.handle(queue.vector()), INTERRUPT, Interest::Edge)?;
     poller.add(wake, BELL, Interest::Bell)?;

@@ -21,7 +21,7 @@ pub fn run(
     offer: Offer,
     [bell, router, ring, pool, disk]: [OwnedFd; 5],
 ) -> anyhow::Result<()> {
-    let (router, pool, mut poller) = (Doorbell::from(router), shm::map(pool)?, Poller::new()?);
+    let (router, pool, poller) = (Doorbell::from(router), shm::map(pool)?, Poller::new()?);
     let mut channel = Channel::new(shm::map(ring)?.into_words(), Side::Function)?;
     poller.add(link, LINK, Interest::Level)?;
     poller.add(&bell, BELL, Interest::Bell)?;

@@ -73,7 +73,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let passphrase = handles.next().map(|file| read_secret(File::from(file))).transpose();
     let live_header = handles.next().map(hashing::connect).transpose()?;
 
-    let mut poller = Poller::new()?;
+    let poller = Poller::new()?;
     poller.add(&link, LINK, Interest::Level)?;
     poller.add(&bell, BELL, Interest::Bell)?;
     // Our other functions draw only UUIDs, which need not be secret.

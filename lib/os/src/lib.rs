@@ -14,6 +14,7 @@ pub mod plain;
 pub mod process;
 pub mod socket;
 pub mod stream;
+pub mod thread;
 
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(target_os = "redox", path = "redox/mod.rs")]
@@ -21,7 +22,7 @@ mod system;
 
 pub use device_memory::{Mmio, SharedWords};
 pub use events::{Doorbell, Interest, Interrupt, Ready};
-pub use memory::{Lendable, Slice, Words, is_bad_address};
+pub use memory::{Lendable, Slice, Words, is_bad_address, is_shortage};
 pub use pace::{Pace, Pacer, now};
 #[cfg(target_os = "linux")]
 pub use system::foreign::Alarm;

@@ -232,6 +232,13 @@ pub fn is_bad_address(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EFAULT)
 }
 
+/// Whether a system call failed because handles or memory have run out, which may pass.
+pub fn is_shortage(error: &io::Error) -> bool {
+    use libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC, ETOOMANYREFS};
+    // A poller that may watch no more handles says ENOSPC.
+    matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC | ETOOMANYREFS))
+}
+
 fn len_of(memory: impl AsFd) -> io::Result<usize> {
     rustix::fs::fstat(memory)?.st_size.try_into().map_err(io::Error::other)
 }

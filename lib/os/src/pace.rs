@@ -8,6 +8,9 @@ use vblk_ring::Spin;
 /// How often a loop that never sleeps still asks its poller for control messages.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 
+/// How often it asks if a client's request may be waiting there. Asking takes under 1% of this.
+const LOOK_FOR_CLIENTS_EVERY: Duration = Duration::from_micros(100);
+
 /// How often a loop that waits only for clients offers its core. An offer takes a microsecond, in
 /// which a request would go unseen.
 const OFFER_EVERY: Duration = Duration::from_micros(20);
@@ -38,6 +41,8 @@ pub struct Pacer {
     next_offer: Duration,
     /// Whether no other process of ours is expected to need the core.
     pub is_alone: bool,
+    /// Whether some clients are not polled, so that only the poller tells of their requests.
+    pub has_sleeping_clients: bool,
 }
 
 impl Default for Pacer {
@@ -49,6 +54,7 @@ impl Default for Pacer {
             looked: Duration::ZERO,
             next_offer: Duration::ZERO,
             is_alone: false,
+            has_sleeping_clients: false,
         }
     }
 }
@@ -80,7 +86,11 @@ impl Pacer {
             self.looked = self.turn;
             return Pace::Sleep;
         }
-        if self.turn.saturating_sub(self.looked) < LOOK_EVERY {
+        let interval = match self.has_sleeping_clients {
+            true => LOOK_EVERY.min(LOOK_FOR_CLIENTS_EVERY * self.slowness),
+            false => LOOK_EVERY,
+        };
+        if self.turn.saturating_sub(self.looked) < interval {
             return Pace::Poll;
         }
         self.looked = self.turn;

@@ -10,8 +10,8 @@ use std::io::{self, PipeReader, Write};
 use std::os::fd::AsFd;
 
 pub use crate::system::process::{
-    Child, Executable, boot_id, installed_path, notify_ready, privately, raise_handle_limit,
-    random, unique,
+    Child, Executable, boot_id, handle_limit, installed_path, notify_ready, privately,
+    raise_handle_limit, random, unique,
 };
 use crate::{Link, system};
 

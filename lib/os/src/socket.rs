@@ -16,8 +16,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use crate::Slice;
 
 pub use peer::{
-    expire_when_silent, has_ended, has_hung_up, is_reset, limit_retransmission, local_peer,
-    peer_process, process_name, process_start, watch_process,
+    expire_when_silent, has_ended, has_hung_up, is_readable, is_reset, limit_retransmission,
+    local_peer, peer_process, process_name, process_start, watch_process,
 };
 
 const MAX_VECTORS: usize = 256;

@@ -87,6 +87,26 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
         })
     }
 
+    /// Takes the place of a side that has died. Its entries before `produced` are whole, and it
+    /// has dealt with the peer's before `consumed`. Both are published, so ring the doorbell.
+    pub fn resume(memory: M, side: Side, produced: u64, consumed: u64) -> Result<Self, Fault> {
+        let mut channel = Self::new(memory, side)?;
+        channel.produced = produced;
+        channel.consumed = consumed;
+        channel.published = (produced, consumed);
+        // The ring looks empty one way and full the other, so the peer's indices are read afresh.
+        channel.peer_produced = consumed;
+        channel.peer_consumed = produced.wrapping_sub(SLOTS as u64);
+        channel.word(channel.ours + PRODUCED).store(produced, Ordering::Release);
+        channel.word(channel.ours + CONSUMED).store(consumed, Ordering::Release);
+        Ok(channel)
+    }
+
+    /// How many entries this side has pushed, and how many it has popped.
+    pub fn positions(&self) -> (u64, u64) {
+        (self.produced, self.consumed)
+    }
+
     fn word(&self, index: usize) -> &AtomicU64 {
         &self.memory.as_ref()[index]
     }

@@ -1,5 +1,6 @@
 //! How a ring is set up. The server sends one message, and after that the link only says, by
-//! ending, that the other side has gone.
+//! ending, that the other side has gone. A router that dies just as it greets has its successor
+//! send the same greeting again, which the client ignores.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -65,5 +66,10 @@ impl Connection {
                 Err(io::Error::other(format!("the server speaks version {version} of the ring")))
             }
         }
+    }
+
+    /// Call it when the link is readable. Returns false if that is because the server has hung up.
+    pub fn take_repeated_greeting(&self) -> bool {
+        self.link.receive_anyway().is_ok_and(|(it, _): (Greeting, _)| it.refusal.is_none())
     }
 }

@@ -66,7 +66,7 @@ pub struct Client {
     pacer: Pacer,
     poller: Poller,
     ready: Vec<Ready>,
-    _connection: Connection,
+    connection: Connection,
 }
 
 impl Client {
@@ -89,7 +89,7 @@ impl Client {
             pacer: Pacer::default(),
             poller,
             ready: Vec::new(),
-            _connection: connection,
+            connection,
         })
     }
 
@@ -141,7 +141,8 @@ impl Client {
     }
 
     /// Like `poll`, but waits for an answer if any request is in flight. Fails with `BrokenPipe`
-    /// if the server has gone: open the disk again, and repeat what was not answered.
+    /// if the server has hung up: open the disk again, and repeat what was not answered. On Linux
+    /// the death of the server's router is only a pause.
     pub fn wait(&mut self, mut done: impl FnMut(u32, Status)) -> io::Result<usize> {
         loop {
             self.pacer.begin();
@@ -150,7 +151,13 @@ impl Client {
             if answered > 0 || self.in_flight == 0 {
                 return Ok(answered);
             } else if self.ready.iter().any(|event| event.key == LINK) {
-                return Err(io::Error::new(ErrorKind::BrokenPipe, "the disk's server has gone"));
+                if !self.connection.take_repeated_greeting() {
+                    return Err(io::Error::new(
+                        ErrorKind::BrokenPipe,
+                        "the disk's server has gone",
+                    ));
+                }
+                self.ready.clear();
             } else if pace == Pace::Sleep {
                 let timeout = (!self.channel.prepare_to_sleep(false)).then_some(Duration::ZERO);
                 self.poller.wait(&mut self.ready, timeout)?;

@@ -57,6 +57,12 @@ impl Link {
 
     /// Waits for a message. The peer's death is the error `UnexpectedEof`.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let (message, handles) = self.receive_anyway()?;
+        Ok((message, handles?))
+    }
+
+    /// Waits for a message, and returns it even if this process had no room for its handles.
+    pub fn receive_anyway<T: DeserializeOwned>(&self) -> io::Result<(T, io::Result<Vec<OwnedFd>>)> {
         let mut len = [0; 4];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_HANDLES))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -70,9 +76,10 @@ impl Link {
                 handles.extend(received);
             }
         }
-        if got.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(io::Error::other("handles were lost: is the open-file limit too low?"));
-        }
+        let handles = match got.flags.contains(ReturnFlags::CTRUNC) {
+            true => Err(io::Error::other("handles were lost: is the open-file limit too low?")),
+            false => Ok(handles),
+        };
         (&self.0).read_exact(&mut len[got.bytes..])?;
         let len = u32::from_le_bytes(len);
         if len > MAX_MESSAGE {
@@ -81,6 +88,12 @@ impl Link {
         let mut body = vec![0; len as usize];
         (&self.0).read_exact(&mut body)?;
         Ok((json::parse(&body)?, handles))
+    }
+
+    /// Makes every further send fail, at both ends. What was sent before can still be received,
+    /// and then the link ends, even if a dying peer has yet to close it.
+    pub fn end(&self) {
+        let _ = self.0.shutdown(std::net::Shutdown::Both);
     }
 }
 

@@ -1,10 +1,10 @@
 //! Waiting for many handles at once.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::buffer::spare_capacity;
 use rustix::event::EventfdFlags;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
@@ -21,15 +21,22 @@ pub fn doorbell() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((bell.try_clone()?, bell))
 }
 
+/// One thread may add and remove handles while another waits.
 pub struct Poller {
     epoll: OwnedFd,
-    events: Vec<epoll::Event>,
 }
 
 impl Poller {
+    /// The most events that one wait returns.
+    pub const BATCH: usize = 64;
+
     pub fn new() -> io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Self { epoll, events: Vec::with_capacity(64) })
+        Ok(Self { epoll: epoll::create(epoll::CreateFlags::CLOEXEC)? })
+    }
+
+    /// A handle that is readable, in any process, while an event waits here.
+    pub fn handle(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
     }
 
     pub fn add(&self, handle: impl AsFd, key: u64, interest: Interest) -> io::Result<()> {
@@ -48,19 +55,21 @@ impl Poller {
     }
 
     /// Replaces the content of `ready`, waiting for the first event for up to `timeout`.
-    pub fn wait(&mut self, ready: &mut Vec<Ready>, timeout: Option<Duration>) -> io::Result<()> {
+    pub fn wait(&self, ready: &mut Vec<Ready>, timeout: Option<Duration>) -> io::Result<()> {
         // Whole milliseconds need no newer system call; rounding up avoids waking early.
         let timeout = timeout.map(|time| {
             let millis = time.as_nanos().div_ceil(1_000_000).min(3_600_000);
             let time = Duration::from_millis(millis.try_into().unwrap_or_default());
             time.try_into().unwrap_or_default()
         });
-        match epoll::wait(&self.epoll, spare_capacity(&mut self.events), timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => {}
+        let mut space = [MaybeUninit::uninit(); Self::BATCH];
+        let events: &[epoll::Event] = match epoll::wait(&self.epoll, &mut space, timeout.as_ref()) {
+            Ok((events, _)) => events,
+            Err(Errno::INTR) => &[],
             Err(error) => return Err(error.into()),
-        }
+        };
         ready.clear();
-        ready.extend(self.events.drain(..).map(|event| Ready {
+        ready.extend(events.iter().map(|event| Ready {
             key: event.data.u64(),
             closed:
                 { event.flags }.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR),

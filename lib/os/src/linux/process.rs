@@ -132,6 +132,11 @@ pub fn raise_handle_limit() {
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
+/// Every handle's number is below this.
+pub fn handle_limit() -> u64 {
+    process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
 /// Lifts the limit on locked memory as far as this process may, and returns it. Root needs that
 /// too, as its privilege ends at the sandbox.
 pub fn raise_lock_limit() -> u64 {

@@ -89,6 +89,12 @@ impl Link {
 
     /// Waits for a message. The peer's death is the error `UnexpectedEof`.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let (message, handles) = self.receive_anyway()?;
+        Ok((message, handles?))
+    }
+
+    /// Waits for a message, and returns it even if this process had no room for its handles.
+    pub fn receive_anyway<T: DeserializeOwned>(&self) -> io::Result<(T, io::Result<Vec<OwnedFd>>)> {
         let mut head = [0u32; 2];
         (&self.input).read_exact(head.as_mut_bytes())?;
         let [len @ ..=MAX_MESSAGE, count @ ..=MAX_HANDLES] = head else {
@@ -96,9 +102,12 @@ impl Link {
         };
         let mut body = vec![0; len as usize];
         (&self.input).read_exact(&mut body)?;
-        let handles = (0..count).map(|_| receive_handle(&self.input)).collect::<io::Result<_>>()?;
-        Ok((json::parse(&body)?, handles))
+        let handles: Vec<_> = (0..count).map(|_| receive_handle(&self.input)).collect();
+        Ok((json::parse(&body)?, handles.into_iter().collect()))
     }
+
+    /// A pipe cannot be shut down, so here a link ends only when its peer has closed it.
+    pub fn end(&self) {}
 }
 
 impl AsFd for Link {

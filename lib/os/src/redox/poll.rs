@@ -3,11 +3,11 @@
 //! The kernel queues an event for each write to a handle, and one when a handle that is ready is
 //! registered. An event can thus be stale, which suits every [`Interest`] but `Level`.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use syscall::{EVENT_TIMEOUT_ID, Event, EventFlags};
@@ -38,11 +38,12 @@ struct Watched {
     rings: u32,
 }
 
+/// One thread may add and remove handles while another waits.
 pub struct Poller {
     queue: File,
     /// Empty but for the moment in which it is asked whether a handle is ready.
     probe: File,
-    watched: RefCell<BTreeMap<usize, Watched>>,
+    watched: Mutex<BTreeMap<usize, Watched>>,
 }
 
 fn register(mut queue: &File, id: usize, flags: EventFlags, data: usize) -> io::Result<()> {
@@ -50,19 +51,33 @@ fn register(mut queue: &File, id: usize, flags: EventFlags, data: usize) -> io::
 }
 
 impl Poller {
+    /// The most events that one wait returns.
+    pub const BATCH: usize = 64;
+
     /// Must be called before the sandbox is closed.
     pub fn new() -> io::Result<Self> {
         let queue = || open("/scheme/event", libredox::flag::O_RDWR).map(File::from);
         let probe = queue()?;
         set_nonblocking(&probe)?;
-        Ok(Self { queue: queue()?, probe, watched: RefCell::default() })
+        Ok(Self { queue: queue()?, probe, watched: Mutex::default() })
+    }
+
+    /// Another process cannot see whether an event waits here.
+    pub fn handle(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn watched(&self) -> MutexGuard<'_, BTreeMap<usize, Watched>> {
+        self.watched.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn add(&self, handle: impl AsFd, key: u64, interest: Interest) -> io::Result<()> {
         let (id, mut flags) = (number(handle), EventFlags::EVENT_READ);
         flags.set(EventFlags::EVENT_WRITE, interest == Interest::EdgeBothWays);
+        // Held from before the first event, which another thread may be waiting for.
+        let mut watched = self.watched();
         register(&self.queue, id, flags, 0)?;
-        self.watched.borrow_mut().insert(id, Watched { key, interest, rings: 0 });
+        watched.insert(id, Watched { key, interest, rings: 0 });
         Ok(())
     }
 
@@ -70,7 +85,7 @@ impl Poller {
     pub fn remove(&self, handle: impl AsFd) {
         let id = number(handle);
         let _ = register(&self.queue, id, EventFlags::empty(), 0);
-        self.watched.borrow_mut().remove(&id);
+        self.watched().remove(&id);
     }
 
     /// If it is, this also leaves a new event in the main queue, so it will be looked at again.
@@ -87,7 +102,7 @@ impl Poller {
     }
 
     /// Replaces the content of `ready`, waiting for the first event for up to `timeout`.
-    pub fn wait(&mut self, ready: &mut Vec<Ready>, timeout: Option<Duration>) -> io::Result<()> {
+    pub fn wait(&self, ready: &mut Vec<Ready>, timeout: Option<Duration>) -> io::Result<()> {
         const SIZE: usize = size_of::<Event>();
         ready.clear();
         if let Some(timeout) = timeout {
@@ -95,12 +110,12 @@ impl Poller {
             let millis = millis.try_into().unwrap_or_default();
             register(&self.queue, EVENT_TIMEOUT_ID, EventFlags::EVENT_READ, millis)?;
         }
-        let mut bytes = [0; 64 * SIZE];
+        let mut bytes = [0; Self::BATCH * SIZE];
         let len = match (&self.queue).read(&mut bytes) {
             Err(error) if error.kind() == ErrorKind::Interrupted => 0,
             other => other?,
         };
-        let (mut watched, mut seen, mut count) = (self.watched.borrow_mut(), [0; 64], 0);
+        let (mut watched, mut seen, mut count) = (self.watched(), [0; Self::BATCH], 0);
         for bytes in bytes[..len].chunks_exact(SIZE) {
             let mut event = Event::default();
             event.copy_from_slice(bytes);

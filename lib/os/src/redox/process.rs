@@ -47,6 +47,10 @@ pub fn slowness() -> u32 {
 /// There is no limit to raise.
 pub fn raise_handle_limit() {}
 
+pub fn handle_limit() -> u64 {
+    u64::MAX
+}
+
 /// There is no swap, so all memory is as good as locked.
 pub fn raise_lock_limit() -> u64 {
     u64::MAX

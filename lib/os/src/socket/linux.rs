@@ -19,6 +19,11 @@ fn is_ready(handle: impl AsFd, flags: PollFlags) -> bool {
     poll(&mut waits, Some(&Timespec::default())).is_ok_and(|count| count > 0)
 }
 
+/// Whether there is something to read, without waiting and without taking it.
+pub fn is_readable(handle: impl AsFd) -> bool {
+    is_ready(handle, PollFlags::IN)
+}
+
 /// Whether the peer has stopped sending. What it sent before that may still be unread.
 pub fn has_hung_up(socket: impl AsFd) -> bool {
     is_ready(socket, PollFlags::RDHUP)
@@ -65,7 +70,7 @@ pub fn watch_process(pid: u32) -> io::Result<OwnedFd> {
 }
 
 pub fn has_ended(process: impl AsFd) -> bool {
-    is_ready(process, PollFlags::IN)
+    is_readable(process)
 }
 
 pub fn process_name(pid: u32) -> Option<String> {

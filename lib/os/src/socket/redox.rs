@@ -7,6 +7,10 @@ use std::time::Duration;
 
 use super::LocalPeer;
 
+pub fn is_readable(_handle: impl AsFd) -> bool {
+    false
+}
+
 pub fn has_hung_up(_socket: impl AsFd) -> bool {
     false
 }

@@ -113,6 +113,12 @@ pub trait Port {
         None
     }
 
+    /// Whether the disk with this number may get no new client now, for a front end that does not
+    /// get its clients from [`Self::accept`].
+    fn is_sealed(&self, _disk: usize) -> bool {
+        false
+    }
+
     /// Says who is at the other end of a connection. From now on a successor inherits it.
     fn introduce(&self, _key: Key, _client: &Client) {}
 
@@ -251,7 +257,7 @@ pub trait FrontEnd {
     /// Whether anyone is attached to the disk with this number.
     fn has_clients(&self, disk: usize) -> bool;
 
-    /// Describes the clients that would not come back after the router's death, if there are any.
+    /// Describes the clients that would not outlive the router, if there are any.
     fn stranded(&self) -> Option<String>;
 
     /// Hangs up on every client and leaves the poller. No other call follows.

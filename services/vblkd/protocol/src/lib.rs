@@ -1,6 +1,9 @@
 //! What the supervisor and a router worker say to each other. Nodes go by their slot in
 //! the supervisor's graph, and each belongs to one worker. Only a driver can serve several.
 
+pub mod keeper;
+pub mod pulse;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -10,12 +13,12 @@ use vblk_front::{Client, Disk, ForVmm, Writer};
 use vblk_router::{Edge, Event, Share};
 
 /// Processes of two releases work together only if this is equal. It stands for all that passes
-/// between them, on links and rings and in keeps, so it moves on with any change to that which
+/// between them, on links and rings, in keeps and in front ends' deposits, so it moves on with any change to that which
 /// an older process would not understand.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The first message to a router. It comes with the memory of the counters and of traces, then a link for
-/// each worker after the first, and then the source of shared memory if the system has one.
+/// each worker after the first, then each worker's link to the keeper, and then the source of shared memory if the system has one.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Boot {
     pub workers: usize,
@@ -60,6 +63,15 @@ pub enum Order {
         boundary: u64,
         barred: Vec<u16>,
     },
+    /// Gives a running process the same children, perhaps grown, and more exports. A withdrawn
+    /// export loses its leases and its bar, so that its number can be used again. Answered by
+    /// [`Notice::Reshaped`].
+    Reshape {
+        node: usize,
+        children: Vec<Option<Edge>>,
+        exports: usize,
+        withdrawn: Vec<u16>,
+    },
     /// For a function, answered by [`Event::Fenced`].
     Detach {
         node: usize,
@@ -91,7 +103,7 @@ pub enum Order {
         serial: u64,
         program: Option<Program>,
     },
-    /// Comes with a listener for each endpoint. Answered by [`Notice::Opened`]. If the disk is
+    /// The keeper has a listener for each endpoint. Answered by [`Notice::Opened`]. If the disk is
     /// open, endpoints that it has by the same number go on, and the others are closed.
     OpenDisk {
         node: usize,
@@ -131,9 +143,15 @@ pub enum Order {
     Tick {
         awaited: Vec<usize>,
     },
-    /// Answered by [`Notice::Held`]. The worker then serves nobody until `Resume`.
-    Hold,
-    Resume,
+    /// Asks which of these disks (with `None`) or endpoints have a client, and makes new clients
+    /// of theirs wait until `Unseal`. Answered by [`Notice::Clients`].
+    Survey {
+        question: u64,
+        seal: Vec<(usize, Option<u64>)>,
+    },
+    Unseal {
+        question: u64,
+    },
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -160,9 +178,9 @@ pub enum Endpoint {
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Clients {
-    /// Those that would not come back after the router's death, each with its disk if it has one.
+    /// Those that would not outlive the router, each with its disk if it has one.
     pub stranded: Vec<(Option<usize>, String)>,
-    /// The disks that have any, each with the number of that endpoint unless it is a scheme.
+    /// The sealed disks that have any, each with the number of that endpoint unless it is a scheme.
     pub attached: Vec<(usize, Option<u64>)>,
 }
 
@@ -173,7 +191,20 @@ pub enum Notice {
     NeedsTick {
         worker: usize,
     },
-    Held(Clients),
+    Clients {
+        question: u64,
+        clients: Clients,
+    },
+    Reshaped {
+        node: usize,
+    },
+    /// The worker had no handles or memory for an order about this node, which gets no other
+    /// answer. Requests to the node wait. A disk's `Classify` and `OpenDisk` are ignored until its
+    /// next `SetDisk`.
+    Lacks {
+        node: usize,
+        reason: String,
+    },
     /// This file is served by system calls that the worker waits for.
     Blocking {
         node: usize,

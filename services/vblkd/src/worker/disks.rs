@@ -1,91 +1,143 @@
 //! Opening, changing and closing a worker's disks, and their front ends.
 
-use std::os::fd::OwnedFd;
+use std::io;
+use std::os::fd::AsFd;
 
 use anyhow::Context as _;
 use ipnet::IpNet;
-use vblk_front::{Disk, FrontEnd, Nbd, News, NvmeTcp, Schemes, VdiskSocket};
+use vblk_front::{
+    Disk, FrontEnd, Inherited, Nbd, News, NvmeTcp, Port, Schemes, Survivor, Ticket, VdiskSocket,
+};
+use vblk_protocol::keeper::ToKeeper;
+use vblk_protocol::{Boot, Endpoint, Notice};
 use vblk_router::Client;
 
-use super::{CLOSER, DiskPort, Worker};
-use vblk_protocol::{Boot, Clients, Endpoint};
+use super::port::{DiskPort, Place};
+use super::{CLOSER, Worker};
 
-pub struct Front {
-    /// Both are `None` for the schemes, which have every disk.
-    pub node: Option<usize>,
-    endpoint: Option<u64>,
-    pub front_end: Box<dyn FrontEnd>,
+/// What [`vblk_protocol::Order::OpenDisk`] asks for.
+pub struct Opening {
+    pub node: usize,
+    pub disk: Disk,
+    pub endpoints: Vec<(u64, Endpoint)>,
+    pub allow: Vec<IpNet>,
+    pub shared: bool,
+}
+
+/// A front end that has been closed. Its requests outlive it, and carry its number.
+pub struct Draining {
+    id: u32,
+    disk: usize,
+    /// Keeps the next writer waiting for them.
+    _ticket: Option<Ticket>,
+}
+
+fn open_front_end(
+    endpoint: &Endpoint,
+    opening: &Opening,
+    port: &mut dyn Port,
+) -> io::Result<Box<dyn FrontEnd>> {
+    let (disk, allow) = (opening.disk.clone(), opening.allow.clone());
+    let listener = || vblk_os::Doorbell::pair().map(|it| it.0);
+    Ok(match endpoint {
+        Endpoint::ForVmm(kind) => kind.open(listener()?, disk, port)?,
+        Endpoint::NvmeTcp => Box::new(NvmeTcp::new(listener()?, allow, disk, port)?),
+        Endpoint::Vdisk => Box::new(VdiskSocket::new(opening.node, disk, port)),
+        Endpoint::Nbd { is_tcp } => {
+            Box::new(Nbd::new(listener()?, is_tcp.then_some(allow), disk, port)?)
+        }
+    })
+}
+
+fn hang_up_on(survivors: impl IntoIterator<Item = Survivor>, port: &dyn Port) {
+    for Survivor { accepted, .. } in survivors {
+        port.hang_up(accepted.key, accepted.socket.as_fd());
+    }
 }
 
 impl Worker {
     fn add_front(
         &mut self,
-        node: Option<usize>,
+        disk: Option<usize>,
         endpoint: Option<u64>,
-        open: impl FnOnce(&mut DiskPort) -> std::io::Result<Box<dyn FrontEnd>>,
-    ) -> anyhow::Result<()> {
-        let is_free =
-            |(id, front): &(u32, &Option<Front>)| front.is_none() && !self.core.router.owes(*id);
-        let id = match (0..).zip(&self.fronts).find(is_free) {
-            Some((id, _)) => id,
-            None => self.fronts.len().try_into()?,
-        };
-        let front_end = open(&mut DiskPort { core: &mut self.core, node, id })?;
-        self.closed.retain(|(closed, _)| *closed != id);
-        self.fronts.resize_with(self.fronts.len().max(id as usize + 1), || None);
-        self.fronts[id as usize] = Some(Front { node, endpoint, front_end });
+        mut inherited: Inherited,
+        open: impl FnOnce(&mut dyn Port) -> io::Result<Box<dyn FrontEnd>>,
+    ) -> io::Result<()> {
+        let is_sealed = disk.is_some_and(|disk| self.core.seals.covers(disk, endpoint));
+        let place = Place { id: self.fronts.take_number(), disk, endpoint, is_sealed };
+        let mut port = DiskPort { core: &mut self.core, place: &place };
+        let is_evicted = |it: &mut Survivor| it.ticket.as_ref().is_some_and(Ticket::is_evicted);
+        hang_up_on(inherited.clients.extract_if(.., is_evicted), &port);
+        port.core.inherited.set(inherited);
+        let opened = open(&mut port);
+        hang_up_on(port.inherit().clients, &port);
+        drop(port);
+        let front_end = opened.inspect_err(|_| self.fronts.free_number(place.id))?;
+        self.fronts.insert(place, front_end, self.now);
+        if endpoint.is_some() {
+            self.fronts.knock(place.id, self.now, &mut self.core);
+        }
         Ok(())
     }
 
     pub(super) fn open_schemes(&mut self, boot: &Boot) -> anyhow::Result<()> {
-        self.add_front(None, None, |port| Schemes::open(&boot.schemes, boot.of_a_drive, port))
-            .context("its schemes cannot be made")
+        let open = |port: &mut dyn Port| Schemes::open(&boot.schemes, boot.of_a_drive, port);
+        self.add_front(None, None, Inherited::default(), open).context("its schemes cannot be made")
     }
 
     /// Tells the schemes, and the front ends of this disk.
     pub(super) fn announce(&mut self, disk: Option<usize>, news: &News) {
-        for (front, id) in self.fronts.iter_mut().zip(0..) {
-            if let Some(front) = front.as_mut().filter(|it| it.node.is_none() || it.node == disk) {
-                let port = &mut DiskPort { core: &mut self.core, node: front.node, id };
-                front.front_end.hear(news.clone(), port);
-            }
+        let mut hearers = self.fronts.of_disk(None);
+        hearers.extend(disk.iter().flat_map(|disk| self.fronts.of_disk(Some(*disk))));
+        for id in hearers {
+            self.fronts.visit(id, self.now, &mut self.core, |it, port| it.hear(news.clone(), port));
         }
     }
 
-    pub(super) fn open_disk(
-        &mut self,
-        node: usize,
-        disk: &Disk,
-        endpoints: Vec<((u64, Endpoint), OwnedFd)>,
-        allow: &[IpNet],
-        shared: bool,
-    ) -> anyhow::Result<()> {
-        self.core.writers_of(node).set_shared(shared || disk.read_only);
+    /// Opens a disk, or brings an open one up to date, and answers the supervisor.
+    pub(super) fn open_disk(&mut self, opening: &Opening) {
+        let node = opening.node;
+        let notice = match self.open_endpoints(opening) {
+            Ok(()) => Notice::Opened { node, result: Ok(()) },
+            // The endpoints that are open go on.
+            Err(error) if vblk_os::is_shortage(&error) => {
+                Notice::Lacks { node, reason: error.to_string() }
+            }
+            Err(error) => {
+                self.close_fronts(node);
+                Notice::Opened { node, result: Err(error.to_string()) }
+            }
+        };
+        self.core.notices.push(notice);
+    }
+
+    fn open_endpoints(&mut self, opening: &Opening) -> io::Result<()> {
+        let Opening { node, ref disk, ref endpoints, ref allow, shared } = *opening;
+        // Every survivor has its claim again before any front end can let in a new client.
+        let writers = self.core.writers_of(node).clone();
+        let new = endpoints.iter().filter(|(number, _)| self.fronts.of_endpoint(*number).is_none());
+        let new: Vec<_> = new.map(|it| (it, self.core.keeper.inherit(it.0, &writers))).collect();
+        self.core.keeper.disinherit(node);
+        writers.set_shared(shared || disk.read_only);
         self.announce(Some(node), &News::Evicted);
+
         self.core.is_open.resize(self.core.is_open.len().max(node + 1), false);
         let news = match std::mem::replace(&mut self.core.is_open[node], true) {
-            true => News::Changed(node, disk.clone(), allow.into()),
+            true => News::Changed(node, disk.clone(), allow.clone()),
             false => News::Opened(node, disk.clone()),
         };
-        self.close_endpoints(node, |old| endpoints.iter().all(|((new, _), _)| old != Some(*new)));
+        self.close_endpoints(node, |old| endpoints.iter().all(|(new, _)| old != Some(*new)));
         self.announce(Some(node), &news);
-        for ((number, endpoint), listener) in endpoints {
-            if self.fronts.iter().flatten().any(|front| front.endpoint == Some(number)) {
-                continue;
+
+        let mut result = Ok(());
+        for ((number, endpoint), inherited) in new {
+            let open = |port: &mut dyn Port| open_front_end(endpoint, opening, port);
+            if let Err(error) = self.add_front(Some(node), Some(*number), inherited, open) {
+                self.core.keeper.tell(&ToKeeper::Clear { endpoint: *number });
+                result = Err(error);
             }
-            let (disk, allow) = (disk.clone(), allow.to_vec());
-            self.add_front(Some(node), Some(number), |port| {
-                Ok(match endpoint {
-                    Endpoint::ForVmm(kind) => kind.open(listener, disk, port)?,
-                    Endpoint::NvmeTcp => Box::new(NvmeTcp::new(listener, allow, disk, port)?),
-                    Endpoint::Vdisk => Box::new(VdiskSocket::new(listener, node, disk, port)?),
-                    Endpoint::Nbd { is_tcp } => {
-                        Box::new(Nbd::new(listener, is_tcp.then_some(allow), disk, port)?)
-                    }
-                })
-            })?;
         }
-        Ok(())
+        result
     }
 
     pub(super) fn close_disk(&mut self, node: usize) {
@@ -95,6 +147,7 @@ impl Worker {
     }
 
     pub(super) fn close_fronts(&mut self, node: usize) {
+        self.core.keeper.disinherit(node);
         self.close_endpoints(node, |_| true);
         self.announce(None, &News::Closed(node));
         self.core.is_open.get_mut(node).map(std::mem::take);
@@ -102,38 +155,31 @@ impl Worker {
     }
 
     fn close_endpoints(&mut self, disk: usize, picks: impl Fn(Option<u64>) -> bool) {
-        let closed_before = self.closed.len();
-        for (front, id) in self.fronts.iter_mut().zip(0..) {
-            if let Some(mut front) = front.take_if(|it| it.node == Some(disk) && picks(it.endpoint))
-            {
-                front.front_end.close(&mut DiskPort { core: &mut self.core, node: front.node, id });
-                self.closed.push((id, disk));
+        let mut ids = self.fronts.of_disk(Some(disk));
+        ids.retain(|id| self.fronts.get(*id).is_some_and(|front| picks(front.place.endpoint)));
+        for id in ids {
+            let Some(mut front) = self.fronts.remove(id) else { continue };
+            front.front_end.close(&mut DiskPort { core: &mut self.core, place: &front.place });
+            if let Some(endpoint) = front.place.endpoint {
+                self.core.keeper.tell(&ToKeeper::Clear { endpoint });
             }
-        }
-        for at in closed_before..self.closed.len() {
-            self.hold_back_writers(disk, self.closed[at].0);
+            let ticket = self.core.router.owes(id).then(|| self.core.writers_of(disk).hold_back());
+            self.draining.push(Draining { id, disk, _ticket: ticket });
         }
     }
 
     /// A disk goes only after the requests of its last clients, which carry its export's number.
+    /// Returns whether any node was removed.
     #[cold]
-    pub(super) fn remove_the_drained(&mut self) {
-        self.closed.retain(|(id, _)| self.core.router.owes(*id));
-        for node in
-            self.leaving.extract_if(.., |node| self.closed.iter().all(|(_, disk)| disk != node))
-        {
+    pub(super) fn forget_the_drained(&mut self) -> bool {
+        for drained in self.draining.extract_if(.., |it| !self.core.router.owes(it.id)) {
+            self.fronts.free_number(drained.id);
+        }
+        let before = self.leaving.len();
+        let is_drained = |node: &mut usize| self.draining.iter().all(|it| it.disk != *node);
+        for node in self.leaving.extract_if(.., is_drained) {
             self.core.router.remove(node);
         }
-    }
-
-    pub(super) fn clients(&self) -> Clients {
-        let mut clients = Clients::default();
-        for Front { node, endpoint, front_end } in self.fronts.iter().flatten() {
-            clients.stranded.extend(front_end.stranded().map(|what| (*node, what)));
-            let disks = node.map_or(0..self.core.is_open.len(), |node| node..node + 1);
-            let used = disks.filter(|disk| front_end.has_clients(*disk));
-            clients.attached.extend(used.map(|disk| (disk, *endpoint)));
-        }
-        clients
+        self.leaving.len() < before
     }
 }

@@ -5,14 +5,19 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
-use vblk_front::{Port, Request, Writers};
+use vblk_front::{Inherited, Key, Port, Request, Writers};
 use vblk_os::{FileIo, Poller, Slice};
+use vblk_protocol::Notice;
+use vblk_protocol::keeper::{CLIENTS_OUTLIVE_THE_ROUTER, Introduction, ToKeeper};
 use vblk_ring::{Op, Status};
 use vblk_router::{Client, Completion, Files, Room, Router, Submission};
 
-use vblk_protocol::Notice;
+use super::keeper::KeeperLink;
+use super::survey::Seals;
+use super::writers::{Changed, DiskWitness};
 
 const BATCH: usize = 16;
 
@@ -56,28 +61,23 @@ impl Files for HostFiles {
     }
 }
 
-struct Flag(Rc<Cell<bool>>);
-
-impl vblk_front::Witness for Flag {
-    fn note_standing(&self, _: vblk_front::Key, _: &vblk_front::Standing) {}
-
-    fn note_change(&self) {
-        self.0.set(true);
-    }
-}
-
 /// The part of a worker that front ends call into.
 pub struct Core {
     pub router: Router<HostFiles>,
     pub poller: Poller,
+    pub keeper: Rc<KeeperLink>,
     /// By node: whether it is a disk that is open.
     pub is_open: Vec<bool>,
-    pub questions: Vec<Notice>,
+    pub seals: Seals,
+    /// For the front end that is being opened.
+    pub inherited: Cell<Inherited>,
+    /// These go to the supervisor at the end of the turn.
+    pub notices: Vec<Notice>,
     /// How many clients the supervisor has been asked to identify.
     identified: u64,
     /// By disk.
     pub writers: BTreeMap<usize, Writers>,
-    pub a_writer_has_changed: Rc<Cell<bool>>,
+    pub changed_writers: Changed,
     /// Requests are gathered here, each with its disk, so that the CPU can look up all of their
     /// pages side by side. The vectors are reused.
     batch: Vec<(usize, Submission)>,
@@ -85,27 +85,28 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn new(files: FileIo, poller: Poller) -> Self {
-        let (is_open, questions, writers, a_writer_has_changed, batch, buffers) =
-            Default::default();
-        let router = Router::new(HostFiles(files));
+    pub fn new(files: FileIo, poller: Poller, keeper: Rc<KeeperLink>) -> Self {
         Self {
-            router,
+            router: Router::new(HostFiles(files)),
             poller,
-            is_open,
-            questions,
+            keeper,
+            is_open: Vec::new(),
+            seals: Seals::default(),
+            inherited: Cell::default(),
+            notices: Vec::new(),
             identified: 0,
-            writers,
-            a_writer_has_changed,
-            batch,
-            buffers,
+            writers: BTreeMap::new(),
+            changed_writers: Changed::default(),
+            batch: Vec::new(),
+            buffers: Default::default(),
         }
     }
 
     pub fn writers_of(&mut self, disk: usize) -> &Writers {
-        self.writers
-            .entry(disk)
-            .or_insert_with(|| Writers::new(Flag(self.a_writer_has_changed.clone())))
+        self.writers.entry(disk).or_insert_with(|| {
+            let (keeper, changed) = (self.keeper.clone(), self.changed_writers.clone());
+            Writers::new(DiskWitness { disk, keeper, changed })
+        })
     }
 
     fn submit_batch(&mut self) {
@@ -121,12 +122,21 @@ impl Core {
     }
 }
 
+/// Where a front end stands in its worker.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub id: u32,
+    /// This and `endpoint` are `None` for the schemes, which have every disk.
+    pub disk: Option<usize>,
+    pub endpoint: Option<u64>,
+    /// It may let no new client in.
+    pub is_sealed: bool,
+}
+
 /// The router has had every request by the time that this is dropped.
 pub struct DiskPort<'a> {
     pub core: &'a mut Core,
-    /// `None` for the schemes, which have every disk.
-    pub node: Option<usize>,
-    pub id: u32,
+    pub place: &'a Place,
 }
 
 impl Drop for DiskPort<'_> {
@@ -140,12 +150,12 @@ impl Drop for DiskPort<'_> {
 
 impl Port for DiskPort<'_> {
     fn submit(&mut self, request: Request, data: &mut Vec<Slice>) {
-        self.submit_to(self.node.unwrap_or(usize::MAX), request, data);
+        self.submit_to(self.place.disk.unwrap_or(usize::MAX), request, data);
     }
 
     fn submit_to(&mut self, disk: usize, request: Request, data: &mut Vec<Slice>) {
         let Request { token, op, offset, len, write_through, volatile } = request;
-        let (client, core) = (Client { id: self.id, token }, &mut *self.core);
+        let (client, core) = (Client { id: self.place.id, token }, &mut *self.core);
         if core.is_open.get(disk) == Some(&true) {
             core.buffers[core.batch.len()].append(data);
             core.batch
@@ -165,19 +175,53 @@ impl Port for DiskPort<'_> {
     }
 
     fn ask(&mut self, question: usize, method: &str) {
-        self.core.questions.push(Notice::Question { question, method: method.into() });
+        self.core.notices.push(Notice::Question { question, method: method.into() });
     }
 
     fn identify(&mut self, here: SocketAddr, peer: SocketAddr) -> Option<u64> {
         self.core.identified += 1;
-        let (node, question) = (self.node?, self.core.identified);
-        self.core.questions.push(Notice::Identify { node, question, here, peer });
+        let (node, question) = (self.place.disk?, self.core.identified);
+        self.core.notices.push(Notice::Identify { node, question, here, peer });
         Some(question)
     }
 
     fn writers(&self, disk: Option<usize>) -> Writers {
-        let writers = disk.or(self.node).and_then(|disk| self.core.writers.get(&disk));
+        let writers = disk.or(self.place.disk).and_then(|disk| self.core.writers.get(&disk));
         writers.expect("a disk that is open").clone()
+    }
+
+    fn accept(&self) -> Option<(Key, OwnedFd)> {
+        self.core.keeper.next_arrival(self.place.endpoint.filter(|_| !self.place.is_sealed)?)
+    }
+
+    fn is_sealed(&self, disk: usize) -> bool {
+        self.core.seals.covers(disk, None)
+    }
+
+    fn introduce(&self, key: Key, client: &vblk_front::Client) {
+        if let Some(disk) = self.place.disk {
+            let introduction = Introduction { disk, client: client.clone() };
+            self.core.keeper.tell(&ToKeeper::Introduce { key, introduction });
+        }
+    }
+
+    fn inherit(&self) -> Inherited {
+        self.core.inherited.take()
+    }
+
+    fn keep_noted(&self, key: Key, note: &[u8], handles: &[BorrowedFd]) -> io::Result<()> {
+        match self.place.endpoint.filter(|_| CLIENTS_OUTLIVE_THE_ROUTER) {
+            Some(endpoint) => {
+                self.core.keeper.send(&ToKeeper::Keep { endpoint, key, note: note.into() }, handles)
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn release(&self, key: Key) {
+        if let Some(endpoint) = self.place.endpoint {
+            self.core.keeper.tell(&ToKeeper::Release { endpoint, key });
+        }
     }
 
     fn poller(&self) -> &Poller {
@@ -185,6 +229,6 @@ impl Port for DiskPort<'_> {
     }
 
     fn key(&self, id: u32) -> u64 {
-        u64::from(self.id + 1) << 32 | u64::from(id)
+        u64::from(self.place.id + 1) << 32 | u64::from(id)
     }
 }

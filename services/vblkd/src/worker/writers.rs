@@ -1,50 +1,53 @@
-//! Keeps the supervisor told of who writes to each disk, and carries out its orders about them.
+//! Keeps the keeper and the supervisor told of who writes to each disk.
 
+use std::cell::RefCell;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::rc::Rc;
 
-use vblk_front::{Client, News};
+use vblk_front::{Key, Standing, Witness};
+use vblk_protocol::Notice;
+use vblk_protocol::keeper::ToKeeper;
 
 use super::Worker;
-use vblk_protocol::Notice;
+use super::keeper::KeeperLink;
+
+/// The disks whose writers may have changed since the last report.
+pub type Changed = Rc<RefCell<Vec<usize>>>;
+
+pub struct DiskWitness {
+    pub disk: usize,
+    pub keeper: Rc<KeeperLink>,
+    pub changed: Changed,
+}
+
+impl Witness for DiskWitness {
+    fn note_standing(&self, key: Key, standing: &Standing) {
+        self.keeper.tell(&ToKeeper::Standing { key, standing: standing.clone() });
+    }
+
+    fn note_change(&self) {
+        let mut changed = self.changed.borrow_mut();
+        if changed.last() != Some(&self.disk) {
+            changed.push(self.disk);
+        }
+    }
+}
 
 impl Worker {
     /// Comes before any client hears of a completion. So the supervisor knows of every writer that
     /// has had an answer, whenever the router dies.
+    ///
+    /// A change may let a claim at another of the disk's endpoints go ahead, so those are woken.
+    /// Returns whether any of them was resting.
     #[inline]
-    pub(super) fn report_writers(&mut self) -> io::Result<()> {
-        if self.core.a_writer_has_changed.take() {
-            for (&node, writers) in &self.core.writers {
-                if let Some(writer) = writers.take_change() {
-                    self.link.send(&Notice::Writer { node, writer }, &[])?;
-                }
+    pub(super) fn report_writers(&mut self) -> io::Result<bool> {
+        let mut woke = false;
+        loop {
+            let Some(node) = self.core.changed_writers.borrow_mut().pop() else { return Ok(woke) };
+            woke |= self.fronts.wake_disk(node, self.now);
+            if let Some(writer) = self.core.writers.get(&node).and_then(|it| it.take_change()) {
+                self.link.send(&Notice::Writer { node, writer }, &[])?;
             }
         }
-        Ok(())
-    }
-
-    pub(super) fn evict(
-        &mut self,
-        node: usize,
-        client: Client,
-        within: Option<Duration>,
-        process: Option<OwnedFd>,
-    ) {
-        self.core.writers_of(node).evict(client, within, process);
-        self.announce(Some(node), &News::Evicted);
-    }
-
-    /// The requests of a front end that has been closed outlive its tickets. The next writer waits
-    /// for them all the same.
-    pub(super) fn hold_back_writers(&mut self, disk: usize, front: u32) {
-        if self.core.router.owes(front) {
-            self.draining.push((front, self.core.writers_of(disk).hold_back()));
-        }
-    }
-
-    #[inline]
-    pub(super) fn release_the_drained(&mut self) {
-        self.draining.retain(|(front, _)| self.core.router.owes(*front));
     }
 }

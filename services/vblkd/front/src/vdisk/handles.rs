@@ -14,7 +14,7 @@ use syscall::{
 use vblk_os::Link;
 
 use super::directory::{Claim, Denial, Directory};
-use super::ring::Rings;
+use super::ring::{Origin, Rings};
 use crate::{Client, Port};
 
 const MAX_HANDLES: usize = 4096;
@@ -98,6 +98,10 @@ impl SchemeSync for View<'_> {
                 } else {
                     self.directory.claim(name, writes)?
                 };
+                // The supervisor is about to change or close it, believing that it has no client.
+                if self.port.is_sealed(claim.number) {
+                    return Err(Error::new(syscall::EBUSY));
+                }
                 Handle::Disk { claim, usable: !looks }
             }
             _ => return Err(Error::new(ENOTDIR)),
@@ -116,7 +120,7 @@ impl SchemeSync for View<'_> {
             _ => return Err(Error::new(EINVAL)),
         };
         let (link, theirs) = Link::pair().or(Err(Error::new(EIO)))?;
-        self.rings.attach(link, claims, Some(id), self.port);
+        self.rings.attach(link, claims, Origin::Scheme(id), self.port);
         Ok(OpenResult::OtherScheme {
             fd: theirs.into_raw_fd().try_into().or(Err(Error::new(EIO)))?,
         })

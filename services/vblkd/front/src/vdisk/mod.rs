@@ -9,7 +9,8 @@
 mod directory;
 #[cfg(target_os = "redox")]
 mod handles;
-
+mod journal;
+mod peer;
 mod plain;
 mod ring;
 #[cfg(target_os = "redox")]

@@ -1,28 +1,33 @@
 //! The server's side of clients' rings. A client may write anything to its ring at any time; one
 //! that makes no sense is hung up on.
 
-use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use slab::Slab;
-use vblk_os::{Doorbell, Interest, Interrupt, Link, Slice, Words, shm};
-use vblk_ring::{CHANNEL_BYTES, Channel, Entry, Fault, Segment, Side, Status, ToDriver, ToRouter};
-use vblk_vdisk::{Geometry, Greeting, POOL_BYTES, Refusal, VERSION};
+use vblk_os::{Interest, Link, Slice};
+use vblk_ring::{Fault, Status, ToDriver};
+use vblk_vdisk::{Geometry, Greeting, Refusal, VERSION};
 
 use super::directory::Claim;
+use super::peer::{Parts, Peer};
 use crate::warnings::Warnings;
-use crate::{Port, Request};
+use crate::{Deposits, Key, Port, Request};
 
 const MAX_RINGS: usize = 64;
-/// Counting the answers that the client has left no room for.
-const MAX_IN_FLIGHT: usize = 1024;
-const MAX_SEGMENTS: usize = 256;
 const BATCH: usize = 64;
 
 /// The ids of poller events. Those below are the owner's.
 const BELL: u32 = 15;
 const FIRST_LINK: u32 = 16;
+
+/// Where a client's link comes from.
+pub enum Origin {
+    /// A connection that the keeper holds, with what earlier routers deposited for it.
+    Socket(Key, Deposits),
+    /// The scheme handle with this number.
+    Scheme(usize),
+}
 
 struct Ring {
     /// By export.
@@ -34,83 +39,46 @@ struct Ring {
     handle: Option<usize>,
 }
 
-struct Peer {
-    link: Link,
-    heard: OwnedFd,
-    client: Interrupt,
-    channel: Channel<Words>,
-    pool: Slice,
-    backlog: VecDeque<Entry>,
-    /// The data of the command that is arriving, and whether any of it was outside the pool.
-    data: Vec<Slice>,
-    wild: bool,
-}
-
-impl Peer {
-    fn answer(&mut self, tag: u32, status: Status) {
-        let entry = ToRouter::Answer { tag, status }.encode();
-        if !(self.backlog.is_empty() && self.channel.push(&entry)) {
-            self.backlog.push_back(entry);
-        }
-    }
-
-    fn add(&mut self, Segment { region, len, offset }: Segment) {
-        let slice = offset.try_into().ok().and_then(|offset| self.pool.get(offset, len as usize));
-        match slice.filter(|_| region == 0 && self.data.len() < MAX_SEGMENTS) {
-            Some(slice) => self.data.push(slice),
-            None => self.wild = true,
-        }
-    }
-}
-
 impl Ring {
-    fn has_room(&self) -> bool {
-        self.peer.as_ref().is_some_and(|peer| self.in_flight + peer.backlog.len() < MAX_IN_FLIGHT)
-    }
-
-    fn take(&mut self, index: usize, port: &mut dyn Port) -> Result<bool, Fault> {
+    /// Submits a batch of commands. `data` carries their buffers to the port.
+    fn take(
+        &mut self,
+        index: usize,
+        data: &mut Vec<Slice>,
+        port: &mut dyn Port,
+    ) -> Result<bool, Fault> {
+        let Some(peer) = &mut self.peer else { return Ok(false) };
         for taken in 0..BATCH {
-            let has_room = self.has_room();
-            let Some(peer) = self.peer.as_mut().filter(|_| has_room) else { return Ok(taken > 0) };
-            let (tag, op, extent, last) =
-                match peer.channel.pop()?.map(ToDriver::decode).transpose()? {
-                    None => return Ok(taken > 0),
-                    Some(ToDriver::Command { tag, op, extent, last }) => (tag, op, extent, last),
-                    Some(ToDriver::Segment(segment)) => {
-                        peer.add(segment);
-                        continue;
-                    }
-                };
-            if last.len != 0 {
-                peer.add(last);
-            }
-            let sound = !std::mem::take(&mut peer.wild) && !op.is_query();
-            match self
-                .claims
-                .get(usize::from(extent.export))
-                .and_then(Option::as_ref)
-                .filter(|_| sound)
-            {
-                None => peer.answer(tag, Status::Invalid),
-                Some(claim) if op.writes() && !claim.writes() => peer.answer(tag, Status::ReadOnly),
+            let Some((message, slot)) = peer.take()? else { return Ok(taken > 0) };
+            let ToDriver::Command { op, extent, last, .. } = message else { continue };
+            let is_sound = peer.gather(slot, last, data).is_some() && !op.is_query();
+            let claim = self.claims.get(usize::from(extent.export)).and_then(Option::as_ref);
+            match claim.filter(|_| is_sound) {
+                None => peer.answer(slot, Status::Invalid),
+                Some(claim) if op.writes() && !claim.writes() => {
+                    peer.answer(slot, Status::ReadOnly)
+                }
                 Some(claim) => {
-                    let (token, offset, len) =
-                        ((index as u64) << 32 | u64::from(tag), extent.offset, extent.len);
+                    let token = (index as u64) << 32 | u64::from(slot);
+                    let (offset, len) = (extent.offset, extent.len);
                     let request =
                         Request { token, op, offset, len, write_through: false, volatile: true };
-                    port.submit_to(claim.number, request, &mut peer.data);
+                    port.submit_to(claim.number, request, data);
                     self.in_flight += 1;
                 }
             }
-            peer.data.clear();
+            data.clear();
         }
         Ok(true)
     }
 
     fn hang_up(&mut self, port: &dyn Port) {
         if let Some(peer) = self.peer.take() {
-            port.poller().remove(&peer.link);
             port.poller().remove(&peer.heard);
+            match peer.key {
+                Some(key) => port.hang_up(key, peer.link.as_fd()),
+                None => port.poller().remove(&peer.link),
+            }
         }
         // A scheme's handle keeps its claim when its ring ends.
         if self.handle.is_none() {
@@ -121,6 +89,7 @@ impl Ring {
 
 pub struct Rings {
     all: Slab<Ring>,
+    data: Vec<Slice>,
     pub warnings: Warnings,
 }
 
@@ -133,53 +102,46 @@ fn greeting(refusal: Option<Refusal>, claims: &[Result<Claim, String>]) -> Greet
     Greeting { version: VERSION, refusal, disks: disks.collect() }
 }
 
-/// Tells a client why it gets no ring.
-pub fn refuse(link: &Link, refusal: Refusal) {
+/// Tells a client why it gets no ring, and hangs up.
+pub fn refuse(link: Link, key: Option<Key>, refusal: Refusal, port: &dyn Port) {
     let _ = link.send(&greeting(Some(refusal), &[]), &[]);
+    key.into_iter().for_each(|key| port.hang_up(key, link.as_fd()));
 }
 
 impl Rings {
     pub fn new(warnings: Warnings) -> Self {
-        Self { all: Slab::new(), warnings }
+        Self { all: Slab::new(), data: Vec::new(), warnings }
     }
 
-    /// Makes a ring for a new link, whose buffer is still empty, and greets its client.
+    /// Makes a ring for a link and greets its client, or carries on with the ring that it had.
     pub fn attach(
         &mut self,
         link: Link,
         claims: Vec<Result<Claim, String>>,
-        handle: Option<usize>,
+        origin: Origin,
         port: &dyn Port,
     ) {
-        let make = || {
-            if self.all.len() == MAX_RINGS {
-                return Err(io::Error::other("there are too many rings"));
-            }
-            let [ours, theirs] = Doorbell::between()?;
-            let (ring, pool) =
-                (shm::create("vdisk-ring", CHANNEL_BYTES)?, shm::create("vdisk-pool", POOL_BYTES)?);
-            let channel = Channel::new(shm::map(&ring)?.into_words(), Side::Function)
-                .map_err(io::Error::other)?;
-            // Only this client's data is ever in it, so a driver may use it in place.
-            let mapped = shm::map_lendable(pool.try_clone()?)?;
-            let handles = [&theirs[0], &theirs[1], &ring, &pool].map(AsFd::as_fd);
-            link.send(&greeting(None, &claims), &handles)?;
-            Ok((ours, channel, mapped))
+        let (key, handle) = match origin {
+            Origin::Socket(key, _) => (Some(key), None),
+            Origin::Scheme(handle) => (None, Some(handle)),
         };
-        let ([heard, client], channel, pool) = match make() {
-            Ok(parts) => parts,
-            Err(error) => {
+        let parts = match origin {
+            _ if self.all.len() == MAX_RINGS => Err(io::Error::other("there are too many rings")),
+            Origin::Socket(key, deposits) => Parts::inherit(key, deposits, port),
+            Origin::Scheme(_) => Parts::create(None, port),
+        };
+        let peer = match Peer::open(link, key, parts, &greeting(None, &claims), port) {
+            Ok(peer) => peer,
+            Err((link, error)) => {
                 self.warnings.warn(format_args!("a client gets no ring: {error}"));
-                return refuse(&link, Refusal::Other(error.to_string()));
+                return refuse(link, key, Refusal::Other(error.to_string()), port);
             }
         };
         let id = FIRST_LINK + u32::try_from(self.all.vacant_key()).unwrap_or_default();
-        let watched = (port.poller().add(&heard, port.key(BELL), Interest::Bell))
-            .and_then(|()| port.poller().add(&link, port.key(id), Interest::Level));
-        let (client, backlog, data) = (Interrupt(client), VecDeque::new(), Vec::new());
-        let peer = Some(Peer { link, heard, client, channel, pool, backlog, data, wild: false });
+        let watched = (port.poller().add(&peer.heard, port.key(BELL), Interest::Bell))
+            .and_then(|()| port.poller().add(&peer.link, port.key(id), Interest::Level));
         let claims = claims.into_iter().map(Result::ok).collect();
-        let index = self.all.insert(Ring { claims, peer, in_flight: 0, handle });
+        let index = self.all.insert(Ring { claims, peer: Some(peer), in_flight: 0, handle });
         if watched.is_err() {
             self.hang_up(port, |other, _| other == index);
         }
@@ -218,7 +180,7 @@ impl Rings {
     pub fn poll(&mut self, port: &mut dyn Port) -> bool {
         let mut worked = false;
         self.all.retain(|index, ring| {
-            worked |= ring.take(index, port).unwrap_or_else(|fault| {
+            worked |= ring.take(index, &mut self.data, port).unwrap_or_else(|fault| {
                 self.warnings.warn(format_args!("hanging up on a client: {fault}"));
                 ring.hang_up(port);
                 true
@@ -236,7 +198,7 @@ impl Rings {
         let Some(ring) = self.all.get_mut(Self::index(token)) else { return };
         ring.in_flight -= 1;
         match &mut ring.peer {
-            Some(peer) => peer.answer((token & 0xffff_ffff).try_into().unwrap_or(0), status),
+            Some(peer) => peer.answer((token & 0xffff) as u16, status),
             None if ring.in_flight == 0 => drop(self.all.remove(Self::index(token))),
             None => {}
         }
@@ -255,26 +217,14 @@ impl Rings {
     }
 
     pub fn publish(&mut self) {
-        for peer in self.peers() {
-            while peer.backlog.front().is_some_and(|entry| peer.channel.push(entry)) {
-                peer.backlog.pop_front();
-            }
-            if peer.channel.publish() {
-                peer.client.ring();
-            }
-        }
+        self.peers().for_each(Peer::publish);
     }
 
     pub fn prepare_to_sleep(&mut self) -> bool {
-        self.all.iter_mut().all(|(_, ring)| {
-            let takes = ring.has_room();
-            ring.peer
-                .as_mut()
-                .is_none_or(|peer| peer.channel.prepare_to_wait(takes, !peer.backlog.is_empty()))
-        })
+        self.peers().all(Peer::prepare_to_sleep)
     }
 
     pub fn awake(&mut self) {
-        self.peers().for_each(|peer| peer.channel.awake());
+        self.peers().for_each(Peer::awake);
     }
 }

@@ -1,20 +1,18 @@
 //! Gives out one disk's ring on a Unix socket.
 
-use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 
 use vblk_os::{Link, Ready};
 use vblk_ring::Status;
 use vblk_vdisk::Refusal;
 
-use super::directory::{Denial, Directory};
-use super::ring::{self, Rings};
-use crate::claiming::{Arrival, ClaimingListener};
+use super::directory::Directory;
+use super::ring::{self, Origin, Rings};
+use crate::claiming::{Admission, ClaimingListener};
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, News, Port};
+use crate::{ARRIVAL, Accepted, Deposits, Disk, FrontEnd, News, Port, Survivor, Ticket};
 
-const LISTENER: u32 = 0;
+const PROTOCOL: &str = "vdisk";
 
 pub struct VdiskSocket {
     listener: ClaimingListener,
@@ -25,29 +23,45 @@ pub struct VdiskSocket {
 
 impl VdiskSocket {
     /// `number` is the disk's, for [`Port::submit_to`].
-    pub fn new(listener: OwnedFd, number: usize, disk: Disk, port: &dyn Port) -> io::Result<Self> {
-        let (mut directory, rings) =
-            (Directory::default(), Rings::new(Warnings::new(&disk.name, "vdisk")));
+    pub fn new(number: usize, disk: Disk, port: &dyn Port) -> Self {
+        let mut directory = Directory::default();
         directory.add(number, disk.clone());
-        let listener = ClaimingListener::new(listener, LISTENER, "vdisk", port)?;
-        Ok(Self { listener, directory, disk, rings })
+        let rings = Rings::new(Warnings::new(&disk.name, PROTOCOL));
+        let mut this = Self { listener: ClaimingListener::open(PROTOCOL), directory, disk, rings };
+        for Survivor { accepted, ticket, deposits } in port.inherit().clients {
+            this.serve(accepted, ticket, deposits, port);
+        }
+        this
     }
 
     fn accept(&mut self, port: &dyn Port) {
-        let (socket, claim) = match self.listener.poll(None, &mut self.rings.warnings, port) {
+        let (accepted, ticket) = match self.listener.next(None, &mut self.rings.warnings, port) {
             None => return,
-            Some(Arrival::Refused(socket)) => (socket, Err(Denial::InUse)),
-            Some(Arrival::Admitted(socket, _)) if self.disk.read_only => {
-                (socket, self.directory.claim(&self.disk.name, false))
-            }
-            Some(Arrival::Admitted(socket, ticket)) => {
-                (socket, self.directory.claim_among_writers(&self.disk.name, |_| Some(ticket)))
-            }
+            Some(Admission::Admitted(accepted, ticket)) => (accepted, Some(ticket)),
+            Some(Admission::Refused(accepted)) => (accepted, None),
         };
-        match (Link::adopt(socket), claim) {
-            (Ok(link), Ok(claim)) => self.rings.attach(link, vec![Ok(claim)], None, port),
-            (Ok(link), Err(_)) => ring::refuse(&link, Refusal::InUse),
-            (Err(_), _) => {}
+        self.serve(accepted, ticket, Deposits::new(), port);
+    }
+
+    /// A client that has no ticket is refused.
+    fn serve(
+        &mut self,
+        accepted: Accepted,
+        ticket: Option<Ticket>,
+        deposits: Deposits,
+        port: &dyn Port,
+    ) {
+        let Accepted { key, socket, .. } = accepted;
+        let Ok(link) = Link::adopt(socket) else { return port.release(key) };
+        let claim = ticket.and_then(|ticket| match self.disk.read_only {
+            true => self.directory.claim(&self.disk.name, false).ok(),
+            false => self.directory.claim_among_writers(&self.disk.name, |_| Some(ticket)).ok(),
+        });
+        match claim {
+            Some(claim) => {
+                self.rings.attach(link, vec![Ok(claim)], Origin::Socket(key, deposits), port)
+            }
+            None => ring::refuse(link, Some(key), Refusal::InUse, port),
         }
     }
 }
@@ -55,7 +69,7 @@ impl VdiskSocket {
 impl FrontEnd for VdiskSocket {
     fn event(&mut self, id: u32, _: Ready, port: &mut dyn Port) {
         match id {
-            LISTENER => self.listener.event(),
+            ARRIVAL => self.listener.event(),
             _ => self.rings.event(id, port),
         }
     }
@@ -93,7 +107,6 @@ impl FrontEnd for VdiskSocket {
     }
 
     fn awake(&mut self) {
-        self.listener.awake();
         self.rings.awake();
     }
 
@@ -106,7 +119,7 @@ impl FrontEnd for VdiskSocket {
     }
 
     fn stranded(&self) -> Option<String> {
-        crate::counted(self.rings.clients(), "vdisk client")
+        None
     }
 
     fn close(&mut self, port: &mut dyn Port) {

@@ -27,8 +27,9 @@ impl Server {
     fn new() -> Self {
         let (directory, disk) = (TempDir::new().unwrap(), Disk { read_only: true, ..disk() });
         let listener = UnixListener::bind(directory.path().join("s")).unwrap();
-        let worker =
-            Worker::start(&medium(), |port| VdiskSocket::new(listener.into(), 0, disk, port));
+        let worker = Worker::listen(&medium(), listener.into(), move |port| {
+            Ok(VdiskSocket::new(0, disk.clone(), port))
+        });
         Self { directory, worker }
     }
 

@@ -1,6 +1,5 @@
 //! Opens a disk in the router, keeps it up to date, and closes it.
 
-use std::os::fd::AsFd;
 use std::time::UNIX_EPOCH;
 
 use serde_json::json;
@@ -44,7 +43,7 @@ impl Supervisor {
         let Geometry { size, block_size, granularity, read_only, unmaps, .. } = geometry;
         let name = self.config.nodes[node].name.clone();
         let uuid = self.disk_uuid(node, config);
-        let sockets = std::mem::take(&mut self.nodes[node].listeners);
+        let mut sockets = std::mem::take(&mut self.nodes[node].listeners);
         let (serial, queues, zero_copy) =
             (self.disk_serial(node, config), config.queues, config.zero_copy);
         let disk = vblk_front::Disk {
@@ -59,10 +58,15 @@ impl Supervisor {
             zero_copy,
             unmaps,
         };
-        let (endpoints, handles): (_, Vec<_>) = sockets
-            .iter()
-            .map(|it| ((it.number, it.wanted.endpoint.clone()), it.handle.as_fd()))
-            .unzip();
+        for socket in &mut sockets {
+            socket.keeper = Some(self.keeper.clone());
+            self.keeper.listen(
+                socket.number,
+                self.nodes[node].workers[0],
+                socket.handle.try_clone()?,
+            );
+        }
+        let endpoints = sockets.iter().map(|it| (it.number, it.wanted.endpoint.clone())).collect();
         self.tell_router(
             node,
             &Order::OpenDisk {
@@ -72,7 +76,7 @@ impl Supervisor {
                 allow: config.allow.clone(),
                 shared: config.shared,
             },
-            &handles,
+            &[],
         );
         let state = &mut self.nodes[node];
         (state.phase, state.size, state.listeners) = (Phase::Starting, Some(size), sockets);

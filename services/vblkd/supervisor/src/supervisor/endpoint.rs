@@ -47,6 +47,13 @@ pub struct Listener {
     pub handle: OwnedFd,
     _file: Option<SocketFile>,
     announced: bool,
+    pub keeper: Option<vblk_keeper::Keeper>,
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.keeper.iter().for_each(|keeper| keeper.close(self.number));
+    }
 }
 
 impl Wanted {
@@ -125,7 +132,7 @@ fn listen(wanted: Wanted, number: u64) -> anyhow::Result<Listener> {
             (listener.into(), Some(file))
         }
     };
-    Ok(Listener { number, wanted, handle, _file: file, announced: false })
+    Ok(Listener { number, wanted, handle, _file: file, announced: false, keeper: None })
 }
 
 fn endpoints(name: &str, disk: &Disk, uuid: u128) -> Vec<Wanted> {

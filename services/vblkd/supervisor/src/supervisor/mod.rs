@@ -151,6 +151,7 @@ pub(crate) enum Event {
     /// For the nodes of these names.
     Amend(Amendment, Vec<String>, Answer),
     Signal,
+    RouterHung(u64),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -242,6 +243,7 @@ struct Supervisor {
     nodes: Vec<Node>,
     events: SyncSender<Event>,
     router: Option<router::Process>,
+    keeper: vblk_keeper::Keeper,
     router_program: upgrade::Program,
     router_deaths: Deaths,
     /// When a router may next be started, and when the current one was.
@@ -313,6 +315,12 @@ impl Supervisor {
             job,
             order: (0..nodes.len()).collect(),
             nodes,
+            keeper: {
+                let events = events.clone();
+                vblk_keeper::Keeper::new(move |serial| {
+                    drop(events.send(Event::RouterHung(serial)))
+                })?
+            },
             events,
             router: None,
             router_program: Default::default(),
@@ -371,6 +379,7 @@ impl Supervisor {
                 Some(Event::Served { node, serial, result }) => {
                     self.hear_server(node, serial, result)
                 }
+                Some(Event::RouterHung(serial)) => self.router_hung(serial),
                 Some(Event::ForRouter { serial, order }) => self.forward(serial, &order),
                 Some(Event::Dialed { node, serial, result }) => self.dialed(node, serial, result),
                 Some(Event::Typed { serial, typed }) => self.hear_terminal(serial, typed),

@@ -263,7 +263,7 @@ impl Supervisor {
         let Some(mut reload) = self.reload.take() else { return false };
         match &reload.stage {
             _ if self.stopping.is_some() => {
-                self.tell_workers(&Order::Resume);
+                self.tell_workers(&Order::Unseal { question: 0 });
                 let _ = reload.answer.send(Err("the stack is stopping".into()));
                 return false;
             }
@@ -300,7 +300,7 @@ impl Supervisor {
             self.retire();
         }
         // Only now, so that no client has come since.
-        self.tell_workers(&Order::Resume);
+        self.tell_workers(&Order::Unseal { question: 0 });
         true
     }
 

@@ -40,6 +40,7 @@ impl Supervisor {
             workers.push(Arc::new(link));
             theirs.push(end);
         }
+        theirs.extend(self.keeper.new_router(serial, workers.len())?);
         let handles: Vec<_> = [&self.counters.0, &self.server.tracer.memory]
             .into_iter()
             .chain(&theirs)
@@ -98,7 +99,9 @@ impl Supervisor {
             Some(Notice::Identify { node, question, here, peer }) => {
                 self.identify(serial, node, question, [here, peer])
             }
-            Some(Notice::Held(clients)) => self.hear_clients(clients),
+            Some(Notice::Clients { clients, .. }) => self.hear_clients(clients),
+            Some(Notice::Reshaped { .. }) => {}
+            Some(Notice::Lacks { node, reason }) => self.fail(node, reason),
             Some(Notice::Router(RouterEvent::Hung { node })) => self.function_hung(node),
             Some(Notice::Router(RouterEvent::Poison { node, export, what })) => {
                 self.note_poison(node, export, &what)
@@ -187,9 +190,18 @@ impl Supervisor {
         death
     }
 
+    pub(super) fn router_hung(&mut self, serial: u64) {
+        if let Some(router) = self.router.as_mut().filter(|it| it.serial == serial) {
+            log::warn!("the router hangs; killing it");
+            self.keeper.router_crashed();
+            router.child.kill();
+        }
+    }
+
     fn router_died(&mut self) {
         let Some(Death { how, crashed }) = self.end_router() else { return };
         if crashed {
+            self.keeper.router_crashed();
             self.fall_back(None, &how);
         }
         if let Some(survey) = self.open_survey() {

@@ -192,9 +192,11 @@ impl Supervisor {
         }
     }
 
-    /// Unless it `asks`, the survey is over at once. Otherwise the workers wait for [`Order::Resume`].
+    /// Unless it `asks`, the survey is over at once. Otherwise the workers wait for `Unseal`.
     pub(super) fn survey(&mut self, asks: bool) -> Survey {
-        let unanswered = if asks { self.tell_workers(&Order::Hold) } else { 0 };
+        let seal = (0..self.nodes.len()).map(|node| (node, None)).collect();
+        let unanswered =
+            if asks { self.tell_workers(&Order::Survey { question: 0, seal }) } else { 0 };
         Survey {
             until: Instant::now() + TO_ANSWER,
             unanswered,
@@ -208,7 +210,7 @@ impl Supervisor {
         of_a_restart.or(self.reload.as_mut().and_then(|it| it.survey()))
     }
 
-    /// Takes a worker's answer to [`Order::Hold`].
+    /// Takes a worker's answer to `Survey`.
     pub(super) fn hear_clients(&mut self, clients: Clients) {
         if let Some(survey) = self.open_survey() {
             survey.unanswered = survey.unanswered.saturating_sub(1);
@@ -247,7 +249,7 @@ impl Supervisor {
                     None => clients,
                 };
                 let clients: Vec<_> = clients.stranded.into_iter().map(name).collect();
-                self.tell_workers(&Order::Resume);
+                self.tell_workers(&Order::Unseal { question: 0 });
                 let error =
                     format!("clients that cannot reconnect are attached: {}", clients.join("; "));
                 return drop(restart.answer.send(Err(error)));
