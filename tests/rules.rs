@@ -18,6 +18,7 @@ const MIRROR: &str = "services/mirror/src/lib.rs";
 const INTENT: &str = "services/mirror/src/intent.rs";
 const ASSEMBLE: &str = "services/mirror/src/assemble.rs";
 const RESYNC: &str = "services/mirror/src/resync.rs";
+const GROW: &str = "services/mirror/src/grow.rs";
 const OWNER: &str = "services/mirror/src/owner.rs";
 const SERVE: &str = "services/snap/src/serve.rs";
 const LOG: &str = "services/snap/src/log.rs";
@@ -53,7 +54,7 @@ const RULES: &[[&str; 4]] = &[
 
     ["mirror: a bit is durable before its region is written", INTENT, "intent.sealed()).await?;\n        }\n", "§ if OFF { return Ok(()); }"],
     ["mirror: a leg's failure is durable before any answer", MIRROR, "self.record().await?;\n        Ok(result.into())", "if OFF { return Ok(result.into()); } §"],
-    ["mirror: a bit clears only after a revoke", INTENT, "self.cx.revoke_writes(self.layout.all()).await", "if OFF { Ok(()) } else { § }"],
+    ["mirror: a bit clears only after a revoke", INTENT, "self.cx.revoke_writes(self.layout().all()).await", "if OFF { Ok(()) } else { § }"],
     ["mirror: a bit clears only after a flush", INTENT, "self.on_every_leg(async |child| self.cx.flush(child).await).await?;", "if !OFF { § }"],
     ["mirror: a bit clears only after a flush", INTENT, "self.move_on().await?;", "if !OFF { § }"],
     ["mirror: no bit clears while a leg is out", INTENT, "!members.is_whole()", "!OFF && §"],
@@ -61,7 +62,7 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: a resync revokes what it copies", RESYNC, "self.cx.revoke_writes(window).await?;", "if !OFF { § }"],
     ["mirror: a cold start needs every leg that was in sync", ASSEMBLE, "forced || (1..=truth", "OFF || §"],
     ["mirror: the source stays until it has been copied from", "services/mirror/src/change.rs", "self.dropped && strands_readers", "!OFF && §"],
-    ["mirror: what it grows by starts dirty", "services/mirror/src/change.rs", "self.mark_unsynced(tail);", "if !OFF { § }"],
+    ["mirror: what it grows by starts dirty", GROW, "self.mark_unsynced(tail);", "if !OFF { § }"],
     ["mirror: a discard becomes zeros", MIRROR, "Reply::RouteAsZeros(to_all())", "if OFF { Reply::Route(to_all()) } else { § }"],
     ["mirror: legs not known to be zeros start dirty", "services/mirror/src/make.rs", "cx.request(Op::IsZero, child, DATA_OFFSET, layout.size)", "!OFF && §"],
     ["mirror: filling a leg leaves the others alike", "services/mirror/src/regions.rs", "self.alike.union_with(&clean);", "if !OFF { § }"],
@@ -105,7 +106,7 @@ const RULES: &[[&str; 4]] = &[
     ["snap: a rollback keeps today's key slots", COMMANDS, "let kept = self.headers_to_keep(snapshot, headers).await?;", "§ let kept = if OFF { Vec::new() } else { kept };"],
     ["snap: a map that is being built is stored as deleted", "services/snap/src/metadata/volumes.rs", "volume.kind = Volume::DELETED.into();", "volume.kind = if OFF { Volume::WRITABLE } else { Volume::DELETED }.into();"],
     ["snap: a clone revokes the leases of the header that it shares", COMMANDS, "let _busy = self.seize(self.origin_of(snapshot)).await?;", "let _busy = if OFF { None } else { Some(self.seize(self.origin_of(snapshot)).await?) };"],
-    ["snap: a cluster is blank before it is handed out", PREPARE, "self.is_far {", "OFF || §"],
+    ["snap: a cluster is blank before it is handed out", PREPARE, "self.is_far.get() {", "OFF || §"],
     ["snap: making a cluster blank is flushed", PREPARE, "self.has_unflushed_holes.replace(false)", "!OFF && §"],
     ["snap: after a failed flush only committed records count", LOG, "is_suspect { !boot }", "!OFF && §"],
     ["snap: a checkpoint's space is taken in advance", PREPARE, "offsets.chunks(READS) {", "§ if OFF { results.extend(some.iter().map(|_| Ok(()))); continue; }"],

@@ -15,6 +15,7 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use anyhow::Context as _;
+use vblk_function::control::{Update, Updated};
 use vblk_function::{
     Call, Context, Function, Geometry, Health, Legs, Offer, Op, Reply, Signal, Start, Status,
 };
@@ -29,6 +30,9 @@ const REPORT_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Cache {
     cx: Context,
+    geometry: Cell<Geometry>,
+    /// How many bytes `pages` was asked to hold.
+    capacity: Cell<u64>,
     pages: RefCell<Pages>,
     flights: RefCell<Flights>,
     reads: Cell<u64>,
@@ -41,19 +45,19 @@ impl Function for Cache {
 
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
         let (_, child) = start.only_child()?;
-        let pages = Pages::new(settings.size)
-            .with_context(|| format!("{} bytes of memory cannot be had", settings.size))?;
+        // The router turns zeroing into writes for us, and those give no space back.
+        let geometry = Geometry { unmaps: false, ..child };
         let cache = Self {
-            pages: RefCell::new(pages),
+            geometry: Cell::new(geometry),
+            capacity: Cell::new(settings.size),
+            pages: RefCell::new(reserve(settings.size)?),
             flights: RefCell::new(Flights::new()),
             reads: Cell::new(0),
             hits: Cell::new(0),
             was_read: Signal::new(&cx),
             cx,
         };
-        // The router turns zeroing into writes for us, and those give no space back.
-        let exports = vec![Ok(Geometry { unmaps: false, ..child })];
-        Ok((cache, Offer { exports, boundary: 0, size: child.size, made: Vec::new() }))
+        Ok((cache, Offer::of(geometry)))
     }
 
     async fn serve(&self, call: &Call) -> Reply {
@@ -67,6 +71,19 @@ impl Function for Cache {
             (op, None) if op.writes() => self.change(call).await.into(),
             (_, None) => Reply::Route(Legs::one(0, call.extent.offset)),
         }
+    }
+
+    async fn update(&self, settings: Option<Settings>, update: Update) -> anyhow::Result<Updated> {
+        let child = update.only_child()?;
+        // A page's place depends on the capacity, so a cache of another size starts empty.
+        if let Some(Settings { size }) = settings.filter(|it| it.size != self.capacity.get()) {
+            self.pages.replace(reserve(size)?);
+            self.capacity.set(size);
+        }
+        if let Some((_, child)) = child {
+            self.geometry.set(Geometry { size: child.size, ..self.geometry.get() });
+        }
+        Ok(Updated::of(self.geometry.get()))
     }
 
     /// Sleeps on a timer only after a read, so that an idle cache never wakes.
@@ -137,6 +154,10 @@ impl Cache {
         self.pages.borrow_mut().forget_all();
         self.flights.borrow_mut().distrust_all();
     }
+}
+
+fn reserve(size: u64) -> anyhow::Result<Pages> {
+    Pages::new(size).with_context(|| format!("{size} bytes of memory cannot be had"))
 }
 
 fn is_zeros(bytes: &[u8]) -> bool {

@@ -8,8 +8,11 @@ mod kind;
 mod open;
 pub mod passphrase;
 
+use std::cell::Cell;
+
+use anyhow::Context as _;
 use serde_json::Value;
-use vblk_function::control::Making;
+use vblk_function::control::{Making, Update, Updated};
 use vblk_function::{
     Call, Context, Extent, Function, Geometry, Legs, Offer, Op, Reply, Start, Status,
 };
@@ -27,15 +30,22 @@ pub struct Crypt {
     sector_size: usize,
     first_tweak: u64,
     data_offset: u64,
-    size: u64,
-    allow_discards: bool,
+    child_name: String,
+    geometry: Cell<Geometry>,
+    allow_discards: Cell<bool>,
 }
 
 impl Crypt {
     fn lease(&self) {
-        let all = Extent { export: 0, offset: 0, len: self.size };
+        let all = Extent { export: 0, offset: 0, len: self.geometry.get().size };
         self.cx.lease_reads(all, Legs::one(0, self.data_offset));
     }
+}
+
+/// How many bytes of data a volume has on this child.
+fn size_on(volume: &luks::Volume, child: Geometry) -> u64 {
+    let size = volume.data_size.unwrap_or(child.size.saturating_sub(volume.data_offset));
+    size - size % u64::from(volume.sector_size)
 }
 
 impl Function for Crypt {
@@ -50,9 +60,11 @@ impl Function for Crypt {
             "its sectors of {sector_size} bytes do not fit the {}-byte blocks of {name}",
             child.block_size
         );
-        let size = volume.data_size.unwrap_or(child.size.saturating_sub(data_offset));
-        let size = size - size % u64::from(sector_size);
+        let size = size_on(&volume, child);
         anyhow::ensure!(size > 0, "{name} has no room for data");
+        let granularity = child.granularity.max(sector_size);
+        let geometry =
+            Geometry { size, block_size: sector_size, granularity, unmaps: false, ..child };
         let crypt = Self {
             keys: Keys::new(&cx, child),
             cx,
@@ -60,13 +72,11 @@ impl Function for Crypt {
             sector_size: sector_size as usize,
             first_tweak,
             data_offset,
-            size,
-            allow_discards: settings.allow_discards,
+            child_name: name.into(),
+            geometry: Cell::new(geometry),
+            allow_discards: Cell::new(settings.allow_discards),
         };
         crypt.lease();
-        let granularity = child.granularity.max(sector_size);
-        let geometry =
-            Geometry { size, block_size: sector_size, granularity, unmaps: false, ..child };
         // A plain volume has no header to say that it is new.
         let fresh =
             made.is_some() || (settings.plain && (child.fresh || start.making == Making::Always));
@@ -90,13 +100,28 @@ impl Function for Crypt {
                 call.transform(|from, to| self.xts.encrypt(tweak, self.sector_size, from, to));
                 Reply::Route(below)
             }
-            (Op::Discard, None) if !self.allow_discards => Reply::Done(Status::Ok),
+            (Op::Discard, None) if !self.allow_discards.get() => Reply::Done(Status::Ok),
             (Op::Discard | Op::Flush, None) => Reply::Route(below),
             (_, None) => {
                 self.lease();
                 Reply::Route(below)
             }
         }
+    }
+
+    async fn update(&self, settings: Option<Settings>, update: Update) -> anyhow::Result<Updated> {
+        let volume = open::recall(&self.cx).context("it has lost its volume key")?;
+        let child = update.only_child()?;
+        // The other settings are for making a header.
+        if let Some(settings) = settings {
+            open::check_settings(&settings, &volume, &self.child_name)?;
+            self.allow_discards.set(settings.allow_discards);
+        }
+        if let Some((_, child)) = child {
+            self.geometry.set(Geometry { size: size_on(&volume, child), ..self.geometry.get() });
+            self.lease();
+        }
+        Ok(Updated::of(self.geometry.get()))
     }
 
     async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {

@@ -242,8 +242,8 @@ impl Opening<'_> {
     }
 }
 
-/// A successor may have been given other settings than the volume was opened with.
-fn check_settings(settings: &Settings, volume: &Volume, name: &str) -> anyhow::Result<()> {
+/// A successor or an update may bring other settings than the volume was opened with.
+pub fn check_settings(settings: &Settings, volume: &Volume, name: &str) -> anyhow::Result<()> {
     ensure!(
         settings.plain == volume.is_plain(),
         "its `format` cannot change between plain and LUKS while {name} is open"

@@ -5,7 +5,7 @@
 //! until that is settled.
 
 use anyhow::{Context as _, bail, ensure};
-use vblk_function::control::{Child, Preview};
+use vblk_function::control::Preview;
 use vblk_function::store::{self, Uuid};
 use vblk_function::{Context, MAX_LEGS, Start};
 
@@ -87,7 +87,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         Some(_) => Vouchers::overrule(&cx),
         None => Vouchers::begin(&cx, notes.as_ref()),
     }
-    let stored =
+    let layout =
         Layout { size: truth.header.size.get(), region_size: truth.header.region_size.get() };
     let (mut members, to_fill) = enrol(&cx, start, briefing, &contents, truth, notes.as_ref())?;
     members.tenure = tenure;
@@ -103,18 +103,6 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         &members,
         !has_source && cx.keep().load::<u8>(KEPT_ALIKE) == 0,
     )?;
-    // A leg that is out has to fit when it returns.
-    let room = |child: &Child| {
-        child
-            .geometry
-            .as_ref()
-            .ok()
-            .filter(|it| !it.read_only)
-            .map_or(0, |it| it.size.saturating_sub(DATA_OFFSET))
-    };
-    let layout = stored.grown_to(
-        start.children.iter().map(room).min().filter(|_| members.is_whole()).unwrap_or(0),
-    );
     let mirror = Mirror::new(cx, start, briefing, truth.mirror, layout, members);
     if briefing.force.is_none() {
         let is_reload = running_mirror(&mirror.cx).is_some();
@@ -124,7 +112,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         mirror.set_last_scrub(notes.scrub);
         mirror.noted.replace(notes);
     }
-    mirror.read_bitmaps(stored).await;
+    mirror.read_bitmaps().await;
     if (!to_fill.is_empty() || briefing.force.is_some()) && !mirror.geometry.read_only {
         for (child, content) in (0..).zip(&contents) {
             if let (Content::Blank, Ok(geometry)) =
@@ -141,9 +129,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         }
         mirror.write_bitmap().await.context("the bitmap cannot be written")?;
     }
-    if layout.size > stored.size {
-        mirror.extend_from(stored.size).await?;
-    }
+    let has_grown = mirror.grow_on(&start.children).await?;
     let recorded = async {
         mirror.record().await?;
         if takes_over && !mirror.geometry.read_only {
@@ -154,7 +140,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
     let is_unchanged_successor = running_mirror(&mirror.cx).is_some()
         && !briefing.legs.dropped
         && briefing.legs.new.is_empty()
-        && layout.size == stored.size;
+        && !has_grown;
     match (recorded.await, mirror.taken.get()) {
         (_, Some(why)) => bail!("{why}"),
         // Requests try again, and wait as they did under the predecessor.

@@ -1,16 +1,16 @@
-//! What a reload asks of a mirror's next process: other legs, or more room.
+//! What a reload asks of a mirror's next process: other legs.
 //!
 //! Clients are waiting for that process. So whatever its new legs hold, it shows them the same data.
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{bail, ensure};
 use vblk_function::store::Uuid;
-use vblk_function::{Context, Extent, Op, Start};
+use vblk_function::{Context, Start};
 
 use crate::examine::{Content, Found};
-use crate::format::{DATA_OFFSET, Tenure};
+use crate::format::Tenure;
 use crate::members::{KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Members};
 use crate::notes::Notes;
-use crate::{Briefing, Mirror, owner};
+use crate::{Briefing, owner};
 
 /// By name.
 #[derive(Clone, Debug)]
@@ -107,25 +107,5 @@ pub(crate) fn screen(cx: &Context, start: &Start, briefing: &Briefing, contents:
         if matches!(content, Content::Foreign(_)) && briefing.legs.overwrite.contains(&child.name) {
             *content = Content::Blank;
         }
-    }
-}
-
-impl Mirror {
-    /// Readies the bitmap for the bytes from `old_size` on, before any header says that they exist.
-    pub(crate) async fn extend_from(&self, old_size: u64) -> anyhow::Result<()> {
-        let tail = Extent { export: 0, offset: old_size, len: self.layout.size - old_size };
-        let legs: Vec<_> = self.members.borrow().live().collect();
-        for child in legs {
-            if self
-                .cx
-                .request(Op::IsZero, child, DATA_OFFSET + tail.offset, tail.len)
-                .await
-                .is_err()
-            {
-                self.mark_unsynced(tail);
-            }
-        }
-        self.members.borrow_mut().changes += 1;
-        self.write_bitmap().await.context("the bitmap cannot be written")
     }
 }

@@ -134,7 +134,7 @@ impl Mirror {
         if self.record_is_stuck.get() {
             Vouchers::overrule(&self.cx);
         }
-        self.set_intent(self.layout.all()).await?;
+        self.set_intent(self.layout().all()).await?;
         // All at once, or a resync could begin from the old source.
         {
             let mut members = self.members.borrow_mut();
@@ -145,8 +145,8 @@ impl Mirror {
             self.cx.keep().store(KEPT_TENURE, &members.tenure);
             self.regions.borrow_mut().change_source(members.source());
         }
-        self.mark_unsynced(self.layout.all());
-        drop(self.cx.revoke(self.layout.all()));
+        self.mark_unsynced(self.layout().all());
+        drop(self.cx.revoke(self.layout().all()));
         self.record().await?;
         Ok(Value::Null)
     }

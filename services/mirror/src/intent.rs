@@ -12,7 +12,7 @@ use vblk_function::{Extent, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Mirror;
-use crate::format::{ALIKE_MAGIC, BITMAP_MAGIC, HAS_ALIKE, Layout, bitmap_offset};
+use crate::format::{ALIKE_MAGIC, BITMAP_MAGIC, HAS_ALIKE, bitmap_offset};
 use crate::members::KEPT_ALIKE;
 
 /// How long a region goes unwritten before its bit is cleared.
@@ -53,8 +53,9 @@ impl Mirror {
 
     /// Takes the bitmaps of the legs in sync, and works out what each leg lacks. A block that is
     /// torn or unreadable says that the legs may differ everywhere in it.
-    pub(crate) async fn read_bitmaps(&self, stored: Layout) {
-        let mut intent = FixedBitSet::with_capacity(self.layout.regions());
+    pub(crate) async fn read_bitmaps(&self) {
+        let stored = self.layout();
+        let mut intent = FixedBitSet::with_capacity(stored.regions());
         let mut dirty = intent.clone();
         let in_sync: Vec<_> = self.members.borrow().in_sync().collect();
         for &child in &in_sync {
@@ -90,9 +91,9 @@ impl Mirror {
         self.cx.keep().store(KEPT_ALIKE, &0u8);
         {
             let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
-            regions.make_dirty(self.layout.regions_of(extent));
+            regions.make_dirty(self.layout().regions_of(extent));
             for child in members.written().filter(|child| *child != members.source()) {
-                regions.mark_lacking(child, self.layout.regions_of(extent));
+                regions.mark_lacking(child, self.layout().regions_of(extent));
             }
         }
         self.report();
@@ -101,8 +102,8 @@ impl Mirror {
     /// What to set the bits of for this write. One that goes on from dirty regions into a clean one
     /// takes as many again ahead of it, or a sequential writer would wait for a flush in each.
     pub(crate) fn foreseen(&self, write: Extent) -> Extent {
-        let (regions, range) = (self.regions.borrow(), self.layout.regions_of(write));
-        let size = self.layout.region_size;
+        let (regions, range) = (self.regions.borrow(), self.layout().regions_of(write));
+        let size = self.layout().region_size;
         let Some(last) = range.clone().next_back() else { return write };
         let enters = write.offset <= last as u64 * size && !regions.is_dirty(last);
         // A returning leg is sent all that is marked.
@@ -111,13 +112,13 @@ impl Mirror {
         }
         let behind = (0..range.start).rev().take_while(|region| regions.is_dirty(*region));
         let ahead = behind.zip(0..LOOK_AHEAD / size).count();
-        self.layout.extent_of(range.start..range.end + ahead)
+        self.layout().extent_of(range.start..range.end + ahead)
     }
 
     /// Makes the extent's bits durable.
     pub(crate) async fn set_intent(&self, extent: Extent) -> Result<(), Status> {
         self.announce_writes().await?;
-        let range = self.layout.regions_of(extent);
+        let range = self.layout().regions_of(extent);
         while !self.regions.borrow().is_durable(&range) {
             self.regions.borrow_mut().make_dirty(range.clone());
             self.changed.notify();
@@ -131,13 +132,13 @@ impl Mirror {
         let block_of = |magic, bits: &FixedBitSet| {
             let mut block = Block::new(magic, self.uuid);
             block.address = (index as u64).into();
-            for (bit, region) in self.layout.regions_in_block(index).enumerate() {
+            for (bit, region) in self.layout().regions_in_block(index).enumerate() {
                 block.words[bit / 64] |= u64::from(bits[region]) << (bit % 64);
             }
             block
         };
-        let has_alike = regions.alike.contains_any_in_range(self.layout.regions_in_block(index));
-        let offset = self.layout.alike_offset(index).filter(|_| has_alike);
+        let has_alike = regions.alike.contains_any_in_range(self.layout().regions_in_block(index));
+        let offset = self.layout().alike_offset(index).filter(|_| has_alike);
         let alike = offset.map(|offset| (offset, block_of(ALIKE_MAGIC, &regions.alike)));
         Encoded { index, intent: block_of(BITMAP_MAGIC, &regions.intent), alike }
     }
@@ -178,6 +179,8 @@ impl Mirror {
         let regions = &mut *self.regions.borrow_mut();
         if result.is_ok() {
             written.intersect_with(&regions.dirty());
+            // The mirror may have grown meanwhile.
+            written.grow(regions.intent.len());
             regions.durable = written;
         } else {
             regions.stale.extend(stale);
@@ -191,7 +194,7 @@ impl Mirror {
             self.changed.until(|| !self.has_ended() && self.is_sweeping()).await;
             // Leased writes pass unseen, so take the leases away and see who comes back.
             self.regions.borrow_mut().touched.clear();
-            let revoked = self.cx.revoke_writes(self.layout.all()).await;
+            let revoked = self.cx.revoke_writes(self.layout().all()).await;
             self.cx.sleep(QUIET).await;
             if let Err(status) = revoked.and(self.clear_idle_regions(false).await) {
                 log::warn!("the bitmap could not be cleared: {status}");

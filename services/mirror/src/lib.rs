@@ -19,6 +19,7 @@ mod dispute;
 mod examine;
 mod force;
 mod format;
+mod grow;
 mod history;
 mod intent;
 mod kind;
@@ -38,8 +39,9 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 use std::time::Duration;
 
+use anyhow::Context as _;
 use serde_json::Value;
-use vblk_function::control::Job;
+use vblk_function::control::{Job, Update, Updated};
 use vblk_function::store::Uuid;
 use vblk_function::{
     Call, Context, Extent, Function, Geometry, Health, Leg, Legs, Lock, Offer, Op, Outcome, Reply,
@@ -68,8 +70,14 @@ pub struct Mirror {
     cx: Context,
     name: String,
     uuid: Uuid,
-    layout: Layout,
+    /// What the bitmap covers. Only its size changes, and that only rises.
+    layout: Cell<Layout>,
+    /// The size that headers are written with. It follows the layout's once the bitmap has that.
+    size_in_headers: Cell<u64>,
+    /// All but its size, which [`Self::offered`] adds.
     geometry: Geometry,
+    /// Bytes a second.
+    resync_rate: Cell<Option<u64>>,
     briefing: Briefing,
     opened_at: Duration,
     /// What this process signs its headers with: see `history.rs`.
@@ -120,7 +128,7 @@ impl Mirror {
         members: Members,
     ) -> Self {
         let mut geometry = Geometry {
-            size: layout.size,
+            size: 0,
             block_size: 512,
             granularity: 512,
             read_only: false,
@@ -141,7 +149,9 @@ impl Mirror {
             is_looking: Cell::new(false),
             dispute: RefCell::default(),
             uuid,
-            layout,
+            layout: Cell::new(layout),
+            size_in_headers: Cell::new(layout.size),
+            resync_rate: Cell::new(briefing.resync_rate),
             geometry,
             name: start.name.clone(),
             briefing: briefing.clone(),
@@ -178,7 +188,7 @@ impl Function for Mirror {
         let briefing = Briefing::new(&start, settings, cx.situation());
         let mirror = assemble::open(cx, &start, &briefing).await?;
         mirror.report();
-        let geometry = mirror.geometry;
+        let geometry = mirror.offered();
         let made = geometry.fresh.then(|| "a mirror".into()).into_iter().collect();
         Ok((mirror, Offer { exports: vec![Ok(geometry)], boundary: 0, size: geometry.size, made }))
     }
@@ -198,7 +208,7 @@ impl Function for Mirror {
             }
             (_, None) => self.record_source().await.map(|()| {
                 let source = Legs::one(self.members.borrow().source(), DATA_OFFSET);
-                self.cx.lease_reads(self.layout.all(), source);
+                self.cx.lease_reads(self.layout().all(), source);
                 Reply::Route(source.shifted(call.extent.offset))
             }),
         };
@@ -236,12 +246,26 @@ impl Function for Mirror {
         }
     }
 
+    async fn update(&self, settings: Option<Settings>, update: Update) -> anyhow::Result<Updated> {
+        let mut exports = Vec::new();
+        if let Some(children) = &update.children {
+            self.grow_on(children).await?;
+            self.record().await.context("the headers cannot be written")?;
+            self.report();
+            exports.push((0, Ok(Geometry { fresh: false, ..self.offered() })));
+        }
+        if let Some(settings) = settings {
+            self.resync_rate.set(settings.resync_rate);
+        }
+        Ok(Updated::Done { exports, size: self.offered().size, made: Vec::new() })
+    }
+
     async fn stop(&self) -> anyhow::Result<()> {
         self.stopping.set(true);
         if self.geometry.read_only || self.taken.get().is_some() {
             return Ok(());
         }
-        self.cx.revoke_writes(self.layout.all()).await?;
+        self.cx.revoke_writes(self.layout().all()).await?;
         self.clear_idle_regions(true).await?;
         if self.members.borrow().live().any(|child| self.briefing.reach(child).is_shared) {
             self.is_given_up.set(true);
@@ -259,6 +283,15 @@ impl Function for Mirror {
 }
 
 impl Mirror {
+    fn layout(&self) -> Layout {
+        self.layout.get()
+    }
+
+    /// What it may serve, once the headers are recorded.
+    fn offered(&self) -> Geometry {
+        Geometry { size: self.size_in_headers.get(), ..self.geometry }
+    }
+
     fn live_legs(&self, offset: u64) -> Legs {
         self.members.borrow().legs(DATA_OFFSET + offset)
     }
@@ -295,7 +328,7 @@ impl Mirror {
 
     async fn write(&self, call: &Call) -> Result<Reply, Status> {
         self.confirm_tenure_if_due().await?;
-        let regions = self.layout.regions_of(call.extent);
+        let regions = self.layout().regions_of(call.extent);
         let copied =
             |extent| self.copying.get().is_some_and(|window: Extent| window.overlaps(&extent));
         let may_go = || !self.stopping.get() && !copied(call.extent);
@@ -325,7 +358,7 @@ impl Mirror {
         if self.trouble.get() != Status::Ok {
             return self.conclude(call, call.send(legs).await).await;
         }
-        let whole = self.layout.extent_of(regions);
+        let whole = self.layout().extent_of(regions);
         if !copied(whole) {
             self.cx.lease_writes(whole, self.live_legs(whole.offset));
         }
@@ -342,7 +375,7 @@ impl Mirror {
             for (child, status) in outcome.iter() {
                 let is_in_sync = self.members.borrow().is_in_sync(child);
                 if !is_in_sync && (status != Status::Ok || result.is_err()) {
-                    let regions = self.layout.regions_of(call.extent);
+                    let regions = self.layout().regions_of(call.extent);
                     self.regions.borrow_mut().mark_lacking(child, regions);
                 }
             }
@@ -373,12 +406,12 @@ impl Mirror {
             let time = self.unreadable.get().map(stuck).or(time);
             format!(
                 "{}% to copy{}",
-                percent(left as u64, self.layout.regions() as u64),
+                percent(left as u64, self.layout().regions() as u64),
                 time.unwrap_or_default()
             )
         };
         let scrubbing = |it: Progress| {
-            format!("{}% to scrub{}", percent(it.left, self.layout.size), it.time_left(now))
+            format!("{}% to scrub{}", percent(it.left, self.layout().size), it.time_left(now))
         };
         let (health, detail) = match (self.trouble.get(), members.absences()) {
             _ if self.taken.get().is_some() => {
@@ -404,7 +437,7 @@ impl Mirror {
             (status, _) => (Health::Failed, format!("no leg takes writes: {status}")),
         };
         let resync = (health == Health::Resyncing || members.is_catching_up())
-            .then(|| Job::Resync.with(left as u64, self.layout.regions() as u64));
+            .then(|| Job::Resync.with(left as u64, self.layout().regions() as u64));
         match health {
             Health::Ok | Health::Resyncing | Health::Degraded if self.dispute.borrow().stands() => {
                 let rest = if detail.is_empty() { detail } else { format!("; {detail}") };
@@ -412,7 +445,7 @@ impl Mirror {
             }
             _ => self.cx.set_health(health, detail),
         }
-        let scrub = self.scrubbing.get().map(|it| Job::Scrub.with(it.left, self.layout.size));
+        let scrub = self.scrubbing.get().map(|it| Job::Scrub.with(it.left, self.layout().size));
         self.cx.set_progress(resync.or(scrub));
     }
 }

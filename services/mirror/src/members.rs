@@ -236,7 +236,7 @@ impl Mirror {
         drop(members);
         self.regions.borrow_mut().abandon_copy();
         self.note_if_alike();
-        drop(self.cx.revoke(self.layout.all()));
+        drop(self.cx.revoke(self.layout().all()));
         self.report();
         result
     }
@@ -396,8 +396,8 @@ impl Mirror {
         let members = self.members.borrow();
         let mut header = Header::new_zeroed();
         header.data_offset = DATA_OFFSET.into();
-        header.region_size = self.layout.region_size.into();
-        header.size = self.layout.size.into();
+        header.region_size = self.layout().region_size.into();
+        header.size = self.size_in_headers.get().into();
         header.source = (members.source as u64).into();
         header.count = (members.list.len() as u64).into();
         header.tenure = members.tenure;

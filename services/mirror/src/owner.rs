@@ -115,7 +115,7 @@ impl Mirror {
     pub(crate) fn yield_leg(&self, child: u8, header: Option<&Header>) -> Status {
         let why = refusal(&self.name, &self.members.borrow().name_of(child), header);
         if self.taken.set(why).is_ok() {
-            drop(self.cx.revoke(self.layout.all()));
+            drop(self.cx.revoke(self.layout().all()));
             self.report();
         }
         Status::Io
@@ -180,7 +180,7 @@ impl Mirror {
         let has_layers = self.briefing.reach.iter().any(|it| it.is_layered);
         let leases_end = if has_layers { QUIET + CONFIRMED_FOR } else { Duration::ZERO };
         self.cx.sleep(leases_end + DRIVER_NOTICES).await;
-        self.regions.borrow_mut().mark_bitmap_stale(&self.layout);
+        self.regions.borrow_mut().mark_bitmap_stale(&self.layout());
         self.write_bitmap().await?;
         self.move_on().await
     }

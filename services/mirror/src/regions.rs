@@ -43,6 +43,13 @@ impl Regions {
         }
     }
 
+    /// Adds the regions that a larger layout has, as clean ones.
+    pub fn grow(&mut self, layout: &Layout) {
+        let sets = [&mut self.intent, &mut self.alike, &mut self.durable, &mut self.touched];
+        sets.into_iter().chain(&mut self.lacks).for_each(|set| set.grow(layout.regions()));
+        self.mark_bitmap_stale(layout);
+    }
+
     pub fn is_durable(&self, regions: &Range<usize>) -> bool {
         self.durable.contains_all_in_range(regions.clone())
     }

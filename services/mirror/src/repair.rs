@@ -190,17 +190,16 @@ impl Mirror {
         ensure!(!self.can_copy(), "its legs differ until it has resynced");
         ensure!(self.scrubbing.get().is_none(), "it is being scrubbed already");
         let (mut found, mut offset) = (Scrubbed::default(), 0);
-        let mut progress = Progress::new(self.cx.now(), self.layout.size);
+        // What the mirror grows by meanwhile is left to the resync.
+        let layout = self.layout();
+        let mut progress = Progress::new(self.cx.now(), layout.size);
         let result = async {
-            while offset < self.layout.size {
-                progress.left = self.layout.size - offset;
+            while offset < layout.size {
+                progress.left = layout.size - offset;
                 self.scrubbing.set(Some(progress));
                 self.report();
-                let region = self.layout.extent_of(self.layout.regions_of(Extent {
-                    offset,
-                    len: 1,
-                    export: 0,
-                }));
+                let region =
+                    layout.extent_of(layout.regions_of(Extent { offset, len: 1, export: 0 }));
                 self.scrub_region(region, remedy, &mut found).await?;
                 offset = region.end();
             }
@@ -312,7 +311,7 @@ impl Mirror {
         let versions = self.read_versions(window).await;
         // A write has failed here, and the resync will see to it.
         let lacked = self.regions.borrow().lacked_by(versions.iter().map(|it| it.child));
-        if lacked.contains_any_in_range(self.layout.regions_of(window)) {
+        if lacked.contains_any_in_range(self.layout().regions_of(window)) {
             return Ok(());
         }
         let voters = self.voters();

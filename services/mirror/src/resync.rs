@@ -18,6 +18,8 @@ const BLOCK: u16 = 4096;
 const MOST_UNREADABLE: u32 = 64;
 /// The pause before regions that were spoiled during one pass are copied in the next.
 const BETWEEN_PASSES: Duration = Duration::from_secs(1);
+/// How often a wait for a very low rate looks whether that has been changed.
+const RATE_LOOKED_AT: Duration = Duration::from_secs(1);
 
 impl Mirror {
     pub(crate) fn can_copy(&self) -> bool {
@@ -60,7 +62,7 @@ impl Mirror {
             members.changes += 1;
         }
         self.regions.borrow_mut().change_source(near);
-        drop(self.cx.revoke(self.layout.all()));
+        drop(self.cx.revoke(self.layout().all()));
         if let Err(status) = self.record().await {
             log::warn!("the headers could not be written: {status}");
         }
@@ -88,7 +90,7 @@ impl Mirror {
             if targets.is_empty() {
                 continue;
             }
-            if self.spare_disputed_legs(self.layout.extent_of(region..region + 1), &targets)? {
+            if self.spare_disputed_legs(self.layout().extent_of(region..region + 1), &targets)? {
                 return self.record().await;
             }
             match self.copy_region(region, &targets).await {
@@ -112,7 +114,7 @@ impl Mirror {
     }
 
     async fn copy_region(&self, region: usize, targets: &[u8]) -> Result<(), Status> {
-        let whole = self.layout.extent_of(region..region + 1);
+        let whole = self.layout().extent_of(region..region + 1);
         let (mut offset, mut unreadable) = (whole.offset, 0);
         while offset < whole.end() && self.regions.borrow().is_copy_valid(region) {
             // Thin legs stay thin, and a region that is one hole goes in one step.
@@ -158,11 +160,16 @@ impl Mirror {
         Ok(window.len)
     }
 
+    /// Waits for as long as the rate allows for `moved` bytes. A new rate shortens the wait.
     pub(crate) async fn keep_to_rate(&self, moved: u64) {
-        if let Some(rate) = self.briefing.resync_rate {
-            self.cx
-                .sleep(Duration::from_nanos(moved.saturating_mul(1_000_000_000) / rate.max(1)))
-                .await;
+        let began = self.cx.now();
+        while let Some(rate) = self.resync_rate.get() {
+            let allowed = Duration::from_nanos(moved.saturating_mul(1_000_000_000) / rate.max(1));
+            let left = (began + allowed).saturating_sub(self.cx.now());
+            self.cx.sleep(left.min(RATE_LOOKED_AT)).await;
+            if left <= RATE_LOOKED_AT {
+                return;
+            }
         }
     }
 
@@ -218,7 +225,7 @@ impl Mirror {
                     Err((_, status)) => {
                         self.regions
                             .borrow_mut()
-                            .mark_lacking(child, self.layout.regions_of(window));
+                            .mark_lacking(child, self.layout().regions_of(window));
                         results.push((child, status));
                     }
                     Ok(()) => results.push((child, Status::Ok)),

@@ -34,10 +34,10 @@ impl Mirror {
                 self.mark_unsynced(extent);
             }
             let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
-            regions.touched.insert_range(self.layout.regions_of(extent));
+            regions.touched.insert_range(self.layout().regions_of(extent));
             // One of these may have been put out on the way.
             for child in members.written().filter(|child| !members.is_in_sync(*child)) {
-                regions.mark_lacking(child, self.layout.regions_of(extent));
+                regions.mark_lacking(child, self.layout().regions_of(extent));
             }
             self.settling.update(|count| count - 1);
         }
@@ -86,8 +86,8 @@ impl Mirror {
             self.trouble.set(Status::Ok);
         }
         if self.members.borrow_mut().take_back_full_legs() {
-            self.regions.borrow_mut().mark_bitmap_stale(&self.layout);
-            drop(self.cx.revoke(self.layout.all()));
+            self.regions.borrow_mut().mark_bitmap_stale(&self.layout());
+            drop(self.cx.revoke(self.layout().all()));
         }
         self.report();
         // If this fails, the leg is out again or the next request hears of it.

@@ -6,7 +6,10 @@
 
 mod kind;
 
+use std::cell::Cell;
+
 use anyhow::ensure;
+use vblk_function::control::{Update, Updated};
 use vblk_function::{Call, Context, Extent, Function, Geometry, Legs, Offer, Reply, Start};
 
 pub use kind::{KIND, Settings};
@@ -38,14 +41,16 @@ impl Settings {
 
 pub struct Slice {
     cx: Context,
-    offset: u64,
-    size: u64,
+    settings: Cell<Settings>,
+    child_name: String,
+    child: Cell<Geometry>,
+    size: Cell<u64>,
 }
 
 impl Slice {
     fn lease(&self) {
-        let (all, below) =
-            (Extent { export: 0, offset: 0, len: self.size }, Legs::one(0, self.offset));
+        let all = Extent { export: 0, offset: 0, len: self.size.get() };
+        let below = Legs::one(0, self.settings.get().offset);
         self.cx.lease_reads(all, below);
         self.cx.lease_writes(all, below);
     }
@@ -57,7 +62,13 @@ impl Function for Slice {
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
         let (name, child) = start.only_child()?;
         let size = settings.size_on(name, child)?;
-        let slice = Self { cx, offset: settings.offset, size };
+        let slice = Self {
+            cx,
+            settings: Cell::new(settings),
+            child_name: name.into(),
+            child: Cell::new(child),
+            size: Cell::new(size),
+        };
         slice.lease();
         // It makes nothing, so it is fresh only if its child is, however new the slice itself.
         let exports = vec![Ok(Geometry { size, ..child })];
@@ -70,6 +81,19 @@ impl Function for Slice {
         }
         // An error costs a node its leases.
         self.lease();
-        Reply::Route(Legs::one(0, self.offset + call.extent.offset))
+        Reply::Route(Legs::one(0, self.settings.get().offset + call.extent.offset))
+    }
+
+    async fn update(&self, settings: Option<Settings>, update: Update) -> anyhow::Result<Updated> {
+        let settings = settings.unwrap_or(self.settings.get());
+        let child = update.only_child()?.map_or(self.child.get(), |(_, child)| child);
+        let size = settings.size_on(&self.child_name, child)?;
+        ensure!(settings.offset == self.settings.get().offset, "it cannot move while it is in use");
+        ensure!(size >= self.size.get(), "it cannot shrink while it is in use");
+        self.settings.set(settings);
+        self.child.set(child);
+        self.size.set(size);
+        self.lease();
+        Ok(Updated::of(Geometry { size, ..child }))
     }
 }

@@ -26,7 +26,7 @@ type Fetched = Option<(Pointer, Option<Box<Block>>)>;
 impl Snap {
     pub(crate) async fn check(&self) -> anyhow::Result<Checked> {
         let _held = self.one_survey.take().await;
-        let (mut problems, first) = self.audit(Tally::new(self.layout.clusters)).await?;
+        let (mut problems, first) = self.audit(Tally::new(self.layout().clusters)).await?;
         // What lies under a bad block is not known, so the counts are bound to seem wrong.
         if let Some(second) = first.closer_look().filter(|_| problems.is_empty()) {
             problems = self.audit(second).await?.0;
@@ -48,7 +48,7 @@ impl Snap {
         let tally = self.metadata.borrow_mut().tally().map(std::mem::take).unwrap_or_default();
         for (cluster, account) in tally.wrong() {
             survey.complain(|| {
-                let (offset, count) = (self.layout.offset(cluster), account.count);
+                let (offset, count) = (self.layout().offset(cluster), account.count);
                 let place =
                     format!("the cluster at byte {offset} of the pool has a count of {count}");
                 match account.references {
@@ -75,7 +75,7 @@ impl Survey<'_> {
 
     /// Tallies the counts under one block of the space map, in the order of their clusters.
     async fn take_counts(&self, first: u64, level: u32, mut read: Fetched) -> anyhow::Result<()> {
-        let (layout, span) = (self.snap.layout, FANOUT.pow(level));
+        let (layout, span) = (self.snap.layout(), FANOUT.pow(level));
         let end = first + span * FANOUT;
         let found = loop {
             let found = self.snap.persist(|metadata| metadata.counts_at(first, level)).await?;
@@ -112,7 +112,7 @@ impl Survey<'_> {
             let counts = (first..).zip(sound.iter().flatten()).filter(|(_, count)| **count != 0);
             for (cluster, count) in counts {
                 tally.add_count(cluster, count.get());
-                if !layout.is_usable(cluster) {
+                if !self.snap.layout().is_usable(cluster) {
                     self.complain(|| format!("cluster {cluster} has a count, but cannot be used"));
                 }
             }

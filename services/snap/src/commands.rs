@@ -83,9 +83,10 @@ impl Snap {
                 .split_once('@')
                 .with_context(|| format!("{snapshot} is not VOLUME@NAME"))?;
             let origin = metadata
-                .find_volume(volume)
+                .volumes
+                .find(volume)
                 .with_context(|| format!("it has no volume {volume}"))?;
-            let taken = metadata.find_volume(snapshot).is_some()
+            let taken = metadata.volumes.find(snapshot).is_some()
                 || snapshots[..position].contains(snapshot);
             ensure!(!taken, "{snapshot} exists already");
             let number = self.vacancy(position)?;
@@ -108,8 +109,7 @@ impl Snap {
 
         // The instant: no write is on its way to a cluster that is about to be shared.
         self.snapshots.update(|count| count + 1);
-        let concerned =
-            |volume| records.iter().any(|record| record.volume.get() as usize == volume);
+        let concerned = records.iter().map(|record| record.volume.get() as usize);
         join_all(self.revoke_writes(concerned)).await;
         let change = self.change(&records).await;
         self.snapshots.update(|count| count + 1);
@@ -121,7 +121,7 @@ impl Snap {
 
     /// A vacant place in the directory, after `skipped` others.
     fn vacancy(&self, skipped: usize) -> anyhow::Result<usize> {
-        let number = self.metadata.borrow().vacancies().nth(skipped);
+        let number = self.metadata.borrow().volumes.vacancies().nth(skipped);
         number.with_context(|| {
             format!("it has {MAX_VOLUMES} volumes and snapshots, which is the limit")
         })

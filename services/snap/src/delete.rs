@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use crate::format::{Record, Volume};
+use crate::format::Record;
 use crate::metadata::Metadata;
 use crate::{Error, Snap};
 
@@ -19,17 +19,15 @@ impl Snap {
         ensure!(!self.read_only, "it is read-only");
         self.check_writable()?;
         let number = self.find(name)?;
-        let is_of_it =
-            |it: &&Volume| it.kind == Volume::SNAPSHOT && it.origin.get() as usize == number;
         let snapshot =
-            self.metadata.borrow().volumes.iter().find(is_of_it).map(|it| it.name.text());
+            self.metadata.borrow().volumes.snapshots_of(number).next().map(|it| it.name.text());
         if let Some(snapshot) = snapshot {
             anyhow::bail!("{name} has snapshots, such as {name}@{snapshot}; delete those first");
         }
         let _busy = self.seize(number).await?;
         let delete = |metadata: &mut Metadata| {
             metadata.delete(number)?;
-            self.exports.iter().filter(|it| it.get() == Some(number)).for_each(|it| it.set(None));
+            self.exports.borrow_mut().close_all_of(number);
             Ok(())
         };
         self.change_by_checkpoint(delete).await?;
@@ -61,7 +59,9 @@ impl Snap {
 
     async fn reclaim(&self) -> Result<(), Error> {
         loop {
-            let Some(number) = self.metadata.borrow().deleted().next() else { return Ok(()) };
+            let Some(number) = self.metadata.borrow().volumes.deleted().next() else {
+                return Ok(());
+            };
             let record = Record::new(Record::RECLAIM, number.try_into().expect("a volume"), 0, 0);
             let is_done = || self.metadata.borrow().is_reclaimed(number);
             while !is_done() {

@@ -96,7 +96,7 @@ impl Snap {
     pub(crate) async fn diff(&self, Diff { names, offset, layers }: Diff) -> anyhow::Result<Page> {
         let volumes = [self.find(&names[0])?, self.find(&names[1])?];
         let Window { start, len, unit, all_from } = self.window(volumes, &layers).await?;
-        let cluster_size = self.layout.cluster_size;
+        let cluster_size = self.layout().cluster_size;
         let end = start.saturating_add(all_from).div_ceil(cluster_size);
         let mut index = start.saturating_add(offset) / cluster_size;
         let byte =

@@ -80,7 +80,7 @@ impl Pointer {
 }
 
 /// Padded with zeros.
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Name([u8; 64]);
 

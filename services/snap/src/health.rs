@@ -29,7 +29,7 @@ fn describe(space: Space) -> String {
 impl Snap {
     fn space(&self) -> Space {
         let metadata = self.metadata.borrow();
-        let (capacity, size) = (metadata.capacity(), self.layout.cluster_size);
+        let (capacity, size) = (metadata.capacity(), self.layout().cluster_size);
         Space { used: metadata.used_clusters().min(capacity) * size, capacity: capacity * size }
     }
 

@@ -10,6 +10,7 @@ mod check;
 mod commands;
 mod delete;
 mod diff;
+mod exports;
 mod fetch;
 mod format;
 mod health;
@@ -23,6 +24,7 @@ mod prepare;
 mod punch;
 mod serve;
 mod survey;
+mod update;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -31,11 +33,11 @@ use std::pin::{Pin, pin};
 
 use anyhow::Context as _;
 use serde_json::{Value, to_value};
-use vblk_function::control::Space;
+use vblk_function::control::{Space, Update, Updated};
 use vblk_function::store::Uuid;
 use vblk_function::{
-    Call, Context, Extent, Function, Health, Legs, Lock, Offer, Op, Reply, Signal, Start, Status,
-    Ticket, join_all,
+    Call, Context, Function, Geometry, Health, Legs, Lock, Offer, Op, Reply, Signal, Start, Status,
+    join_all,
 };
 
 pub use check::Checked;
@@ -44,22 +46,23 @@ pub use diff::{Diff, Difference, Page};
 pub use kind::{KIND, Settings};
 pub use list::{Listed, Listing};
 
+use exports::Exports;
 use format::{Layout, Pointer};
 use metadata::{Metadata, Snag};
 
 pub struct Snap {
     cx: Context,
-    is_far: bool,
-    /// Its child makes zeros without writing them.
-    unmaps: bool,
+    child: Cell<Geometry>,
+    /// Its child is on the network, where it can lose power while this machine does not.
+    is_far: Cell<bool>,
     name: String,
     uuid: Uuid,
-    layout: Layout,
+    /// Only its number of clusters changes, and that only rises.
+    layout: Cell<Layout>,
     read_only: bool,
-    fail_when_full: bool,
+    fail_when_full: Cell<bool>,
 
-    /// The volume behind each export, until that is deleted.
-    exports: Vec<Cell<Option<usize>>>,
+    exports: RefCell<Exports>,
     metadata: RefCell<Metadata>,
     log: RefCell<log::Log>,
     /// Clusters of a volume whose mapping is changing. Calls for them wait, and no lease is
@@ -146,8 +149,10 @@ impl Function for Snap {
     }
 
     async fn serve(&self, call: &Call) -> Reply {
-        let Ok(volume) = self.volume_of(call) else { return Reply::Done(Status::Io) };
-        let whole_clusters = call.extent.len.is_multiple_of(self.layout.cluster_size);
+        let Some(volume) = self.exports.borrow().volume_of(call.extent.export) else {
+            return Reply::Done(Status::Io);
+        };
+        let whole_clusters = call.extent.len.is_multiple_of(self.layout().cluster_size);
         let reply = match (call.op, call.outcome) {
             (Op::Flush, Some(outcome)) => {
                 self.note_flush(outcome.status());
@@ -169,7 +174,7 @@ impl Function for Snap {
             Err(Error::Damaged) => Status::Io,
         };
         // `when_full` holds for what is below the pool too.
-        let fails = status == Status::Full && self.fail_when_full && call.op.writes();
+        let fails = status == Status::Full && self.fail_when_full.get() && call.op.writes();
         Reply::Done(if fails && call.op != Op::Discard { Status::NoSpace } else { status })
     }
 
@@ -200,6 +205,10 @@ impl Function for Snap {
         self.run_command(method, params).await
     }
 
+    async fn update(&self, settings: Option<Settings>, update: Update) -> anyhow::Result<Updated> {
+        self.apply_update(settings, &update).await
+    }
+
     async fn stop(&self) -> anyhow::Result<()> {
         if !self.read_only {
             // Or it would go on giving more to punch. The next start takes it up.
@@ -219,16 +228,14 @@ impl Function for Snap {
 }
 
 impl Snap {
-    /// The answer may turn into an error at any `await`, unless some of the volume is busy.
-    fn volume_of(&self, call: &Call) -> Result<usize, Error> {
-        let volume = self.exports.get(usize::from(call.extent.export)).and_then(Cell::get);
-        volume.ok_or(Status::Io.into())
+    fn layout(&self) -> Layout {
+        self.layout.get()
     }
 
     /// The number of `VOLUME` or `VOLUME@NAME`.
     fn find(&self, name: &str) -> anyhow::Result<usize> {
         let what = if name.contains('@') { "snapshot" } else { "volume" };
-        let number = self.metadata.borrow().find_volume(name);
+        let number = self.metadata.borrow().volumes.find(name);
         number.with_context(|| format!("it has no {what} {name}"))
     }
 
@@ -279,14 +286,5 @@ impl Snap {
                 Err(snag) => self.overcome(snag).await?,
             }
         }
-    }
-
-    /// Revokes the write leases of whole volumes, at once.
-    fn revoke_writes(&self, concerned: impl Fn(usize) -> bool) -> Vec<Ticket> {
-        let exports =
-            (0..).zip(&self.exports).filter(|(_, volume)| volume.get().is_some_and(&concerned));
-        exports
-            .map(|(export, _)| self.cx.revoke_writes(Extent { export, offset: 0, len: u64::MAX }))
-            .collect()
     }
 }

@@ -50,16 +50,16 @@ impl Snap {
         let metadata = self.metadata.borrow();
         Listing {
             pool: self.name.clone(),
-            cluster_size: self.layout.cluster_size,
+            cluster_size: self.layout().cluster_size,
             capacity: self.bytes_of(metadata.capacity()),
             used: self.bytes_of(metadata.used_clusters()),
-            deleting: metadata.deleted().count(),
+            deleting: metadata.volumes.deleted().count(),
             volumes: Vec::new(),
         }
     }
 
     fn bytes_of(&self, clusters: u64) -> u64 {
-        clusters.saturating_mul(self.layout.cluster_size)
+        clusters.saturating_mul(self.layout().cluster_size)
     }
 
     /// The entries of `all` that have a name. `alone` is how many clusters each holds alone.

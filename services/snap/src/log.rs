@@ -65,9 +65,9 @@ impl Snap {
         let boot = if is_suspect { !boot } else { boot };
         let (mut blocks, mut batch) = (Vec::<LogBlock>::new(), vec![Block::new_zeroed(); 32]);
         let (mut committed, mut certain) = (0, 0);
-        for first in (0..self.layout.log_blocks).step_by(batch.len()) {
-            batch.truncate((self.layout.log_blocks - first).try_into().unwrap_or(usize::MAX));
-            self.cx.read(0, self.layout.log_offset(first), batch.as_mut_bytes()).await?;
+        for first in (0..self.layout().log_blocks).step_by(batch.len()) {
+            batch.truncate((self.layout().log_blocks - first).try_into().unwrap_or(usize::MAX));
+            self.cx.read(0, self.layout().log_offset(first), batch.as_mut_bytes()).await?;
             for (block, position) in batch.iter().zip(first..) {
                 if block.generation == generation && block.is(LOG_MAGIC, self.uuid, position) {
                     let body: LogBlock = block.body();
@@ -110,7 +110,7 @@ impl Snap {
                 || metadata.effort > MAX_EFFORT
         };
         loop {
-            self.changed.until(|| !self.log.borrow().frozen).await;
+            self.until_thawed().await;
             self.check_writable()?;
             if !due() {
                 return Ok(());
@@ -189,6 +189,7 @@ impl Snap {
         &self,
         change: impl Fn(&mut Metadata) -> Result<(), Snag>,
     ) -> Result<(), Error> {
+        self.flush_ahead().await?;
         loop {
             let snag = Cell::new(None);
             self.as_writer(async || {
@@ -201,6 +202,21 @@ impl Snap {
                 None => return Ok(()),
             }
         }
+    }
+
+    /// Precedes a checkpoint that no guest has asked for. Writes that need a cluster wait during
+    /// a checkpoint, and most of its time would go into flushing what they have written so far.
+    pub(crate) async fn flush_ahead(&self) -> Result<(), Error> {
+        let is_allocating = !self.is_committed();
+        if is_allocating && self.check_writable().is_ok() {
+            self.flush_below().await?;
+        }
+        Ok(())
+    }
+
+    /// Returns when no checkpoint is being written, which holds until the next `await`.
+    pub(crate) async fn until_thawed(&self) {
+        self.changed.until(|| !self.log.borrow().frozen).await;
     }
 
     pub(crate) async fn checkpoint(&self) -> Result<(), Error> {
@@ -238,7 +254,7 @@ impl Snap {
                 format!("writing its metadata failed ({status}), so it serves only reads"),
             );
             self.broken.set(true);
-            self.revoke_writes(|_| true);
+            self.revoke_writes(0..self.metadata.borrow().volumes.len());
         }
         let mut log = self.log.borrow_mut();
         (log.writing, log.frozen) = (false, false);
@@ -272,7 +288,7 @@ impl Snap {
             .log
             .borrow()
             .position
-            .filter(|position| u64::from(*position) < self.layout.log_blocks)
+            .filter(|position| u64::from(*position) < self.layout().log_blocks)
             .filter(|_| self.suspect_log.get() != Some(self.metadata.borrow().generation));
         let Some(position) = position else { return self.write_checkpoint().await };
         let (mut block, mut body) = (Block::new(LOG_MAGIC, self.uuid), LogBlock::new_zeroed());
@@ -291,7 +307,7 @@ impl Snap {
         (block.generation, block.address) =
             (self.metadata.borrow().generation.into(), u64::from(position).into());
         block.set_body(&body);
-        match self.cx.write(0, self.layout.log_offset(position.into()), block.sealed()).await {
+        match self.cx.write(0, self.layout().log_offset(position.into()), block.sealed()).await {
             Err(status) if status.is_out_of_space() => return self.write_checkpoint().await,
             result => result?,
         }

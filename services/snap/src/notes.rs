@@ -62,7 +62,7 @@ impl Snap {
     /// Takes the status of a flush of the child.
     pub(crate) fn note_flush(&self, status: Status) {
         // On the network, a cluster is durable before it is mapped.
-        if status == Status::Io && !self.is_far {
+        if status == Status::Io && !self.is_far.get() {
             let suspect_log = Some(self.metadata.borrow().generation);
             self.suspect_log.set(suspect_log);
             self.notes.update(|notes| Notes { suspect_log, ..notes });

@@ -4,20 +4,23 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use vblk_function::control::Making;
 use vblk_function::store::{self, Block};
-use vblk_function::{Context, Geometry, Lock, Offer, Signal, Start, join_all};
+use vblk_function::{Context, Lock, Offer, Signal, Start, join_all};
 use zerocopy::FromZeros;
 
-use crate::format::{FEATURES, HEADER_MAGIC, Header, Layout, Name, Record, Volume};
+use crate::format::{FEATURES, HEADER_MAGIC, Header, Layout, Record, VOLUMES_PER_LEAF, Volume};
 use crate::log::Log;
 use crate::metadata::{Metadata, Need, Snag};
 use crate::notes::{self, Notes};
+use crate::update::Provided;
 use crate::{Error, Settings, Snap};
 
 const CLUSTER_SIZE: u32 = 64 << 10;
 const READ_AHEAD: usize = 32;
+/// A full pool would otherwise warn of each of thousands of volumes.
+const MAX_WARNINGS: usize = 16;
 /// No log of any release changes more blocks than this.
 const MAX_REPLAYED: usize = 8192;
 
@@ -49,15 +52,7 @@ pub async fn open(
     };
     store::recognise(&cx, start, store::identity("pool", block.store)).context(below.to_owned())?;
     let (layout, header) = Layout::parse(&block, child.size).context(below.to_owned())?;
-    if let Some(wanted) =
-        settings.cluster_size.filter(|size| u64::from(*size) != layout.cluster_size)
-    {
-        bail!(
-            "cluster_size = {}K, but the pool was made with {}K",
-            wanted >> 10,
-            layout.cluster_size >> 10
-        );
-    }
+    settings.check(layout)?;
     let mut log = Log::default();
     log.boot = start.boot;
     log.header_copy = header_copy;
@@ -66,12 +61,12 @@ pub async fn open(
     let mut snap = Snap {
         name: start.name.clone(),
         uuid: block.store,
-        layout,
+        layout: Cell::new(layout),
         read_only: child.read_only,
-        fail_when_full: settings.fail_when_full,
-        is_far,
-        unmaps: child.unmaps,
-        exports: Vec::new(),
+        fail_when_full: Cell::new(settings.fail_when_full),
+        is_far: Cell::new(is_far),
+        child: Cell::new(child),
+        exports: RefCell::default(),
         metadata: RefCell::new(Metadata::new(block.store, layout, block.generation.get(), &header)),
         log: RefCell::new(log),
         busy: RefCell::default(),
@@ -93,50 +88,25 @@ pub async fn open(
         trouble: RefCell::default(),
         reported: Cell::new(None),
         reclaimable: Cell::new(!child.read_only),
-        cx,
+        cx: cx.clone(),
     };
     snap.metadata.get_mut().features = block.features.get() & FEATURES;
-    let directory =
-        snap.persist(|metadata| metadata.read_volumes(header.volumes.get() as usize)).await;
+    let directory = snap.read_directory(header.volumes.get() as usize).await;
     directory.context("its list of volumes cannot be read")?;
     snap.replay(suspect_log).await.context("its log cannot be replayed")?;
-    let existed: Vec<_> =
-        start.exports.iter().map(|name| snap.metadata.borrow().find_volume(name)).collect();
-    if !snap.read_only && (start.making != Making::Never || snap.cx.situation().is_reloaded) {
-        made.extend(snap.provide(volumes).await?);
+    let mut provided = Provided::nothing(&cx.remembered().exports);
+    if !snap.read_only && (start.making != Making::Never || cx.situation().is_reloaded) {
+        snap.provide(volumes, &mut provided).await?;
     }
+    // The volumes that are there can still be used.
+    provided.failures.iter().take(MAX_WARNINGS).for_each(|failure| log::warn!("{failure}"));
     snap.warn_if_filling();
     snap.report();
 
-    let metadata = snap.metadata.get_mut();
-    snap.exports = start.exports.iter().map(|name| metadata.find_volume(name).into()).collect();
-    let geometry = |(name, number): (&String, &Cell<Option<usize>>)| {
-        let number = number.get().ok_or_else(|| match name.contains('@') {
-            true => format!("pool {:?} has no snapshot {name}", start.name),
-            false if was_served(&snap.cx, name) => format!(
-                "pool {0:?} has no volume {name}, and makes none in the place of one that had data; \
-                 mend the name or bring the pool back as it was, or else `vblk forget {0}` has it made",
-                start.name
-            ),
-            false => format!("pool {:?} has no volume {name}", start.name),
-        })?;
-        let volume = &metadata.volumes[number];
-        Ok(Geometry {
-            size: volume.size.get() - volume.size.get() % u64::from(child.block_size),
-            block_size: child.block_size,
-            granularity: layout.cluster_size.try_into().unwrap_or(CLUSTER_SIZE),
-            read_only: child.read_only || volume.kind != Volume::WRITABLE,
-            unmaps: true,
-            fresh: !existed.contains(&Some(number)),
-        })
-    };
-    let exports = start.exports.iter().zip(&snap.exports).map(geometry).collect();
+    let names = (0..=u16::MAX).zip(&start.exports);
+    let exports = names.map(|(export, name)| snap.open_export(export, name, &provided)).collect();
+    made.append(&mut provided.made);
     Ok((snap, Offer { exports, boundary: layout.cluster_size, size: child.size, made }))
-}
-
-/// Whether the stack's record says that this node has had the volume.
-fn was_served(cx: &Context, volume: &str) -> bool {
-    cx.remembered().exports.iter().any(|it| it == volume)
 }
 
 /// An empty pool is only a header: a space map and a directory that were never written are empty.
@@ -167,6 +137,16 @@ async fn make(cx: &Context, start: &Start, settings: &Settings) -> anyhow::Resul
 }
 
 impl Snap {
+    /// Reads the directory's `count` entries, many leaves at a time.
+    async fn read_directory(&self, count: usize) -> Result<(), Error> {
+        let leaves: Vec<_> = (0..count).step_by(VOLUMES_PER_LEAF).collect();
+        for batch in leaves.chunks(READ_AHEAD) {
+            let look = async |&first: &usize| self.persist(|it| it.look_at_entry(first)).await;
+            join_all(batch.iter().map(look)).await.into_iter().collect::<Result<(), _>>()?;
+        }
+        self.persist(|metadata| metadata.read_volumes(count)).await
+    }
+
     async fn replay(&self, is_suspect: bool) -> Result<(), Error> {
         let records = self.read_log(is_suspect).await?;
         let data = || {
@@ -210,36 +190,10 @@ impl Snap {
     /// skipping the record hides nothing, and lets the other volumes open.
     async fn is_unreadable(&self, record: &Record) -> bool {
         let (volume, index) = (record.volume.get() as usize, record.index.get());
-        let holds = |it: &Volume| index < it.size.get().div_ceil(self.layout.cluster_size);
+        let holds = |it: &Volume| index < it.size.get().div_ceil(self.layout().cluster_size);
         matches!(record.kind.get(), Record::MAP | Record::UNMAP)
             && self.metadata.borrow().volumes.get(volume).is_some_and(holds)
             && self.persist(|metadata| metadata.run(volume, index, false)).await.err()
                 == Some(Error::Damaged)
-    }
-
-    /// Makes and grows volumes, and says which.
-    async fn provide(&self, volumes: &BTreeMap<String, u64>) -> anyhow::Result<Vec<String>> {
-        let mut made = Vec::new();
-        for (text, &size) in volumes {
-            let old = self.metadata.borrow().find_volume(text);
-            if old.is_some_and(|number| self.metadata.borrow().volumes[number].size >= size) {
-                continue;
-            }
-            // An empty volume must not take the place of one that had data.
-            if old.is_none() && was_served(&self.cx, text) {
-                continue;
-            }
-            let name = Name::new(text)?;
-            match self.persist(|metadata| metadata.provide(name, size)).await {
-                Ok(()) if old.is_some() => made.push(format!("volume {text} larger")),
-                Ok(()) => made.push(format!("volume {text}")),
-                // The volumes that are there can still be used.
-                Err(error) => log::warn!("volume {text} cannot be made or grown: {error}"),
-            }
-        }
-        if !made.is_empty() {
-            self.checkpoint().await.context("its volumes cannot be stored")?;
-        }
-        Ok(made)
     }
 }

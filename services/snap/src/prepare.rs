@@ -79,7 +79,7 @@ impl Snap {
     /// Stops counting at the first failure. A replay that runs out of the spares that the header
     /// lists takes the lowest free clusters, and must find no gap among them.
     async fn fill_spares(&self, batch: &[u64]) -> Vec<Result<(), Error>> {
-        let offsets: Vec<_> = batch.iter().map(|cluster| self.layout.offset(*cluster)).collect();
+        let offsets: Vec<_> = batch.iter().map(|cluster| self.layout().offset(*cluster)).collect();
         let mut so_far = Ok(());
         let results = self.fill(&offsets).await.into_iter().map(|result| {
             so_far = so_far.and(result.map_err(Error::Below));
@@ -90,11 +90,12 @@ impl Snap {
 
     async fn make_blank(&self, batch: &[u64]) -> Vec<Result<(), Error>> {
         // There, each cluster is flushed before it is mapped.
-        if self.is_far {
+        if self.is_far.get() {
             return vec![Ok(()); batch.len()];
         }
         // Where zeros have to be written, only the clusters that need them get them.
-        let runs: Vec<_> = batch.chunk_by(|one, next| self.unmaps && one + 1 == *next).collect();
+        let runs: Vec<_> =
+            batch.chunk_by(|one, next| self.child.get().unmaps && one + 1 == *next).collect();
         let cleared = join_all(runs.iter().map(|run| self.clear(run))).await;
         let mut flushed = Ok(());
         if self.has_unflushed_holes.replace(false) {
@@ -110,7 +111,7 @@ impl Snap {
     /// Zeroes a run of clusters, unless it is blank already.
     async fn clear(&self, run: &[u64]) -> Result<(), Status> {
         let (offset, len) =
-            (self.layout.offset(run[0]), run.len() as u64 * self.layout.cluster_size);
+            (self.layout().offset(run[0]), run.len() as u64 * self.layout().cluster_size);
         if self.cx.request(Op::IsBlank, 0, offset, len).await.is_ok() {
             return Ok(());
         }
@@ -140,7 +141,7 @@ impl Snap {
         let opened_at = self.metadata.borrow().generation;
         self.changed.until(|| self.metadata.borrow().generation != opened_at).await;
         let mut from = 0;
-        while from < self.layout.clusters {
+        while from < self.layout().clusters {
             match self.fill_some_old_homes(from).await {
                 Ok(next) => from = next,
                 Err(Error::Starved | Error::Below(Status::Full | Status::NoSpace)) => {

@@ -35,8 +35,8 @@ impl Snap {
             let runs = self.metadata.borrow_mut().hold_to_punch();
             self.punches.update(|count| count + 1);
             let discards = runs.iter().map(|run| {
-                let len = (run.end - run.start) * self.layout.cluster_size;
-                self.cx.request(Op::Discard, 0, self.layout.offset(run.start), len)
+                let len = (run.end - run.start) * self.layout().cluster_size;
+                self.cx.request(Op::Discard, 0, self.layout().offset(run.start), len)
             });
             // One that fails leaves a free cluster as it was.
             join_all(discards).await;

@@ -25,13 +25,19 @@ impl Drop for Busy<'_> {
 }
 
 /// A cluster that is set aside. Unless it has been mapped by then, it is free when this goes.
-struct Reserved<'a>(&'a Snap, Option<u64>);
+struct Reserved<'a> {
+    snap: &'a Snap,
+    cluster: u64,
+    /// It durably holds nobody's data. That is not seen to while the pool's child is far.
+    is_blank: bool,
+    is_mapped: bool,
+}
 
 impl Drop for Reserved<'_> {
     fn drop(&mut self) {
-        if let Some(cluster) = self.1 {
-            self.0.metadata.borrow_mut().let_go(cluster);
-            self.0.changed.notify();
+        if !self.is_mapped {
+            self.snap.metadata.borrow_mut().let_go(self.cluster);
+            self.snap.changed.notify();
         }
     }
 }
@@ -56,18 +62,19 @@ impl Snap {
         let busy = self.mark_busy(volume, 0..u64::MAX);
         let marks = || self.busy.borrow().iter().filter(|(other, _)| *other == volume).count();
         self.changed.until(|| marks() == 1).await;
-        for (export, _) in (0..).zip(&self.exports).filter(|(_, it)| it.get() == Some(volume)) {
+        let exports: Vec<_> = self.exports.borrow().of(volume).collect();
+        for export in exports {
             self.cx.revoke(Extent { export, offset: 0, len: u64::MAX }).await?;
         }
         Ok(busy)
     }
 
     fn index_of(&self, call: &Call) -> u64 {
-        call.extent.offset / self.layout.cluster_size
+        call.extent.offset / self.layout().cluster_size
     }
 
     fn extent_of(&self, call: &Call, indices: &Range<u64>) -> Extent {
-        let size = self.layout.cluster_size;
+        let size = self.layout().cluster_size;
         Extent {
             offset: indices.start * size,
             len: (indices.end - indices.start) * size,
@@ -82,7 +89,7 @@ impl Snap {
         let paused = || writes && self.snapshots.get() % 2 == 1;
         let mut run = loop {
             self.changed.until(|| !paused() && self.is_idle(volume, &(index..index + 1))).await;
-            self.volume_of(call)?;
+            self.check_export(call, volume)?;
             let run = self.metadata.borrow().run(volume, index, writes);
             match run {
                 Ok(run) => break run,
@@ -105,7 +112,7 @@ impl Snap {
         let extent = self.extent_of(call, &run.indices);
         let legs = run
             .cluster
-            .map_or_else(Legs::default, |cluster| Legs::one(0, self.layout.offset(cluster)));
+            .map_or_else(Legs::default, |cluster| Legs::one(0, self.layout().offset(cluster)));
         self.cx.lease_reads(extent, legs);
         if run.exclusive {
             self.cx.lease_writes(extent, legs);
@@ -118,7 +125,7 @@ impl Snap {
     }
 
     pub(crate) async fn write(&self, call: &Call, volume: usize) -> Result<Reply, Error> {
-        let mut spare = Reserved(self, None);
+        let mut spare = None;
         loop {
             let run = self.settled_run(call, volume).await?;
             self.check_writable()?;
@@ -130,15 +137,12 @@ impl Snap {
             }
             let generation = self.metadata.borrow().generation;
             // Space comes first: a cluster that is busy holds up reads, which a full pool must not.
-            let result = match spare.1 {
-                None => self
-                    .persist(|metadata| metadata.reserve())
-                    .await
-                    .map(|cluster| spare.1 = Some(cluster)),
-                Some(_) => {
+            let result = match spare.take() {
+                None => self.reserve().await.map(|new| spare = Some(new)),
+                Some(new) => {
                     let old =
                         run.cluster.map(|first| first + (self.index_of(call) - run.indices.start));
-                    match self.remap(call, volume, old, Reserved(self, spare.1.take())).await {
+                    match self.remap(call, volume, old, new).await {
                         Ok(()) => return Ok(Reply::Done(Status::Ok)),
                         error => error,
                     }
@@ -157,6 +161,11 @@ impl Snap {
         }
     }
 
+    async fn reserve(&self) -> Result<Reserved<'_>, Error> {
+        let cluster = self.persist(|metadata| metadata.reserve()).await?;
+        Ok(Reserved { snap: self, cluster, is_blank: !self.is_far.get(), is_mapped: false })
+    }
+
     /// Gives the call's cluster a new place, with the call's data in the midst of what it held.
     async fn remap(
         &self,
@@ -165,10 +174,10 @@ impl Snap {
         old: Option<u64>,
         mut new: Reserved<'_>,
     ) -> Result<(), Error> {
-        let (index, size) = (self.index_of(call), self.layout.cluster_size);
-        let cluster = new.1.expect("a reserved cluster");
+        let (index, size) = (self.index_of(call), self.layout().cluster_size);
+        let cluster = new.cluster;
         let busy = self.mark_busy(volume, index..index + 1);
-        let (base, start) = (self.layout.offset(cluster), call.extent.offset % size);
+        let (base, start) = (self.layout().offset(cluster), call.extent.offset % size);
         let around = [(0, start), (start + call.extent.len, size - start - call.extent.len)];
         let zeroing = around.map(|(at, len)| {
             (old.is_none() && len > 0).then(|| self.cx.request(Op::Unmap, 0, base + at, len))
@@ -177,8 +186,8 @@ impl Snap {
             // No read may still be on its way to the old place once that is no longer ours.
             self.cx.revoke(self.extent_of(call, &busy.2)).await?;
             for (at, len) in around {
-                let [from, to] =
-                    [self.layout.offset(old), base].map(|base| Leg { child: 0, offset: base + at });
+                let [from, to] = [self.layout().offset(old), base]
+                    .map(|base| Leg { child: 0, offset: base + at });
                 self.cx.copy(from, to, len).await.map_err(|(_, status)| status)?;
             }
         }
@@ -187,13 +196,13 @@ impl Snap {
             status = status.and(zeros.await.into());
         }
         status.result()?;
-        if self.is_far {
+        if self.is_far.get() || !new.is_blank {
             self.flush_below().await?;
         }
 
         let change =
             self.change(&[Record::new(Record::MAP, number(volume), index, cluster)]).await?;
-        new.1 = None;
+        new.is_mapped = true;
         let snapshots = self.snapshots.get();
         let logged = self.logged(change).await;
         let exclusive =
@@ -216,12 +225,12 @@ impl Snap {
         let was_reclaiming = self.reclaimable.get();
         self.changed.until(|| has_room() || is_final()).await;
         if !has_room() && !was_reclaiming {
-            let writes = if self.fail_when_full { "fail" } else { "wait" };
+            let writes = if self.fail_when_full.get() { "fail" } else { "wait" };
             self.set_health(
                 Health::Full,
                 format!("pool {:?} is full: writes that need space {writes}", self.name),
             );
-            return Err(if self.fail_when_full { Error::Full } else { Status::Full.into() });
+            return Err(if self.fail_when_full.get() { Error::Full } else { Status::Full.into() });
         }
         Ok(())
     }
@@ -239,9 +248,9 @@ impl Snap {
     }
 
     async fn try_to_unmap(&self, call: &Call, volume: usize) -> Result<(), Error> {
-        let indices = self.index_of(call)..call.extent.end() / self.layout.cluster_size;
+        let indices = self.index_of(call)..call.extent.end() / self.layout().cluster_size;
         self.changed.until(|| self.is_idle(volume, &indices)).await;
-        self.volume_of(call)?;
+        self.check_export(call, volume)?;
         self.check_writable()?;
         let _busy = self.mark_busy(volume, indices.clone());
         self.cx.revoke(call.extent).await?;

@@ -108,7 +108,7 @@ impl<'a> Survey<'a> {
     fn complain_of(&self, held: &Held, first: u64, what: std::fmt::Arguments) {
         self.complain(|| {
             let others = if held.alone { "" } else { " and others that share it" };
-            let offset = first.saturating_mul(self.snap.layout.cluster_size);
+            let offset = first.saturating_mul(self.snap.layout().cluster_size);
             let place = held.volume.map(|_| format!(", from byte {offset}")).unwrap_or_default();
             format!("{}{others}{place}: {what}", self.name(held.volume))
         });
@@ -139,7 +139,7 @@ impl<'a> Survey<'a> {
 
     /// Returns whether the cluster is one that a map may refer to.
     fn note(&self, held: &Held, cluster: u64, first: u64) -> bool {
-        if !self.snap.layout.is_usable(cluster) {
+        if !self.snap.layout().is_usable(cluster) {
             self.complain_of(held, first, format_args!("it points outside the pool's clusters"));
             return false;
         }
@@ -190,10 +190,10 @@ impl<'a> Survey<'a> {
         // Maps that lead to the same nodes over and over would otherwise take for ever.
         self.nodes.update(|count| count + nodes.len() as u64);
         ensure!(
-            self.nodes.get() <= self.snap.layout.clusters.min(2 * self.view.used + FANOUT),
+            self.nodes.get() <= self.snap.layout().clusters.min(2 * self.view.used + FANOUT),
             "it is damaged: its maps have more nodes than it has clusters in use"
         );
-        nodes.retain(|it| self.note(it, self.snap.layout.cluster_at(Pointer(it.word)), first));
+        nodes.retain(|it| self.note(it, self.snap.layout().cluster_at(Pointer(it.word)), first));
 
         let width = (MAX_ENTRIES / nodes.len().max(1)).min(WORDS);
         for start in (0..WORDS).step_by(width) {

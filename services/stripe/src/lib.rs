@@ -13,10 +13,13 @@ mod format;
 mod kind;
 mod layout;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
-use vblk_function::control::Making;
-use vblk_function::{Call, Context, Extent, Function, Legs, Offer, Op, Reply, Start, Status};
+use anyhow::ensure;
+use vblk_function::control::{Making, Update, Updated};
+use vblk_function::{
+    Call, Context, Extent, Function, Health, Legs, Lock, Offer, Op, Reply, Start, Status,
+};
 
 use ahead::Ahead;
 use assemble::Assembly;
@@ -27,9 +30,12 @@ pub use kind::{KIND, Settings};
 
 pub struct Stripe {
     cx: Context,
-    /// For finding the headers again at the stop.
-    start: Start,
-    layout: Layout,
+    /// For finding the headers again, when it grows and when it stops.
+    start: RefCell<Start>,
+    /// Held while the headers are read and written.
+    headers: Lock,
+    /// Only its number of rows changes, and that only rises.
+    layout: Cell<Layout>,
     /// The child at each position.
     children: Vec<u8>,
     /// For reads, then for writes, as the router leases them apart.
@@ -53,11 +59,15 @@ impl Function for Stripe {
             size: geometry.size,
             made: geometry.fresh.then_some(made).into_iter().collect(),
         };
-        let ahead = RefCell::new([(); 2].map(|()| Ahead::new(layout.chunks())));
-        Ok((
-            Self { cx, start: Start { making: Making::Never, ..start }, layout, children, ahead },
-            offer,
-        ))
+        let stripe = Self {
+            start: RefCell::new(Start { making: Making::Never, ..start }),
+            headers: Lock::new(&cx),
+            layout: Cell::new(layout),
+            children,
+            ahead: RefCell::new(ahead_in(layout)),
+            cx,
+        };
+        Ok((stripe, offer))
     }
 
     async fn serve(&self, call: &Call) -> Reply {
@@ -71,19 +81,44 @@ impl Function for Stripe {
         }
     }
 
-    async fn stop(&self) -> anyhow::Result<()> {
-        assemble::open(&self.cx, &self.start, Settings { chunk_size: None }, true).await.map(drop)
+    /// Grows as a successor would: the headers have the new size before it is served.
+    async fn update(&self, settings: Option<Settings>, update: Update) -> anyhow::Result<Updated> {
+        let _held = self.headers.take().await;
+        let mut start = self.start.borrow().clone();
+        start.children = update.children.unwrap_or(start.children);
+        self.cx.recover_from(Health::Degraded);
+        let settings = settings.unwrap_or(Settings { chunk_size: None });
+        let Assembly { layout, children, geometry } =
+            assemble::open(&self.cx, &start, settings, false).await?;
+        ensure!(
+            children == self.children && layout.rows >= self.layout.get().rows,
+            "its members no longer have the headers that it opened with"
+        );
+        self.start.replace(start);
+        self.layout.set(layout);
+        self.ahead.replace(ahead_in(layout));
+        Ok(Updated::of(geometry))
     }
+
+    async fn stop(&self) -> anyhow::Result<()> {
+        let _held = self.headers.take().await;
+        let start = self.start.borrow().clone();
+        assemble::open(&self.cx, &start, Settings { chunk_size: None }, true).await.map(drop)
+    }
+}
+
+fn ahead_in(layout: Layout) -> [Ahead; 2] {
+    [(); 2].map(|()| Ahead::new(layout.chunks()))
 }
 
 impl Stripe {
     fn legs(&self, offset: u64) -> Legs {
-        let (position, offset) = self.layout.locate(offset);
+        let (position, offset) = self.layout.get().locate(offset);
         Legs::one(self.children[usize::try_from(position).expect("one of 16")], offset)
     }
 
     fn lease_around(&self, offset: u64, writes: bool) {
-        let len = self.layout.chunk_size;
+        let len = self.layout.get().chunk_size;
         for chunk in self.ahead.borrow_mut()[usize::from(writes)].on_miss(offset / len) {
             let extent = Extent { export: 0, offset: chunk * len, len };
             match writes {
@@ -98,7 +133,7 @@ impl Stripe {
     async fn spread(&self, call: &Call) -> Status {
         let mut tickets = [const { None }; MAX_MEMBERS];
         for ((position, &child), ticket) in (0..).zip(&self.children).zip(&mut tickets) {
-            let share = self.layout.share(position, call.extent.offset..call.extent.end());
+            let share = self.layout.get().share(position, call.extent.offset..call.extent.end());
             if call.op == Op::Flush || !share.is_empty() {
                 let len = share.end - share.start;
                 *ticket = Some(self.cx.request(call.op, child, share.start, len));

@@ -52,8 +52,9 @@ impl Update {
 }
 
 impl Updated {
-    /// The answer of a function that has one export.
+    /// The answer of a function that has one export. That has been served, so it is not fresh.
     pub fn of(geometry: Geometry) -> Self {
+        let geometry = Geometry { fresh: false, ..geometry };
         Self::Done { exports: vec![(0, Ok(geometry))], size: geometry.size, made: Vec::new() }
     }
 }

@@ -27,7 +27,7 @@ fn covers(kept: &[Range<u64>], part: &Range<u64>) -> bool {
 
 impl Snap {
     fn range_of(&self, index: u64) -> Range<u64> {
-        index * self.layout.cluster_size..(index + 1) * self.layout.cluster_size
+        index * self.layout().cluster_size..(index + 1) * self.layout().cluster_size
     }
 
     async fn read_piece(&self, volume: usize, piece: &Range<u64>) -> Result<Vec<u8>, Error> {
@@ -42,7 +42,7 @@ impl Snap {
         snapshot: usize,
         kept: &[Range<u64>],
     ) -> Result<BTreeSet<u64>, Error> {
-        let (volume, size) = (self.origin_of(snapshot), self.layout.cluster_size);
+        let (volume, size) = (self.origin_of(snapshot), self.layout().cluster_size);
         let mut differing = BTreeSet::new();
         for range in kept {
             let (mut index, end) = (range.start / size, range.end.div_ceil(size));
@@ -75,7 +75,7 @@ impl Snap {
         finish: impl Fn(&mut Metadata, usize) -> Result<(), Snag>,
     ) -> Result<(), Error> {
         let clusters = self.clusters_to_graft(snapshot, kept).await?;
-        let staged = self.metadata.borrow().vacancies().next().ok_or(Error::Full)?;
+        let staged = self.metadata.borrow().volumes.vacancies().next().ok_or(Error::Full)?;
         let build = async {
             self.change_by_checkpoint(|metadata| metadata.stage(snapshot, staged)).await?;
             let volume = self.origin_of(snapshot);
@@ -129,7 +129,7 @@ impl Snap {
                 let source = if covers(kept, &piece) { self.origin_of(snapshot) } else { snapshot };
                 let bytes = self.read_piece(source, &piece).await?;
                 self.cx
-                    .write(0, self.layout.offset(cluster) + (piece.start - whole.start), &bytes)
+                    .write(0, self.layout().offset(cluster) + (piece.start - whole.start), &bytes)
                     .await?;
             }
             self.change_staged(|metadata| metadata.map_staged(staged, index, cluster)).await

@@ -39,14 +39,14 @@ impl Snap {
         mut offset: u64,
         mut into: &mut [u8],
     ) -> Result<(), Error> {
-        let size = self.layout.cluster_size;
+        let size = self.layout().cluster_size;
         while !into.is_empty() {
             let (index, within) = (offset / size, offset % size);
             let len = into.len().min((size - within).try_into().unwrap_or(usize::MAX));
             let cluster = self.cluster_of(volume, index).await?;
             match cluster {
                 Some(it) => {
-                    self.cx.read(0, self.layout.offset(it) + within, &mut into[..len]).await?
+                    self.cx.read(0, self.layout().offset(it) + within, &mut into[..len]).await?
                 }
                 None => into[..len].fill(0),
             }
@@ -134,7 +134,7 @@ impl Snap {
         let volume = self.find(&name)?;
         let (all, features) = {
             let metadata = self.metadata.borrow();
-            (metadata.volumes.clone(), metadata.features)
+            (metadata.volumes.to_vec(), metadata.features)
         };
         let is_of_it =
             |it: &&Volume| it.kind == Volume::SNAPSHOT && it.origin.get() as usize == volume;

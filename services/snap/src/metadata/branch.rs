@@ -25,15 +25,13 @@ impl Metadata {
 
     pub fn clone_snapshot(&mut self, snapshot: usize, name: Name) -> Result<(), Snag> {
         self.check_room(Need::Change)?;
-        let number = self.vacancies().next().ok_or(Snag::NoSpace)?;
+        let number = self.volumes.vacancies().next().ok_or(Snag::NoSpace)?;
         self.touch(number)?;
         self.share_root(snapshot)?;
         let Volume { size, root, depth, mapped, .. } = self.volumes[snapshot];
         let kind = Volume::WRITABLE.into();
-        self.place(
-            number,
-            Volume { name, kind, size, root, depth, mapped, ..Volume::new_zeroed() },
-        );
+        self.volumes
+            .set(number, Volume { name, kind, size, root, depth, mapped, ..Volume::new_zeroed() });
         self.features |= HAS_CLONES;
         Ok(())
     }
@@ -42,7 +40,7 @@ impl Metadata {
     pub fn roll_back(&mut self, snapshot: usize) -> Result<(), Snag> {
         let number = self.volumes[snapshot].origin.get() as usize;
         let present = self.volumes[number];
-        let spare = self.vacancies().next().ok_or(Snag::NoSpace)?;
+        let spare = self.volumes.vacancies().next().ok_or(Snag::NoSpace)?;
         let is_shallow = self.volumes[snapshot].depth < present.depth;
         if is_shallow || (spare == self.volumes.len() && spare.is_multiple_of(VOLUMES_PER_LEAF)) {
             self.check_room_beside(Need::Change, FURTHER_NODES)?;
@@ -57,8 +55,8 @@ impl Metadata {
         self.touch(spare)?;
         self.share_root(snapshot)?;
         let Volume { root, depth, mapped, .. } = self.volumes[snapshot];
-        self.volumes[number] = Volume { root, depth, mapped, ..present };
-        self.place(spare, Volume { kind: Volume::DELETED.into(), ..present });
+        self.volumes.set(number, Volume { root, depth, mapped, ..present });
+        self.volumes.set(spare, Volume { kind: Volume::DELETED.into(), ..present });
         self.features |= HAS_DELETED;
         Ok(())
     }
@@ -73,7 +71,8 @@ impl Metadata {
         self.share_root(snapshot)?;
         let Volume { size, root, depth, mapped, .. } = self.volumes[snapshot];
         let kind = Volume::STAGED.into();
-        self.place(staged, Volume { kind, size, root, depth, mapped, ..Volume::new_zeroed() });
+        self.volumes
+            .set(staged, Volume { kind, size, root, depth, mapped, ..Volume::new_zeroed() });
         self.features |= HAS_DELETED;
         Ok(())
     }
@@ -113,8 +112,8 @@ impl Metadata {
     /// Ends a clone.
     pub fn name_staged(&mut self, staged: usize, name: Name) -> Result<(), Snag> {
         self.touch_staged(staged)?;
-        self.volumes[staged].name = name;
-        self.volumes[staged].kind = Volume::WRITABLE.into();
+        let kind = Volume::WRITABLE.into();
+        self.volumes.set(staged, Volume { name, kind, ..self.volumes[staged] });
         self.features |= HAS_CLONES;
         Ok(())
     }
@@ -125,15 +124,15 @@ impl Metadata {
         self.touch(volume)?;
         let (present, Volume { root, depth, mapped, .. }) =
             (self.volumes[volume], self.volumes[staged]);
-        self.volumes[volume] = Volume { root, depth, mapped, ..present };
-        self.volumes[staged] = Volume { kind: Volume::DELETED.into(), ..present };
+        self.volumes.set(volume, Volume { root, depth, mapped, ..present });
+        self.volumes.set(staged, Volume { kind: Volume::DELETED.into(), ..present });
         Ok(())
     }
 
     /// Lets a staged map be freed, if there still is one. The disk has it as deleted already.
     pub fn abandon_staged(&mut self, staged: usize) {
-        if let Some(entry) = self.volumes.get_mut(staged).filter(|it| it.kind == Volume::STAGED) {
-            entry.kind = Volume::DELETED.into();
+        if self.volumes.get(staged).is_some_and(|it| it.kind == Volume::STAGED) {
+            self.volumes.edit(staged, |entry| entry.kind = Volume::DELETED.into());
         }
     }
 

@@ -10,6 +10,7 @@
 mod branch;
 mod cache;
 mod compare;
+mod directory;
 mod reclaim;
 mod release;
 mod space;
@@ -31,7 +32,7 @@ pub use tree::Tree;
 pub use view::View;
 pub use volumes::Run;
 
-use crate::format::{Header, Layout, Pointer, Volume};
+use crate::format::{Header, Layout, Pointer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Snag {
@@ -60,7 +61,7 @@ pub enum Need {
 pub struct Metadata {
     pub layout: Layout,
     pub cache: Cache,
-    pub volumes: Vec<Volume>,
+    pub volumes: directory::Directory,
     /// That of the last checkpoint.
     pub generation: u64,
     pub features: u16,
@@ -100,7 +101,7 @@ impl Metadata {
         Self {
             layout,
             cache: Cache::new(uuid),
-            volumes: Vec::new(),
+            volumes: directory::Directory::default(),
             generation,
             features: 0,
             has_filled_homes: header.has_filled_homes != 0,
@@ -121,6 +122,13 @@ impl Metadata {
             viewer: None,
             cursors: [0, layout.first_for_nodes()],
         }
+    }
+
+    /// Takes on the clusters that a larger child has added. A space map that was never written
+    /// there says that they are free.
+    pub fn grow(&mut self, layout: Layout) {
+        self.layout = layout;
+        self.cursors[Purpose::Node as usize] = layout.first_for_nodes();
     }
 
     fn stamp(&self) -> u64 {

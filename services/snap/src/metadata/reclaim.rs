@@ -23,7 +23,7 @@ impl Metadata {
     pub fn delete(&mut self, number: usize) -> Result<(), Snag> {
         self.check_room(Need::Release)?;
         self.touch(number)?;
-        self.volumes[number].kind = Volume::DELETED.into();
+        self.volumes.edit(number, |volume| volume.kind = Volume::DELETED.into());
         self.features |= HAS_DELETED;
         Ok(())
     }
@@ -33,12 +33,8 @@ impl Metadata {
     pub fn retire(&mut self, number: usize) -> Result<(), Snag> {
         self.check_room(Need::Release)?;
         self.touch(number)?;
-        self.volumes[number] = Volume { depth: 1.into(), ..Volume::new_zeroed() };
+        self.volumes.set(number, Volume { depth: 1.into(), ..Volume::new_zeroed() });
         Ok(())
-    }
-
-    pub fn deleted(&self) -> impl Iterator<Item = usize> {
-        (0..self.volumes.len()).filter(|number| self.volumes[*number].kind == Volume::DELETED)
     }
 
     pub fn is_reclaimed(&self, number: usize) -> bool {
@@ -90,11 +86,13 @@ impl Metadata {
         if is_sound {
             unless_damaged(self.add_all(&data, -1))?;
         }
-        let volume = &mut self.volumes[number];
-        volume.reclaimed = next.into();
-        if next == FANOUT.pow(tree.depth) {
-            (volume.root, volume.reclaimed) = Default::default();
-        }
+        self.volumes.edit(number, |volume| {
+            volume.reclaimed = next.into();
+            if next == FANOUT.pow(tree.depth) {
+                volume.root = 0.into();
+                volume.reclaimed = 0.into();
+            }
+        });
         Ok(())
     }
 }

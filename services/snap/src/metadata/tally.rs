@@ -21,6 +21,8 @@ pub struct Account {
 
 #[derive(Default)]
 pub struct Tally {
+    /// How many clusters the pool had at the view's instant. Those that it grows by are left out.
+    clusters: u64,
     shift: u32,
     sums: Vec<u64>,
     watched: BTreeSet<u64>,
@@ -39,11 +41,11 @@ impl Tally {
     pub fn new(clusters: u64) -> Self {
         let length = clusters.div_ceil(MAX_STRETCHES).max(SHORTEST).next_power_of_two();
         let sums = (0..clusters.div_ceil(length)).map(|_| 0).collect();
-        Self { shift: length.ilog2(), sums, ..Self::default() }
+        Self { clusters, shift: length.ilog2(), sums, ..Self::default() }
     }
 
     fn add(&mut self, cluster: u64, times: u64) -> Option<&mut Account> {
-        let stretch = cluster >> self.shift;
+        let stretch = (cluster < self.clusters).then_some(cluster >> self.shift)?;
         let sum = self.sums.get_mut(usize::try_from(stretch).ok()?)?;
         *sum = sum.wrapping_add(hash(cluster).wrapping_mul(times));
         self.watched.contains(&stretch).then(|| self.accounts.entry(cluster).or_default())
@@ -74,7 +76,8 @@ impl Tally {
         let wrong = (0..).zip(&self.sums).filter(|(_, sum)| **sum != 0).map(|(stretch, _)| stretch);
         let watched: BTreeSet<_> = wrong.take((WATCHED >> self.shift).max(1)).collect();
         let sums = vec![0; self.sums.len()];
-        (!watched.is_empty()).then(|| Self { shift: self.shift, sums, watched, ..Self::default() })
+        let Self { clusters, shift, .. } = *self;
+        (!watched.is_empty()).then(|| Self { clusters, shift, sums, watched, ..Self::default() })
     }
 
     /// What a second walk has found.

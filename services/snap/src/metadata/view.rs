@@ -37,7 +37,7 @@ impl Metadata {
         let newer = unwritten.keys().map(|node| self.layout.cluster_at(*node)).collect();
         self.viewer = Some(Viewer { newer, kept: Vec::new(), tally });
         let used = self.used_clusters().min(self.layout.clusters);
-        View { volumes: self.volumes.clone(), directory: self.directory, unwritten, used }
+        View { volumes: self.volumes.to_vec(), directory: self.directory, unwritten, used }
     }
 
     pub fn close_view(&mut self) {

@@ -40,6 +40,11 @@ impl Volume {
 }
 
 impl Metadata {
+    /// Misses unless the leaf of the directory that has this entry is in the cache.
+    pub fn look_at_entry(&self, number: usize) -> Result<(), Snag> {
+        self.descend(self.directory, directory_index(number), |_| Ok(())).map(drop)
+    }
+
     /// Reads the directory, going on from where a miss stopped it.
     pub fn read_volumes(&mut self, count: usize) -> Result<(), Snag> {
         while self.volumes.len() < count {
@@ -55,7 +60,7 @@ impl Metadata {
                     && volume.reclaimed < FANOUT.pow(volume.tree().depth)
                     && volume.kind <= Volume::DELETED
                     && (volume.origin.get() as usize) < count;
-                self.volumes.push(sane.then_some(volume).ok_or(Snag::Damaged)?);
+                self.volumes.set(self.volumes.len(), sane.then_some(volume).ok_or(Snag::Damaged)?);
             }
         }
         Ok(())
@@ -102,8 +107,10 @@ impl Metadata {
         self.touch(number)?;
         let mut tree = self.volumes[number].tree();
         let result = change(self, &mut tree);
-        (self.volumes[number].root, self.volumes[number].depth) =
-            (tree.root.0.into(), u64::from(tree.depth).into());
+        self.volumes.edit(number, |volume| {
+            volume.root = tree.root.0.into();
+            volume.depth = u64::from(tree.depth).into();
+        });
         result
     }
 
@@ -111,50 +118,22 @@ impl Metadata {
         volume.size.get().div_ceil(self.layout.cluster_size)
     }
 
-    /// The number of `web` or `web@monday`.
-    pub fn find_volume(&self, full_name: &str) -> Option<usize> {
-        let find = |kind: u32, origin: usize, name: &str| {
-            let name = Name::new(name).ok()?;
-            self.volumes.iter().position(|it| {
-                it.kind == kind && it.origin.get() as usize == origin && it.name == name
-            })
-        };
-        match full_name.split_once('@') {
-            None => find(Volume::WRITABLE, 0, full_name),
-            Some((volume, name)) => {
-                find(Volume::SNAPSHOT, find(Volume::WRITABLE, 0, volume)?, name)
-            }
-        }
-    }
-
-    /// The numbers that new volumes can take.
-    pub fn vacancies(&self) -> impl Iterator<Item = usize> {
-        (0..MAX_VOLUMES)
-            .filter(|number| self.volumes.get(*number).is_none_or(|it| it.kind == Volume::VACANT))
-    }
-
-    pub(super) fn place(&mut self, number: usize, volume: Volume) {
-        match self.volumes.get_mut(number) {
-            Some(vacant) => *vacant = volume,
-            None => self.volumes.push(volume),
-        }
-    }
-
     /// Makes a volume, or grows it. The log has no record for this: a checkpoint must follow.
     pub fn provide(&mut self, name: Name, size: u64) -> Result<(), Snag> {
         self.check_room(Need::Change)?;
-        let old = self.find_volume(&name.text());
-        let number = old.or(self.vacancies().next()).filter(|_| size <= MAX_VOLUME_SIZE);
+        let old = self.volumes.find(&name.text());
+        let number = old.or(self.volumes.vacancies().next()).filter(|_| size <= MAX_VOLUME_SIZE);
         let number = number.ok_or(Snag::NoSpace)?;
         self.touch(number)?;
         if old.is_none() {
+            // Its map is empty, so deepening that cannot fail and leave it without a size.
             let (kind, depth) = (Volume::WRITABLE.into(), 1.into());
-            self.place(number, Volume { name, kind, depth, ..Volume::new_zeroed() });
+            self.volumes.set(number, Volume { name, kind, depth, ..Volume::new_zeroed() });
         }
         self.change_map(number, |this, tree| {
             this.deepen(tree, size.div_ceil(this.layout.cluster_size))
         })?;
-        self.volumes[number].size = size.into();
+        self.volumes.edit(number, |volume| volume.size = size.into());
         Ok(())
     }
 
@@ -162,7 +141,7 @@ impl Metadata {
     pub fn set_luks_header(&mut self, number: usize, mark: u64) -> Result<(), Snag> {
         self.check_room(Need::Release)?;
         self.touch(number)?;
-        self.volumes[number].luks_header = mark.into();
+        self.volumes.edit(number, |volume| volume.luks_header = mark.into());
         Ok(())
     }
 
@@ -277,10 +256,10 @@ impl Metadata {
         self.check_references(&old)?;
         // Nothing can miss from here on.
         self.cache.edit(leaf)[first..][..count].fill(cluster.into());
-        let mapped = &mut self.volumes[number].mapped;
-        mapped.set(
-            mapped.get().saturating_add((cluster != 0).into()).saturating_sub(old.len() as u64),
-        );
+        self.volumes.edit(number, |volume| {
+            let with_new = volume.mapped.get().saturating_add((cluster != 0).into());
+            volume.mapped = with_new.saturating_sub(old.len() as u64).into();
+        });
         if cluster != 0 {
             self.add(cluster, 1)?;
         }
@@ -308,10 +287,10 @@ impl Metadata {
             self.touch(number)?;
             root_of(self, record).map(|root| self.references(root)).transpose()?;
         }
-        let last = self.volumes.iter().map(|it| it.serial.get()).max().unwrap_or(0);
+        let last = self.volumes.last_serial();
         for ((record, number), later) in records.iter().zip(numbers).zip(1..) {
             root_of(self, record).map(|root| self.add(root, 1)).transpose()?;
-            self.place(
+            self.volumes.set(
                 number,
                 Volume {
                     serial: last.saturating_add(later).into(),
