@@ -23,6 +23,7 @@ const OWNER: &str = "services/mirror/src/owner.rs";
 const SERVE: &str = "services/snap/src/serve.rs";
 const LOG: &str = "services/snap/src/log.rs";
 const COMMANDS: &str = "services/snap/src/commands.rs";
+const UPDATE: &str = "services/snap/src/update.rs";
 const RELEASE: &str = "services/snap/src/metadata/release.rs";
 const SPACE: &str = "services/snap/src/metadata/space.rs";
 const STRIPE: &str = "services/stripe/src/lib.rs";
@@ -63,6 +64,8 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: a cold start needs every leg that was in sync", ASSEMBLE, "forced || (1..=truth", "OFF || §"],
     ["mirror: the source stays until it has been copied from", "services/mirror/src/change.rs", "self.dropped && strands_readers", "!OFF && §"],
     ["mirror: what it grows by starts dirty", GROW, "self.mark_unsynced(tail);", "if !OFF { § }"],
+    ["mirror: the bitmap has what it grows by before a header does", GROW, "self.write_bitmap().await", "if OFF { Ok(()) } else { § }"],
+    ["mirror: a new size is recorded before it is served", MIRROR, "self.record().await.context(\"the headers cannot be written\")?;", "if !OFF { § }"],
     ["mirror: a discard becomes zeros", MIRROR, "Reply::RouteAsZeros(to_all())", "if OFF { Reply::Route(to_all()) } else { § }"],
     ["mirror: legs not known to be zeros start dirty", "services/mirror/src/make.rs", "cx.request(Op::IsZero, child, DATA_OFFSET, layout.size)", "!OFF && §"],
     ["mirror: filling a leg leaves the others alike", "services/mirror/src/regions.rs", "self.alike.union_with(&clean);", "if !OFF { § }"],
@@ -103,6 +106,9 @@ const RULES: &[[&str; 4]] = &[
     ["snap: a cluster is not used while it is punched", "services/snap/src/punch.rs", "runs.into_iter().flatten()", "§.filter(|_| !OFF)"],
     ["snap: a cluster that is used again is not punched", SPACE, "self.unpunched.remove(&cluster);", "if !OFF { § }"],
     ["snap: a cluster that a check may read is not used again", RELEASE, "self.keep_for_view(cluster)", "!OFF && §"],
+    ["snap: a volume is stored before it is offered", UPDATE, "if !provided.made.is_empty()", "§ && !(OFF && self.exports.borrow().volume_of(0).is_some())"],
+    ["snap: an export loses its leases before it leads to another volume", UPDATE, "let _busy = self.seize(volume).await?;", "let _busy = if OFF { None } else { Some(self.seize(volume).await?) };"],
+    ["snap: no volume is made or grown during a checkpoint", UPDATE, "self.until_thawed().await;\n            self.check_writable()?;", "if !OFF { § }"],
     ["snap: a rollback keeps today's key slots", COMMANDS, "let kept = self.headers_to_keep(snapshot, headers).await?;", "§ let kept = if OFF { Vec::new() } else { kept };"],
     ["snap: a map that is being built is stored as deleted", "services/snap/src/metadata/volumes.rs", "volume.kind = Volume::DELETED.into();", "volume.kind = if OFF { Volume::WRITABLE } else { Volume::DELETED }.into();"],
     ["snap: a clone revokes the leases of the header that it shares", COMMANDS, "let _busy = self.seize(self.origin_of(snapshot)).await?;", "let _busy = if OFF { None } else { Some(self.seize(self.origin_of(snapshot)).await?) };"],

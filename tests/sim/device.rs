@@ -42,6 +42,8 @@ pub struct Device {
     /// It has just failed a request, or taken a header.
     pub is_at_a_turn: bool,
     pub discards: u64,
+    /// Otherwise it ignores half of them.
+    pub honours_discards: bool,
 }
 
 fn sectors(range: &Range<u64>) -> Range<usize> {
@@ -86,6 +88,11 @@ impl Device {
 
     pub fn peek(&self, sectors: Range<usize>) -> &[u8] {
         &self.bytes[sectors.start * 512..sectors.end * 512]
+    }
+
+    /// Has a sector durably hold these bytes, as if another user had left them.
+    pub fn plant(&mut self, sector: usize, bytes: &Bytes) {
+        self.set(sector, Some(bytes));
     }
 
     /// Flips a bit in silence.
@@ -152,7 +159,7 @@ impl Device {
             Op::Flush => {
                 self.cache.drain(..self.cache.partition_point(|it| it.serial <= job.serial));
             }
-            Op::Discard if rng.bool() => {}
+            Op::Discard if !self.honours_discards && rng.bool() => {}
             _ => sectors.for_each(|sector| self.write(sector, None)),
         }
         if fails { failure } else { Ok(()) }

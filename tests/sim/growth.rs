@@ -1,4 +1,5 @@
-//! Grows the pool and its volumes as a reload does: by a kill, and a successor that is given more.
+//! Grows files and volumes while the stack is in use. The functions above hear of that by updates,
+//! or from their start if they die first.
 
 use vblk_ring::Op;
 
@@ -8,13 +9,28 @@ use crate::snapshots::VOLUMES;
 use crate::stack::Kind;
 use crate::world::{Faults, SECTORS, Tally, World};
 
-const VOLUME: u64 = SECTORS as u64 * SECTOR;
+pub const VOLUME: u64 = SECTORS as u64 * SECTOR;
 
 impl World {
-    pub fn reload_the_pool(&mut self) {
-        let pool = self.pool.unwrap();
-        self.stack.nodes[pool].situation.is_reloaded = true;
-        self.kill(pool);
+    /// Above crypt, what a mirror's legs grow by differs from leg to leg.
+    pub fn grow_the_files(&mut self) {
+        if self.tight || !self.changes_legs || !self.stack.is_settled() {
+            return;
+        }
+        let more = SECTOR * self.rng.u64(1..200);
+        self.grow_each_file_by(more);
+        self.tally.grown_stacks += 1;
+    }
+
+    pub fn grow_each_file_by(&mut self, more: u64) {
+        let mut devices = self.stack.router.files.all.iter_mut();
+        for node in &mut self.stack.nodes {
+            if let Kind::File(size) = &mut node.kind {
+                *size += more;
+                node.geometry[0].as_mut().unwrap().size = *size;
+                devices.next().unwrap().grow(*size);
+            }
+        }
     }
 
     pub fn grow_something(&mut self) {
@@ -25,7 +41,6 @@ impl World {
             let volume = volumes.get_mut(VOLUMES[self.rng.usize(..2)]).unwrap();
             *volume = size.max(*volume);
             self.tally.grown_volumes += 1;
-            self.reload_the_pool();
         } else if self.rng.u8(..4) == 0 {
             self.grow_the_pool(24 * VOLUME);
         } else {
@@ -42,17 +57,17 @@ impl World {
     }
 
     fn grow_the_pool(&mut self, more: u64) {
-        let Some((file, size)) = self.file_of_the_pool().filter(|(_, size)| *size < 25 * VOLUME)
-        else {
-            return;
-        };
-        let (node, size) = (&mut self.stack.nodes[file], size + more);
-        node.kind = Kind::File(size);
-        node.geometry[0].as_mut().unwrap().size = size;
-        self.stack.router.files.all[0].grow(size);
-        self.tally.grown_pools += 1;
-        self.reload_the_pool();
-        if size >= 24 * VOLUME {
+        if self.file_of_the_pool().is_some_and(|(_, size)| size < 25 * VOLUME) {
+            self.grow_each_file_by(more);
+            self.tally.grown_pools += 1;
+        }
+    }
+
+    /// Notes when a pool that was too small has taken on enough room for all that it may get.
+    pub fn watch_the_pool_grow(&mut self) {
+        if let Some(pool) = self.pool.filter(|pool| self.tight && self.stack.is_up(*pool))
+            && self.stack.nodes[pool].updates.told.first_child_size() >= 24 * VOLUME
+        {
             self.snapshots.grown_at.get_or_insert(self.clock);
         }
     }

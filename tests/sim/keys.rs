@@ -99,7 +99,7 @@ impl Run {
         let part = self.rng.usize(..=self.stack.nodes.len());
         match self.stack.nodes.get(part).map(|node| node.kind) {
             Some(Kind::File(_)) => self.stack.device_turn(),
-            Some(_) => self.stack.node_turn(part, part == self.top),
+            Some(_) => self.stack.node_turn(part, part == self.top, false),
             None => self.stack.router_turn(),
         };
         if self.clock.is_multiple_of(1000) {

@@ -3,7 +3,7 @@
 mod pasts;
 pub mod record;
 mod rot;
-mod trials;
+pub mod trials;
 
 use serde_json::json;
 use vblk_function::control::{Order, Situation, Standing};
@@ -76,25 +76,6 @@ impl World {
         node.legs.before = Some(std::mem::replace(&mut node.on, legs));
         self.stack.kill(mirror, false);
         self.tally.leg_changes += 1;
-    }
-
-    /// Above crypt, what they grow by differs from leg to leg.
-    pub fn grow_the_legs(&mut self) {
-        let Some(mirror) = self.running_mirror().filter(|_| self.changes_legs) else { return };
-        if self.stack.nodes[..mirror].iter().any(|node| node.kind == Kind::Snap) {
-            return;
-        }
-        let (more, mut devices) = (512 * self.rng.u64(1..200), 0..);
-        for index in 0..=mirror {
-            let node = &mut self.stack.nodes[index];
-            if let Kind::File(size) = &mut node.kind {
-                *size += more;
-                node.geometry[0].as_mut().unwrap().size = *size;
-                self.stack.router.files.all[devices.next().unwrap()].grow(*size);
-            }
-            self.stack.kill(index, false);
-        }
-        self.tally.grown_mirrors += 1;
     }
 
     /// A change that was cut short may have left a leg that waits to be overwritten.

@@ -16,6 +16,7 @@ mod snapshots;
 mod space;
 mod stack;
 mod surveys;
+mod updates;
 mod world;
 
 use std::ops::Range;

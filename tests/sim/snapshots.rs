@@ -7,13 +7,16 @@ use vblk_function::control::Order;
 use vblk_ring::Op;
 use vblk_router::Edge;
 
+use crate::growth::VOLUME;
 use crate::guest::Target;
 use crate::model::{Model, Value};
 use crate::surveys::{CHECK, Comparison};
-use crate::world::World;
+use crate::world::{SECTORS, World};
 
 const MOST: usize = 5;
 pub const VOLUMES: [&str; 2] = ["one", "two"];
+/// How the names of the volumes that a running pool makes begin.
+pub const MADE: &str = "made";
 
 /// Or a clone, which is written to whenever it is served.
 pub struct Snapshot {
@@ -127,7 +130,7 @@ impl World {
         let (living, mut known) = (self.snapshots.living(), self.known_snapshots());
         known.retain(|index| self.snapshots.all[*index].origin.is_some());
         let (has_room, known) = (living.len() + 2 <= MOST, self.rng.choice(known));
-        match self.rng.u8(..20) {
+        match self.rng.u8(..22) {
             0..2 => self.start_a_check(),
             2..4 => self.start_a_diff(),
             4 => self.grow_something(),
@@ -137,6 +140,7 @@ impl World {
                 let disk = self.rng.usize(..self.models.len());
                 self.clone_by_a_passing_snapshot(disk);
             }
+            20..22 if has_room => self.make_a_volume(),
             11..16 if has_room => {
                 let disks = [0..1, 1..2, 0..2][self.rng.usize(..3)].clone();
                 self.take_snapshots(disks);
@@ -198,17 +202,42 @@ impl World {
                 let name = all[index].name.clone();
                 self.command(Command::RollBack(index), "rollback", name.into());
             }
-            Step::Serve(index) => {
-                let exports = &mut self.stack.nodes[self.pool.unwrap()].exports;
-                for gone in &self.snapshots.gone {
-                    exports[usize::from(gone.export)].clear();
-                }
-                if !exports.contains(&all[index].name) {
-                    exports.push(all[index].name.clone());
-                }
-                self.reload_the_pool();
-            }
+            Step::Serve(index) => self.serve(index),
         }
+    }
+
+    /// Gives a snapshot or a clone an export: a new one, or that of another which is not in use.
+    fn serve(&mut self, index: usize) {
+        let is_unused = |other: &usize| !self.uses(Target::Snapshot(*other));
+        let unused = self.snapshots.living().into_iter().filter(is_unused);
+        let unused: Vec<_> = unused.filter_map(|other| self.export_of(other)).collect();
+        let reused = self.rng.choice(unused).filter(|_| self.rng.bool());
+        let exports = &mut self.stack.nodes[self.pool.unwrap()].exports;
+        for gone in &self.snapshots.gone {
+            exports[usize::from(gone.export)].clear();
+        }
+        let name = self.snapshots.all[index].name.clone();
+        match reused {
+            _ if exports.contains(&name) => {}
+            Some(export) => exports[export] = name,
+            None => exports.push(name),
+        }
+    }
+
+    /// Has the running pool make and serve a volume, which from then on is treated as a clone is.
+    fn make_a_volume(&mut self) {
+        let (index, name) = (self.snapshots.all.len(), format!("{MADE}{}", self.clock));
+        let model = Model::new(SECTORS, self.unwritten);
+        self.stack.nodes[self.pool.unwrap()].situation.volumes.insert(name.clone(), VOLUME);
+        self.snapshots.all.push(Snapshot {
+            name,
+            exists: None,
+            model,
+            origin: None,
+            taking: false,
+        });
+        self.snapshots.command = Some(Command::Make(vec![index]));
+        self.serve(index);
     }
 
     pub fn delete(&mut self, index: usize) {
@@ -233,7 +262,11 @@ impl World {
                     let made = &mut self.snapshots.all[index];
                     (made.exists, made.taking) = (succeeded.then_some(true), false);
                     made.model.freeze();
+                    // Or the next start would make it, even after its deletion.
+                    let volumes = &mut self.stack.nodes[self.pool.unwrap()].situation.volumes;
+                    let is_new = volumes.remove(&made.name).is_some();
                     match made.origin {
+                        None if is_new => self.tally.made_volumes += count,
                         Some(_) => self.tally.snapshots += count,
                         None => self.tally.clones += count,
                     }
@@ -321,7 +354,8 @@ impl World {
     pub fn export_of(&self, index: usize) -> Option<usize> {
         let (snapshot, pool) = (&self.snapshots.all[index], &self.stack.nodes[self.pool?]);
         let export = pool.exports.iter().position(|name| *name == snapshot.name)?;
-        let is_there = pool.geometry.get(export)?.is_ok();
+        let has_heard = pool.updates.served.get(export) == Some(&snapshot.name);
+        let is_there = pool.geometry.get(export).filter(|_| has_heard)?.is_ok();
         assert!(snapshot.exists.is_none_or(|exists| exists == is_there), "{}", snapshot.name);
         (is_there && self.pool == Some(self.top)).then_some(export)
     }

@@ -80,8 +80,8 @@ fn writes_wait_for_a_full_file_system_and_go_on_by_themselves() {
 fn a_pool_on_a_full_file_system_starts_deletes_and_stops() {
     let suits =
         |world: &World| world.pool.is_some() && !world.stack.router.files.all[0].copies_on_write;
-    let mut freed = 0;
     for (mut world, turn) in calm_worlds(suits).zip(0..12) {
+        world.stack.router.files.all.iter_mut().for_each(|it| it.honours_discards = true);
         world.finish(0, Op::Write, 0..SECTORS);
         world.take_snapshots(0..1);
         world.run_until(|world| world.snapshots.is_idle());
@@ -101,12 +101,13 @@ fn a_pool_on_a_full_file_system_starts_deletes_and_stops() {
         world.delete(0);
         let listing = world.list_at_rest();
         assert_eq!((world.tally.deletes, listing.deleting), (1, 0));
-        freed += before - world.allocated();
+        // Crypt may keep discards from the devices.
+        let freed = before - world.allocated();
+        assert!(freed > SECTORS / 4 || world.has(Kind::Crypt), "{freed} sectors were given back");
         world.shut_down();
         world.boot(true);
         world.read_back(std::slice::from_ref(&(0..SECTORS)));
     }
-    assert!(freed > SECTORS, "{freed} sectors were given back");
 }
 
 #[test]

@@ -15,6 +15,7 @@ use crate::device::{Device, Devices};
 use crate::legs::record::Record;
 use crate::legs::{FAR, Legs};
 use crate::snapshots::VOLUMES;
+use crate::updates::Updates;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -48,6 +49,7 @@ pub struct Node {
     health: Health,
     pub settings: Value,
     pub situation: Situation,
+    pub updates: Updates,
     /// The content of its key file.
     pub secret: Vec<u8>,
     phase: Phase,
@@ -102,7 +104,8 @@ impl Stack {
     pub fn build(&mut self, layers: &[Kind], size: u64, tight: bool, rng: &mut Rng) -> usize {
         let kind = layers.first().copied().unwrap_or(Kind::File(size));
         let (mut exports, mut on) = (vec![String::new()], Vec::new());
-        let mut situation = Situation { key_name: Some("key".into()), ..Situation::default() };
+        let mut situation =
+            Situation { is_reloaded: true, key_name: Some("key".into()), ..Situation::default() };
         let settings = match kind {
             Kind::File(_) => {
                 self.router.files.all.push(Device::new(size));
@@ -165,6 +168,7 @@ impl Stack {
             health,
             settings,
             situation,
+            updates: Updates::default(),
             secret: (0..).skip(self.nodes.len()).take(64).collect(),
             phase,
             geometry: Vec::new(),
@@ -306,22 +310,25 @@ impl Stack {
         worked || !events.is_empty()
     }
 
-    /// `may_fail` says whether a node has a reason not to open.
-    pub fn node_turn(&mut self, index: usize, may_fail: bool) -> bool {
+    /// `may_fail` says whether a node has a reason not to open, and `has_a_wound` whether any device has.
+    pub fn node_turn(&mut self, index: usize, may_fail: bool, has_a_wound: bool) -> bool {
         let decided = |child: &usize| matches!(self.nodes[*child].phase, Phase::Up | Phase::Failed);
         if self.nodes[index].phase == Phase::Waiting && self.nodes[index].on.iter().all(decided) {
             self.start(index);
         }
+        let has_sent = self.is_up(index) && self.send_update(index);
+        let mut updated = None;
         let node = &mut self.nodes[index];
         let Some(runner) = node.runner.as_mut().filter(|_| !node.frozen) else { return false };
         let was_noting = node.record.is_busy();
         node.record.turn().into_iter().for_each(|answer| runner.order(answer).unwrap());
-        let worked = runner.turn(self.now).unwrap() || was_noting;
+        let worked = runner.turn(self.now).unwrap() || was_noting || has_sent;
         let _ = runner.publish();
         for report in runner.take_reports() {
             match report {
                 Report::Ready(offer) => {
                     (node.phase, node.geometry) = (Phase::Up, offer.exports);
+                    node.updates.note_offer(&node.geometry);
                     self.router.serve(index, offer.boundary);
                     node.legs.before = None;
                     node.record.identity = node.identity.take();
@@ -334,6 +341,7 @@ impl Stack {
                     node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
                 }
                 Report::Reply { id, result } => self.replies.push((id, result)),
+                Report::Updated(answer) => updated = Some(answer),
                 Report::Remember { ticket, notes } => node.record.take(ticket, notes),
                 Report::Identity(identity) if node.kind == Kind::Mirror => {
                     node.identity = Some(identity)
@@ -362,6 +370,9 @@ impl Stack {
                 report => panic!("{:?} {index}: {report:?}", node.kind),
             }
         }
+        if let Some(answer) = updated {
+            self.hear_updated(index, answer, may_fail || has_a_wound);
+        }
         worked
     }
 
@@ -379,7 +390,7 @@ impl Stack {
             let edge = geometry.is_ok().then(|| self.edge(child, 0));
             (control::Child { name: format!("node{child}"), geometry }, edge)
         };
-        let (children, edges) = node.on.iter().map(child).unzip();
+        let (children, edges): (_, Vec<_>) = node.on.iter().map(child).unzip();
         remembered.situation = node.situation_at_start();
         let start = Start {
             name: format!("node{index}"),
@@ -402,10 +413,11 @@ impl Stack {
             secret: Some(Zeroizing::new(node.secret.clone())),
             random: fastrand::fill,
         };
-        let attachment =
-            Attachment { ring, own, upper, lower, children: edges, exports: node.exports.len() };
+        let (kind, exports) = (node.kind, node.exports.len());
+        self.note_start(index, &start, &edges);
+        let attachment = Attachment { ring, own, upper, lower, children: edges, exports };
         self.router.attach(index, attachment).unwrap();
-        let runner = match node.kind {
+        let runner = match kind {
             Kind::Crypt => Runner::new::<vblk_crypt::Crypt>(start, environment),
             Kind::Snap => Runner::new::<vblk_snap::Snap>(start, environment),
             Kind::Slice => Runner::new::<vblk_slice::Slice>(start, environment),

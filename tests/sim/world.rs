@@ -41,10 +41,12 @@ pub struct Tally {
     pub punches: u64,
     pub grown_pools: u64,
     pub grown_volumes: u64,
+    pub made_volumes: u64,
     pub full: u64,
     pub leg_changes: u64,
     pub scrubs: u64,
-    pub grown_mirrors: u64,
+    pub grown_stacks: u64,
+    pub updates: u64,
     pub races: u64,
 }
 
@@ -181,6 +183,7 @@ impl World {
         self.scribble();
         self.compare_legs(self.guest.strays > 0 || self.changes_legs);
         self.race_through_a_cache();
+        self.tally.updates += self.stack.nodes.iter().map(|it| it.updates.done).sum::<u64>();
         self.tally
     }
 
@@ -250,7 +253,8 @@ impl World {
             26..66 => self.stack.tick(),
             66..70 => self.change_legs(),
             70..74 => self.scrub(),
-            74 => self.grow_the_legs(),
+            74 => self.grow_the_files(),
+            75..78 => self.change_a_setting(),
             _ => {}
         }
     }
@@ -377,7 +381,7 @@ impl World {
         let may_fail = self.excused || (self.wounded && part != self.top);
         let worked = match self.stack.nodes.get(part).map(|node| node.kind) {
             Some(Kind::File(_)) => self.stack.device_turn(),
-            Some(_) => self.stack.node_turn(part, may_fail),
+            Some(_) => self.stack.node_turn(part, may_fail, self.wounded),
             None => self.stack.router_turn(),
         };
         for node in std::mem::take(&mut self.stack.hung) {
@@ -394,6 +398,7 @@ impl World {
         while let Some(reply) = self.stack.replies.pop() {
             self.hear_reply(reply);
         }
+        self.watch_the_pool_grow();
         worked
     }
 

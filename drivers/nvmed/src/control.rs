@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use serde_json::Value;
-use vblk_function::control::{DriverOrder, Making, Order, Report, Updated};
+use vblk_function::control::{DriverOrder, Making, Order, Report, Update, Updated};
 use vblk_function::{Geometry, Health, Offer, Start};
 use vblk_nvmed_core::{Error, Volume, Witness, memory_bytes};
 use vblk_os::pci::Iommu;
@@ -17,7 +17,8 @@ use vblk_os::{Interest, Link, Poller, Slice};
 use crate::hardware::{Controller, Hardware};
 use crate::inventory;
 use crate::regions::Regions;
-use crate::volumes::{Kept, Tables};
+use crate::table::Table;
+use crate::volumes::Kept;
 use crate::worker::{Port, Work};
 
 const HEALTH_EVERY: Duration = Duration::from_secs(60);
@@ -46,7 +47,9 @@ struct Daemon<'a> {
     regions: &'static Regions,
     parts: Parts,
     queues: usize,
-    tables: Tables,
+    kept: Kept,
+    /// By export.
+    volumes: &'static Table<Volume>,
 }
 
 /// Serves the drive until it is told to stop, or the drive fails.
@@ -65,14 +68,14 @@ pub fn run(
     result.map(|()| Report::Stopped(shutdown.map_err(|error| error.to_string())))
 }
 
-fn geometry(volume: &Volume, start: &Start) -> Geometry {
+fn geometry(volume: &Volume, fresh: bool) -> Geometry {
     Geometry {
         size: volume.bytes(),
         block_size: 1 << volume.namespace.block_shift,
         granularity: 4096,
         read_only: volume.namespace.read_only,
         unmaps: volume.namespace.unmaps,
-        fresh: start.making == Making::Always,
+        fresh,
     }
 }
 
@@ -120,20 +123,26 @@ impl<'a> Daemon<'a> {
         let volumes: Vec<_> = start.exports.iter().map(|name| kept.volume(name)).collect();
         volumes.iter().flatten().try_for_each(|volume| controller.claim(volume.namespace))?;
 
+        let table: &_ = Box::leak(Box::new(Table::new()));
+        for (export, volume) in volumes.iter().enumerate() {
+            table.replace(export, volume.clone().ok());
+        }
+
         let count = queues.len();
         let crews = parts.workers.drain(..).zip(&hardware.wake[1..]);
         for (index, (queue, (worker, (wake, _)))) in queues.into_iter().zip(crews).enumerate() {
             let ports = parts.ports.extract_if(.., |port| port.number % count == index).collect();
-            let volumes = volumes.iter().map(|volume| volume.as_ref().ok().copied()).collect();
-            let work = Work { hardware, wake, queue, ports, volumes, regions };
+            let work = Work { hardware, wake, queue, ports, volumes: table, regions };
             worker.send(work).ok().context("a worker is gone")?;
         }
-        let exports: Vec<_> =
-            volumes.into_iter().map(|it| it.map(|it| geometry(&it, start))).collect();
+        let exports: Vec<_> = volumes
+            .into_iter()
+            .map(|it| it.map(|it| geometry(&it, start.making == Making::Always)))
+            .collect();
         let (model, serial) = (&controller.drive().model, &controller.drive().serial);
         link.send(&Report::Identity(format!("the drive {model} {serial}")), &[])?;
         link.send(&Report::Ready(Offer::of_a_driver(exports)), &[])?;
-        Ok(Self { link, controller, regions, parts, queues: count, tables: kept.tables })
+        Ok(Self { link, controller, regions, parts, queues: count, kept, volumes: table })
     }
 
     fn serve(&mut self, hardware: &Hardware) -> anyhow::Result<()> {
@@ -178,7 +187,7 @@ impl<'a> Daemon<'a> {
                 | DriverOrder::HeaderAt(_),
                 _,
             ) => return Ok(true),
-            (DriverOrder::Order(Order::Update(_)), _) => Report::Updated(Updated::NeedsRestart),
+            (DriverOrder::Order(Order::Update(update)), _) => Report::Updated(self.update(&update)),
             (DriverOrder::Order(Order::Command { id, method, .. }), _) => Report::Reply {
                 id,
                 result: self.answer(&method).map_err(|error| error.to_string()),
@@ -202,6 +211,23 @@ impl<'a> Daemon<'a> {
         Ok(true)
     }
 
+    /// Serves other namespaces and partitions, of those that the drive had at the first start.
+    fn update(&self, update: &Update) -> Updated {
+        let open = |name: &str| {
+            let volume = self.kept.volume(name)?;
+            self.controller.claim(volume.namespace).map_err(|error| error.to_string())?;
+            Ok::<_, String>(volume)
+        };
+        let mut exports = Vec::new();
+        for (export, name) in &update.exports {
+            let opened = (!name.is_empty()).then(|| open(name));
+            self.volumes.replace(*export, opened.clone().and_then(Result::ok));
+            exports.extend(opened.map(|it| (*export, it.map(|volume| geometry(&volume, false)))));
+        }
+        let size = self.volumes.entries().iter().map(Volume::bytes).fold(0, u64::saturating_add);
+        Updated::Done { exports, size, made: Vec::new() }
+    }
+
     fn answer(&self, method: &str) -> anyhow::Result<Value> {
         let note = |error: &Error| {
             if *error == Error::Gone {
@@ -211,7 +237,7 @@ impl<'a> Daemon<'a> {
         Ok(match method {
             "health" => serde_json::to_value(self.controller.health().inspect_err(note)?)?,
             "identify" => {
-                let identity = inventory::identify(self.controller, self.queues, &self.tables);
+                let identity = inventory::identify(self.controller, self.queues, &self.kept.tables);
                 serde_json::to_value(identity.inspect_err(note)?)?
             }
             _ => anyhow::bail!("it has no command {method}"),

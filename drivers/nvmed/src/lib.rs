@@ -10,6 +10,7 @@ mod control;
 mod hardware;
 mod inventory;
 mod regions;
+mod table;
 mod volumes;
 mod worker;
 

@@ -10,6 +10,7 @@ use vblk_ring::{Channel, Entry, Fault, Segment, Side, Status, ToDriver, ToRouter
 
 use crate::hardware::{Hardware, Queue};
 use crate::regions::{Regions, View};
+use crate::table::{self, Table};
 
 /// How many entries one ring may bring in a turn. The doorbell is rung once for them all.
 const BATCH: usize = 64;
@@ -31,7 +32,7 @@ pub struct Work {
     /// More than one if the drive has fewer queues than there are rings.
     pub ports: Vec<Port>,
     /// By export.
-    pub volumes: Vec<Option<Volume>>,
+    pub volumes: &'static Table<Volume>,
     pub regions: &'static Regions,
 }
 
@@ -65,7 +66,7 @@ impl Ring {
         &mut self,
         position: u64,
         queue: &mut Queue,
-        volumes: &[Option<Volume>],
+        volumes: &mut table::View<Volume>,
         regions: &mut View,
     ) -> Result<bool, Fault> {
         for taken in 0..BATCH {
@@ -83,11 +84,11 @@ impl Ring {
             }
             let runs = self.runs.drain(..);
             let status = match volumes.get(usize::from(extent.export)) {
-                Some(Some(volume)) => {
+                Some(volume) => {
                     let (tag, offset) = (position << 32 | u64::from(tag), extent.offset);
                     queue.submit(Request { tag, op, volume, offset, len: extent.len }, runs)
                 }
-                _ => {
+                None => {
                     drop(runs);
                     Some(Status::Invalid)
                 }
@@ -121,11 +122,13 @@ pub fn run(work: Work, poller: Poller) -> anyhow::Result<()> {
         rings.push(Ring { port, channel, backlog: VecDeque::new(), runs: Vec::new() });
     }
     let (mut regions, mut pacer, mut ready) = (regions.view(), Pacer::default(), Vec::new());
+    let mut volumes = volumes.view();
     for turn in 0usize.. {
         let (now, mut worked) = (pacer.begin(), false);
         // The rings take turns at being first, for when the queue is short of room.
         for position in (0..rings.len()).cycle().skip(turn % rings.len()).take(rings.len()) {
-            worked |= rings[position].take(position as u64, &mut queue, &volumes, &mut regions)?;
+            worked |=
+                rings[position].take(position as u64, &mut queue, &mut volumes, &mut regions)?;
         }
         worked |= queue.turn(now, |tag, status| {
             let [position, tag] =

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
 use slab::Slab;
-use vblk_function::control::{self, Report};
+use vblk_function::control::{self, Report, Updated};
 use vblk_function::{Geometry, Health, Offer};
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
@@ -104,6 +104,8 @@ pub struct Engine<D: Dialer> {
     lapses: u32,
     /// Since when the server has refused every write.
     refused_since: Option<Duration>,
+    /// The connection was asked for under other settings, and is to be replaced.
+    is_outdated: bool,
     /// Why there is no connection.
     trouble: String,
     /// That reason is an [`AnotherDisk`].
@@ -115,7 +117,7 @@ pub struct Engine<D: Dialer> {
 impl<D: Dialer> Engine<D> {
     pub fn new(site: Rc<Site>, dialer: D, keep: Keep) -> anyhow::Result<Self> {
         let (dialer, zeros) = (Rc::new(dialer), Slice::anonymous(MAX_DATA as usize)?);
-        keep.set(Flag::HasGivenUp, keep.has(Flag::HasGivenUp) && site.settings.gives_up);
+        keep.set(Flag::HasGivenUp, keep.has(Flag::HasGivenUp) && site.settings().gives_up);
         let (jobs, waiting, flushes, done, progress, next_watch, retry, lapses, reported) =
             Default::default();
         let state = State::Opening(Box::pin(std::future::pending()));
@@ -137,6 +139,7 @@ impl<D: Dialer> Engine<D> {
             retry,
             lapses,
             trouble,
+            is_outdated: false,
             is_another_disk: false,
             reported,
             reported_server: None,
@@ -152,7 +155,7 @@ impl<D: Dialer> Engine<D> {
     }
 
     fn offer(&self, Disk { size, block_size, read_only, unmaps, .. }: Disk) -> anyhow::Result<()> {
-        let (read_only, unmaps, fresh) = (read_only != 0, unmaps != 0, self.site.settings.fresh);
+        let (read_only, unmaps, fresh) = (read_only != 0, unmaps != 0, self.site.settings().fresh);
         let geometry = Geometry { size, block_size, granularity: 4096, read_only, unmaps, fresh };
         Ok(self.site.link.send(&Report::Ready(Offer::of_a_driver(vec![Ok(geometry)])), &[])?)
     }
@@ -189,7 +192,31 @@ impl<D: Dialer> Engine<D> {
         Ok(())
     }
 
+    /// Takes on new settings. Those that a connection is made with cost a new connection.
+    pub fn update(&mut self, new: crate::Settings) -> Updated {
+        let old = self.site.settings();
+        // The keep has the disk as read-only or not, and so has the node above.
+        if new.writes != old.writes {
+            return Updated::NeedsRestart;
+        }
+        if let State::Open(connection) = &self.state
+            && let Err(error) = D::check(&connection.shape, new)
+        {
+            return Updated::Refused(format!("{error:#}"));
+        }
+        // A socket's limit on retransmission follows these, and so does the wish to reserve.
+        let for_connecting = |it: crate::Settings| (it.gives_up.then_some(it.timeout), it.is_leg);
+        self.is_outdated |= for_connecting(new) != for_connecting(old);
+        self.site.set_settings(crate::Settings { fresh: old.fresh, ..new });
+        self.keep.set(Flag::HasGivenUp, self.keep.has(Flag::HasGivenUp) && new.gives_up);
+        // Requests that wait get the new timeout in full.
+        self.progress = self.site.now();
+        let size = self.keep.disk().map_or(0, |disk| disk.size);
+        Updated::Done { exports: Vec::new(), size, made: Vec::new() }
+    }
+
     fn dial(&mut self, after: Duration) {
+        self.is_outdated = false;
         let (site, dialer, keep, zeros) =
             (self.site.clone(), self.dialer.clone(), self.keep.clone(), self.zeros.clone());
         self.state = State::Opening(Box::pin(async move {
@@ -224,7 +251,7 @@ impl<D: Dialer> Engine<D> {
         let site = self.site.clone();
         self.state = State::Leaving(Box::pin(async move {
             let mut done = Vec::new();
-            let drained = site.until(site.settings.timeout.min(LONGEST_DRAIN), || {
+            let drained = site.until(site.settings().timeout.min(LONGEST_DRAIN), || {
                 while done.len() < sent.len() && server.poll(&mut done)? {}
                 Ok((done.len() >= sent.len()).then_some(()))
             });
@@ -286,6 +313,9 @@ impl<D: Dialer> Engine<D> {
             State::Opening(opening) if !self.keep.has(Flag::IsTaken) => {
                 opening.as_mut().poll(&mut context)
             }
+            State::Open(_) if self.is_outdated => {
+                return self.lose(&anyhow!("its settings have changed")).map(|()| true);
+            }
             State::Open(_) => {
                 return self.serve(answers).or_else(|error| self.lose(&error).map(|()| true));
             }
@@ -316,7 +346,7 @@ impl<D: Dialer> Engine<D> {
                 });
                 self.retry = Duration::ZERO;
                 // Requests do not get a new timeout from a server that only ever shakes hands.
-                if self.keep.has(Flag::HasGivenUp) || !self.site.settings.gives_up {
+                if self.keep.has(Flag::HasGivenUp) || !self.site.settings().gives_up {
                     self.progress = since;
                 }
                 self.keep.set(Flag::HasGivenUp, false);
@@ -331,7 +361,7 @@ impl<D: Dialer> Engine<D> {
     }
 
     fn give_up_in_time(&mut self, answers: &mut Answers) -> anyhow::Result<bool> {
-        let crate::Settings { gives_up, timeout, .. } = self.site.settings;
+        let crate::Settings { gives_up, timeout, .. } = self.site.settings();
         if self.is_idle()
             || !gives_up
             || !(self.keep.has(Flag::HasGivenUp) || self.site.has_come(self.progress + timeout))
@@ -351,7 +381,7 @@ impl<D: Dialer> Engine<D> {
         self.lapses = if was_steady { 0 } else { self.lapses.saturating_add(1) };
         // Each return of a server that keeps going silent costs a mirror's clients a timeout.
         let pause = RETRY[0] * ((1 << self.lapses.saturating_sub(1).min(12)) - 1);
-        self.dial(if self.site.settings.gives_up { pause } else { pause.min(RETRY[1]) });
+        self.dial(if self.site.settings().gives_up { pause } else { pause.min(RETRY[1]) });
         self.waiting.clear();
         for (number, job) in &mut self.jobs {
             (job.rest, job.in_flight, job.status) = (job.whole.clone(), 0, Status::Ok);
@@ -442,7 +472,7 @@ impl<D: Dialer> Engine<D> {
                 // The next connection finds out whether the other writer has taken over. A node
                 // that has written nothing has nothing to wait for, once a dead client had time to go.
                 let since = *self.refused_since.get_or_insert(now);
-                let is_overdue = now >= since + self.site.settings.timeout;
+                let is_overdue = now >= since + self.site.settings().timeout;
                 ensure!(is_overdue && !self.keep.has(Flag::HasWritten), HAS_A_WRITER);
                 log::error!("{HAS_A_WRITER}");
                 status = Status::Io;
@@ -491,7 +521,7 @@ impl<D: Dialer> Engine<D> {
         if !sent.is_empty() && self.site.has_come(self.next_watch) {
             self.next_watch = now + WATCH_EVERY;
             self.site.has_come(self.next_watch);
-            let crate::Settings { gives_up, timeout, .. } = self.site.settings;
+            let crate::Settings { gives_up, timeout, .. } = self.site.settings();
             // A server that is only slow must not be cut off for ever.
             let slow = timeout * SLOW * if gives_up { 1 } else { 1 << self.lapses.min(4) };
             let is_awaited =

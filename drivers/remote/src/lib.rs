@@ -30,7 +30,7 @@ use std::time::Duration;
 use anyhow::Context as _;
 use serde::{Deserialize, Serialize};
 use vblk_function::Offer;
-use vblk_function::control::{DriverOrder, Order, Report, Updated};
+use vblk_function::control::{DriverOrder, Order, Report, Update, Updated};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, Interest, Link, Pace, Pacer, process, shm};
 use vblk_ring::{Channel, Side, ToDriver, ToRouter};
@@ -84,7 +84,7 @@ pub struct Rbd {
     pub node: [u8; 16],
 }
 
-#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Settings {
     pub timeout: Duration,
     /// A mirror can do without this disk, so requests fail after the timeout. Otherwise they wait.
@@ -192,6 +192,11 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
                 }
                 (DriverOrder::HeaderAt(offset), _) => engine.hidden_headers().add(offset),
                 (DriverOrder::Order(Order::Stop), _) => engine.leave(),
+                (DriverOrder::Order(Order::Update(Update { settings, .. })), _) => {
+                    let settings = settings.map(serde_json::from_value).transpose()?;
+                    let answer = engine.update(settings.unwrap_or(site.settings()));
+                    site.link.send(&Report::Updated(answer), &[])?
+                }
                 (order, _) => drop(obey(&site.link, &order)?),
             }
         }
@@ -202,6 +207,7 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
 fn obey(link: &Link, order: &DriverOrder) -> anyhow::Result<bool> {
     match *order {
         DriverOrder::Order(Order::Stop) => link.send(&Report::Stopped(Ok(())), &[])?,
+        // A scheme has no settings but how it is opened, which is the supervisor's doing.
         DriverOrder::Order(Order::Update(_)) => {
             link.send(&Report::Updated(Updated::NeedsRestart), &[])?
         }

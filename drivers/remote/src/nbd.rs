@@ -102,14 +102,6 @@ impl Dialer for Dial {
         let [mut stream] = self.sockets.dial().await?;
         let (export, sizes) = self.negotiate(&mut stream).await?;
         let has = |flag| export.flags.get() & flag != 0;
-        let settings = self.sockets.site.settings;
-        let writes = settings.writes && !has(export_flag::READ_ONLY);
-        ensure!(
-            has(export_flag::SEND_FLUSH) || !(writes && settings.needs_flush),
-            "the server cannot flush, so a power cut there would lose flushed data; turn that on \
-             (`flush = true` for nbd-server), or say `needs_flush = false` if it has no write cache"
-        );
-        self.sockets.fence(vec![stream.socket.clone()], Duration::ZERO, || Ok(())).await?;
         // NBD does not say whether zeros are written out. A server with all three has a way not to.
         let unmaps =
             [export_flag::SEND_WRITE_ZEROES, export_flag::SEND_TRIM, export_flag::SEND_FAST_ZERO];
@@ -130,7 +122,18 @@ impl Dialer for Dial {
             max_discard: if has(export_flag::SEND_TRIM) { max_data } else { 0 },
             depth: DEPTH,
         };
+        Self::check(&shape, self.sockets.site.settings())?;
+        self.sockets.fence(vec![stream.socket.clone()], Duration::ZERO, || Ok(())).await?;
         Ok((Connection { stream, commands: vec![None; DEPTH.into()], in_flight: 0 }, shape))
+    }
+
+    fn check(shape: &Shape, settings: crate::Settings) -> anyhow::Result<()> {
+        ensure!(
+            shape.has_cache || shape.read_only || !settings.writes || !settings.needs_flush,
+            "the server cannot flush, so a power cut there would lose flushed data; turn that on \
+             (`flush = true` for nbd-server), or say `needs_flush = false` if it has no write cache"
+        );
+        Ok(())
     }
 }
 

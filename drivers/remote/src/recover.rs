@@ -27,7 +27,7 @@ impl<S: Server> Replay<'_, S> {
                 while done.is_empty() && self.server.poll(&mut done)? {}
                 Ok((!done.is_empty()).then_some(()))
             };
-            self.site.until(self.site.settings.timeout, look).await?;
+            self.site.until(self.site.settings().timeout, look).await?;
             for (id, status) in done.drain(..) {
                 self.in_flight[usize::from(id)] = None;
                 match status {
@@ -98,7 +98,7 @@ pub async fn connect<D: Dialer>(
     shape.refusal.map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))?;
     keep.check_shape(&shape)?;
     // Whoever had the disk before may have left writes in the cache, which the log knows nothing of.
-    if keep.disk().is_none() && shape.has_cache && site.settings.writes && !shape.read_only {
+    if keep.disk().is_none() && shape.has_cache && site.settings().writes && !shape.read_only {
         replay.send(Command { op: Op::Flush, offset: 0, len: 0, data: None }).await?;
         match replay.drain().await {
             // Another host has reserved it, and it can still be read.
@@ -106,11 +106,11 @@ pub async fn connect<D: Dialer>(
             flushed => flushed.context("it cannot be flushed")?,
         }
     }
-    if keep.disk().is_none() && site.settings.is_raw && shape.lasting_identity != [0; 16] {
+    if keep.disk().is_none() && site.settings().is_raw && shape.lasting_identity != [0; 16] {
         let identity = vblk_function::store::identity("disk", shape.lasting_identity);
         site.link.send(&Report::Identity(identity), &[])?;
     }
-    keep.check_sector(&shape, site.settings.writes, &sector)?;
+    keep.check_sector(&shape, site.settings().writes, &sector)?;
     for offset in keep.hidden.offsets() {
         ensure!(
             keep.hidden.is_ours(offset, &replay.sector_at(offset, block.clone()).await?),

@@ -88,6 +88,11 @@ pub trait Dialer: 'static {
     /// Ends only once earlier connections can write no more, as far as the protocol can tell.
     async fn open(&self) -> anyhow::Result<(Self::Server, Shape)>;
 
+    /// Refuses a server that cannot do what these settings ask for.
+    fn check(_shape: &Shape, _settings: Settings) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     /// Makes this host the only one that can write. No command is in flight.
     async fn reserve(&self, _server: &mut Self::Server, _may_preempt: bool) -> anyhow::Result<()> {
         Ok(())
@@ -97,7 +102,7 @@ pub trait Dialer: 'static {
 /// The process, as a protocol sees it.
 pub struct Site {
     pub link: Link,
-    pub settings: Settings,
+    settings: Cell<Settings>,
     pub poller: RefCell<Poller>,
     /// The supervisor's answer to a request for sockets.
     pub dialed: Cell<Option<Result<Vec<OwnedFd>, String>>>,
@@ -109,7 +114,23 @@ pub struct Site {
 impl Site {
     pub fn new(link: Link, settings: Settings) -> io::Result<Self> {
         let (dialed, now, wake, events) = Default::default();
-        Ok(Self { link, settings, poller: Poller::new()?.into(), dialed, now, wake, events })
+        Ok(Self {
+            link,
+            settings: Cell::new(settings),
+            poller: Poller::new()?.into(),
+            dialed,
+            now,
+            wake,
+            events,
+        })
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.settings.get()
+    }
+
+    pub fn set_settings(&self, settings: Settings) {
+        self.settings.set(settings);
     }
 
     pub fn begin(&self, now: Duration) {

@@ -61,8 +61,8 @@ impl Sockets {
         mut keep_alive: impl FnMut() -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let (site, mut sink) = (&self.site, vec![0; 64 << 10]);
-        let deadline =
-            (site.now() + site.settings.timeout).max(self.ended.get().unwrap_or_default() + expiry);
+        let deadline = (site.now() + site.settings().timeout)
+            .max(self.ended.get().unwrap_or_default() + expiry);
         let mut is_open = |socket: &Socket| {
             let mut reads = (0..256).map(|_| (&**socket).read(&mut sink).map_err(|it| it.kind()));
             reads
@@ -163,7 +163,7 @@ impl Stream {
             while self.unread.len() < len && self.exchange(false)? {}
             Ok(self.unread().get(..len).map(Vec::from))
         };
-        site.until(site.settings.timeout, look).await.inspect(|_| self.consume(len))
+        site.until(site.settings().timeout, look).await.inspect(|_| self.consume(len))
     }
 
     pub async fn next<T: FromBytes>(&mut self) -> anyhow::Result<T> {

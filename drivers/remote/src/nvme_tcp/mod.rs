@@ -60,7 +60,7 @@ async fn execute(
         {}
         Ok(ended)
     };
-    site.until(site.settings.timeout, look).await
+    site.until(site.settings().timeout, look).await
 }
 
 /// An admin command that has to succeed. Returns its result.
@@ -218,7 +218,7 @@ impl Dialer for Dial {
             identity: identity(&namespace, &descriptors),
             lasting_identity: identity(&namespace, &descriptors),
             refusal: None,
-            reserves: site.settings.is_leg
+            reserves: site.settings().is_leg
                 && has(reservation::SUPPORTED)
                 && namespace.as_bytes()[reservation::CAPABILITIES_AT]
                     & reservation::CAN_WRITE_EXCLUSIVE
@@ -271,7 +271,7 @@ impl Connection {
                 self.unanswered_since = self.site.now();
                 while self.admin.poll(false, check)? {}
             }
-            let patience = self.site.settings.timeout.max(KEEP_ALIVE);
+            let patience = self.site.settings().timeout.max(KEEP_ALIVE);
             ensure!(
                 self.site.now() < self.unanswered_since + patience,
                 crate::server::silence(patience)

@@ -79,7 +79,7 @@ impl Dial {
             log::warn!("{} has been replaced: starting again to read it", path.display());
             std::process::exit(0);
         }
-        let (source, writes) = (self.source.clone(), self.site.settings.writes);
+        let (source, writes) = (self.source.clone(), self.site.settings().writes);
         let had = self.keep.disk().map(|disk| Uuid::from_bytes(disk.identity));
         let (bell, done) = (self.bell.try_clone()?, Doorbell::from(self.bell.try_clone()?));
         let (sender, receiver) = mpsc::channel();
@@ -130,7 +130,7 @@ impl Dialer for Dial {
             self.attempt.replace(opened.is_none().then_some(attempt));
             opened.transpose()
         };
-        let (image, shape) = self.site.until(self.site.settings.timeout, look).await?;
+        let (image, shape) = self.site.until(self.site.settings().timeout, look).await?;
         Ok((Session::new(image, self.closing.clone()), shape))
     }
 }
