@@ -9,9 +9,9 @@ use std::process::Command;
 use std::{env, fs};
 
 const FLOW: &str = "services/vblkd/router/src/flow.rs";
-const FUNCTION: &str = "services/vblkd/router/src/function.rs";
+const PROCESSES: &str = "services/vblkd/router/src/processes.rs";
 const ROUTED: &str = "services/vblkd/router/src/routed.rs";
-const BACKEND: &str = "services/vblkd/router/src/backend.rs";
+const BACKEND: &str = "services/vblkd/router/src/node/file.rs";
 const RUNNER: &str = "lib/function/src/runner.rs";
 const STORE: &str = "lib/function/src/store.rs";
 const MIRROR: &str = "services/mirror/src/lib.rs";
@@ -40,18 +40,18 @@ const LUKS2: &str = "lib/luks/src/rewrite.rs";
 #[rustfmt::skip]
 const RULES: &[[&str; 4]] = &[
     ["a revoke waits for what was routed", ROUTED, "revoke.left == 0", "OFF || §"],
-    ["a function hears of an error first", FLOW, "None if settled =>", "None if OFF && !decode => self.end(id, Status::Ok), §"],
+    ["a function hears of an error first", FLOW, "None if is_settled =>", "None if OFF && !must_decode => self.end(id, Status::Ok), §"],
     ["FUA is a write and then a flush", FLOW, "then_flush && status", "!OFF && §"],
-    ["a write to several legs is copied first", FLOW, "copy && node.upper", "!OFF && §"],
+    ["a write to several legs is copied first", FLOW, "is_copied && let", "!OFF && §"],
     ["overlapping writes to several legs are ordered", FLOW, "writes && route.legs.len() > 1", "!OFF && §"],
-    ["a dead function's I/O is waited for", FUNCTION, "self.attached.retain(|attached| *attached != index);", "if OFF { self.nodes[index].own_in_flight = 0; for (_, it) in &mut self.requests { if let Parent::Function { node, ticket } = &mut it.parent && *node == index { *ticket = u32::MAX; } } } §"],
-    ["a dead function's I/O is waited for", FLOW, "self.nodes[node].own_in_flight -= 1;", "if ticket == u32::MAX { continue; } §"],
+    ["a dead function's I/O is waited for", PROCESSES, "function.trials.interrupt();", "§ if OFF { function.own_in_flight = 0; for id in self.requests.iter().map(|(id, _)| id).collect::<Vec<_>>() { if let crate::request::Parent::Function { node, ticket } = &mut self.requests[id].parent && *node == index { *ticket = u32::MAX; } } }"],
+    ["a dead function's I/O is waited for", FLOW, "function.own_in_flight -= 1;", "if ticket == u32::MAX { continue; } §"],
     ["a dead function's I/O is waited for", "tests/sim/stack.rs", "node.own.clone()", "if OFF { memory(OWN_BYTES) } else { § }"],
     ["a starting function flushes its children", STORE, "write_copy(cx, child, header.as_bytes(), 1 - copy).await", "if OFF { cx.write(child, u64::from(1 - copy) * BLOCK_BYTES, header.as_bytes()).await } else { § }"],
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
     ["making a store begins with a marker", STORE, "let mut sector = MARKER.to_vec();", "if OFF { return Ok(()); } §"],
-    ["a write that waits for room is tried again by a timer", "services/vblkd/router/src/stall.rs", "self.stalled.due.is_some_and(", "!OFF && §"],
+    ["a write that waits for room is tried again by a timer", "services/vblkd/router/src/stall.rs", "self.due.is_some_and(", "!OFF && §"],
 
     ["mirror: a bit is durable before its region is written", INTENT, "intent.sealed()).await?;\n        }\n", "§ if OFF { return Ok(()); }"],
     ["mirror: a leg's failure is durable before any answer", MIRROR, "self.record().await?;\n        Ok(result.into())", "if OFF { return Ok(result.into()); } §"],

@@ -7,7 +7,7 @@ use vblk_os::Words;
 use vblk_ring::{Leg, Legs, MAX_LEGS, Op, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::Edge;
+use crate::edge::Edge;
 
 const HELPERS: [&str; 2] = ["vblk_send", "vblk_send_as"];
 const SEND: usize = 0;
@@ -61,8 +61,13 @@ impl Classifier {
         if let Some(bytes) = boundary.filter(|it| !it.is_power_of_two() || *it < 4096) {
             return Err(format!("its boundary, {bytes}, is not a power of two of 4096 or more"));
         }
-        let (boundary, (maps, machine, is_stopped)) = (boundary.unwrap_or(0), Default::default());
-        Ok(Self { program, boundary, maps, machine, is_stopped })
+        Ok(Self {
+            program,
+            boundary: boundary.unwrap_or(0),
+            maps: Vec::new(),
+            machine: RefCell::default(),
+            is_stopped: Cell::new(false),
+        })
     }
 
     pub fn maps(&self) -> &[Map] {
@@ -84,8 +89,9 @@ impl Classifier {
         nodes: &[Option<Edge>],
         budget: &mut u32,
     ) -> Result<Verdict, String> {
-        let (hop, len) = (view.hop, view.len);
-        let (mut legs, mut sent_as) = (Legs::default(), op);
+        let View { hop, len, .. } = *view;
+        let mut legs = Legs::default();
+        let mut sent_as = op;
         let helper = |helper, [first, offset, ..]: [u64; 5]| {
             // C leaves the upper half of a 32-bit argument undefined.
             let first = first & 0xffff_ffff;

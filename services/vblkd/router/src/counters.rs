@@ -1,4 +1,7 @@
 //! Each node's counts, in memory that the router writes and that outlives it.
+//!
+//! Even reading a page of that memory makes the system allocate it. So the few words that every
+//! node needs lie apart from its histograms, and a histogram is touched only once it has a request.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,8 +22,11 @@ const TALLIES: usize = 2;
 const CALLS: usize = 14;
 const ERRORS: usize = 15;
 const WAITED: usize = 16;
-const HISTOGRAMS: usize = 24;
-const WORDS: usize = HISTOGRAMS + Class::ALL.len() * BUCKETS;
+const COUNT_WORDS: usize = 24;
+const HISTOGRAM_WORDS: usize = Class::ALL.len() * BUCKETS;
+/// The memory is a row of blocks. Each has the counts of this many nodes, and then their histograms.
+const BLOCK_NODES: usize = 64;
+const BLOCK_WORDS: usize = BLOCK_NODES * (COUNT_WORDS + HISTOGRAM_WORDS);
 
 /// The kinds of request that are counted apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -50,10 +56,6 @@ impl Class {
 
     fn tally(self) -> usize {
         TALLIES + 3 * self as usize
-    }
-
-    fn histogram(self) -> usize {
-        HISTOGRAMS + BUCKETS * self as usize
     }
 }
 
@@ -135,7 +137,7 @@ pub(crate) fn nanoseconds(time: Duration) -> u64 {
 
 impl Counters {
     pub const fn bytes_for(nodes: usize) -> usize {
-        nodes * WORDS * size_of::<u64>()
+        nodes.div_ceil(BLOCK_NODES) * BLOCK_WORDS * size_of::<u64>()
     }
 
     pub fn new(memory: Slice) -> Self {
@@ -144,10 +146,26 @@ impl Counters {
 
     #[inline]
     fn of(&self, node: usize) -> &[AtomicU64] {
-        &self.0.as_ref()[node * WORDS..][..WORDS]
+        let start = node / BLOCK_NODES * BLOCK_WORDS + node % BLOCK_NODES * COUNT_WORDS;
+        &self.0.as_ref()[start..][..COUNT_WORDS]
+    }
+
+    #[inline]
+    fn histogram(&self, node: usize, class: Class) -> &[AtomicU64] {
+        let block = node / BLOCK_NODES * BLOCK_WORDS + BLOCK_NODES * COUNT_WORDS;
+        let start = block + node % BLOCK_NODES * HISTOGRAM_WORDS + class as usize * BUCKETS;
+        &self.0.as_ref()[start..][..BUCKETS]
+    }
+
+    /// A histogram's buckets, or none if it cannot have counted anything.
+    fn used_histogram(&self, node: usize, class: Class) -> &[AtomicU64] {
+        if self.tally(node, class).requests == 0 { &[] } else { self.histogram(node, class) }
     }
 
     pub fn clear(&self, node: usize) {
+        for class in Class::ALL {
+            self.used_histogram(node, class).iter().for_each(|word| word.store(0, Relaxed));
+        }
         self.of(node).iter().for_each(|word| word.store(0, Relaxed));
     }
 
@@ -162,14 +180,15 @@ impl Counters {
     /// Counts a request to a disk, as it is answered.
     #[inline]
     pub fn count(&self, visit: &Visit, status: Status, now: Duration) {
-        let (words, Some(class)) = (self.of(visit.disk), Class::of(visit.op)) else { return };
+        let Some(class) = Class::of(visit.op) else { return };
+        let words = self.of(visit.disk);
         if status != Status::Ok {
             return add(&words[ERRORS], 1);
         }
         let time = nanoseconds(now.saturating_sub(visit.arrived));
         self.count_arrival(visit.disk, class, visit.len, false);
         add(&words[class.tally() + 2], time);
-        add(&words[class.histogram() + bucket(time)], 1);
+        add(&self.histogram(visit.disk, class)[bucket(time)], 1);
         add(&words[WAITED], nanoseconds(visit.waited));
     }
 
@@ -189,7 +208,7 @@ impl Counters {
 
     /// Counts a time that stands for those of `weight` requests.
     pub(crate) fn count_sample(&self, node: usize, class: Class, time: u64, weight: u32) {
-        self.of(node)[class.histogram() + bucket(time)].fetch_add(weight.into(), Relaxed);
+        self.histogram(node, class)[bucket(time)].fetch_add(weight.into(), Relaxed);
     }
 
     fn tally(&self, node: usize, class: Class) -> Tally {
@@ -208,11 +227,44 @@ impl Counters {
         let words = self.of(node);
         let [read, write, flush, zero] = Class::ALL.map(|class| {
             let Tally { requests, bytes, .. } = self.tally(node, class);
-            let counts = words[class.histogram()..][..BUCKETS].iter().map(|it| it.load(Relaxed));
+            let counts = self.used_histogram(node, class).iter().map(|it| it.load(Relaxed));
             Flow { requests, bytes, latency: Histogram::of_buckets(counts) }
         });
         let [lease_hits, lease_misses] =
             [LEASE_HITS, LEASE_MISSES].map(|at| words[at].load(Relaxed));
         Traffic { read, write, flush, zero, lease_hits, lease_misses }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    const NODES: usize = 3 * 16_384;
+
+    #[test]
+    fn idle_nodes_take_no_memory_for_their_histograms() {
+        let memory = vblk_os::shm::create("counters", Counters::bytes_for(NODES)).unwrap();
+        let counters = Counters::new(vblk_os::shm::map(&memory).unwrap());
+        for node in 0..2048 {
+            counters.clear(node);
+            assert_eq!(counters.traffic(node).read.latency, Histogram::default());
+        }
+        let bytes = std::fs::File::from(memory).metadata().unwrap().blocks() * 512;
+        assert!(bytes <= 2048 * 256, "{bytes}");
+    }
+
+    #[test]
+    fn no_two_nodes_share_a_word() {
+        const FEW: usize = 2 * BLOCK_NODES + 1;
+        let counters = Counters::new(Slice::anonymous(Counters::bytes_for(FEW)).unwrap());
+        for node in 0..FEW {
+            let histograms = Class::ALL.iter().flat_map(|class| counters.histogram(node, *class));
+            for word in counters.of(node).iter().chain(histograms) {
+                assert_eq!(word.swap(1, Relaxed), 0, "node {node}");
+            }
+        }
     }
 }

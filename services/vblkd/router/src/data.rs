@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use vblk_os::Slice;
 
-use crate::Id;
+/// The id of the request that came from a front end, and that a list belongs to.
+type Id = u32;
 
 /// Leaving a hole unreported is always safe.
 const MAX_HOLES: usize = 1024;
@@ -111,7 +112,8 @@ impl Lists {
             let start = skip.min(slice.len());
             let len = left.min(slice.len() - start);
             let wanted = left > 0;
-            (skip, left) = (skip - start, left - len);
+            skip -= start;
+            left -= len;
             wanted.then_some((slice, start, len))
         });
         parts.filter(|(_, _, len)| *len > 0).map(|(slice, start, len)| slice.slice(start, len))

@@ -5,13 +5,11 @@
 
 use std::time::Duration;
 
-use crate::gate::Gate;
-
 /// A request costs this, and its bytes.
-pub(crate) const A_REQUEST: u64 = 16 << 10;
-const DEPTH: u64 = 32 * (A_REQUEST + 4096);
+pub(crate) const REQUEST_COST: u64 = 16 << 10;
+const DEPTH: u64 = 32 * (REQUEST_COST + 4096);
 /// What is let go in one turn. Small, so that a client refills its queue while the rest is served.
-const IN_A_TURN: u64 = DEPTH / 4;
+const COST_PER_TURN: u64 = DEPTH / 4;
 /// A disk competes for so long after its last request.
 const LINGER: Duration = Duration::from_millis(100);
 /// For so long, room that a disk has used is kept for it while it is behind. Its client needs a
@@ -26,88 +24,164 @@ const SCALE: u64 = 1 << 16;
 #[derive(Default)]
 pub(crate) struct Standing {
     pub in_flight: u64,
-    pub clock: u128,
+    clock: u128,
+    /// It is among its group's contenders.
+    is_enlisted: bool,
     competes_until: Duration,
     /// The most that it has had in flight lately, and until when that counts.
-    peak: (u64, Duration),
+    peak: u64,
+    peak_until: Duration,
 }
 
 impl Standing {
     fn recent_peak(&self, now: Duration) -> u64 {
-        if now < self.peak.1 { self.peak.0 } else { 0 }
+        if now < self.peak_until { self.peak } else { 0 }
     }
 
     pub fn charge(&mut self, now: Duration, cost: u64, weight: u64) {
         self.in_flight += cost;
         self.clock += u128::from(cost) * u128::from(SCALE) / u128::from(weight);
         if self.in_flight >= self.recent_peak(now) {
-            self.peak = (self.in_flight, now + RECENT);
+            self.peak = self.in_flight;
+            self.peak_until = now + RECENT;
         }
     }
+}
+
+/// A disk, as its group sees it.
+pub(crate) trait Contender {
+    fn has_waiting(&self) -> bool;
+    /// Whether a request waits that no limit holds back.
+    fn is_ready(&self, now: Duration) -> bool;
+    fn weight(&self) -> u64;
+    fn standing(&self) -> &Standing;
+    fn standing_mut(&mut self) -> &mut Standing;
+}
+
+/// The sums over the disks that compete in a turn.
+#[derive(Default)]
+struct Competition {
+    disks: usize,
+    weights: u64,
+    in_flight: u64,
 }
 
 /// The disks that share a backend, or one that only has limits.
 #[derive(Default)]
 pub(crate) struct Group {
-    pub disks: Vec<usize>,
+    /// Those of its disks that have requests, or have had some lately.
+    contenders: Vec<usize>,
+    /// Something may wait in it, so its owner calls [`Self::choose`] in each turn.
+    is_busy: bool,
     /// That of the last request to go.
     clock: u128,
 }
 
 impl Group {
-    /// Calls `let_through` with each gate whose next request goes in this turn.
-    pub fn choose(
+    pub fn contenders(&self) -> &[usize] {
+        &self.contenders
+    }
+
+    /// Has a disk that joins the group start level with it.
+    pub fn welcome(&self, standing: &mut Standing) {
+        standing.clock = self.clock;
+    }
+
+    /// Notes that a disk has a request. Returns true if that has made the group busy.
+    #[inline]
+    pub fn enlist(&mut self, disk: usize, standing: &mut Standing) -> bool {
+        if !std::mem::replace(&mut standing.is_enlisted, true) {
+            self.contenders.push(disk);
+        }
+        !std::mem::replace(&mut self.is_busy, true)
+    }
+
+    /// Forgets a disk that leaves the group.
+    pub fn dismiss(&mut self, disk: usize, standing: &mut Standing) {
+        if std::mem::take(&mut standing.is_enlisted) {
+            self.contenders.retain(|contender| *contender != disk);
+        }
+    }
+
+    /// Calls `let_through` with each disk whose next request goes in this turn. Returns whether
+    /// the group is still busy. `disks` has all disks, by number.
+    pub fn choose<C: Contender>(
         &mut self,
-        gates: &mut [Option<Box<Gate>>],
+        disks: &mut [Option<Box<C>>],
         now: Duration,
-        mut let_through: impl FnMut(&mut Gate),
-    ) {
-        let (mut competitors, mut weights, mut in_flight) = (0, 0, 0);
-        for disk in &self.disks {
-            let Some(gate) = &mut gates[*disk] else { continue };
-            let (is_ready, weight, it) = (gate.is_ready(now), gate.weight(), &mut gate.standing);
-            if it.in_flight > 0 || is_ready {
-                it.competes_until = now + LINGER;
-            }
-            if it.competes_until > now {
-                (competitors, weights, in_flight) =
-                    (competitors + 1, weights + weight, in_flight + it.in_flight);
-                it.clock =
-                    it.clock.max(self.clock.saturating_sub((CREDIT * SCALE / weight).into()));
-            }
+        mut let_through: impl FnMut(&mut C),
+    ) -> bool {
+        let mut all = self.count_competitors(disks, now);
+        let most = if all.disks > 1 { all.in_flight + COST_PER_TURN } else { u64::MAX };
+        while all.in_flight < most
+            && let Some(next) = self.next(disks, &all, now)
+            && let Some(disk) = &mut disks[next]
+        {
+            self.clock = disk.standing().clock.max(self.clock);
+            all.in_flight -= disk.standing().in_flight;
+            let_through(disk);
+            all.in_flight += disk.standing().in_flight;
         }
-        let most = if competitors > 1 { in_flight + IN_A_TURN } else { u64::MAX };
-        while in_flight < most {
-            let all =
-                || self.disks.iter().filter_map(|disk| Some((*disk, gates[*disk].as_deref()?)));
-            let ready = || all().filter(|(_, it)| it.is_ready(now));
-            let clock = |(_, it): &(usize, &Gate)| it.standing.clock;
-            let quota = |it: &Gate| DEPTH * it.weight() / weights;
-            let has_room = |first: &(usize, &Gate)| {
-                let kept = |(_, it): (usize, &Gate)| {
-                    it.standing
-                        .recent_peak(now)
-                        .min(quota(it))
-                        .saturating_sub(it.standing.in_flight)
-                };
-                competitors == 1
-                    || in_flight
-                        + all().filter(|it| clock(it) < clock(first)).map(kept).sum::<u64>()
-                        < DEPTH
-            };
-            // A disk gets half of its quota even if a neighbour's requests are stuck.
-            let starved = || {
-                ready().filter(|(_, it)| it.standing.in_flight * 2 <= quota(it)).min_by_key(clock)
-            };
-            let Some((disk, _)) = ready().min_by_key(clock).filter(has_room).or_else(starved)
-            else {
-                return;
-            };
-            let Some(gate) = &mut gates[disk] else { return };
-            self.clock = gate.standing.clock.max(self.clock);
-            in_flight -= gate.standing.in_flight;
-            let_through(gate);
-            in_flight += gate.standing.in_flight;
-        }
+        let has_waiting = self.each(disks).any(|(_, disk)| disk.has_waiting());
+        self.is_busy = has_waiting;
+        has_waiting
+    }
+
+    fn each<'a, C>(&self, disks: &'a [Option<Box<C>>]) -> impl Iterator<Item = (usize, &'a C)> {
+        self.contenders.iter().filter_map(|number| Some((*number, disks[*number].as_deref()?)))
+    }
+
+    /// Also drops the contenders that have been idle for long enough.
+    fn count_competitors<C: Contender>(
+        &mut self,
+        disks: &mut [Option<Box<C>>],
+        now: Duration,
+    ) -> Competition {
+        let mut all = Competition::default();
+        self.contenders.retain(|number| {
+            let Some(disk) = &mut disks[*number] else { return false };
+            let weight = disk.weight();
+            let has_waiting = disk.has_waiting();
+            let is_ready = disk.is_ready(now);
+            let standing = disk.standing_mut();
+            if standing.in_flight > 0 || is_ready {
+                standing.competes_until = now + LINGER;
+            }
+            let competes = standing.competes_until > now;
+            if competes {
+                all.disks += 1;
+                all.weights += weight;
+                all.in_flight += standing.in_flight;
+                let earliest = self.clock.saturating_sub((CREDIT * SCALE / weight).into());
+                standing.clock = standing.clock.max(earliest);
+            }
+            standing.is_enlisted = competes || has_waiting;
+            standing.is_enlisted
+        });
+        all
+    }
+
+    /// The disk whose request goes next, if any may.
+    fn next<C: Contender>(
+        &self,
+        disks: &[Option<Box<C>>],
+        all: &Competition,
+        now: Duration,
+    ) -> Option<usize> {
+        let ready = || self.each(disks).filter(|(_, disk)| disk.is_ready(now));
+        let clock = |(_, disk): &(usize, &C)| disk.standing().clock;
+        let quota = |disk: &C| DEPTH * disk.weight() / all.weights;
+        let kept_for = |(_, disk): (usize, &C)| {
+            let standing = disk.standing();
+            standing.recent_peak(now).min(quota(disk)).saturating_sub(standing.in_flight)
+        };
+        let has_room = |first: &(usize, &C)| {
+            let behind = self.each(disks).filter(|other| clock(other) < clock(first));
+            all.disks == 1 || all.in_flight + behind.map(kept_for).sum::<u64>() < DEPTH
+        };
+        // A disk gets half of its quota even if a neighbour's requests are stuck.
+        let is_starved = |(_, disk): &(usize, &C)| disk.standing().in_flight * 2 <= quota(disk);
+        let starved = || ready().filter(is_starved).min_by_key(clock);
+        ready().min_by_key(clock).filter(has_room).or_else(starved).map(|(number, _)| number)
     }
 }

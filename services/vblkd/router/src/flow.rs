@@ -1,20 +1,22 @@
 //! The life of a request, from top to bottom.
 //!
-//! A request `arrive`s at a node. It is `split` if no single lease, cluster or buffer holds it.
-//! A file or a driver serves it. Otherwise a lease routes it, or the function is called and
-//! answers with a status or a route; at a disk's node, its classifier is. Each leg of a route is a new request that arrives at a child.
-//! When the legs have finished, the request ends, unless the function has to hear of it first.
-//!
-//! A request stays in the table until it ends, whoever is working on it. That is what lets it
-//! be replayed when a function dies.
+//! A request `cross`es an edge and `arrive`s at a node. It is `split` if no single lease, cluster
+//! or buffer holds it. A file or a driver serves it. At a function's node a lease routes it, or
+//! the function is called and answers with a status or a route; at a disk's node, its classifier
+//! is. Each leg of a route is a new request that arrives at a child. When the legs have finished,
+//! the request `end`s, unless the function has to hear of it first. Then `settle` tells its parent.
+
+use std::io;
+use std::ops::Range;
 
 use vblk_os::Slice;
-use vblk_ring::{Call, Extent, Op, Outcome, Route, Status, ToFunction};
+use vblk_ring::{Extent, Legs, Op, Outcome, Route, Status, ToFunction};
 
 use crate::data::Data;
-use crate::node::State;
-use crate::pool::Buffer;
-use crate::{Client, Completion, Edge, Files, Id, Router, Submission};
+use crate::node::{Availability, Decision, Node, Progress};
+use crate::poison::Trials;
+use crate::request::{Id, Parent, Request, Stage};
+use crate::{Class, Client, Completion, Edge, Event, Files, Router, Submission};
 
 /// How many pieces of one request are in flight at once.
 const WINDOW: u8 = 16;
@@ -22,106 +24,8 @@ const WINDOW: u8 = 16;
 /// multiply what clients have in flight.
 const CROWDED: usize = 2048;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Parent {
-    Client {
-        client: Client,
-        then_flush: bool,
-        /// The epoch of `Stalled` in which it last set out.
-        epoch: u64,
-    },
-    /// A function's own request.
-    Function {
-        node: usize,
-        ticket: u32,
-    },
-    PieceOf(Id),
-    LegOf(Id, u8),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stage {
-    /// Parked, waiting for a buffer, split, or with a file.
-    Here,
-    /// With the function or driver. `error` says that it counts in the node's `errors`.
-    Called { error: bool },
-    /// On the node's list of routed requests, at this position.
-    Routed(usize),
-}
-
-pub(crate) struct Request {
-    pub parent: Parent,
-    pub node: usize,
-    pub op: Op,
-    pub extent: Extent,
-    pub data: Data,
-    pub stage: Stage,
-    pub buffer: Option<Buffer>,
-    /// How many of its function's crashes count against it.
-    pub crashes: u8,
-    pub is_timed: bool,
-    /// What a classifier has its legs do instead.
-    pub sent_as: Option<Op>,
-    pub route: Route,
-    outcome: Outcome,
-    /// Pieces or legs in flight.
-    pending: u8,
-    /// How much has been cut into pieces, and their first error.
-    cursor: u64,
-    status: Status,
-}
-
-impl Request {
-    pub fn new(parent: Parent, node: usize, op: Op, extent: Extent, data: Data) -> Self {
-        Self {
-            parent,
-            node,
-            op,
-            extent,
-            data,
-            stage: Stage::Here,
-            buffer: None,
-            crashes: 0,
-            is_timed: false,
-            sent_as: None,
-            route: Route::default(),
-            outcome: Outcome::default(),
-            pending: 0,
-            cursor: 0,
-            status: Status::Ok,
-        }
-    }
-
-    /// Readies a client's request for another try. Returns whether that would be in a new epoch.
-    pub fn start_over(&mut self, now: u64) -> bool {
-        (self.cursor, self.status) = (0, Status::Ok);
-        let Parent::Client { epoch, .. } = &mut self.parent else { return false };
-        std::mem::replace(epoch, now) != now
-    }
-
-    /// Its buffer in one of its node's pools.
-    pub fn buffer_in(&self, pool: &Option<Slice>) -> Option<Slice> {
-        pool.as_ref()?.get(self.buffer?.offset as usize, self.extent.len.try_into().ok()?)
-    }
-}
-
-impl Edge {
-    /// The status of a request that stops at this edge.
-    #[inline]
-    pub(crate) fn stops(&self, op: Op, offset: u64, len: u64) -> Option<Status> {
-        let aligned = (offset | len) & (u64::from(self.block_size) - 1) == 0;
-        match op {
-            Op::Flush => (!self.writable).then_some(Status::Ok),
-            _ if op.writes() && !self.writable => Some(Status::ReadOnly),
-            _ if !aligned || offset > self.size || len > self.size - offset => {
-                Some(Status::Invalid)
-            }
-            _ => (len == 0).then_some(Status::Ok),
-        }
-    }
-}
-
 impl<F: Files> Router<F> {
+    /// Starts a client's request.
     pub(crate) fn enter(&mut self, edge: &Edge, submission: Submission, buffers: &mut Vec<Slice>) {
         let Submission { op, offset, len, .. } = submission;
         let fits = submission.fits(buffers);
@@ -129,30 +33,24 @@ impl<F: Files> Router<F> {
         self.cross(fits.then_some(edge).ok_or(Status::Invalid), parent, op, offset, len, data);
     }
 
-    /// The same, but it is left for the caller to let it arrive. The edge must not stop it.
+    /// Adds a client's request without starting it. The caller has checked it against `edge`, and
+    /// starts it with `arrive`.
     pub(crate) fn hold(&mut self, edge: &Edge, submission: Submission, buffers: &mut Vec<Slice>) {
         let Submission { op, offset, len, .. } = submission;
         let (offset, len) = if op == Op::Flush { (0, 0) } else { (offset, len) };
         let (parent, data) = self.adopt(submission, buffers);
         let extent = Extent { export: edge.export, offset, len };
-        let id = self.next_id();
-        self.requests.insert(Request::new(parent, edge.node, op, extent, data));
-        self.meet(id);
+        let id = self.requests.insert(Request::new(parent, edge.node, op, extent, data));
+        self.count_arrival(id);
     }
 
+    /// Takes over a client's buffers, for the request that is made next.
     #[inline]
     fn adopt(&mut self, submission: Submission, buffers: &mut Vec<Slice>) -> (Parent, Data) {
         let Submission { client, op, write_through, volatile, .. } = submission;
-        let parent = Parent::Client {
-            client,
-            then_flush: write_through && op.writes(),
-            epoch: self.stalled.epoch,
-        };
-        (parent, self.lists.adopt(self.next_id(), buffers, volatile))
-    }
-
-    pub(crate) fn next_id(&self) -> Id {
-        self.requests.vacant_key().try_into().expect("front ends bound their requests")
+        let then_flush = write_through && op.writes();
+        let parent = Parent::Client { client, then_flush, epoch: self.stalled.epoch() };
+        (parent, self.lists.adopt(self.requests.next_id(), buffers, volatile))
     }
 
     /// Makes a request and sends it over an edge, if the edge allows it.
@@ -165,10 +63,10 @@ impl<F: Files> Router<F> {
         len: u64,
         data: Data,
     ) {
-        let id = self.next_id();
         let (node, export) = edge.map_or((0, 0), |edge| (edge.node, edge.export));
         let (offset, len) = if op == Op::Flush { (0, 0) } else { (offset, len) };
-        self.requests.insert(Request::new(parent, node, op, Extent { export, offset, len }, data));
+        let extent = Extent { export, offset, len };
+        let id = self.requests.insert(Request::new(parent, node, op, extent, data));
         match edge.map_or_else(Some, |edge| edge.stops(op, offset, len)) {
             Some(status) => self.end(id, status),
             None => self.start(id),
@@ -177,45 +75,171 @@ impl<F: Files> Router<F> {
 
     /// Starts a request that is new to its node.
     #[inline]
-    pub(crate) fn start(&mut self, id: Id) {
-        self.meet(id);
+    fn start(&mut self, id: Id) {
+        self.count_arrival(id);
         self.arrive(id);
+    }
+
+    #[inline]
+    fn count_arrival(&mut self, id: Id) {
+        if let Some(meters) = &mut self.meters {
+            let node = self.nodes.get(self.requests[id].node);
+            meters.note_arrival(id, &mut self.requests, node, self.now, || self.gates.mark_of(id));
+        }
     }
 
     /// Starts a request at its node, or starts it over.
     pub(crate) fn arrive(&mut self, id: Id) {
-        let request = &mut self.requests[id as usize];
+        let request = &mut self.requests[id];
         request.stage = Stage::Here;
-        let (op, extent) = (request.op, request.extent);
-        let Some(node) = self.nodes.get_mut(request.node) else { return self.end(id, Status::Io) };
-        match node.state {
-            State::Serving => {}
-            State::Paused => return node.parked.push_back(id),
-            State::Failed => return self.end(id, Status::Io),
+        let node = self.nodes.get_mut(request.node);
+        match node.availability() {
+            Availability::Serving => {}
+            Availability::Paused => {
+                return node.process().expect("only a process pauses").parked.push_back(id);
+            }
+            Availability::Failed => return self.end(id, Status::Io),
         }
-        let aligned = node.suits(&self.lists, request);
-        let (len, lease) = node.plan(op, extent, &request.data, aligned);
-        if len < extent.len {
+        let plan = node.plan(request, request.extent, &self.lists);
+        if plan.len < request.extent.len {
             self.release_buffer(id);
             return self.split(id);
         }
-        if !node.trial.admits(id, request.crashes) {
-            return node.parked.push_back(id);
+        if let Node::Function(function) = node
+            && !function.trials.admits(id, request.crashes)
+        {
+            Trials::park(&mut function.process.parked, id, request.crashes);
+            // The request on trial may need this buffer.
+            return self.release_buffer(id);
         }
-        if (node.transforms(op) || !aligned) && request.buffer.is_none() {
-            request.buffer = node.pool.acquire(id, len, op.writes());
+        if plan.needs_buffer && request.buffer.is_none() {
+            let writes = request.op.writes();
+            request.buffer = node.buffers().and_then(|pool| pool.acquire(id, plan.len, writes));
             if request.buffer.is_none() {
                 return;
             }
         }
-        if node.file.is_some() {
-            return self.serve_from_file(id);
-        } else if node.driver.is_some() {
-            return self.send_to_driver(id);
-        } else if node.steering.is_some() {
-            return self.steer(id);
+        match node {
+            Node::Vacant => self.end(id, Status::Io),
+            Node::File(file) if request.op == Op::Flush => {
+                file.queue_flush(id);
+                if let Some((first, result)) = file.start_flush(&mut self.files) {
+                    self.take_file_result(first, result);
+                }
+            }
+            Node::File(file) => match file.start(id, request, &mut self.lists, &mut self.files) {
+                Progress::Pending => {}
+                Progress::Answered(status) => self.end(id, status),
+                Progress::Returned(result) => self.take_file_result(id, result),
+            },
+            // Nothing is known of what a drive holds.
+            Node::Driver(_) if request.op == Op::Holes => self.end(id, Status::Ok),
+            Node::Driver(_) if request.op.is_query() => self.end(id, Status::HasData),
+            Node::Driver(driver) => {
+                driver.command(id, request, &self.lists, &mut self.loans, &mut self.active);
+                self.time_call(id);
+            }
+            Node::Disk(disk) => {
+                let decision = disk.steer(request, self.turn, &self.lists);
+                self.follow(id, decision);
+            }
+            Node::Function(_) => self.arrive_at_function(id, plan.lease),
         }
-        if node.upper.is_some() {
+    }
+
+    /// Cuts further pieces off a request, or ends it after its last.
+    fn split(&mut self, id: Id) {
+        loop {
+            let window = if self.requests.len() < CROWDED { WINDOW } else { 1 };
+            let whole = &mut self.requests[id];
+            let Request { node, op, extent, cursor, status, pending, crashes, .. } = *whole;
+            if cursor == extent.len || status != Status::Ok || pending >= window {
+                if pending == 0 {
+                    self.end(id, status);
+                }
+                return;
+            }
+            let rest =
+                Extent { offset: extent.offset + cursor, len: extent.len - cursor, ..extent };
+            let len = self.nodes.get_mut(node).plan(whole, rest, &self.lists).len;
+            whole.cursor += len;
+            whole.pending += 1;
+            let data = whole.data.skipping(cursor);
+            let piece = Request::new(Parent::PieceOf(id), node, op, Extent { len, ..rest }, data);
+            let piece = self.requests.insert(Request { crashes, ..piece });
+            self.start(piece);
+        }
+    }
+
+    /// Ends a request with what its file has returned.
+    pub(crate) fn take_file_result(&mut self, id: Id, result: io::Result<()>) {
+        let request = &mut self.requests[id];
+        // A client's missing memory is no fault of the file's, or a mirror would put a leg out.
+        if request.data.volatile
+            && result.as_ref().is_err_and(vblk_os::is_bad_address)
+            && !std::mem::replace(&mut request.data.has_gaps, true)
+        {
+            return self.arrive(id);
+        }
+        let index = request.node;
+        let Node::File(file) = self.nodes.get_mut(index) else { return };
+        let status =
+            file.judge(request, result, self.now, &self.lists, &mut self.files, &mut self.events);
+        if request.op == Op::Flush {
+            self.ended.extend(file.take_flushed().map(|id| (id, status)));
+            if let Some((first, result)) = file.start_flush(&mut self.files) {
+                self.take_file_result(first, result);
+            }
+            return;
+        }
+        if status == Status::Full {
+            let room = || self.files.room(file.number);
+            self.events.extend(self.stalled.note_full(index, self.now, room));
+        }
+        self.end(id, status);
+    }
+
+    /// Ends a request with its driver's answer.
+    pub(crate) fn take_driver_answer(&mut self, id: Id, mut status: Status) {
+        let request = &self.requests[id];
+        if (request.op, status) == (Op::Read, Status::Ok)
+            && let Some(pool) = self.nodes.get_mut(request.node).buffers()
+            && let Some(bounce) = pool.bytes_of(request.buffer, request.extent.len)
+        {
+            self.lists.scatter(&request.data, &bounce);
+        }
+        if status.is_out_of_space() {
+            status = Status::Full;
+            self.events.extend(self.stalled.note_full(request.node, self.now, || None));
+        }
+        self.end(id, status);
+    }
+
+    /// Does what a disk's classifier has decided.
+    #[inline]
+    fn follow(&mut self, id: Id, decision: Decision) {
+        match decision {
+            Decision::End(status) => self.end(id, status),
+            Decision::Route(route) => self.route(id, route),
+            Decision::MoveTo(node) => {
+                self.requests.move_to(id, node);
+                self.start(id);
+            }
+            Decision::Defer => self.deferred.push_back(id),
+            Decision::Stop(reason) => {
+                self.events.push(Event::ClassifierStopped { node: self.requests[id].node, reason });
+                self.end(id, Status::Io);
+            }
+        }
+    }
+
+    /// Routes a request by its lease, or calls the function.
+    #[inline]
+    fn arrive_at_function(&mut self, id: Id, lease: Option<Legs>) {
+        let request = &mut self.requests[id];
+        let Request { node, op, extent, .. } = *request;
+        let function = self.nodes.get_mut(node).expect_function();
+        if function.changes_data() {
             // What a function has changed is never known to be zeros, and zeros are changed too.
             match op {
                 Op::Holes => return self.end(id, Status::Ok),
@@ -223,99 +247,81 @@ impl<F: Files> Router<F> {
                 Op::Zero | Op::Unmap => request.op = Op::Write,
                 _ => {}
             }
-            if let Some(upper) = request.buffer_in(&node.upper).filter(|_| op.writes()) {
+            if let Some(upper) = function.upper_buffer(request).filter(|_| op.writes()) {
                 self.lists.gather(&request.data, &upper);
             }
         }
-        let (index, is_barred) = (request.node, node.barred.contains(&extent.export));
-        self.note_lookup(index, op, lease.is_some());
-        match lease {
-            None if is_barred => self.end(id, Status::Io),
-            Some(legs) if self.read_at_once(id, &legs) => self.end(id, Status::Ok),
-            Some(legs) => self.route(id, Route { legs, ..Route::default() }),
-            None => self.call(id, None),
+        if let Some(meters) = self.meters.as_ref().filter(|_| op.has_data()) {
+            meters.counters.count_lookup(node, lease.is_some());
         }
-    }
-
-    /// Cuts further pieces off a request, or ends it after its last.
-    fn split(&mut self, id: Id) {
-        loop {
-            let piece = self.next_id();
-            let window = if self.requests.len() < CROWDED { WINDOW } else { 1 };
-            let request = &mut self.requests[id as usize];
-            let Request { op, extent, cursor, status, pending, crashes, .. } = *request;
-            if cursor == extent.len || status != Status::Ok || pending >= window {
-                if pending == 0 {
-                    self.end(id, status);
-                }
-                return;
+        let Some(legs) = lease else {
+            if function.is_barred(extent.export) {
+                return self.end(id, Status::Io);
             }
-            let node = &self.nodes[request.node];
-            let aligned = node.suits(&self.lists, request);
-            let rest =
-                Extent { offset: extent.offset + cursor, len: extent.len - cursor, ..extent };
-            let (len, _) = node.plan(op, rest, &request.data, aligned);
-            request.cursor += len;
-            request.pending += 1;
-            let data = request.data.skipping(cursor);
-            let new =
-                Request::new(Parent::PieceOf(id), request.node, op, Extent { len, ..rest }, data);
-            self.requests.insert(Request { crashes, ..new });
-            self.start(piece);
+            function.call(id, request, None, &mut self.active);
+            return self.time_call(id);
+        };
+        if self.read_at_once(id, &legs) {
+            self.end(id, Status::Ok);
+        } else {
+            self.route(id, Route { legs, ..Route::default() });
         }
     }
 
-    /// Passes a request to its node's function, with the outcome of its route if it had one.
-    fn call(&mut self, id: Id, outcome: Option<Outcome>) {
-        let request = &mut self.requests[id as usize];
-        let node = &mut self.nodes[request.node];
-        let error = outcome.is_some_and(|outcome| outcome.status() != Status::Ok);
-        if error {
-            node.errors += 1;
-            node.leases.clear();
+    /// Serves a leased read from a file that answers at once. No revoke can come in between, so it
+    /// needs no leg. Returns false if anything is amiss, which a leg then finds out properly.
+    #[inline]
+    fn read_at_once(&mut self, id: Id, legs: &Legs) -> bool {
+        let request = &self.requests[id];
+        let len = request.extent.len;
+        if let (Op::Read, 1, Some(leg)) = (request.op, legs.len(), legs.iter().next())
+            && !request.is_timed
+            && let Node::Function(function) = self.nodes.get(request.node)
+            && !function.changes_data()
+            && let Ok(edge) = function.junction.child(leg.child)
+            && let Node::File(file) = self.nodes.get(edge.node)
+            && edge.stops(Op::Read, leg.offset, len).is_none()
+            && file.read_at_once(id, request, leg.offset, &self.lists, &mut self.files)
+        {
+            if let Some(meters) = &self.meters {
+                meters.counters.count_arrival(edge.node, Class::Read, len, false);
+            }
+            return true;
         }
-        request.stage = Stage::Called { error };
-        node.calls += 1;
-        let buffer = request.buffer.map_or(0, |buffer| buffer.offset);
-        node.send(ToFunction::Call(Call {
-            tag: id,
-            op: request.op,
-            extent: request.extent,
-            buffer,
-            outcome,
-        }));
-        self.note_call(id);
+        false
     }
 
-    /// The function's last word on a request.
-    pub(crate) fn answer(&mut self, id: Id, status: Status) {
-        let request = &self.requests[id as usize];
+    /// Ends a request with its function's answer.
+    pub(crate) fn take_function_answer(&mut self, id: Id, status: Status) {
+        let request = &self.requests[id];
         if (request.op, status) == (Op::Read, Status::Ok)
-            && let Some(upper) = request.buffer_in(&self.nodes[request.node].upper)
+            && let Node::Function(function) = self.nodes.get(request.node)
+            && let Some(upper) = function.upper_buffer(request)
         {
             self.lists.scatter(&request.data, &upper);
         }
         self.end(id, status);
     }
 
-    /// Sends a request where a lease or the function says. From here on a revoke waits for it.
+    /// Sends a request where a lease, a function or a classifier says. From here on a revoke waits
+    /// for it.
     pub(crate) fn route(&mut self, id: Id, route: Route) {
-        let request = &mut self.requests[id as usize];
-        (request.route, request.outcome) = (route, Outcome::new(&route.legs));
+        let request = &mut self.requests[id];
+        request.route = route;
+        request.outcome = Outcome::new(&route.legs);
         let writes = request.op.writes();
         let ordered = writes && route.legs.len() > 1;
-        let (position, go) =
-            self.nodes[request.node].routed.add(id, request.extent, writes, ordered);
+        let routed = &mut self.nodes.get_mut(request.node).expect_junction().routed;
+        let (position, may_go) = routed.add(id, request.extent, writes, ordered);
         request.stage = Stage::Routed(position);
-        if go {
+        if may_go {
             self.send_legs(id);
         }
     }
 
     fn send_legs(&mut self, id: Id) {
-        let request = &mut self.requests[id as usize];
+        let request = &mut self.requests[id];
         let Request { mut op, extent: Extent { len, .. }, route, node: index, .. } = *request;
-        let node = &mut self.nodes[index];
         if route.legs.is_empty() {
             match op {
                 Op::Read => self.lists.slices(&request.data, len).for_each(|slice| slice.zero()),
@@ -324,87 +330,128 @@ impl<F: Files> Router<F> {
             }
             return self.legs_finished(id);
         }
-        // A guest may change its buffer between one leg's write and the next.
-        let copy = op == Op::Write && request.data.volatile && route.legs.len() > 1;
-        if copy && node.upper.is_none() && node.children.len() > 1 {
-            request.buffer = request.buffer.or_else(|| node.pool.acquire(id, len, true));
-            let Some(lower) = request.buffer_in(&node.lower) else { return };
-            self.lists.gather(&request.data, &lower);
+        let node = self.nodes.get_mut(index);
+        let is_transformed = matches!(node, Node::Function(function) if function.changes_data());
+        let junction = node.expect_junction();
+        let is_copied = route.legs.len() > 1 && junction.may_copy(request) && !is_transformed;
+        if is_copied && let Some(pool) = &mut junction.buffers {
+            request.buffer = request.buffer.or_else(|| pool.acquire(id, len, true));
+            let Some(copy) = pool.bytes_of(request.buffer, len) else { return };
+            self.lists.gather(&request.data, &copy);
         }
-        let data =
-            request.buffer_in(&node.lower).map_or_else(|| request.data.clone(), Data::stable);
+        let lower = junction.buffers.as_ref().and_then(|pool| pool.bytes_of(request.buffer, len));
+        let data = lower.map_or_else(|| request.data.clone(), Data::stable);
         if op == Op::Discard && route.as_zeros {
             op = Op::Unmap;
         }
         op = request.sent_as.unwrap_or(op);
         // Two legs must not fill one buffer.
-        let sound = route.legs.len() == 1 || op.writes() || op == Op::Flush;
+        let is_sound = route.legs.len() == 1 || op.writes() || op == Op::Flush;
         for (leg, position) in route.legs.iter().zip(0..) {
-            self.requests[id as usize].pending += 1;
-            let edge =
-                if sound { self.nodes[index].child(leg.child) } else { Err(Status::Invalid) };
+            self.requests[id].pending += 1;
+            let edge = match is_sound {
+                true => self.nodes.get_mut(index).expect_junction().child(leg.child),
+                false => Err(Status::Invalid),
+            };
             let edge = edge.as_ref().map_err(|status| *status);
             self.cross(edge, Parent::LegOf(id, position), op, leg.offset, len, data.clone());
         }
     }
 
     fn legs_finished(&mut self, id: Id) {
-        let Request { op, node: index, route, outcome, stage, .. } = self.requests[id as usize];
+        let Request { node: index, stage, .. } = self.requests[id];
+        let node = self.nodes.get_mut(index);
         if let Stage::Routed(position) = stage
-            && let Some(moved) = self.nodes[index].routed.remove(position)
+            && let Some(moved) = node.expect_junction().routed.remove(position)
         {
-            self.requests[moved as usize].stage = Stage::Routed(position);
+            self.requests[moved].stage = Stage::Routed(position);
         }
-        self.requests[id as usize].stage = Stage::Here;
-
-        let node = &self.nodes[index];
-        let (transforms, serving) = (node.transforms(op), node.state == State::Serving);
-        let steers = node.steering.is_some();
-        let decode = transforms && op == Op::Read && !route.legs.is_empty();
-        let settled = op.is_query() || (outcome.status() == Status::Ok && !decode);
-        // The function may wait for a revoke, and that for a request in need of this buffer.
-        if !transforms || !serving {
+        self.requests[id].stage = Stage::Here;
+        if let Node::Function(_) = node {
+            self.return_to_function(id);
+            // Only now, so that the function hears of an error before a revoke that covers it ends.
+            self.finish_waits(index);
+        } else {
             self.release_buffer(id);
+            let Node::Disk(disk) = self.nodes.get_mut(index) else { return };
+            let decision = disk.steer_again(&mut self.requests[id], self.turn, &self.lists);
+            self.follow(id, decision);
         }
-        match route.resume {
-            _ if steers => self.steer_again(id, route.resume, outcome),
-            // A child that has failed just knows of no holes.
-            None if op == Op::Holes => self.end(id, Status::Ok),
-            None if settled => self.end(id, outcome.status()),
-            _ if !serving => self.arrive(id),
-            None => self.call(id, Some(outcome)),
-            Some(ticket) => {
-                self.requests[id as usize].stage = Stage::Called { error: false };
-                self.nodes[index].send(ToFunction::Routed { ticket, outcome });
-                self.note_call(id);
-            }
-        }
-        // Only now, so that the function hears of an error before a revoke that covers it ends.
-        self.note_progress(index);
-        while let Some(next) = self.nodes[index].routed.unblocked.pop() {
+        while let Some(next) = self.nodes.get_mut(index).expect_junction().routed.unblocked.pop() {
             self.send_legs(next);
         }
     }
 
+    /// Ends a request whose legs have finished, or tells its function how they went.
+    #[inline]
+    fn return_to_function(&mut self, id: Id) {
+        let Request { op, node: index, route, outcome, .. } = self.requests[id];
+        let function = self.nodes.get_mut(index).expect_function();
+        let transforms = function.transforms(op);
+        let is_serving = function.process.availability == Availability::Serving;
+        let must_decode = transforms && op == Op::Read && !route.legs.is_empty();
+        let is_settled = op.is_query() || (outcome.status() == Status::Ok && !must_decode);
+        // The function may wait for a revoke, and that for a request in need of this buffer.
+        if !transforms || !is_serving {
+            self.release_buffer(id);
+        }
+        match route.resume {
+            // A child that has failed just knows of no holes.
+            None if op == Op::Holes => self.end(id, Status::Ok),
+            None if is_settled => self.end(id, outcome.status()),
+            _ if !is_serving => self.arrive(id),
+            resume => {
+                let request = &mut self.requests[id];
+                let function = self.nodes.get_mut(index).expect_function();
+                if let Some(ticket) = resume {
+                    request.stage = Stage::Called { error: false };
+                    function.send(ToFunction::Routed { ticket, outcome }, &mut self.active);
+                } else {
+                    function.call(id, request, Some(outcome), &mut self.active);
+                }
+                self.time_call(id);
+            }
+        }
+    }
+
+    /// Ends a function's revokes, or its fence, if nothing holds them up any more.
+    #[inline]
+    pub(crate) fn finish_waits(&mut self, index: usize) {
+        if self.nodes.get_mut(index).expect_function().finish_waits(&mut self.active) {
+            self.events.push(Event::Fenced { node: index });
+        }
+    }
+
     /// Passes a request's buffer on to the next one that waits for it.
+    #[inline]
     pub(crate) fn release_buffer(&mut self, id: Id) {
-        let request = &mut self.requests[id as usize];
-        let buffer = request.buffer.take();
-        let Some((next, buffer)) = buffer.and_then(|it| self.nodes[request.node].pool.release(it))
-        else {
-            return;
-        };
-        let waiter = &mut self.requests[next as usize];
-        waiter.buffer = Some(buffer);
-        match waiter.stage {
-            Stage::Routed(_) => self.send_legs(next),
-            _ => self.arrive(next),
+        let request = &mut self.requests[id];
+        if let Some(buffer) = request.buffer.take()
+            && let Some(pool) = self.nodes.get_mut(request.node).buffers()
+            && let Some((next, buffer)) = pool.release(buffer)
+        {
+            let waiter = &mut self.requests[next];
+            waiter.buffer = Some(buffer);
+            match waiter.stage {
+                Stage::Routed(_) => self.send_legs(next),
+                _ => self.arrive(next),
+            }
+        }
+    }
+
+    #[inline]
+    fn time_call(&mut self, id: Id) {
+        if let Some(meters) = self.meters.as_mut().filter(|_| self.requests[id].is_timed) {
+            meters.note_call(id);
         }
     }
 
     pub(crate) fn end(&mut self, id: Id, status: Status) {
-        self.requests[id as usize].stage = Stage::Here;
-        self.note_end(id);
+        let request = &mut self.requests[id];
+        request.stage = Stage::Here;
+        if let Some(meters) = self.meters.as_mut().filter(|_| request.is_timed) {
+            meters.note_end(id);
+        }
         self.ended.push_back((id, status));
     }
 
@@ -412,55 +459,49 @@ impl<F: Files> Router<F> {
     pub(crate) fn settle(&mut self) {
         while let Some((id, mut status)) = self.ended.pop_front() {
             self.release_buffer(id);
-            if self.requests[id as usize].crashes != 0 {
+            if self.requests[id].crashes != 0 || self.requests[id].delays_trials {
                 self.close_trial(id);
             }
-            if matches!(self.requests[id as usize].parent, Parent::Client { .. })
+            if matches!(self.requests[id].parent, Parent::Client { .. })
                 && self.waits_for_room(id, &mut status)
             {
                 continue;
             }
-            let Request { parent, node, op, extent, is_timed, .. } =
-                self.requests.remove(id as usize);
-            let status =
-                if status == Status::HasData && !op.is_query() { Status::Io } else { status };
-            if is_timed {
-                self.finish_timing(id, parent, status);
+            let Request { parent, node, op, extent, is_timed, .. } = self.requests.remove(id);
+            if status == Status::HasData && !op.is_query() {
+                status = Status::Io;
+            }
+            if let Some(meters) = self.meters.as_mut().filter(|_| is_timed) {
+                meters.finish_timing(id, parent, status);
             }
             match parent {
                 Parent::Client { client, then_flush, epoch } => {
                     let holes = self.lists.close(id, extent.offset);
                     if then_flush && status == Status::Ok {
-                        // The table hands out the slot that was freed last: this one.
+                        // The flush gets the id that was just freed, and so keeps the visit.
                         let parent = Parent::Client { client, then_flush: false, epoch };
                         let extent = Extent { offset: 0, len: 0, ..extent };
-                        self.requests.insert(Request::new(
-                            parent,
-                            node,
-                            Op::Flush,
-                            extent,
-                            Data::default(),
-                        ));
-                        self.start(id);
+                        let flush = Request::new(parent, node, Op::Flush, extent, Data::default());
+                        let flush = self.requests.insert(flush);
+                        self.start(flush);
                     } else {
-                        let visit =
-                            self.gates.leave(id).inspect(|it| self.finish_visit(it, status));
-                        self.completions.push(Completion { client, status, holes, visit });
+                        self.complete(id, client, status, holes);
                     }
                 }
                 Parent::Function { node, ticket } => {
-                    self.nodes[node].own_in_flight -= 1;
-                    self.nodes[node].send(ToFunction::Done { ticket, status });
-                    self.note_progress(node);
+                    let function = self.nodes.get_mut(node).expect_function();
+                    function.own_in_flight -= 1;
+                    function.send(ToFunction::Done { ticket, status }, &mut self.active);
+                    self.finish_waits(node);
                 }
                 Parent::PieceOf(whole) => {
-                    let request = &mut self.requests[whole as usize];
+                    let request = &mut self.requests[whole];
                     request.status = request.status.and(status);
                     request.pending -= 1;
                     self.split(whole);
                 }
                 Parent::LegOf(routed, position) => {
-                    let request = &mut self.requests[routed as usize];
+                    let request = &mut self.requests[routed];
                     request.outcome.set(position.into(), status);
                     request.pending -= 1;
                     if request.pending == 0 {
@@ -468,6 +509,78 @@ impl<F: Files> Router<F> {
                     }
                 }
             }
+        }
+    }
+
+    /// Hands a client's request back to the owner.
+    #[inline]
+    fn complete(&mut self, id: Id, client: Client, status: Status, holes: Vec<Range<u64>>) {
+        let visit = self.gates.leave(id);
+        if let (Some(visit), Some(meters)) = (&visit, &mut self.meters) {
+            meters.finish_visit(visit, status);
+        }
+        self.completions.push(Completion { client, status, holes, visit });
+    }
+
+    /// Looks at a client's request that has ended. Returns true if it is to wait for room instead.
+    #[inline]
+    fn waits_for_room(&mut self, id: Id, status: &mut Status) -> bool {
+        if std::mem::take(&mut self.requests[id].is_probe) && *status == Status::Ok {
+            self.retry_stalled();
+        }
+        if *status != Status::Full {
+            return false;
+        }
+        // A discard may be ignored. One that waited would hold up the next, which may free space.
+        if self.requests[id].op == Op::Discard {
+            *status = Status::Ok;
+            return false;
+        }
+        // The news of room can overtake the request on its way up.
+        if self.requests[id].start_over(self.stalled.epoch()) {
+            self.arrive(id);
+        } else {
+            self.gates.release(id);
+            self.stalled.add(id, self.now);
+        }
+        true
+    }
+
+    /// Starts over every write that waits for room.
+    pub(crate) fn retry_stalled(&mut self) {
+        for id in self.stalled.begin_epoch() {
+            self.requests[id].start_over(self.stalled.epoch());
+            self.arrive(id);
+        }
+    }
+
+    /// Notes the end of a request that was at a function when that crashed.
+    #[cold]
+    fn close_trial(&mut self, id: Id) {
+        let request = &mut self.requests[id];
+        let index = request.node;
+        if let Node::Function(function) = self.nodes.get_mut(index)
+            && function.trials.note_end(id, request, &mut function.process.parked)
+            && function.process.availability != Availability::Paused
+        {
+            self.unpark(index);
+        }
+    }
+
+    /// Starts over the requests that wait for a node's process: the next suspect, or else all.
+    pub(crate) fn unpark(&mut self, index: usize) {
+        while let Node::Function(function) = self.nodes.get_mut(index)
+            && let parked = &mut function.process.parked
+            && let Some(suspect) = function.trials.next_suspect(parked, &self.requests)
+        {
+            self.arrive(suspect);
+            if self.nodes.get_mut(index).expect_function().trials.is_running() {
+                return;
+            }
+        }
+        let process = self.nodes.get_mut(index).process();
+        for id in process.map(|it| std::mem::take(&mut it.parked)).unwrap_or_default() {
+            self.arrive(id);
         }
     }
 }

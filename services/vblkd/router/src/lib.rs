@@ -4,78 +4,73 @@
 //! This crate makes no system call, reads no clock and starts no thread. Memory, time and files are
 //! passed in, so the same code runs in a worker and under the simulator. One [`Router`] belongs
 //! to one worker. The life of a request is in `flow.rs`.
+//!
+//! Calls go downwards, through three layers:
+//!
+//! 1. What the owner calls: `polling`, `messages`, `graph`, `processes` and `admission`. Each uses
+//!    only those after it in this list.
+//! 2. `flow`, which starts, routes and ends requests.
+//! 3. The rest are types with their own state, which return what has happened and know no router.
 
 #![forbid(unsafe_code)]
 
-mod backend;
+mod admission;
+mod buffers;
 mod classifier;
 mod counters;
 mod data;
-mod driver;
+mod edge;
 mod fair;
 mod flow;
-mod function;
 mod gate;
+mod graph;
 mod histogram;
 mod lease;
 mod limit;
+mod messages;
 mod meters;
 mod node;
 mod poison;
-mod pool;
-mod removal;
+mod polling;
+mod processes;
+mod request;
+mod ring;
 mod routed;
 mod stall;
-mod steer;
 mod trace;
-mod watchdog;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use slab::Slab;
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 
-pub use backend::Files;
+pub use buffers::POOL_BYTES;
 pub use classifier::Classifier;
 pub use counters::{Class, Counters, Flow, Tally, Traffic, Usage};
-pub use driver::Loan;
-pub use function::Attachment;
+pub use edge::Edge;
 pub use gate::{Share, Visit};
 pub use histogram::Histogram;
 pub use meters::Meters;
-pub use pool::POOL_BYTES;
-pub use stall::Room;
+pub use node::{Attachment, Files, Loan, Room};
+pub use ring::PATIENCE;
 pub use trace::{Place, Span, Traces};
-pub use watchdog::PATIENCE;
 
 use data::Lists;
-use flow::Request;
 use gate::Gates;
-use node::Node;
+use node::{Node, Nodes};
+use polling::QuietRings;
+use processes::Watchdog;
+use request::{Id, Requests};
+use ring::ActiveRings;
 use stall::Stalled;
-use steer::Pass;
-
-/// An index into the table of requests, and a request's tag on a ring.
-type Id = u32;
-
-/// The right to use an export. Every request is checked against the edge that it crosses.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Edge {
-    pub node: usize,
-    pub export: u16,
-    pub size: u64,
-    /// A power of two.
-    pub block_size: u32,
-    pub writable: bool,
-}
 
 /// Whom a request from outside is answered to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Client {
+    /// The number of its front end.
     pub id: u32,
     pub token: u64,
 }
@@ -146,19 +141,19 @@ pub struct Router<F> {
     pub lease_capacity: usize,
     /// Without them nothing is counted or timed. Set before the first request.
     pub meters: Option<Meters>,
-    nodes: Vec<Node>,
-    /// The nodes that have a function or a driver attached.
-    attached: Vec<usize>,
-    /// Those that have been removed, and still have requests.
+    nodes: Nodes,
+    active: ActiveRings,
+    quiet: QuietRings,
+    watchdog: Watchdog,
+    /// The nodes that have been removed, and still have requests.
     leaving: Vec<usize>,
-    requests: Slab<Request>,
+    requests: Requests,
     lists: Lists,
     /// Requests that have ended. Their parents hear of it from `settle`, never from within the
     /// call that started them, so nothing here is re-entered.
     ended: VecDeque<(Id, Status)>,
     stalled: Stalled,
     gates: Gates,
-    passes: Slab<Pass>,
     /// Requests whose classifier has had its share of this turn.
     deferred: VecDeque<Id>,
     now: Duration,
@@ -174,42 +169,33 @@ impl<F: Files> Router<F> {
             loans: Vec::new(),
             lease_capacity: lease::CAPACITY,
             meters: None,
-            nodes: Vec::new(),
-            attached: Vec::new(),
+            nodes: Nodes::default(),
+            active: ActiveRings::new(),
+            quiet: QuietRings::default(),
+            watchdog: Watchdog::default(),
             leaving: Vec::new(),
-            requests: Slab::with_capacity(1024),
+            requests: Requests::new(),
             lists: Lists::default(),
             ended: VecDeque::with_capacity(1024),
             stalled: Stalled::default(),
             gates: Gates::default(),
-            passes: Slab::new(),
             deferred: VecDeque::new(),
             now: Duration::ZERO,
             turn: 0,
         }
     }
 
-    /// Starts a request. `buffers` holds `len` bytes for a read or write, and is left empty.
-    pub fn submit(&mut self, edge: &Edge, submission: Submission, buffers: &mut Vec<Slice>) {
-        self.enter(edge, submission, buffers);
-        self.settle();
-    }
-
     /// Whether no request is in flight.
     pub fn is_empty(&self) -> bool {
-        self.requests.is_empty()
+        self.requests.len() == 0
     }
 
     /// How many requests have been passed to this node's process.
     pub fn calls(&self, node: usize) -> u64 {
-        self.nodes.get(node).map_or(0, |node| node.calls)
-    }
-
-    /// The node with this number; one that was never set up fails every request.
-    fn define(&mut self, node: usize) -> &mut Node {
-        if self.nodes.len() <= node {
-            self.nodes.resize_with(node + 1, Node::default);
+        match self.nodes.get(node) {
+            Node::Function(function) => function.process.calls,
+            Node::Driver(driver) => driver.process.calls,
+            _ => 0,
         }
-        &mut self.nodes[node]
     }
 }

@@ -5,21 +5,22 @@
 
 use std::time::Duration;
 
-use vblk_ring::{Extent, Op, Status};
+use vblk_ring::{Extent, Status};
 
 use crate::counters::nanoseconds;
-use crate::flow::Parent;
-use crate::trace::Recorder;
-use crate::{Class, Counters, Files, Id, Place, Router, Span, Traces, Visit};
+use crate::node::Node;
+use crate::request::{Id, Parent, Request, Requests};
+use crate::trace::{Mark, Recorder};
+use crate::{Class, Counters, Place, Span, Traces, Visit};
 
 /// The time between two samples of a busy source of requests.
 const SPACING: Duration = Duration::from_millis(2);
 /// After this long the next request is sampled, however few have come.
-const PATIENCE: Duration = Duration::from_millis(100);
+const LONGEST_GAP: Duration = Duration::from_millis(100);
 
 /// Picks by count rather than by time, which would favour the first request of each batch.
 #[derive(Default)]
-pub(crate) struct Sampler {
+struct Sampler {
     seen: u32,
     stride: u32,
     overdue: Duration,
@@ -33,21 +34,13 @@ impl Sampler {
         if self.seen < self.stride && now < self.overdue {
             return 0;
         }
-        let took = (now + PATIENCE).saturating_sub(self.overdue).as_nanos();
+        let took = (now + LONGEST_GAP).saturating_sub(self.overdue).as_nanos();
         let wanted = u128::from(self.seen) * SPACING.as_nanos() / took.max(1);
         // Odd, so as not to keep step with a queue.
         self.stride = wanted.min(2 * u128::from(self.seen)).try_into().unwrap_or(0) | 1;
-        self.overdue = now + PATIENCE;
+        self.overdue = now + LONGEST_GAP;
         std::mem::take(&mut self.seen)
     }
-}
-
-/// Why a request is timed, as it passes that on to those that it leads to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Mark {
-    weight: u32,
-    /// The span that theirs lie in, or zero if it is not traced.
-    span: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -65,12 +58,15 @@ pub struct Meters {
     clock: fn() -> Duration,
     /// By request.
     timings: Vec<Timing>,
+    /// By node, for the requests that begin there.
+    samplers: Vec<Sampler>,
 }
 
 impl Meters {
-    /// `clock` must be the one that [`Router::begin`] is told.
+    /// `clock` must be the one that [`crate::Router::begin`] is told.
     pub fn new(counters: Counters, traces: Traces, worker: usize, clock: fn() -> Duration) -> Self {
-        Self { counters, recorder: Recorder::new(traces, worker), clock, timings: Vec::new() }
+        let recorder = Recorder::new(traces, worker);
+        Self { counters, recorder, clock, timings: Vec::new(), samplers: Vec::new() }
     }
 
     fn now(&self) -> u64 {
@@ -79,146 +75,159 @@ impl Meters {
 
     /// Records a span that has nothing inside it.
     fn record_inside(&mut self, outer: Span, place: Place, start: u64, end: u64) {
-        let (id, parent) = (self.recorder.new_id(), outer.id);
+        let id = self.recorder.new_id();
+        let parent = outer.id;
         self.recorder.record(Span { id, parent, place, start, end, failed: false, ..outer });
     }
-}
 
-impl<F: Files> Router<F> {
-    /// Decides on a request that a disk's client or a function has made.
+    /// Decides whether to time a request that a disk's client or a function has made.
     #[inline]
-    pub(crate) fn mark_from(&mut self, node: usize) -> Mark {
-        let Some(meters) = &mut self.meters else { return Mark::default() };
-        let span = if meters.recorder.wants(node) { meters.recorder.new_id() } else { 0 };
-        Mark { weight: self.nodes[node].sampler.weigh(self.now), span }
+    pub(crate) fn mark(&mut self, node: usize, now: Duration) -> Mark {
+        if self.samplers.len() <= node {
+            self.samplers.resize_with(node + 1, Sampler::default);
+        }
+        let span = if self.recorder.wants(node) { self.recorder.new_id() } else { 0 };
+        Mark { weight: self.samplers[node].weigh(now), span }
     }
 
-    /// Takes note of a request that is new to its node.
+    /// Counts a request that is new to `node`, and starts to time it if its parent is timed.
+    /// `mark_of_visit` gives the mark that a client's request got at its disk.
     #[inline]
-    pub(crate) fn meet(&mut self, id: Id) {
-        let (Some(meters), request) = (&self.meters, &self.requests[id as usize]) else { return };
-        let (Some(node), Some(class)) = (self.nodes.get(request.node), Class::of(request.op))
-        else {
+    pub(crate) fn note_arrival(
+        &mut self,
+        id: Id,
+        requests: &mut Requests,
+        node: &Node,
+        now: Duration,
+        mark_of_visit: impl FnOnce() -> Mark,
+    ) {
+        let request = &requests[id];
+        let Some(class) = Class::of(request.op).filter(|_| !matches!(node, Node::Vacant)) else {
             return;
         };
         // A classifier may move a piece on to another node.
-        let is_here = |whole: Id| self.requests[whole as usize].node == request.node;
-        let is_part = node.steering.is_some()
+        let is_here = |whole: Id| requests[whole].node == request.node;
+        let is_part = matches!(node, Node::Disk(_))
             || matches!(request.parent, Parent::PieceOf(whole) if is_here(whole));
         if !is_part {
-            meters.counters.count_arrival(request.node, class, request.extent.len, node.is_shared);
+            // Other workers may have a ring to the same driver.
+            let is_shared = matches!(node, Node::Driver(_));
+            self.counters.count_arrival(request.node, class, request.extent.len, is_shared);
         }
         let mark = match request.parent {
-            Parent::Client { .. } => self.gates.mark_of(id),
-            Parent::Function { node, .. } => self.mark_from(node),
+            Parent::Client { .. } => mark_of_visit(),
+            Parent::Function { node, .. } => self.mark(node, now),
             Parent::PieceOf(above) | Parent::LegOf(above, _) => {
-                if !self.requests[above as usize].is_timed {
+                if !requests[above].is_timed {
                     return;
                 }
-                let Timing { weight, span, .. } = meters.timings[above as usize];
+                let Timing { weight, span, .. } = self.timings[above as usize];
                 Mark { weight, span: span.id }
             }
         };
         if mark != Mark::default() {
-            self.start_timing(id, mark, class, is_part);
+            let place = if matches!(node, Node::File(_)) { Place::File } else { Place::Router };
+            self.start_timing(id, &mut requests[id], mark, class, place, is_part);
         }
     }
 
     #[cold]
-    fn start_timing(&mut self, id: Id, mark: Mark, class: Class, is_part: bool) {
-        let (Some(meters), request) = (&mut self.meters, &mut self.requests[id as usize]) else {
-            return;
-        };
-        let (node, Extent { offset, len, .. }) = (request.node, request.extent);
+    fn start_timing(
+        &mut self,
+        id: Id,
+        request: &mut Request,
+        mark: Mark,
+        class: Class,
+        place: Place,
+        is_part: bool,
+    ) {
+        let Request { node, extent: Extent { offset, len, .. }, .. } = *request;
         let span = Span {
-            id: if is_part || mark.span == 0 { mark.span } else { meters.recorder.new_id() },
+            id: if is_part || mark.span == 0 { mark.span } else { self.recorder.new_id() },
             parent: mark.span,
-            place: if self.nodes[node].file.is_some() { Place::File } else { Place::Router },
-            start: meters.now(),
+            start: self.now(),
+            place,
             node,
             class,
             offset,
             len,
             ..Span::default()
         };
-        meters.timings.resize(meters.timings.len().max(id as usize + 1), Timing::default());
-        meters.timings[id as usize] = Timing { weight: mark.weight, span, is_part, called: 0 };
+        self.timings.resize(self.timings.len().max(id as usize + 1), Timing::default());
+        self.timings[id as usize] = Timing { weight: mark.weight, span, is_part, called: 0 };
         request.is_timed = true;
     }
 
-    /// Counts a request that a function's lease table has been asked about.
-    #[inline]
-    pub(crate) fn note_lookup(&self, node: usize, op: Op, is_hit: bool) {
-        if let Some(meters) = self.meters.as_ref().filter(|_| op.has_data()) {
-            meters.counters.count_lookup(node, is_hit);
-        }
-    }
-
-    #[inline]
-    fn if_timed(&mut self, id: Id, note: impl FnOnce(&mut Meters, usize)) {
-        if self.requests[id as usize].is_timed
-            && let Some(meters) = &mut self.meters
-        {
-            note(meters, id as usize);
-        }
-    }
-
-    #[inline]
+    /// Notes that a timed request has been passed to a process.
+    #[cold]
     pub(crate) fn note_call(&mut self, id: Id) {
-        self.if_timed(id, |meters, id| meters.timings[id].called = meters.now());
+        self.timings[id as usize].called = self.now();
     }
 
-    #[inline]
+    /// Notes that a process has answered a timed request.
+    #[cold]
     pub(crate) fn note_answer(&mut self, id: Id) {
-        self.if_timed(id, |meters, id| {
-            let Timing { span, called, .. } = meters.timings[id];
-            if span.id != 0 {
-                meters.record_inside(span, Place::Process, called, meters.now());
-            }
-        });
+        let Timing { span, called, .. } = self.timings[id as usize];
+        if span.id != 0 {
+            self.record_inside(span, Place::Process, called, self.now());
+        }
     }
 
-    /// Its parent may hear of it only after other legs have been served.
-    #[inline]
+    /// Notes that a timed request has ended. Its parent may hear of that only after other legs
+    /// have been served.
+    #[cold]
     pub(crate) fn note_end(&mut self, id: Id) {
-        self.if_timed(id, |meters, id| meters.timings[id].span.end = meters.now());
+        self.timings[id as usize].span.end = self.now();
     }
 
-    /// For a timed request that has left the table.
+    /// Records a timed request that has left the table.
     #[cold]
     pub(crate) fn finish_timing(&mut self, id: Id, parent: Parent, status: Status) {
-        let Some(meters) = &mut self.meters else { return };
-        let Timing { weight, mut span, is_part: false, .. } = meters.timings[id as usize] else {
+        let Timing { weight, mut span, is_part: false, .. } = self.timings[id as usize] else {
             return;
         };
         span.failed = status != Status::Ok;
         if span.end == 0 {
-            span.end = meters.now();
+            span.end = self.now();
         }
         let time = span.end.saturating_sub(span.start);
-        meters.counters.count_sample(span.node, span.class, time, weight);
-        meters.recorder.record(span);
+        self.counters.count_sample(span.node, span.class, time, weight);
+        self.recorder.record(span);
         if let Parent::Function { node, .. } = parent {
-            let (id, place) = (span.parent, Place::Own);
-            meters.recorder.record(Span { id, parent: 0, node, place, ..span });
+            self.recorder.record(Span {
+                id: span.parent,
+                parent: 0,
+                node,
+                place: Place::Own,
+                ..span
+            });
         }
     }
 
-    /// For a client's request that has ended.
+    /// Records a client's request that has ended, if it is traced.
     #[inline]
     pub(crate) fn finish_visit(&mut self, visit: &Visit, status: Status) {
         if visit.mark.span != 0
-            && let (Some(meters), Some(class)) = (&mut self.meters, Class::of(visit.op))
+            && let Some(class) = Class::of(visit.op)
         {
-            let (id, node, start) = (visit.mark.span, visit.disk, nanoseconds(visit.arrived));
             let (offset, len) =
                 if class == Class::Flush { (0, 0) } else { (visit.offset, visit.len) };
-            let (end, failed) = (meters.now(), status != Status::Ok);
-            let span = Span { id, node, class, failed, offset, len, start, end, ..Span::default() };
+            let start = nanoseconds(visit.arrived);
+            let span = Span {
+                id: visit.mark.span,
+                node: visit.disk,
+                failed: status != Status::Ok,
+                end: self.now(),
+                class,
+                offset,
+                len,
+                start,
+                ..Span::default()
+            };
             if !visit.waited.is_zero() {
-                meters.record_inside(span, Place::Limit, start, start + nanoseconds(visit.waited));
+                self.record_inside(span, Place::Limit, start, start + nanoseconds(visit.waited));
             }
-            meters.recorder.record(span);
+            self.recorder.record(span);
         }
     }
 }

@@ -1,79 +1,117 @@
 //! Finds the request that kills a function, so that replaying it does not go on for ever.
 //!
-//! A request that a function held at two crashes is a suspect. Suspects are replayed one at a
-//! time, and everything else waits. One that is alone with the function at two more is failed.
+//! A request that a function held at two crashes is a *suspect*. Each suspect gets a *trial*: it
+//! is replayed alone, and everything else waits. One that crashes the function in two trials is
+//! poison, and is failed. A hang counts as a crash.
+//!
+//! One disk may have many such requests in flight, and two rules keep that from harming the
+//! function's other disks. A suspect's second trial follows its first at once, so that there is a
+//! verdict long before the supervisor would give up on the function. And after a verdict, what
+//! the other disks have waiting is served before that disk's next trial.
 
-use vblk_ring::Status;
+use std::cmp::Reverse;
+use std::collections::VecDeque;
 
-use crate::flow::Stage;
-use crate::{Event, Files, Id, Router};
+use crate::request::{Id, Request, Requests, Stage};
 
+/// How many crashes make a request a suspect, and how many make it poison.
 const SUSPECT: u8 = 2;
-const GUILTY: u8 = 4;
+const POISON: u8 = 4;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Trial {
+enum Trial {
     #[default]
     None,
-    /// The next suspect to arrive is let through.
+    /// The next suspect to arrive is let through. It may be a piece of the one that was started.
     Next,
     Of(Id),
 }
 
-impl Trial {
-    /// Whether a request may go on. One that may not is parked.
-    #[inline]
-    pub fn admits(&mut self, id: Id, crashes: u8) -> bool {
-        if *self == Self::Next && crashes >= SUSPECT {
-            *self = Self::Of(id);
-        }
-        *self == Self::None || *self == Self::Of(id)
-    }
+#[derive(Default)]
+pub(crate) struct Trials {
+    current: Trial,
+    /// The export that had a poison request at the last crash.
+    poisoned: Option<u16>,
+    /// That export's other suspects, and how many requests must end before their trials.
+    postponed: Vec<Id>,
+    ahead: usize,
 }
 
-impl<F: Files> Router<F> {
-    /// Notes a crash against a request. Returns true if that has ended it.
-    pub(crate) fn blame(&mut self, id: Id) -> bool {
-        let request = &mut self.requests[id as usize];
-        let alone = self.nodes[request.node].trial == Trial::Of(id);
-        if matches!(request.stage, Stage::Called { .. }) && (alone || request.crashes < SUSPECT) {
+impl Trials {
+    /// Whether a request may go on. One that may not is given to [`Self::park`].
+    #[inline]
+    pub fn admits(&mut self, id: Id, crashes: u8) -> bool {
+        if self.current == Trial::Next && crashes >= SUSPECT {
+            self.current = Trial::Of(id);
+        }
+        self.current == Trial::None || self.current == Trial::Of(id)
+    }
+
+    /// Has a request wait for the end of a trial. Suspects stay at the front.
+    pub fn park(parked: &mut VecDeque<Id>, id: Id, crashes: u8) {
+        if crashes >= SUSPECT { parked.push_front(id) } else { parked.push_back(id) }
+    }
+
+    /// Counts a crash against a request that was unanswered. Returns whether it is poison.
+    pub fn blame(&mut self, id: Id, request: &mut Request) -> bool {
+        let was_alone = self.current == Trial::Of(id);
+        let was_held = matches!(request.stage, Stage::Called { .. });
+        if was_held && (was_alone || request.crashes < SUSPECT) {
             request.crashes += 1;
         }
-        let guilty = request.crashes >= GUILTY;
-        if guilty {
-            let (node, extent) = (request.node, request.extent);
-            let what = format!("{:?} of {} bytes at {}", request.op, extent.len, extent.offset);
-            self.events.push(Event::Poison { node, export: extent.export, what });
-            self.end(id, Status::Io);
+        let is_poison = request.crashes >= POISON;
+        if is_poison {
+            self.poisoned = Some(request.extent.export);
         }
-        guilty
+        is_poison
     }
 
-    /// Starts over the requests that wait at a node: the next suspect, or else all.
-    pub(crate) fn unpark(&mut self, index: usize) {
-        loop {
-            let node = &mut self.nodes[index];
-            let suspect = |id: &Id| self.requests[*id as usize].crashes >= SUSPECT;
-            let Some(position) = node.parked.iter().position(suspect) else { break };
-            node.trial = Trial::Next;
-            node.parked.remove(position).into_iter().for_each(|id| self.arrive(id));
-            if self.nodes[index].trial != Trial::Next {
-                return;
+    /// The function has died, so no request is alone with it any more.
+    pub fn interrupt(&mut self) {
+        self.current = Trial::None;
+    }
+
+    /// Puts the requests that wait for a new process in the order of their trials.
+    pub fn schedule(&mut self, parked: &mut VecDeque<Id>, requests: &mut Requests) {
+        let order = |id: &Id| Reverse(requests[*id].crashes.max(SUSPECT - 1));
+        parked.make_contiguous().sort_by_key(order);
+        let Some(export) = self.poisoned.take().filter(|_| self.ahead == 0) else { return };
+        for &id in parked.iter() {
+            if requests[id].extent.export != export {
+                requests[id].delays_trials = true;
+                self.ahead += 1;
             }
         }
-        self.nodes[index].trial = Trial::None;
-        for id in std::mem::take(&mut self.nodes[index].parked) {
-            self.arrive(id);
+        if self.ahead > 0 {
+            parked.retain(|&id| {
+                let waits = requests[id].extent.export == export && requests[id].crashes >= SUSPECT;
+                self.postponed.extend(waits.then_some(id));
+                !waits
+            });
         }
     }
 
-    /// A request that has seen a crash has ended.
-    pub(crate) fn close_trial(&mut self, id: Id) {
-        let request = &mut self.requests[id as usize];
-        let index = request.node;
+    /// Takes the suspect to start next. If there is none, all that is parked may start.
+    pub fn next_suspect(&mut self, parked: &mut VecDeque<Id>, requests: &Requests) -> Option<Id> {
+        let is_suspect = parked.front().is_some_and(|id| requests[*id].crashes >= SUSPECT);
+        self.current = if is_suspect { Trial::Next } else { Trial::None };
+        is_suspect.then(|| parked.pop_front()).flatten()
+    }
+
+    /// Whether a suspect is alone with the function.
+    pub fn is_running(&self) -> bool {
+        matches!(self.current, Trial::Of(_))
+    }
+
+    /// Notes the end of a request that has seen a crash or delays trials. Returns whether it is
+    /// time to look at what is parked.
+    pub fn note_end(&mut self, id: Id, request: &mut Request, parked: &mut VecDeque<Id>) -> bool {
         request.crashes = 0;
-        if self.nodes[index].trial == Trial::Of(id) {
-            self.unpark(index);
+        self.ahead -= usize::from(std::mem::take(&mut request.delays_trials));
+        let resumes = self.ahead == 0 && !self.postponed.is_empty();
+        if resumes {
+            self.postponed.drain(..).rev().for_each(|id| parked.push_front(id));
         }
+        self.current == Trial::Of(id) || (resumes && self.current == Trial::None)
     }
 }

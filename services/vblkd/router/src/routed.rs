@@ -6,7 +6,7 @@
 
 use vblk_ring::Extent;
 
-use crate::Id;
+use crate::request::Id;
 
 struct Entry {
     id: Id,

@@ -7,13 +7,11 @@
 //! request of each export ahead as a *probe*, and the others follow when a probe has succeeded.
 //! The timer runs only while a request waits or a node is full.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use vblk_ring::{Op, Status};
-
-use crate::flow::Parent;
-use crate::{Client, Event, Files, Id, Router};
+use crate::request::{Id, Parent, Requests};
+use crate::{Client, Event, Room};
 
 const BETWEEN_PROBES: Duration = Duration::from_millis(500);
 /// A node counts as full for this long after it last refused a request. That is longer than the
@@ -22,153 +20,121 @@ const FULL_FOR: Duration = Duration::from_millis(1500);
 /// A file system that has just refused a write often shows a few free blocks.
 const LEAST_ROOM: u64 = 256 << 10;
 
-/// What a file system has left, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Room {
-    /// For any user.
-    pub available: u64,
-    /// With what it keeps back, some of which root may use.
-    pub free: u64,
-}
-
 /// A file or a driver that has refused a request for lack of space.
 struct FullNode {
-    node: usize,
     until: Duration,
     /// The least [`Room::free`] that it has been seen with.
     least_free: u64,
 }
 
+impl FullNode {
+    /// Whether it has room again. The success of a write proves nothing: an overwrite needs no
+    /// space.
+    fn has_recovered(&mut self, room: Option<Room>, now: Duration) -> bool {
+        let has_room = room.is_none_or(|room| {
+            self.least_free = self.least_free.min(room.free);
+            room.available >= LEAST_ROOM || room.free - self.least_free >= LEAST_ROOM
+        });
+        has_room && now >= self.until
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Stalled {
-    requests: Vec<Id>,
-    /// Counts the times that there may have been new room.
-    pub epoch: u64,
-    /// The probes that are in flight.
-    probes: Vec<Id>,
-    full: Vec<FullNode>,
-    /// When the timer next fires.
-    pub due: Option<Duration>,
+    waiting: Vec<Id>,
+    epoch: u64,
+    /// By node.
+    full: BTreeMap<usize, FullNode>,
+    due: Option<Duration>,
 }
 
 impl Stalled {
     pub fn len(&self) -> usize {
-        self.requests.len()
+        self.waiting.len()
+    }
+
+    /// Counts the times that there may have been new room.
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// When the timer next fires.
+    pub fn due(&self) -> Option<Duration> {
+        self.due
+    }
+
+    #[inline]
+    pub fn is_due(&self, now: Duration) -> bool {
+        self.due.is_some_and(|due| now >= due)
+    }
+
+    pub fn add(&mut self, id: Id, now: Duration) {
+        self.waiting.push(id);
+        self.due.get_or_insert(now + BETWEEN_PROBES);
+    }
+
+    /// Notes that there may be new room. Returns all the requests that waited.
+    pub fn begin_epoch(&mut self) -> Vec<Id> {
+        self.epoch += 1;
+        std::mem::take(&mut self.waiting)
+    }
+
+    /// Takes the requests that their clients no longer wait for.
+    pub fn take_abandoned(
+        &mut self,
+        requests: &Requests,
+        mut is_abandoned: impl FnMut(Client) -> bool,
+    ) -> impl Iterator<Item = Id> {
+        self.waiting.extract_if(.., move |id| {
+            matches!(requests[*id].parent, Parent::Client { client, .. } if is_abandoned(client))
+        })
+    }
+
+    /// Notes that a node has refused a request for lack of space. Returns an event if that is news.
+    #[cold]
+    pub fn note_full(
+        &mut self,
+        node: usize,
+        now: Duration,
+        room: impl FnOnce() -> Option<Room>,
+    ) -> Option<Event> {
+        let until = now + FULL_FOR;
+        if let Some(known) = self.full.get_mut(&node) {
+            known.until = until;
+            return None;
+        }
+        let least_free = room().map_or(0, |room| room.free);
+        self.full.insert(node, FullNode { until, least_free });
+        self.due.get_or_insert(now + BETWEEN_PROBES);
+        Some(Event::Full { node, full: true })
     }
 
     pub fn forget(&mut self, node: usize) {
-        self.full.retain(|it| it.node != node);
-    }
-}
-
-impl<F: Files> Router<F> {
-    /// Looks at a client's request that has ended. Returns true if it is to wait for room instead.
-    #[inline]
-    pub(crate) fn waits_for_room(&mut self, id: Id, status: &mut Status) -> bool {
-        if let Some(position) = self.stalled.probes.iter().position(|probe| *probe == id) {
-            self.stalled.probes.swap_remove(position);
-            if *status == Status::Ok {
-                self.retry_stalled();
-            }
-        }
-        if *status != Status::Full {
-            return false;
-        }
-        // A discard may be ignored. One that waited would hold up the next, which may free space.
-        if self.requests[id as usize].op == Op::Discard {
-            *status = Status::Ok;
-            return false;
-        }
-        self.stall(id);
-        true
+        self.full.remove(&node);
     }
 
-    fn stall(&mut self, id: Id) {
-        let request = &mut self.requests[id as usize];
-        // The news of room can overtake the request on its way up.
-        if request.start_over(self.stalled.epoch) {
-            self.arrive(id);
-        } else {
-            self.gates.release(id);
-            self.stalled.requests.push(id);
-            self.stalled.due.get_or_insert(self.now + BETWEEN_PROBES);
-        }
-    }
-
-    pub(crate) fn retry_stalled(&mut self) {
-        self.stalled.epoch += 1;
-        for id in std::mem::take(&mut self.stalled.requests) {
-            self.stall(id);
-        }
-    }
-
-    /// Fails the waiting writes of clients that no longer wait for them.
-    pub fn abandon_stalled(&mut self, mut is_abandoned: impl FnMut(Client) -> bool) {
-        let requests = &self.requests;
-        let abandoned = self.stalled.requests.extract_if(.., |id| {
-            matches!(requests[*id as usize].parent, Parent::Client { client, .. } if is_abandoned(client))
-        });
-        self.ended.extend(abandoned.map(|id| (id, Status::NoSpace)));
-        self.settle();
-    }
-
-    /// Notes that a file or a driver has refused a request for lack of space.
+    /// Fires the timer. Tells of each node that has room again, and returns the probes to start.
     #[cold]
-    pub(crate) fn note_full(&mut self, node: usize) {
-        let until = self.now + FULL_FOR;
-        if let Some(known) = self.stalled.full.iter_mut().find(|it| it.node == node) {
-            known.until = until;
-            return;
-        }
-        let least_free = self.room_under(node).map_or(0, |room| room.free);
-        self.stalled.full.push(FullNode { node, until, least_free });
-        self.stalled.due.get_or_insert(self.now + BETWEEN_PROBES);
-        self.events.push(Event::Full { node, full: true });
-    }
-
-    fn room_under(&mut self, node: usize) -> Option<Room> {
-        self.file_of(node).and_then(|file| self.files.room(file))
-    }
-
-    /// Whether a full node has room again. The success of a write proves nothing: an overwrite
-    /// needs no space.
-    fn has_recovered(&mut self, full: &mut FullNode) -> bool {
-        let has_room = self.room_under(full.node).is_none_or(|room| {
-            full.least_free = full.least_free.min(room.free);
-            room.available >= LEAST_ROOM || room.free - full.least_free >= LEAST_ROOM
+    pub fn fire(
+        &mut self,
+        now: Duration,
+        requests: &Requests,
+        mut room_under: impl FnMut(usize) -> Option<Room>,
+        events: &mut Vec<Event>,
+    ) -> Vec<Id> {
+        self.full.retain(|&node, full| {
+            let has_recovered = full.has_recovered(room_under(node), now);
+            events.extend(has_recovered.then_some(Event::Full { node, full: false }));
+            !has_recovered
         });
-        has_room && self.now >= full.until
-    }
-
-    /// Fires the timer, if it is due.
-    #[inline]
-    pub(crate) fn look_for_room(&mut self) -> bool {
-        let is_due = self.stalled.due.is_some_and(|due| self.now >= due);
-        if is_due {
-            self.probe();
-        }
-        is_due
-    }
-
-    #[cold]
-    fn probe(&mut self) {
-        for mut full in std::mem::take(&mut self.stalled.full) {
-            match self.has_recovered(&mut full) {
-                true => self.events.push(Event::Full { node: full.node, full: false }),
-                false => self.stalled.full.push(full),
-            }
-        }
         // The oldest of each export. One that is refused again goes to the back.
         let mut exports = BTreeSet::new();
-        let is_first = |id: &mut Id| {
-            let request = &self.requests[*id as usize];
-            exports.insert((request.node, request.extent.export))
-        };
-        for id in self.stalled.requests.extract_if(.., is_first).collect::<Vec<_>>() {
-            self.stalled.probes.push(id);
-            self.arrive(id);
-        }
-        let goes_on = !self.stalled.requests.is_empty() || !self.stalled.full.is_empty();
-        self.stalled.due = goes_on.then_some(self.now + BETWEEN_PROBES);
+        let is_first =
+            |id: &mut Id| exports.insert((requests[*id].node, requests[*id].extent.export));
+        let probes = self.waiting.extract_if(.., is_first).collect();
+        let goes_on = !self.waiting.is_empty() || !self.full.is_empty();
+        self.due = goes_on.then_some(now + BETWEEN_PROBES);
+        probes
     }
 }

@@ -83,6 +83,15 @@ impl Span {
     }
 }
 
+/// Why a request is timed, as it passes that on to those that it leads to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Mark {
+    /// How many requests it stands for in a histogram, or zero if it is not sampled.
+    pub weight: u32,
+    /// The span that theirs lie in, or zero if it is not traced.
+    pub span: u64,
+}
+
 pub struct Traces(Words);
 
 impl Traces {
@@ -150,9 +159,12 @@ impl Recorder {
     pub fn look_at_switch(&mut self) {
         let number = self.traces.0.as_ref()[NUMBER].load(Acquire);
         if number != self.number {
-            (self.number, self.stale, self.room) = (number, self.last_id, 0);
+            self.number = number;
+            self.stale = self.last_id;
+            self.room = 0;
             if number != 0 {
-                (self.disk, self.room) = (self.traces.0.as_ref()[DISK].load(Relaxed), SPANS);
+                self.disk = self.traces.0.as_ref()[DISK].load(Relaxed);
+                self.room = SPANS;
                 self.part()[COUNT].store(0, Relaxed);
                 self.part()[NUMBER].store(number, Release);
             }
