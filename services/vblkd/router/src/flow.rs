@@ -120,7 +120,7 @@ impl<F: Files> Router<F> {
             }
         }
         match node {
-            Node::Vacant => self.end(id, Status::Io),
+            Node::Vacant | Node::Awaited(_) => self.end(id, Status::Io),
             Node::File(file) if request.op == Op::Flush => {
                 file.queue_flush(id);
                 if let Some((first, result)) = file.start_flush(&mut self.files) {

@@ -105,6 +105,17 @@ impl<F: Files> Router<F> {
         }
     }
 
+    /// Has requests wait for a node that could not be set up yet, until it is, or is given up on.
+    /// It changes nothing for a node that serves.
+    pub fn pause(&mut self, index: usize) {
+        if let Node::Vacant = self.nodes.get(index) {
+            self.nodes.replace(index, Node::Awaited(Box::default()));
+        }
+        if let Some(process) = self.nodes.get_mut(index).process().filter(|it| it.ring.is_none()) {
+            process.availability = Availability::Paused;
+        }
+    }
+
     /// Gives up on a detached node: every request to it fails.
     pub fn fail(&mut self, index: usize) {
         self.nodes.get_mut(index).fail();

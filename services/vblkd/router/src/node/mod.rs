@@ -33,6 +33,8 @@ pub(crate) enum Node {
     /// Never set up, or removed. It fails every request.
     #[default]
     Vacant,
+    /// Not set up yet, but it will be. Its requests wait, as they do for a process.
+    Awaited(Box<Process>),
     File(Box<File>),
     Function(Box<Function>),
     Driver(Box<Driver>),
@@ -48,6 +50,7 @@ impl Node {
         };
         match self {
             Self::Vacant => Availability::Failed,
+            Self::Awaited(process) => process.availability,
             Self::File(file) => unless(file.has_failed),
             Self::Disk(disk) => unless(disk.has_failed),
             Self::Function(function) => function.process.availability,
@@ -59,6 +62,7 @@ impl Node {
     pub fn fail(&mut self) {
         match self {
             Self::Vacant => {}
+            Self::Awaited(process) => process.availability = Availability::Failed,
             Self::File(file) => file.has_failed = true,
             Self::Disk(disk) => disk.has_failed = true,
             Self::Function(function) => function.process.availability = Availability::Failed,
@@ -70,7 +74,7 @@ impl Node {
     #[inline]
     pub fn plan(&mut self, request: &Request, extent: Extent, lists: &Lists) -> Plan {
         match self {
-            Self::Vacant => Plan::new(request.op, extent, false),
+            Self::Vacant | Self::Awaited(_) => Plan::new(request.op, extent, false),
             Self::File(file) => file.plan(request, extent, lists),
             Self::Function(function) => function.plan(request, extent),
             Self::Driver(driver) => driver.plan(request, extent, lists),
@@ -81,7 +85,7 @@ impl Node {
     #[inline]
     pub fn buffers(&mut self) -> Option<&mut BufferPool> {
         match self {
-            Self::Vacant => None,
+            Self::Vacant | Self::Awaited(_) => None,
             Self::File(file) => Some(&mut file.bounce),
             Self::Driver(driver) => Some(&mut driver.bounce),
             Self::Function(_) | Self::Disk(_) => self.junction()?.buffers.as_mut(),
@@ -102,6 +106,7 @@ impl Node {
     #[inline]
     pub fn process(&mut self) -> Option<&mut Process> {
         match self {
+            Self::Awaited(process) => Some(process),
             Self::Function(function) => Some(&mut function.process),
             Self::Driver(driver) => Some(&mut driver.process),
             _ => None,

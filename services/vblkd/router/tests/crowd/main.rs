@@ -197,3 +197,19 @@ fn a_removed_nodes_number_is_not_reached_by_the_old_edges() {
     rig.turn();
     assert_eq!(pool.next_call().unwrap().outcome.unwrap().status(), Status::Io);
 }
+
+#[test]
+fn requests_wait_for_a_paused_node_until_it_is_set_up_or_removed() {
+    let mut rig = Rig::new();
+    for node in [1, 2, 3] {
+        rig.router.pause(node);
+        assert_eq!(rig.read_at_once(node, 0), None);
+    }
+    rig.router.add_file(1, 0, 1, rig.memory.clone());
+    assert_eq!(rig.router.completions.pop().unwrap().status, Status::Ok);
+    rig.router.remove(2);
+    assert_eq!(rig.router.completions.pop().unwrap().status, Status::Io);
+    let mut function = rig.start(3, 1, Vec::new());
+    rig.turn();
+    assert!(function.next_call().is_some());
+}
