@@ -263,8 +263,10 @@ impl Stack {
     /// The watchdog's. A process that runs gets to answer first, as a tick is long.
     pub fn tick(&mut self) {
         let frozen: Vec<_> = (0..self.nodes.len()).filter(|it| self.nodes[*it].frozen).collect();
-        for node in self.nodes.iter_mut().filter(|node| !node.frozen) {
-            node.runner.iter_mut().for_each(|runner| _ = runner.publish());
+        for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| !node.frozen) {
+            if node.runner.as_mut().is_some_and(Runner::publish) {
+                self.router.rung(index);
+            }
         }
         self.router.tick(&frozen, |_| ());
         self.router_turn();
@@ -287,6 +289,7 @@ impl Stack {
     }
 
     pub fn router_turn(&mut self) -> bool {
+        self.router.quiet_idle_rings();
         let worked = self.router.poll();
         self.router.publish(|_| ());
         let events = std::mem::take(&mut self.router.events);
@@ -323,7 +326,9 @@ impl Stack {
         let was_noting = node.record.is_busy();
         node.record.turn().into_iter().for_each(|answer| runner.order(answer).unwrap());
         let worked = runner.turn(self.now).unwrap() || was_noting || has_sent;
-        let _ = runner.publish();
+        if runner.publish() {
+            self.router.rung(index);
+        }
         for report in runner.take_reports() {
             match report {
                 Report::Ready(offer) => {
@@ -347,6 +352,7 @@ impl Stack {
                     node.identity = Some(identity)
                 }
                 Report::Space(_)
+                | Report::Cause(_)
                 | Report::Progress(_)
                 | Report::Identity(_)
                 | Report::WholeChildren(_)

@@ -101,6 +101,7 @@ impl Store {
                 }
                 Report::Health(..)
                 | Report::Space(_)
+                | Report::Cause(_)
                 | Report::Progress(_)
                 | Report::Identity(_)
                 | Report::WholeChildren(_)

@@ -12,7 +12,7 @@ use vblk_os::{Slice, Words};
 use vblk_ring::{Channel, Extent, Fault, Leg, Legs, MAX_OWN, Op, Own, Side, Status, ToRouter};
 use zeroize::Zeroizing;
 
-use crate::control::{Gauge, Health, Progress, Remembered, Report, Situation, Space};
+use crate::control::{Cause, Gauge, Health, Progress, Remembered, Report, Situation, Space};
 use crate::task::{Scheduler, Signal, Ticket};
 
 const BUFFER_BYTES: u32 = 128 << 10;
@@ -50,6 +50,7 @@ pub(crate) struct Shared {
     random: fn(&mut [u8]),
     remembered: Remembered,
     health: RefCell<(Health, String)>,
+    cause: Cell<Option<Cause>>,
     progress: Cell<Option<Progress>>,
     whole_children: RefCell<Vec<String>>,
 }
@@ -88,6 +89,7 @@ impl Context {
             random,
             remembered,
             health: RefCell::default(),
+            cause: Cell::default(),
             progress: Cell::default(),
             whole_children: RefCell::default(),
         })))
@@ -219,6 +221,14 @@ impl Context {
         let new = (health, detail);
         if self.0.health.replace(new.clone()) != new {
             self.report(Report::Health(new.0, new.1));
+        }
+    }
+
+    /// Says why the health, or the refusal to open, that follows is as it is.
+    #[doc(hidden)]
+    pub fn set_cause(&self, cause: Option<Cause>) {
+        if self.0.cause.replace(cause) != cause {
+            self.report(Report::Cause(cause));
         }
     }
 

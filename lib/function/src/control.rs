@@ -173,6 +173,27 @@ impl fmt::Display for Health {
     }
 }
 
+/// Why a node is not healthy, for the causes that `vblk status` has advice for.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// Its key file has gone, or no longer opens it.
+    KeyFile,
+    /// A socket of a disk has gone.
+    Sockets,
+    /// Another host has taken its store over.
+    TakenOver,
+    /// A scrub has found that a mirror's legs differ.
+    ScrubFaults,
+    /// A leg is left out because another host may be running on it.
+    OtherHostMayRun,
+    /// A leg is out for lack of space.
+    LegFull,
+    /// A leg is out for any other reason.
+    LegOut,
+}
+
 /// How much of a thin store is taken, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Space {
@@ -280,6 +301,8 @@ pub enum Report {
     /// What a force would cost: see [`Preview`].
     Preview(String),
     Updated(Updated),
+    /// Precedes a `Health` or a `Refused` whose cause differs from the last. It starts as none.
+    Cause(Option<Cause>),
     /// For people. No decision is made by its text.
     Health(Health, String),
     Space(Space),

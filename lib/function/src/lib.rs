@@ -42,6 +42,10 @@ pub trait Function: Sized + 'static {
     /// Whether a user's function gets the data of reads and writes, for [`Call::transform`].
     const CHANGES_DATA: bool = false;
 
+    /// Whether it can open with any one of its children, as a mirror can.
+    #[doc(hidden)]
+    const NEEDS_ONE_CHILD: bool = false;
+
     /// Finds or makes the function's store. The children have been flushed, so whatever it
     /// reads from them is durable.
     async fn open(

@@ -17,6 +17,7 @@ use crate::{Call, Context, Environment, Function, Start, join_all};
 /// How many messages are taken before the answers are published. Small, so that the router can
 /// work on one batch while we work on the next.
 const BATCH: usize = 8;
+const RETRY_WHEN_FULL: Duration = Duration::from_millis(500);
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -150,9 +151,21 @@ impl Runner {
     }
 }
 
+/// Our predecessor may have left writes in a cache, and we are about to rely on them. A child that
+/// lacks the space to flush is waited for, as a client would wait, unless `F` can do without it.
+async fn flush_children<F: Function>(cx: &Context, start: &Start) -> Vec<Result<(), Status>> {
+    loop {
+        let flushes = join_all((0..).zip(&start.children).map(|(child, _)| cx.flush(child))).await;
+        let has_enough = F::NEEDS_ONE_CHILD && flushes.contains(&Ok(()));
+        if has_enough || !flushes.iter().any(|flush| flush.is_err_and(Status::is_out_of_space)) {
+            return flushes;
+        }
+        cx.sleep(RETRY_WHEN_FULL).await;
+    }
+}
+
 async fn open<F: Function>(cx: Context, mut start: Start, opened: Rc<OnceCell<Rc<F>>>) {
-    // Our predecessor may have left writes in a cache, and we are about to rely on them.
-    let flushes = join_all((0..).zip(&start.children).map(|(child, _)| cx.flush(child))).await;
+    let flushes = flush_children::<F>(&cx, &start).await;
     for (child, flush) in start.children.iter_mut().zip(flushes) {
         if let (Ok(_), Err(status)) = (&child.geometry, flush) {
             child.geometry = Err(format!("a flush failed: {status}"));

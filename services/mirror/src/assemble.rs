@@ -71,7 +71,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         |child| if left_to_others.contains(&child) { Access::ReadOnly } else { Access::Repair };
     let mut contents = examine_all(&cx, start, access).await;
     claim_early(&cx, start, briefing, &contents).await?;
-    change::screen(&cx, start, briefing, &mut contents);
+    let in_use = change::screen(&cx, start, briefing, &mut contents);
     if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
         return make(cx, start, briefing, &contents).await;
     }
@@ -91,6 +91,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         Layout { size: truth.header.size.get(), region_size: truth.header.region_size.get() };
     let (mut members, to_fill) = enrol(&cx, start, briefing, &contents, truth, notes.as_ref())?;
     members.tenure = tenure;
+    in_use.into_iter().for_each(|child| members.list[usize::from(child)].is_in_use = true);
     let takes_over = is_shared && tenure.epoch > truth.header.tenure.epoch;
     // Only the header can keep a second host, or a copy of this stack, from starting.
     if takes_over || (is_shared && truth.header.is_open == 0) {
@@ -275,8 +276,9 @@ fn enrol(
                                 member.name
                             )
                         };
-                        member.child =
-                            Err(owner::in_use(briefing, child, found).unwrap_or_else(refill));
+                        let user = owner::in_use(briefing, child, found);
+                        member.is_in_use = user.is_some();
+                        member.child = Err(user.unwrap_or_else(refill));
                         (member.uuid, member.known) = Default::default();
                     }
                 }

@@ -67,12 +67,19 @@ impl ChangedLegs {
     }
 }
 
-/// Turns away all that a running mirror cannot know for its own.
-pub(crate) fn screen(cx: &Context, start: &Start, briefing: &Briefing, contents: &mut [Content]) {
+/// Turns away all that a running mirror cannot know for its own. Returns those of the children that
+/// another host may be running on.
+pub(crate) fn screen(
+    cx: &Context,
+    start: &Start,
+    briefing: &Briefing,
+    contents: &mut [Content],
+) -> Vec<u8> {
+    let mut in_use = Vec::new();
     let mirror: Uuid = cx.keep().load(KEPT_MIRROR);
     let newest = cx.keep().load::<u64>(KEPT_TRIED).max(cx.keep().load(KEPT_RECORDED));
     if mirror == Uuid::default() || newest == 0 {
-        return;
+        return in_use;
     }
     let ours = || contents.iter().filter_map(Content::found).filter(|it| it.mirror == mirror);
     // A leg that went on separately may have got just as far.
@@ -100,7 +107,10 @@ pub(crate) fn screen(cx: &Context, start: &Start, briefing: &Briefing, contents:
         if let Some(why) = objection {
             let user = content.found().and_then(|found| owner::in_use(briefing, number, found));
             *content = match user.filter(|_| !briefing.legs.is_forced) {
-                Some(why) => Content::Unusable(why),
+                Some(why) => {
+                    in_use.push(number);
+                    Content::Unusable(why)
+                }
                 None => Content::Foreign(why.into()),
             };
         }
@@ -108,4 +118,5 @@ pub(crate) fn screen(cx: &Context, start: &Start, briefing: &Briefing, contents:
             *content = Content::Blank;
         }
     }
+    in_use
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{bail, ensure};
 use serde_json::json;
-use vblk_function::control::Question;
+use vblk_function::control::{Cause, Question};
 use vblk_function::store::Uuid;
 use vblk_function::{Context, Start};
 
@@ -105,8 +105,10 @@ pub async fn claim(
 ) -> anyhow::Result<Tenure> {
     let notes = Notes::about(cx, contents).filter(|notes| notes.is_about(mirror));
     let writes = start.children.iter().flat_map(|child| &child.geometry).all(|it| !it.read_only);
-    if let Some(why) = notes.as_ref().and_then(|notes| notes.taken.as_ref()) {
-        ensure!(briefing.force.is_some() || !writes, "{why}");
+    let taken = notes.as_ref().and_then(|notes| notes.taken.as_ref());
+    if let Some(why) = taken.filter(|_| briefing.force.is_none() && writes) {
+        cx.set_cause(Some(Cause::TakenOver));
+        bail!("{why}");
     }
     let child = match find_tenure(cx, start, briefing, contents, mirror) {
         Ok(tenure) => {
@@ -124,6 +126,7 @@ pub async fn claim(
         notes.taken = Some(why.clone());
         cx.remember(json!(notes)).await;
     }
+    cx.set_cause(Some(Cause::TakenOver));
     bail!(why)
 }
 

@@ -20,6 +20,7 @@ mod examine;
 mod force;
 mod format;
 mod grow;
+mod health;
 mod history;
 mod intent;
 mod kind;
@@ -41,11 +42,11 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use serde_json::Value;
-use vblk_function::control::{Job, Update, Updated};
+use vblk_function::control::{Update, Updated};
 use vblk_function::store::Uuid;
 use vblk_function::{
-    Call, Context, Extent, Function, Geometry, Health, Leg, Legs, Lock, Offer, Op, Outcome, Reply,
-    Signal, Start, Status, join_all,
+    Call, Context, Extent, Function, Geometry, Leg, Legs, Lock, Offer, Op, Outcome, Reply, Signal,
+    Start, Status, join_all,
 };
 
 use briefing::Briefing;
@@ -62,7 +63,6 @@ pub use repair::Scrubbed;
 
 const STUCK_RECORD: &str = "the stack's record vouches for a leg that is out, and can be neither \
     written nor removed; make it writable, or `vblk mirror force` a leg that is in sync";
-const DISPUTED: &str = "a scrub has found that its legs differ, and reads may be wrong";
 /// How long a mirror that stops waits for a server, in order to give its legs up.
 const FAREWELL: Duration = Duration::from_secs(3);
 
@@ -183,6 +183,8 @@ impl Mirror {
 
 impl Function for Mirror {
     type Settings = Settings;
+
+    const NEEDS_ONE_CHILD: bool = true;
 
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
         let briefing = Briefing::new(&start, settings, cx.situation());
@@ -385,67 +387,5 @@ impl Mirror {
         }
         self.record().await?;
         Ok(result.into())
-    }
-
-    /// Tells the background task and the supervisor that something has changed.
-    fn report(&self) {
-        self.changed.notify();
-        let members = self.members.borrow();
-        self.cx.set_whole_children(members.in_sync().map(|child| members.name_of(child)).collect());
-        let left = self.regions.borrow().lacked_by(members.live()).count_ones(..);
-
-        let percent = |left: u64, of: u64| (u128::from(left) * 100).div_ceil(of.into());
-        let now = self.cx.now();
-        let copying = || {
-            let time = self.resyncing.get().map(|mut it| {
-                it.left = left as u64;
-                it.time_left(now)
-            });
-            let stuck =
-                |at| format!(", held up until the unreadable block at byte {at} is overwritten");
-            let time = self.unreadable.get().map(stuck).or(time);
-            format!(
-                "{}% to copy{}",
-                percent(left as u64, self.layout().regions() as u64),
-                time.unwrap_or_default()
-            )
-        };
-        let scrubbing = |it: Progress| {
-            format!("{}% to scrub{}", percent(it.left, self.layout().size), it.time_left(now))
-        };
-        let (health, detail) = match (self.trouble.get(), members.absences()) {
-            _ if self.taken.get().is_some() => {
-                (Health::Failed, self.taken.get().cloned().unwrap_or_default())
-            }
-            _ if self.record_is_stuck.get() => {
-                (Health::Degraded, format!("writes wait: {STUCK_RECORD}"))
-            }
-            (Status::NoSpace | Status::Full, _) => {
-                (Health::Full, "its legs are out of space".into())
-            }
-            (Status::Ok, Some(absences)) if members.is_catching_up() => {
-                (Health::Degraded, format!("{absences}; {}", copying()))
-            }
-            (Status::Ok, Some(absences)) => (Health::Degraded, absences),
-            (Status::Ok, None) if left == 0 && !members.is_catching_up() => {
-                (Health::Ok, self.scrubbing.get().map(scrubbing).unwrap_or_default())
-            }
-            (Status::Ok, None) if self.geometry.read_only => {
-                (Health::Degraded, "its legs may differ, and it is read-only".into())
-            }
-            (Status::Ok, None) => (Health::Resyncing, copying()),
-            (status, _) => (Health::Failed, format!("no leg takes writes: {status}")),
-        };
-        let resync = (health == Health::Resyncing || members.is_catching_up())
-            .then(|| Job::Resync.with(left as u64, self.layout().regions() as u64));
-        match health {
-            Health::Ok | Health::Resyncing | Health::Degraded if self.dispute.borrow().stands() => {
-                let rest = if detail.is_empty() { detail } else { format!("; {detail}") };
-                self.cx.set_health(Health::Degraded, format!("{DISPUTED}{rest}"));
-            }
-            _ => self.cx.set_health(health, detail),
-        }
-        let scrub = self.scrubbing.get().map(|it| Job::Scrub.with(it.left, self.layout().size));
-        self.cx.set_progress(resync.or(scrub));
     }
 }

@@ -5,6 +5,7 @@
 //! lack of space still gets headers and discards.
 
 use anyhow::{Context as _, ensure};
+use vblk_function::control::Cause;
 use vblk_function::store::{self, BLOCK_BYTES, Block, Uuid};
 use vblk_function::{Leg, Legs, MAX_LEGS, Status, join_all};
 use zerocopy::{FromZeros, IntoBytes};
@@ -32,6 +33,8 @@ pub struct Member {
     pub repairs: u32,
     /// It was put out for lack of space, and has not been in sync since.
     pub was_full: bool,
+    /// It is left out because another host may be running on it.
+    pub is_in_use: bool,
 }
 
 impl Member {
@@ -47,6 +50,7 @@ impl Member {
             copy: 0,
             repairs: 0,
             was_full: false,
+            is_in_use: false,
         }
     }
 
@@ -171,6 +175,17 @@ impl Members {
             Ok(_) => None,
         });
         out.reduce(|all, next| format!("{all}; {next}"))
+    }
+
+    /// The one among the causes of [`Self::absences`] that is to be seen to first.
+    pub fn cause_of_absences(&self) -> Option<Cause> {
+        if self.list.iter().any(|member| member.is_in_use) {
+            Some(Cause::OtherHostMayRun)
+        } else if self.list.iter().any(|member| member.was_full) {
+            Some(Cause::LegFull)
+        } else {
+            (!self.is_whole()).then_some(Cause::LegOut)
+        }
     }
 
     /// The slot of a leg that may be forced while the mirror is in use.

@@ -154,6 +154,7 @@ impl Supervisor {
             (Some(Report::Preview(cost)), Phase::Starting) => {
                 Err(anyhow::Error::msg(printable(&format!("{}{cost}", super::mirror::PREVIEW))))
             }
+            (Some(Report::Cause(_)), _) => return,
             (Some(Report::Server(_)), _) if is_remote => return,
             (Some(Report::Refused(reason)), phase) if drives || *phase == Phase::Starting => {
                 Err(anyhow::Error::msg(printable(&reason)))
