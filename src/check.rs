@@ -4,14 +4,14 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use vblk_config::{Address, Config, Kind, format_size};
-use vblk_supervisor::supervisor::Objects;
+use vblk_supervisor::check_classifiers;
 
 use crate::client::misuse;
 use crate::render::{Drawn, pretty, print, row, tree};
 
 pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
     let config = Config::load(path, vblk_kinds::ALL)?;
-    Objects::read(&config).check().map_err(|error| misuse(format!("{error:#}")))?;
+    check_classifiers(&config).map_err(|error| misuse(format!("{error:#}")))?;
     print(&if json { pretty(&to_json(&config)) } else { render(&config) })
 }
 

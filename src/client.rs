@@ -8,7 +8,7 @@ use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use vblk_config::Config;
 use vblk_supervisor::control;
-use vblk_supervisor::supervisor::{self, Job, NodeStatus, Passphrase, Status};
+use vblk_supervisor::{self as supervisor, Job, NodeStatus, Passphrase, Status};
 
 pub fn misuse(message: String) -> anyhow::Error {
     control::Error::misuse(message).into()

@@ -7,7 +7,7 @@ use anyhow::Context as _;
 use clap::{CommandFactory, Parser, Subcommand};
 use serde_json::json;
 use vblk_config::Config;
-use vblk_supervisor::supervisor::{self, Amendment, Job};
+use vblk_supervisor::{self as supervisor, Amendment, Job};
 
 use crate::client::{self, call, confirm, misuse, try_call};
 use crate::render::print;

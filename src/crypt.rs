@@ -19,7 +19,7 @@ use vblk_crypt::luks::{self, SALT_SIZE};
 use vblk_crypt::passphrase::{check_new, hint, pbkdf_for};
 use vblk_function::process::read_secret;
 use vblk_os::process::secret;
-use vblk_supervisor::supervisor::Passphrase;
+use vblk_supervisor::Passphrase;
 use vblk_supervisor::{control, terminal};
 use zeroize::Zeroizing;
 

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use vblk_config::{Config, Header, Kind, Layer};
-use vblk_supervisor::supervisor::{self, Job};
+use vblk_supervisor::{self as supervisor, Job};
 
 use crate::client::{confirm, is_running, misuse};
 

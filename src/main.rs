@@ -31,7 +31,7 @@ use vblk_supervisor::control;
 fn main() -> ExitCode {
     let result = match vblk_os::process::role().as_deref() {
         Some("router") => vblkd::worker::run(),
-        Some(role @ "probe") => vblk_supervisor::supervisor::probe(role),
+        Some(role @ "probe") => vblk_supervisor::probe(role),
         Some(role @ "hash") => crypt::hash(role),
         Some(role @ "nvmed") => vblk_nvmed::run(role),
         Some(role @ "remote") => vblk_remote::run(role),

@@ -7,7 +7,7 @@ use serde_json::json;
 use vblk_function::Health;
 use vblk_router::{Class, Flow};
 use vblk_snap::Listing;
-use vblk_supervisor::supervisor::{NodeStatus, Status};
+use vblk_supervisor::{NodeStatus, Status};
 
 use crate::client::{call, try_call};
 use crate::render::print;

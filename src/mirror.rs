@@ -9,7 +9,7 @@ use vblk_config::{Config, format_size};
 use vblk_function::Health;
 use vblk_mirror::Scrubbed;
 use vblk_supervisor::control;
-use vblk_supervisor::supervisor::{self, Job};
+use vblk_supervisor::{self as supervisor, Job, Preview};
 
 use crate::client::{confirm, find, misuse, status, with_node};
 use crate::progress::{self, Line};
@@ -116,15 +116,10 @@ fn preview(mut config: Config, mirror: usize, leg: &str) -> anyhow::Result<Strin
     // The mirror answers by refusing to open, which is no error to show.
     let level = log::max_level();
     log::set_max_level(log::LevelFilter::Off);
-    let refusal = run().err().map(|error| error.to_string());
+    let refusal = run().err().and_then(|error| error.downcast::<Preview>().ok());
     log::set_max_level(level);
-    refusal.as_deref().and_then(Job::preview_in).map_or_else(
-        || {
-            let error = run().err().context("the mirror has not said how stale the leg is")?;
-            Job::preview_in(&error.to_string()).ok_or(error)
-        },
-        Ok,
-    )
+    let again = || run().err().context("the mirror has not said how stale the leg is")?.downcast();
+    refusal.map_or_else(again, Ok).map(|Preview(cost)| cost)
 }
 
 fn force(config: Config, name: &str, leg: &str, yes: bool) -> anyhow::Result<()> {

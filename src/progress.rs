@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use vblk_function::control::{Job, Progress};
-use vblk_supervisor::supervisor::{NodeStatus, Status};
+use vblk_supervisor::{NodeStatus, Status};
 
 use crate::client::Call;
 use crate::render::{bar, cut, screen};

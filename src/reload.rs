@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use vblk_config::Config;
-use vblk_supervisor::supervisor::Changes;
+use vblk_supervisor::Changes;
 
 use crate::client::{call, is_running};
 use crate::render::{pretty, print};

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 use vblk_config::format_size;
 use vblk_function::Health;
-use vblk_supervisor::supervisor::{NodeStatus, Status};
+use vblk_supervisor::{NodeStatus, Status};
 
 use crate::client::call;
 use crate::progress;

@@ -11,7 +11,7 @@ use anyhow::{Context as _, bail, ensure};
 use clap::Args;
 use vblk_config::parse_size;
 use vblk_function::Health;
-use vblk_supervisor::supervisor::{
+use vblk_supervisor::{
     Face, HYPERVISOR_SCHEME, NodeStatus, qemu_nbd, qemu_vfio_user, qemu_vhost_user, quoted,
 };
 

@@ -12,7 +12,7 @@ use serde_json::json;
 use vblk_function::Health;
 use vblk_function::control::Progress;
 use vblk_router::{Flow, Histogram};
-use vblk_supervisor::supervisor::{NodeStatus, Status};
+use vblk_supervisor::{NodeStatus, Status};
 
 use crate::client::{misuse, status};
 use crate::commands::parse_seconds;

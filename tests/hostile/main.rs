@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 use vblk_function::process::run as run_function;
-use vblk_supervisor::supervisor::{self, Job};
+use vblk_supervisor::{self as supervisor, Job};
 use vblk_testkit::{KIB, Load, MIB, Stack};
 
 const VBLK: &str = env!("CARGO_BIN_EXE_vblk");

@@ -3,8 +3,9 @@
 
 use std::io::{self, Write};
 use std::sync::LazyLock;
-use std::sync::mpsc::{self, Sender, SyncSender};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
 
 enum Line {
     Result(String),
@@ -13,10 +14,15 @@ enum Line {
     Mark(#[expect(dead_code, reason = "only its drop counts")] Sender<()>),
 }
 
-static LINES: LazyLock<SyncSender<Line>> = LazyLock::new(|| {
-    let (sender, lines) = mpsc::sync_channel(8192);
+/// How many lines may wait. That is more than the largest stack prints when it starts.
+const MAX_WAITING: usize = 8 * vblk_config::MAX_NODES;
+
+static WAITING: AtomicUsize = AtomicUsize::new(0);
+static LINES: LazyLock<Sender<Line>> = LazyLock::new(|| {
+    let (sender, lines) = mpsc::channel();
     std::thread::spawn(move || {
         for line in lines {
+            WAITING.fetch_sub(1, Relaxed);
             let _ = match line {
                 Line::Result(text) => io::stdout().write_all(text.as_bytes()),
                 Line::Log(text) => io::stderr().write_all(text.as_bytes()),
@@ -27,9 +33,16 @@ static LINES: LazyLock<SyncSender<Line>> = LazyLock::new(|| {
     sender
 });
 
+fn send(line: Line) {
+    if WAITING.load(Relaxed) < MAX_WAITING {
+        WAITING.fetch_add(1, Relaxed);
+        let _ = LINES.send(line);
+    }
+}
+
 /// Prints a line to standard output.
 pub(crate) fn say(line: &str) {
-    let _ = LINES.try_send(Line::Result(format!("{line}\n")));
+    send(Line::Result(format!("{line}\n")));
 }
 
 /// Logs to standard error. Flush it before exiting.
@@ -46,32 +59,12 @@ impl log::Log for Logger {
             log::Level::Warn => "warning: ",
             _ => "",
         };
-        let _ = LINES.try_send(Line::Log(format!("{level}{}\n", record.args())));
+        send(Line::Log(format!("{level}{}\n", record.args())));
     }
 
     fn flush(&self) {
         let (mark, written) = mpsc::channel();
-        let _ = LINES.try_send(Line::Mark(mark));
+        send(Line::Mark(mark));
         let _ = written.recv_timeout(Duration::from_secs(5));
-    }
-}
-
-/// Lets one source log twenty lines in ten seconds.
-#[derive(Default)]
-pub(crate) struct LogLimit {
-    since: Option<Instant>,
-    count: u32,
-}
-
-impl LogLimit {
-    pub fn allows(&mut self, source: &str) -> bool {
-        if self.since.is_none_or(|since| since.elapsed() > Duration::from_secs(10)) {
-            *self = Self { since: Some(Instant::now()), count: 0 };
-        }
-        self.count = self.count.saturating_add(1);
-        if self.count == 21 {
-            log::warn!("{source}: further lines are left out for up to ten seconds");
-        }
-        self.count <= 20
     }
 }

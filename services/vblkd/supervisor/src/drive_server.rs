@@ -8,7 +8,7 @@ use vblk_config::{Config, Disk, Edge, Kind, Node, Nvme};
 use vblk_nvmed::Identity;
 use vblk_os::pci::host;
 
-use crate::supervisor::{self, Job};
+use crate::run::{Job, open_for, run_bare};
 
 /// Redox's name for each part of a drive that can be served, and a config's. Redox counts
 /// partitions from 0, in the order of the table.
@@ -38,14 +38,12 @@ fn config(pci: &str, parts: Vec<(String, String)>) -> Config {
 
 pub fn run() -> anyhow::Result<()> {
     let (pci, scheme) = host::assigned()?;
-    let identity = supervisor::open_for(
+    let identity = open_for(
         |server| Ok(server.command("nvme", &pci, "identify", serde_json::Value::Null)?),
-        |server| {
-            supervisor::run_bare(config(&pci, Vec::new()), Job::Ask { node: 0, key: None, server })
-        },
+        |server| run_bare(config(&pci, Vec::new()), Job::Ask { node: 0, key: None, server }),
     )?;
     let parts = parts(&serde_json::from_value(identity)?);
-    supervisor::run_bare(config(&pci, parts), Job::ServeDrive { scheme })
+    run_bare(config(&pci, parts), Job::ServeDrive { scheme })
 }
 
 #[cfg(test)]

@@ -33,6 +33,11 @@ impl SocketFile {
         };
         bind().with_context(|| format!("cannot listen on {}", path.display()))
     }
+
+    /// Whether somebody has removed the name, so that no new client finds the socket.
+    pub fn is_gone(&self) -> bool {
+        self.path.metadata().is_err()
+    }
 }
 
 impl Drop for SocketFile {

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use serde_json::Value;
 
 use super::{Error, Server, find, parse};
-use crate::supervisor::Ask;
-use crate::supervisor::classifier::{Object, Request};
+use crate::executor::{ClassifierRequest as Request, read_classifier};
 
 impl Server {
     pub(super) fn classifier(&self, method: &str, params: &Value) -> Result<Value, Error> {
@@ -14,7 +13,7 @@ impl Server {
         let request = match method {
             "load" => match parse::<PathBuf>(params, "file")? {
                 file if file.is_relative() => return Err(Error::misuse("`file` must be absolute")),
-                file => Request::Load(Object::read(&file).map_err(Error::failed)?),
+                file => Request::Load(read_classifier(&file).map_err(Error::failed)?),
             },
             "unload" => Request::Unload,
             "show" => Request::Show,
@@ -33,7 +32,9 @@ impl Server {
         let name: String = parse(params, "disk")?;
         find(&self.config(), &name, "disk")?;
         let _disk = self.locks.take([&name]);
-        let _turn = self.supervisors_turn();
-        self.ask(Ask::Classifier(name, request))
+        let name = name.clone();
+        self.executor
+            .ask(move |it, answer| it.classifier_command(&name, request, answer))
+            .map_err(Error::failed)
     }
 }

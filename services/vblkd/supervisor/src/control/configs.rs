@@ -71,11 +71,6 @@ impl Configs {
         self.current.lock().expect("nobody panics with it").clone()
     }
 
-    pub fn set_current(&self, config: Arc<Config>) {
-        let _plans = self.plans();
-        *self.current.lock().expect("nobody panics with it") = config;
-    }
-
     fn plans(&self) -> MutexGuard<'_, Plans> {
         self.plans.lock().expect("nobody panics with it")
     }

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Error, Server, find, parse};
-use crate::supervisor::key::hashing::live_header;
-use crate::supervisor::key::place::{Place, places};
+use crate::keys::hashing::live_header;
+use crate::keys::place::{Place, places};
 
 /// The answer to `crypt.copies`.
 #[derive(Default, Deserialize, Serialize)]
@@ -36,7 +36,7 @@ impl Server {
 
     fn places_of(&self, name: &str) -> Result<Vec<Place>, Error> {
         let config = self.config();
-        Ok(places(&config, find(&config, name, "crypt")?))
+        Ok(places(&*config, find(&config, name, "crypt")?))
     }
 
     /// Asks about the key slots that would open a node now. `params` is an object.
@@ -58,7 +58,7 @@ impl Server {
         let is_ours =
             |it: &Place| own.iter().any(|own| own.pool == it.pool && own.name == it.volume());
         for (index, node) in config.nodes.iter().enumerate() {
-            if node.name == name || places(&config, index).iter().any(is_ours) {
+            if node.name == name || places(&*config, index).iter().any(is_ours) {
                 self.key_files.doubt(&node.name);
             }
         }

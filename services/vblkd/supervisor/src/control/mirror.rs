@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Error, Server, find, parse};
-use crate::supervisor::{Ask, Job};
+use vblk_supervisor_core::Request;
 
 impl Server {
     pub(super) fn mirror(&self, method: &str, params: &Value) -> Result<Value, Error> {
@@ -16,12 +16,11 @@ impl Server {
             }
             "force" => {
                 find(&self.config(), &name()?, "mirror")?;
-                parse::<String>(params, "leg")?;
-                parse::<Option<bool>>(params, "dry_run")?;
-                self.ask(Ask::Force { name: name()?, params: params.clone() }).or_else(|error| {
-                    // A mirror that has not opened answers a dry run by refusing to.
-                    let warning = Job::preview_in(&error.to_string());
-                    warning.map(|warning| json!({"warning": warning})).ok_or(error)
+                let is_preview = parse::<Option<bool>>(params, "dry_run")?.unwrap_or_default();
+                self.request(Request::Force {
+                    name: name()?,
+                    leg: parse(params, "leg")?,
+                    is_preview,
                 })
             }
             _ => Err(Error::no_method("mirror", method)),

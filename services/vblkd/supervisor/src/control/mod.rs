@@ -16,19 +16,21 @@ mod socket;
 pub mod trace;
 
 use std::io;
-use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, mpsc};
 
 use anyhow::Context as _;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 use vblk_config::{Config, Kind};
+use vblk_supervisor_core::{Amendment, Request};
 
 pub(crate) use socket::listen;
 pub use socket::{call, is_served};
 
-use crate::supervisor::{self, Amendment, Answer, Ask, Event};
+use crate::executor::{Handle, find_upgrade};
+use crate::keys::KeyFiles;
+use crate::run::names_above;
 use configs::Configs;
 use locks::Locks;
 use socket::Caller;
@@ -102,10 +104,8 @@ pub fn ask_server(config: &Config, name: &str, method: &str) -> Option<anyhow::R
 pub struct Server {
     configs: Arc<Configs>,
     locks: Arc<Locks>,
-    /// See [`Server::supervisors_turn`].
-    turn: Arc<Mutex<()>>,
-    events: SyncSender<Event>,
-    pub(crate) key_files: Arc<supervisor::key::KeyFiles>,
+    executor: Handle,
+    pub(crate) key_files: Arc<KeyFiles>,
     pub(crate) tracer: Arc<trace::Tracer>,
 }
 
@@ -114,12 +114,11 @@ fn parse<T: DeserializeOwned>(params: &Value, key: &str) -> Result<T, Error> {
 }
 
 impl Server {
-    pub(crate) fn new(config: Arc<Config>, events: SyncSender<Event>) -> io::Result<Self> {
+    pub(crate) fn new(config: Arc<Config>, executor: Handle) -> io::Result<Self> {
         Ok(Self {
             configs: Arc::new(Configs::new(config)),
             locks: Arc::default(),
-            turn: Arc::default(),
-            events,
+            executor,
             key_files: Arc::default(),
             tracer: Arc::new(trace::Tracer::new()?),
         })
@@ -129,10 +128,6 @@ impl Server {
         self.configs.current()
     }
 
-    pub(crate) fn set_config(&self, config: Arc<Config>) {
-        self.configs.set_current(config);
-    }
-
     /// For a caller in this process.
     pub fn call(&self, method: &str, params: &Value) -> Result<Value, Error> {
         self.dispatch(method, params, &mut Caller::default())
@@ -140,10 +135,7 @@ impl Server {
 
     fn dispatch(&self, method: &str, params: &Value, caller: &mut Caller) -> Result<Value, Error> {
         match method.split_once('.').unwrap_or(("", method)) {
-            ("", "status" | "metrics") => {
-                self.check_key_files();
-                self.ask(if method == "status" { Ask::Status } else { Ask::Metrics })
-            }
+            ("", "status" | "metrics") => Ok(json!(self.status(method == "metrics")?)),
             ("", "volumes") => self.list_pool(&parse::<String>(params, "pool")?, method),
             ("", "adopt" | "forget") => {
                 let amendment =
@@ -153,23 +145,26 @@ impl Server {
                 let node = config
                     .find(&name)
                     .ok_or_else(|| Error::misuse(format!("the config has no node {name}")))?;
-                self.send(|answer| {
-                    Event::Amend(amendment, supervisor::names_above(&config, node), answer)
-                })
+                self.request(Request::Amend(amendment, names_above(&config, node)))
             }
             ("", "trace") => self.trace(params, caller),
             ("", "down") => {
                 let (sender, told) = mpsc::channel();
                 caller.telling.push(sender);
-                self.ask(Ask::Down(told))
+                self.executor
+                    .ask(|executor, answer| executor.stop((answer, told)))
+                    .map_err(Error::failed)
             }
             ("", "restart") => {
                 let name: String = parse(params, "node")?;
                 if self.config().find(&name).is_none() && name != "router" {
                     return Err(Error::misuse(format!("the config has no node {name}")));
                 }
-                let new = supervisor::Candidate::find(&self.config(), &name);
-                self.ask(Ask::Restart(name, new.map_err(Error::failed)?))
+                let program = find_upgrade(&self.config(), &name).map_err(Error::failed)?;
+                self.request(Request::Restart {
+                    name: Some(name).filter(|it| it != "router"),
+                    program,
+                })
             }
             ("", "reload") => self.reload(params),
             ("classifier", method) => self.classifier(method, params),
@@ -197,18 +192,20 @@ impl Server {
         params: Value,
     ) -> Result<Value, Error> {
         find(&self.config(), name, kind)?;
-        self.ask(Ask::Command { name: name.into(), method: method.into(), params })
+        self.command_to(name, method, params)
     }
 
-    fn ask(&self, ask: Ask) -> Result<Value, Error> {
-        self.send(|answer| Event::Ask(ask, answer))
+    /// The same for a node that a change may only just be adding.
+    pub(crate) fn command_to(
+        &self,
+        name: &str,
+        method: &str,
+        params: Value,
+    ) -> Result<Value, Error> {
+        self.request(Request::Command { name: name.into(), method: method.into(), params })
     }
 
-    fn send(&self, event: impl FnOnce(Answer) -> Event) -> Result<Value, Error> {
-        let (answer, answered) = mpsc::channel();
-        let result = self.events.send(event(answer)).ok().and_then(|()| answered.recv().ok());
-        result
-            .unwrap_or_else(|| Err("the stack has stopped".into()))
-            .map_err(|message| Error::new(FAILED, message))
+    fn request(&self, request: Request) -> Result<Value, Error> {
+        self.executor.request(request).map_err(Error::failed)
     }
 }

@@ -1,13 +1,20 @@
-//! How the control layer changes the running graph, and asks about one node of it.
+//! How the control layer changes the running graph, and finds out how its nodes are.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use vblk_config::Config;
+use vblk_supervisor_core::{Changes, Edits, ExclusiveCommand, NodeStatus, Request, Status};
 
 use super::configs::Proposal;
 use super::{Error, Server};
-use crate::supervisor::{Ask, Changes, Interlude, NodeStatus, Request, Status};
+use crate::executor::classifier_reader;
+
+/// A file system that takes longer is not waited for, and its files count as they did before.
+const PATIENCE_WITH_PATHS: Duration = Duration::from_secs(1);
+/// How long a status waits for mirrors to read their headers. A later one shows what they found.
+const PATIENCE_WITH_LEGS: Duration = Duration::from_millis(250);
 
 /// The supervisor applies what differs between `before` and `after`, whole or not at all.
 pub(crate) struct Change {
@@ -20,7 +27,7 @@ pub(crate) struct Change {
     /// Also try again what has failed, and follow what has grown.
     pub is_reload: bool,
     /// A command that runs while all that is on one export is stopped.
-    pub command: Option<Interlude>,
+    pub command: Option<ExclusiveCommand>,
 }
 
 impl Change {
@@ -44,34 +51,45 @@ impl Server {
     /// Returns when the change has been made, or has been refused or undone.
     pub(super) fn submit(&self, change: Change) -> Result<Changes, Error> {
         let Change { before, after, force, overwrite, is_reload, command } = change;
-        let _turn = self.supervisors_turn();
+        // These may close the last copy of a file or of a key that is no longer at its path.
         if is_reload || command.is_some() {
-            self.check_key_files();
+            self.look_at_paths();
         }
-        if let Some(command) = command {
-            return self.ask(Ask::Interlude(command)).map(|_| Changes::default());
-        }
-        // This supervisor takes whole configs.
-        let mut config = after.clone();
-        if !Arc::ptr_eq(&before, &self.config()) {
-            let mut files = self.config().sources().clone();
-            for name in before.sources().differences(after.sources()) {
-                files.set(&name, after.sources().get(&name).cloned());
-            }
-            config = files.link().map_err(Error::misuse)?.into();
-        }
-        let changes = self.ask(Ask::Reload(Request { config, force, overwrite }))?;
-        Changes::deserialize(changes).map_err(Error::failed)
+        let edits = Edits::between(Some(&before), &after, is_reload, classifier_reader());
+        let overwrite = overwrite.into_iter().collect();
+        let change = vblk_supervisor_core::Change { edits, force, overwrite, is_reload, command };
+        let changes = self.request(Request::Change(change))?;
+        Ok(Changes::deserialize(changes).unwrap_or_default())
     }
 
-    /// This supervisor makes one change at a time.
-    pub(super) fn supervisors_turn(&self) -> MutexGuard<'_, ()> {
-        self.turn.lock().expect("nobody panics with it")
+    pub(super) fn status(&self, with_traffic: bool) -> Result<Status, Error> {
+        let (answer, answers) = mpsc::channel();
+        self.executor.call(move |executor| executor.look_at_legs(&answer));
+        let deadline = Instant::now() + PATIENCE_WITH_LEGS;
+        self.look_at_paths();
+        while answers.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok() {}
+        self.executor
+            .query(move |executor| Ok(executor.status(with_traffic)))
+            .map_err(Error::failed)
     }
 
+    /// Takes no new look at any path.
     pub(super) fn node_status(&self, name: &str) -> Result<NodeStatus, Error> {
-        let status = Status::deserialize(self.ask(Ask::Status)?).map_err(Error::failed)?;
-        let node = status.nodes.into_iter().find(|node| node.name == name);
-        node.ok_or_else(|| Error::failed(format!("{name} has been removed")))
+        let name = name.to_owned();
+        self.executor.query(move |executor| executor.node_status(&name)).map_err(Error::failed)
+    }
+
+    pub(super) fn evict(&self, disk: String) -> Result<serde_json::Value, Error> {
+        super::find(&self.config(), &disk, "disk")?;
+        self.executor
+            .ask(move |executor, answer| executor.evict(&disk, answer))
+            .map_err(Error::failed)
+    }
+
+    fn look_at_paths(&self) {
+        self.check_key_files();
+        let (done, all_done) = mpsc::channel();
+        self.executor.call(move |executor| executor.look_at_paths(&done));
+        let _ = all_done.recv_timeout(PATIENCE_WITH_PATHS);
     }
 }

@@ -7,8 +7,8 @@ use vblk_config::{Config, Header, Kind, Layer};
 
 use super::seam::Change;
 use super::{Error, Server, find, parse};
-use crate::supervisor::Interlude;
-use crate::supervisor::key::place::headers_in;
+use crate::keys::place::headers_in;
+use vblk_supervisor_core::ExclusiveCommand;
 
 /// The pool, and the name within it.
 fn split(full: &str) -> Result<(&str, &str), Error> {
@@ -103,7 +103,7 @@ impl Server {
         let config = self.config();
         find(&config, pool, "snap")?;
         let volume = snapshot.split_once('@').unwrap_or_default().0;
-        let command = Interlude {
+        let command = ExclusiveCommand {
             name: pool.into(),
             export: volume.into(),
             method: "rollback".into(),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use vblk_os::shm;
 use vblk_router::{Class, Place, Span, Traces};
 
 use super::{Caller, Error, Server, find, parse};
-use crate::supervisor::{Ask, workers};
+use crate::run::WORKERS;
 
 const MAX_SECONDS: f64 = 60.0;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
@@ -43,15 +43,15 @@ pub struct Hop {
 
 #[derive(Debug)]
 pub(crate) struct Tracer {
-    pub memory: OwnedFd,
+    pub memory: Arc<OwnedFd>,
     /// The number of the last trace. Held while one runs.
     last: Mutex<u64>,
 }
 
 impl Tracer {
     pub fn new() -> io::Result<Self> {
-        let memory = shm::create("vblk-traces", Traces::bytes_for(*workers::COUNT))?;
-        Ok(Self { memory, last: Mutex::new(0) })
+        let memory = shm::create("vblk-traces", Traces::bytes_for(*WORKERS))?;
+        Ok(Self { memory: memory.into(), last: Mutex::new(0) })
     }
 }
 
@@ -80,8 +80,7 @@ impl Server {
         }
         let disk: Option<String> = parse(params, "disk")?;
         disk.iter().try_for_each(|name| find(&self.config(), name, "disk").map(drop))?;
-        let names =
-            Vec::<Option<String>>::deserialize(self.ask(Ask::Slots)?).map_err(Error::failed)?;
+        let names = self.executor.query(|executor| Ok(executor.names())).map_err(Error::failed)?;
         let disk = disk.and_then(|disk| names.iter().position(|name| name.as_ref() == Some(&disk)));
 
         let busy = |_| Error::failed("another trace is running");

@@ -10,7 +10,7 @@ use vblk_config::Config;
 use vblk_function::Health;
 
 use crate::control::{Error, Server};
-use crate::supervisor::{Endpoints, NodeStatus, Status};
+use crate::{Endpoints, NodeStatus, Status};
 
 /// How long the list waits for the pools. One that is stalled costs only its disks' `used`.
 const PATIENCE: Duration = Duration::from_secs(2);

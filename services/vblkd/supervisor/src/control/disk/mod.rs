@@ -111,7 +111,7 @@ impl Server {
             "resize" => self.resize_disk(parse_all(params)?).map(|it| json!(it)),
             "delete" => self.delete_disk(parse_all(params)?).map(|it| json!({"deleted": it})),
             "list" => self.list_disks().map(|it| json!(it)),
-            "evict" => self.command("disk", &parse::<String>(params, "disk")?, method, Value::Null),
+            "evict" => self.evict(parse(params, "disk")?),
             _ => Err(Error::no_method("disk", method)),
         }
     }
