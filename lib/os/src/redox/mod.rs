@@ -2,9 +2,9 @@
 
 pub mod file;
 mod file_io;
-mod keeper;
 mod link;
 mod listener;
+mod memory_server;
 pub mod pci;
 mod poll;
 pub mod process;

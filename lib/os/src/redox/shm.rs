@@ -4,18 +4,18 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 
-use super::{derive, keeper};
+use super::{derive, memory_server};
 pub use crate::memory::{map_whole as map, map_whole_lendable as map_lendable};
 use crate::process::{self, Spawned};
 
-/// The keeper's handle from which pieces are made.
+/// The memory server's handle from which pieces are made.
 static SOURCE: OnceLock<OwnedFd> = OnceLock::new();
 
 /// What a child needs for [`adopt_source`], if it is to make memory of its own.
 pub fn source() -> io::Result<Option<BorrowedFd<'static>>> {
     if SOURCE.get().is_none() {
         // It is never waited for, as it outlives us for as long as anyone maps its memory.
-        let Spawned { link, .. } = process::spawn(None, keeper::ROLE, "")?;
+        let Spawned { link, .. } = process::spawn(None, memory_server::ROLE, "")?;
         link.receive::<()>()?.1.into_iter().for_each(adopt_source);
     }
     Ok(SOURCE.get().map(AsFd::as_fd))

@@ -16,7 +16,7 @@ use std::ptr::null;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, setpgid, waitpid};
 
-use super::keeper;
+use super::memory_server;
 use crate::process::{Spawned, USER_ROLE, spawn};
 
 const ROLE: &str = "VBLK_CHILD";
@@ -125,8 +125,8 @@ pub fn role() -> Option<String> {
     let role = std::env::var(ROLE).ok()?;
     // A group of its own, so that Ctrl-C reaches only the supervisor.
     let _ = setpgid(None, None);
-    if role == keeper::ROLE {
-        let result = keeper::run().inspect_err(|error| log::error!("{error}"));
+    if role == memory_server::ROLE {
+        let result = memory_server::run().inspect_err(|error| log::error!("{error}"));
         std::process::exit(result.is_err().into());
     }
     Some(role)

@@ -35,7 +35,9 @@ use ipnet::IpNet;
 use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
 
-pub use kept::{Accepted, Deposit, Deposits, Inherited, Kept, Key, Survivor};
+pub use kept::{
+    Accepted, CLIENTS_OUTLIVE_THE_ROUTER, Deposit, Deposits, Inherited, Kept, Key, Survivor,
+};
 pub use nbd::Nbd;
 pub use nvme::nqn;
 pub use nvme_tcp::NvmeTcp;

@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::net::{Shutdown, shutdown};
-use vblk_front::{Key, Standing};
-use vblk_protocol::keeper::{CLIENTS_OUTLIVE_THE_ROUTER, Introduction, ToWorker};
+use vblk_front::{CLIENTS_OUTLIVE_THE_ROUTER, Key, Standing};
+use vblk_protocol::keeper::{Introduction, ToWorker};
 
 use crate::links::Outboxes;
 

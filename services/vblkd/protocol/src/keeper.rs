@@ -7,9 +7,6 @@ use serde::{Deserialize, Serialize};
 use vblk_front::{Client, Key, Standing};
 use vblk_os::thread::ThreadId;
 
-/// Whether a new router inherits connections and deposits. Where disks are schemes, it does not yet.
-pub const CLIENTS_OUTLIVE_THE_ROUTER: bool = !vblk_os::scheme::SUPPORTED;
-
 /// A connection that a front end has let in.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Introduction {

@@ -248,12 +248,12 @@ impl Worker {
         if !self.draining.is_empty() || !self.leaving.is_empty() {
             worked |= self.forget_the_drained();
         }
+        if self.trial.is_some() {
+            worked |= self.pursue_trial()?;
+        }
         worked |= self.report_writers()?;
         if self.surveys.has_unanswered() {
             self.answer_surveys();
-        }
-        if self.trial.is_some() {
-            worked |= self.pursue_trial()?;
         }
         self.send_notices()?;
         Ok(self.pass_on_loans()? || worked)

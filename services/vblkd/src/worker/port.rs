@@ -8,10 +8,10 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
-use vblk_front::{Inherited, Key, Port, Request, Writers};
+use vblk_front::{CLIENTS_OUTLIVE_THE_ROUTER, Inherited, Key, Port, Request, Writers};
 use vblk_os::{FileIo, Poller, Slice};
 use vblk_protocol::Notice;
-use vblk_protocol::keeper::{CLIENTS_OUTLIVE_THE_ROUTER, Introduction, ToKeeper};
+use vblk_protocol::keeper::{Introduction, ToKeeper};
 use vblk_ring::{Op, Status};
 use vblk_router::{Client, Completion, Files, Room, Router, Submission};
 

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use vblk_protocol::keeper::CLIENTS_OUTLIVE_THE_ROUTER;
+use vblk_front::CLIENTS_OUTLIVE_THE_ROUTER;
 use vblk_protocol::{Clients, Notice};
 
 use super::Worker;

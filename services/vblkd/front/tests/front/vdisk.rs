@@ -1,4 +1,4 @@
-//! The limits of the vdisk ring, from a client that does not keep to them.
+//! The limits of the vdisk ring, from a client that does not keep to them, and its takeover.
 
 use std::io;
 use std::os::unix::net::UnixListener;
@@ -64,6 +64,13 @@ impl Client {
         });
         ToRouter::decode(entry.unwrap()).unwrap()
     }
+
+    fn answered_tag(&mut self) -> u32 {
+        match self.answer() {
+            ToRouter::Answer { tag, status: Status::Ok } => tag,
+            other => panic!("{other:?}"),
+        }
+    }
 }
 
 #[test]
@@ -87,6 +94,49 @@ fn requests_wait_behind_1024_others() {
     assert_eq!(server.worker.seen().len(), 1024);
     server.worker.hold(|_| false);
     server.worker.wait_for_requests(1025);
+}
+
+#[test]
+fn successor_answers_each_request_once_also_one_that_had_half_arrived() {
+    let mut server = Server::new();
+    let mut client = server.connect().unwrap();
+    server.worker.hold(|request| request.len == 1024);
+    (1..=3).for_each(|tag| client.read(tag, tag.into()));
+    let mut tags = vec![client.answered_tag(), client.answered_tag()];
+    client.send(ToDriver::Segment(Segment { region: 0, len: 512, offset: 0 }));
+    server.worker.settle();
+
+    server.worker.take_over();
+    let last = Segment { region: 0, len: 1536, offset: 0 };
+    let extent = Extent { export: 0, offset: 0, len: 2048 };
+    client.send(ToDriver::Command { tag: 4, op: Op::Read, extent, last });
+    tags.extend([client.answered_tag(), client.answered_tag()]);
+    tags.sort_unstable();
+    assert_eq!((tags, server.worker.seen().len()), (vec![1, 2, 3, 4], 2));
+
+    server.worker.take_over();
+    server.worker.settle();
+    assert_eq!((client.channel.pop(), server.worker.seen().len()), (Ok(None), 0));
+    drop(client);
+    eventually(|| server.worker.kept() == 0);
+}
+
+#[test]
+fn answers_that_the_ring_had_no_room_for_outlive_the_router() {
+    let mut server = Server::new();
+    let mut client = server.connect().unwrap();
+    (0..1200).for_each(|tag| client.read(tag, 1));
+    server.worker.settle();
+    server.worker.take_over();
+    let mut tags = Vec::new();
+    while tags.len() < 1200 {
+        tags.push(client.answered_tag());
+        if client.channel.publish() {
+            client.bell.ring();
+        }
+    }
+    tags.sort_unstable();
+    assert!(tags.into_iter().eq(0..1200));
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! not there before the root file system, is not contiguous for a device, lets any holder resize,
 //! and lets anyone open by name. Nor can the supervisor hold the pages, as they must outlive it.
 //!
-//! A piece is made by deriving `LENGTH`, or `LENGTH contiguous`, from the first handle. The keeper
+//! A piece is made by deriving `LENGTH`, or `LENGTH contiguous`, from the first handle. The server
 //! exits when all its handles, and so all mappings, are gone: no peer is left with dead memory.
 
 #![allow(unsafe_code)]
@@ -30,13 +30,13 @@ enum Handle {
     Piece(Mapping),
 }
 
-struct Keeper {
+struct Server {
     handles: Slab<Handle>,
     /// Only root can open it.
     contiguous: Option<OwnedFd>,
 }
 
-impl Keeper {
+impl Server {
     fn piece(&self, id: usize) -> Result<&Mapping> {
         match self.handles.get(id) {
             Some(Handle::Piece(mapping)) => Ok(mapping),
@@ -45,7 +45,7 @@ impl Keeper {
     }
 }
 
-impl SchemeSync for Keeper {
+impl SchemeSync for Server {
     fn dup(&mut self, old: usize, name: &[u8], _: &CallerCtx) -> Result<OpenResult> {
         let Some(Handle::Source) = self.handles.get(old) else { return Err(Error::new(EACCES)) };
         let name = str::from_utf8(name).unwrap_or_default();
@@ -98,8 +98,8 @@ pub fn run() -> io::Result<()> {
     sandbox::isolate()?;
     let socket = Socket::create().map_err(|error| io::Error::from_raw_os_error(error.errno))?;
     let contiguous = open("/scheme/memory/zeroed@wb?phys_contiguous", libredox::flag::O_RDWR).ok();
-    let (mut keeper, mut state) = (Keeper { handles: Slab::new(), contiguous }, SchemeState::new());
-    let source = socket.create_this_scheme_fd(0, keeper.handles.insert(Handle::Source), 0, 0);
+    let (mut server, mut state) = (Server { handles: Slab::new(), contiguous }, SchemeState::new());
+    let source = socket.create_this_scheme_fd(0, server.handles.insert(Handle::Source), 0, 0);
     // Not through `own`, which would make a call to this very thread.
     let source =
         libredox::Fd::new(source.map_err(|error| io::Error::from_raw_os_error(error.errno))?);
@@ -111,15 +111,15 @@ pub fn run() -> io::Result<()> {
     link.send(&(), &[borrowed])?;
     drop(source);
 
-    while !keeper.handles.is_empty()
+    while !server.handles.is_empty()
         && let Ok(Some(request)) = socket.next_request(SignalBehavior::Restart)
     {
         let response = match request.kind() {
-            RequestKind::Call(call) => call.handle_sync(&mut keeper, &mut state),
+            RequestKind::Call(call) => call.handle_sync(&mut server, &mut state),
             RequestKind::SendFd(request) => Response::err(EOPNOTSUPP, request),
             RequestKind::RecvFd(request) => Response::err(EOPNOTSUPP, request),
             RequestKind::OnClose { id } => {
-                keeper.handles.try_remove(id);
+                server.handles.try_remove(id);
                 continue;
             }
             _ => continue,
