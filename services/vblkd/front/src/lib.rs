@@ -260,7 +260,9 @@ pub trait FrontEnd {
     fn has_clients(&self, disk: usize) -> bool;
 
     /// Describes the clients that would not outlive the router, if there are any.
-    fn stranded(&self) -> Option<String>;
+    fn stranded(&self) -> Option<String> {
+        None
+    }
 
     /// Hangs up on every client and leaves the poller. No other call follows.
     fn close(&mut self, port: &mut dyn Port);

@@ -144,7 +144,8 @@ pub enum Order {
         awaited: Vec<usize>,
     },
     /// Asks which of these disks (with `None`) or endpoints have a client, and makes new clients
-    /// of theirs wait until `Unseal`. Answered by [`Notice::Clients`].
+    /// of theirs wait until `Unseal`. With nothing to seal, it asks which clients of any disk would
+    /// not outlive the router. Answered by [`Notice::Clients`].
     Survey {
         question: u64,
         seal: Vec<(usize, Option<u64>)>,

@@ -14,19 +14,17 @@ use super::{FIRST_BELL, Worker};
 struct Pair {
     ours: OwnedFd,
     theirs: Doorbell,
-    /// How many of the node's calls are in the shared counter.
-    counted: u64,
     /// Set for a driver.
     seat: Option<Seat>,
 }
 
 /// By node.
 #[derive(Default)]
-pub struct Bells(std::collections::BTreeMap<usize, Pair>);
+pub struct Bells(Vec<Option<Pair>>);
 
 impl Bells {
     fn get(&self, node: usize) -> Option<&Pair> {
-        self.0.get(&node)
+        self.0.get(node)?.as_ref()
     }
 
     pub fn ring(&self, node: usize) {
@@ -48,29 +46,23 @@ impl Worker {
             self.core.poller.remove(&ours);
             return Err(io::Error::other(fault));
         }
-        let counted = self.core.router.calls(node);
-        self.bells.0.insert(node, Pair { ours, theirs: theirs.into(), counted, seat });
+        let bells = &mut self.bells.0;
+        bells.resize_with(bells.len().max(node + 1), || None);
+        bells[node] = Some(Pair { ours, theirs: theirs.into(), seat });
         Ok(())
     }
 
     pub(super) fn detach_process(&mut self, node: usize, crashed: bool) {
         self.core.router.detach(node, crashed);
-        if let Some(pair) = self.bells.0.remove(&node) {
+        if let Some(pair) = self.bells.0.get_mut(node).and_then(Option::take) {
             self.core.poller.remove(&pair.ours);
         }
     }
 
     #[inline]
     pub(super) fn publish_to_rings(&mut self) {
-        for (node, bells) in &mut self.bells.0 {
-            let calls = self.core.router.calls(*node);
-            if let Some(meters) =
-                self.core.router.meters.as_ref().filter(|_| calls != bells.counted)
-            {
-                meters.counters.add_calls(*node, calls - bells.counted);
-                bells.counted = calls;
-                self.last_call = self.now;
-            }
+        if self.core.router.count_calls() {
+            self.last_call = self.now;
         }
         self.core.router.publish(|node| self.bells.ring(node));
     }

@@ -193,8 +193,8 @@ impl Fronts {
     }
 
     /// Leaves those to rest that have been idle for long, and wakes those whose deadline has come.
-    /// The schemes never rest, as changes to any disk concern them.
-    pub fn rest_the_idle(&mut self, now: Duration) {
+    /// Returns whether it woke any. The schemes never rest, as changes to any disk concern them.
+    pub fn rest_the_idle(&mut self, now: Duration) -> bool {
         self.awake.retain(|&id| {
             let Some(front) = &mut self.slots[id as usize] else { return false };
             let is_idle =
@@ -211,11 +211,13 @@ impl Fronts {
             self.resting_with_clients += usize::from(has_clients);
             false
         });
+        let awake = self.awake.len();
         while let Some(&(deadline, id)) = self.deadlines.first()
             && deadline <= Instant::now()
         {
             self.wake(id, now);
         }
+        self.awake.len() > awake
     }
 
     /// Returns false if there is work already. [`Self::awake`] follows either way.

@@ -184,6 +184,12 @@ impl KeeperLink {
         self.received.borrow().endangered.contains(&endpoint)
     }
 
+    /// Whether the last router left any client of a disk. One that has hung up since may still have
+    /// requests to be read.
+    pub fn has_estate(&self, disk: usize) -> bool {
+        self.received.borrow().estates_by_disk.range((disk, 0)..=(disk, u64::MAX)).next().is_some()
+    }
+
     /// The endpoints of a disk whose survivors wait for it to open, and have not hung up.
     pub fn endpoints_with_survivors(&self, disk: usize) -> Vec<u64> {
         let received = self.received.borrow();

@@ -46,6 +46,7 @@ const FIRST_BELL: u64 = 3;
 const CLOSER: u32 = u32::MAX;
 /// A process that has been called may want the core for this long.
 const CALLEE_RUNS_FOR: Duration = Duration::from_millis(1);
+const TIDY_EVERY: Duration = Duration::from_millis(1);
 /// The keeper watches over a sleep that a timer will end within this time.
 const SOON: Duration = Duration::from_secs(1);
 
@@ -106,6 +107,7 @@ struct Worker {
     /// When this turn began.
     now: Duration,
     last_call: Duration,
+    last_tidied: Duration,
     finished: Vec<(u32, io::Result<()>)>,
     tick_is_coming: bool,
 }
@@ -145,6 +147,7 @@ impl Worker {
             pacer: Pacer::default(),
             now: Duration::ZERO,
             last_call: Duration::ZERO,
+            last_tidied: Duration::ZERO,
             finished: Vec::new(),
             tick_is_coming: false,
         })
@@ -163,16 +166,14 @@ impl Worker {
                 more_may_wait |= self.dispatch(event)?;
             }
             let worked = self.turn()? || more_may_wait;
+            self.core.router.quiet_idle_rings();
 
             self.pacer.is_alone = self.now > self.last_call + CALLEE_RUNS_FOR;
             self.pacer.has_sleeping_clients = self.fronts.has_sleeping_clients();
             self.pacer.await_answer(!self.core.router.is_empty());
-            let pace = self.pacer.end(worked);
-            if pace != Pace::Poll {
-                if self.core.router.pardon(|client| self.fronts.is_abandoned(client)) {
-                    continue;
-                }
-                self.fronts.rest_the_idle(self.now);
+            let mut pace = self.pacer.end(worked);
+            if (pace == Pace::Sleep || self.now >= self.last_tidied + TIDY_EVERY) && self.tidy() {
+                pace = Pace::Look;
             }
             match pace {
                 Pace::Poll if !more_may_wait && !self.fronts.needs_events() => {}
@@ -182,6 +183,17 @@ impl Worker {
                 Pace::Sleep => self.sleep(&mut ready)?,
             }
         }
+    }
+
+    /// Does what takes a look at every waiting request or every front end that is awake, and so is
+    /// too dear for each turn. Returns whether that has made work.
+    fn tidy(&mut self) -> bool {
+        self.last_tidied = self.now;
+        let router = &mut self.core.router;
+        router.abandon_stalled(|client| self.fronts.is_abandoned(client));
+        let has_released = router.release_abandoned(|client| self.fronts.is_abandoned(client));
+        let has_woken = self.fronts.rest_the_idle(self.now);
+        has_released || has_woken || !router.completions.is_empty()
     }
 
     /// Waits for an event or a timer, unless there turns out to be work.
@@ -220,7 +232,8 @@ impl Worker {
                     self.fronts.knock(front, self.now, &mut self.core);
                 }
             }
-            (None, _) => {}
+            (None, FILES) => {}
+            (None, bell) => self.core.router.rung(usize::try_from(bell - FIRST_BELL)?),
         }
         Ok(matches!(event.key, LINK | KEEPER))
     }
@@ -240,7 +253,6 @@ impl Worker {
         worked |= !finished.is_empty();
         finished.drain(..).for_each(|(token, result)| router.file_finished(token, result));
         worked |= router.files.0.has_unsent();
-        router.abandon_stalled(|client| self.fronts.is_abandoned(client));
         self.publish_to_rings();
 
         worked |= self.deliver_completions()?;

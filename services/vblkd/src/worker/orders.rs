@@ -134,6 +134,7 @@ impl Worker {
     /// Makes requests to a node wait until the supervisor has tried it again.
     fn pause_on_failure(&mut self, node: usize, result: io::Result<()>) {
         if let Err(error) = result {
+            self.core.router.pause(node);
             self.core.notices.push(Notice::Lacks { node, reason: error.to_string() });
         }
     }

@@ -72,11 +72,17 @@ impl Worker {
     #[cold]
     pub(super) fn answer_surveys(&mut self) {
         for question in std::mem::take(&mut self.surveys.unanswered) {
-            let scopes = self.surveys.open.get(&question).into_iter().flatten();
-            let attached = scopes.flat_map(|scope| self.attached_to(*scope)).collect();
-            let stranded =
-                self.fronts.all().filter_map(|it| Some((it.place.disk, self.stranded(it)?)));
-            let clients = Clients { attached, stranded: stranded.collect() };
+            let mut clients = Clients::default();
+            match self.surveys.open.get(&question).map(Vec::as_slice) {
+                Some([]) => {
+                    let describe = |it: &Front| Some((it.place.disk, self.stranded(it)?));
+                    clients.stranded.extend(self.fronts.all().filter_map(describe));
+                }
+                Some(scopes) => {
+                    clients.attached.extend(scopes.iter().flat_map(|it| self.attached_to(*it)))
+                }
+                None => {}
+            }
             self.core.notices.push(Notice::Clients { question, clients });
         }
     }

@@ -29,7 +29,7 @@ pub enum Trial {
 impl Worker {
     pub(super) fn open_or_try(&mut self, opening: Opening) {
         let keeper = &self.core.keeper;
-        if keeper.is_wary.get() && !keeper.endpoints_with_survivors(opening.node).is_empty() {
+        if keeper.is_wary.get() && keeper.has_estate(opening.node) {
             self.core.poller.remove(&self.link);
             self.trial = Some(Trial::Waiting(opening.into()));
         } else {

@@ -15,9 +15,9 @@ use rustix::process::Signal;
 use vblk_front::Client as Who;
 use vblk_os::{process, socket};
 use vblk_protocol::{Notice, Order};
-use vblk_vdisk::Connection;
+use vblk_vdisk::{Connection, Request, Status};
 
-use rig::{PATIENCE, Rig, in_background, write};
+use rig::{FILE, PATIENCE, Rig, in_background, write};
 
 const WEB: usize = 1;
 
@@ -53,8 +53,7 @@ fn survivor_is_a_client_before_its_disk_is_open_and_goes_with_it() {
     rig.open_disk(WEB, &[1]);
     let mut client = rig.connect(1).unwrap();
     rig.replace_router();
-    let clients = rig.survey(1, &[(WEB, None), (2, None)]);
-    assert_eq!((clients.attached, clients.stranded), (vec![(WEB, Some(1))], vec![]));
+    assert_eq!(rig.survey(1, &[(WEB, None), (2, None)]).attached, [(WEB, Some(1))]);
     rig.tell(&Order::Remove { node: WEB }, &[]);
     assert_eq!(write(&mut client).unwrap_err().kind(), ErrorKind::BrokenPipe);
 }
@@ -122,6 +121,26 @@ fn router_without_handles_says_so_refuses_new_clients_and_serves_on() {
 
     rig.limit_handles(None);
     write(&mut rig.connect(2).unwrap()).unwrap();
+}
+
+fn requests_wait_for_a_file_that_the_router_had_no_handle_for() {
+    let mut rig = Rig::new();
+    rig.listen(1);
+    rig.open_disk(WEB, &[1]);
+    let mut client = rig.connect(1).unwrap();
+    rig.start_router();
+    rig.open_disk(WEB, &[1]);
+    rig.limit_handles(Some(3));
+    rig.add_file();
+    rig.hear(|notice| matches!(notice, Notice::Lacks { node: FILE, .. }).then_some(()));
+    client.submit(Request::flush(1)).unwrap();
+    assert_eq!(client.poll(|_, _| ()).unwrap(), 0);
+    rig.await_sleep();
+    assert_eq!(client.poll(|_, _| ()).unwrap(), 0);
+
+    rig.limit_handles(None);
+    rig.add_file();
+    assert_eq!(client.wait(|_, status| assert_eq!(status, Status::Ok)).unwrap(), 1);
 }
 
 fn router_that_follows_crashes_still_serves_every_survivor() {
@@ -218,6 +237,7 @@ fn main() -> anyhow::Result<()> {
         survivor_keeps_its_claim_from_one_who_came_while_there_was_no_router,
         survivor_that_was_evicted_while_there_was_no_router_is_hung_up_on,
         router_without_handles_says_so_refuses_new_clients_and_serves_on,
+        requests_wait_for_a_file_that_the_router_had_no_handle_for,
         router_that_follows_crashes_still_serves_every_survivor,
         stopped_router_is_left_alone_until_work_arrives,
         idle_disks_take_no_handles_and_wake_beside_a_busy_one,

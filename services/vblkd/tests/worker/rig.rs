@@ -86,6 +86,12 @@ impl Rig {
 
     /// Kills the router, starts another and gives it the file. No disk is open then.
     pub fn replace_router(&mut self) {
+        self.start_router();
+        self.add_file();
+    }
+
+    /// Kills the router and starts another, which knows no node.
+    pub fn start_router(&mut self) {
         self.kill_router();
         self.generation += 1;
         let Spawned { child, link, mut log } = process::spawn(None, "router", "router").unwrap();
@@ -103,6 +109,9 @@ impl Rig {
             move || while reader.receive().is_ok_and(|(it, _)| sender.send(it).is_ok()) {},
         );
         self.router = Some(Router { child, link, notices, passed_over: VecDeque::new() });
+    }
+
+    pub fn add_file(&self) {
         self.tell(&Order::AddFile { node: FILE, alignment: None }, &[self.file.as_fd()]);
     }
 

@@ -118,10 +118,6 @@ impl FrontEnd for VdiskSocket {
         self.rings.clients() > 0
     }
 
-    fn stranded(&self) -> Option<String> {
-        None
-    }
-
     fn close(&mut self, port: &mut dyn Port) {
         self.listener.close(port);
         self.rings.close(None, port);
