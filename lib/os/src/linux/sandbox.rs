@@ -61,7 +61,7 @@ const ROUTER: &[c_long] = &[
     SYS_fstatfs, SYS_mincore, SYS_io_uring_enter, SYS_io_uring_register,
     // Clients of the sockets that it was given.
     SYS_accept4, SYS_readv, SYS_writev, SYS_setsockopt, SYS_shutdown, SYS_epoll_ctl, SYS_ppoll,
-    SYS_getsockname, SYS_getpeername,
+    SYS_getsockname, SYS_getpeername, SYS_recvmmsg, SYS_sendmmsg,
     #[cfg(target_arch = "x86_64")] SYS_poll,
     // Guest memory, and the record of requests in flight.
     SYS_fstat, SYS_memfd_create, SYS_ftruncate,
