@@ -20,7 +20,7 @@ use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
+    SeccompRule, sock_filter,
 };
 
 use super::pci::vfio;
@@ -59,6 +59,8 @@ const ROUTER: &[c_long] = &[
     // The files that it was given. Its io_uring is restricted in the same way.
     SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_fdatasync, SYS_fallocate, SYS_lseek,
     SYS_fstatfs, SYS_mincore, SYS_io_uring_enter, SYS_io_uring_register,
+    // The threads that write to those files, each file system's with its own table of handles.
+    SYS_set_robust_list, SYS_rseq, SYS_sched_getaffinity, SYS_close_range, SYS_pidfd_getfd,
     // Clients of the sockets that it was given.
     SYS_accept4, SYS_readv, SYS_writev, SYS_setsockopt, SYS_shutdown, SYS_epoll_ctl, SYS_ppoll,
     SYS_getsockname, SYS_getpeername, SYS_recvmmsg, SYS_sendmmsg,
@@ -146,6 +148,11 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
     rules.insert(SYS_fcntl, fcntl.iter().map(|command| is(1, *command)).collect::<Result<_, _>>()?);
 
     if policy == Policy::Router {
+        // Threads, never processes, and the handles of no process but its own.
+        let namespaces = CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+        let [mask, thread] = [CLONE_THREAD | namespaces, CLONE_THREAD].map(c_int::cast_unsigned);
+        rules.insert(SYS_clone, vec![when(0, SeccompCmpOp::MaskedEq(mask.into()), thread.into())?]);
+        rules.insert(SYS_pidfd_open, vec![when(0, SeccompCmpOp::Eq, std::process::id().into())?]);
         // Of a file that it holds, never of a path.
         let no_path = SeccompCondition::new(1, SeccompCmpArgLen::Qword, SeccompCmpOp::Eq, 0)?;
         rules.insert(SYS_utimensat, vec![SeccompRule::new(vec![no_path])?]);
@@ -159,5 +166,26 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
     }
 
     let arch = std::env::consts::ARCH.try_into()?;
-    SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, arch)?.try_into()
+    let filter = SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, arch)?;
+    let mut program = if policy == Policy::Router { without_clone3() } else { Vec::new() };
+    program.extend(BpfProgram::try_from(filter)?);
+    Ok(program)
+}
+
+/// The start of a filter that says that there is no `clone3`, whose flags no filter can see. The C
+/// library then uses `clone`.
+#[expect(clippy::cast_possible_truncation, reason = "BPF's codes and the call's number are small")]
+fn without_clone3() -> BpfProgram {
+    let instruction = |code: u32, k, skip_if_false| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip_if_false,
+        k,
+    };
+    vec![
+        // The call's number is the first word of `struct seccomp_data`.
+        instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        instruction(BPF_JMP | BPF_JEQ | BPF_K, SYS_clone3.cast_unsigned() as u32, 1),
+        instruction(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS.cast_unsigned(), 0),
+    ]
 }

@@ -1,6 +1,14 @@
+#![allow(unsafe_code)]
+
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
+use io_uring::{opcode, types};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+
+use super::ring::Memory;
+use super::transfer::Target;
 use super::*;
 use crate::shm;
 
@@ -10,16 +18,33 @@ const PAGE: u64 = 4096;
 fn run(io: &mut FileIo, op: Op, range: Range<u64>, data: &[Slice]) -> io::Result<()> {
     let mut result = io.submit(0, 7, op, range, data.iter().cloned());
     while result.is_none() {
+        sleep(io);
         io.poll(|token, outcome| result = Some(outcome).filter(|_| token == 7));
     }
     result.unwrap()
 }
 
+/// As a worker does between turns, so that a lost wake-up is a hang.
+fn sleep(io: &mut FileIo) {
+    if !io.has_unsent() && io.rest(Duration::ZERO) != Some(Duration::ZERO) {
+        let handle = io.handle().unwrap();
+        let _ = rustix::event::poll(&mut [PollFd::new(&handle, PollFlags::IN)], None);
+    }
+}
+
+/// Not on a tmpfs.
+fn file_on_disk(len: u64) -> File {
+    let file = tempfile::tempfile_in("/var/tmp").unwrap();
+    file.set_len(len).unwrap();
+    file
+}
+
 #[test]
 fn every_engine_scatters_zeroes_and_finds_holes() {
-    let (disk, memory) = (std::env::temp_dir(), "/dev/shm".into());
+    let (disk, memory) = ("/var/tmp", "/dev/shm");
     for (mut io, folder) in [
         (FileIo::new().unwrap(), &disk),
+        (FileIo::with_ring(Ring::in_memory(Memory::Kernels)).unwrap(), &disk),
         (FileIo::with_ring(Err(Errno::NOSYS.into())).unwrap(), &disk),
         (FileIo::new().unwrap(), &memory),
     ] {
@@ -55,14 +80,69 @@ fn every_engine_scatters_zeroes_and_finds_holes() {
 #[test]
 fn ring_refuses_to_open_a_file() {
     // Without io_uring there is no ring to escape through.
-    let Ok(mut ring) = restricted_ring() else {
-        return assert!(FileIo::new().unwrap().handle().is_none());
+    let Ok(mut ring) = Ring::new() else {
+        return assert!(FileIo::new().unwrap().jobs.ring.is_err());
     };
     let open = opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c"/dev/null".as_ptr()).build();
     // SAFETY: the path is a static string.
-    unsafe { ring.submission().push(&open) }.unwrap();
-    ring.submit_and_wait(1).unwrap();
-    assert_eq!(ring.completion().next().unwrap().result(), -libc::EACCES);
+    unsafe { ring.push(open) };
+    ring.submit();
+    assert_eq!(ring.pop().unwrap().1.unwrap_err().raw_os_error(), Some(libc::EACCES));
+}
+
+#[test]
+fn a_worker_has_thousands_of_files_and_writes_to_all_at_once() {
+    const FILES: u32 = 3000;
+    crate::process::raise_handle_limit();
+    let mut io = FileIo::new().unwrap();
+    let file = file_on_disk(u64::from(FILES) * 512);
+    let data = Slice::anonymous(FILES as usize * 512).unwrap();
+    let sector = |number: u32| data.slice(number as usize * 512, 512);
+    for number in 0..FILES {
+        assert_eq!(io.add(file.try_clone().unwrap().into(), None).unwrap(), number);
+        assert_eq!(io.files[number as usize].in_ring, io.jobs.ring.is_ok());
+        sector(number).store(0, &number);
+    }
+    for op in [Op::Write, Op::Read] {
+        let mut left = FILES;
+        for number in 0..FILES {
+            let start = u64::from(number) * 512;
+            let result = io.submit(number, 0, op, start..start + 512, [sector(number)].into_iter());
+            left -= result.map_or(0, |result| result.map(|()| 1).unwrap());
+        }
+        while left > 0 {
+            sleep(&mut io);
+            io.poll(|_, result| left -= result.map(|()| 1).unwrap());
+        }
+        assert!((0..FILES).all(|number| sector(number).load::<u32>(0) == number));
+        data.zero();
+    }
+    (0..FILES).for_each(|number| io.close(number));
+}
+
+#[test]
+fn a_closed_file_is_in_use_no_more() {
+    let file = tempfile::NamedTempFile::new_in("/var/tmp").unwrap();
+    file.as_file().set_len(MIB).unwrap();
+    let mut pinned = crate::file::pin(file.path()).unwrap();
+    let locked = crate::file::open(&mut pinned, true).unwrap();
+    let mut io = FileIo::new().unwrap();
+    io.add(locked.file.into(), locked.fence).unwrap();
+    // Another file keeps the crew at work.
+    io.add(file_on_disk(MIB).into(), None).unwrap();
+    run(&mut io, Op::Write, 0..512, &[Slice::anonymous(512).unwrap()]).unwrap();
+    assert!(pinned.is_in_use());
+    io.close(0);
+    wait_until_unused(&pinned);
+}
+
+/// Another test may have forked with the fence open, and a ring lets go of it in the background.
+fn wait_until_unused(pinned: &crate::file::Pinned) {
+    let deadline = crate::now() + Duration::from_secs(120);
+    while pinned.is_in_use() {
+        assert!(crate::now() < deadline, "the fence is never closed");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// A MiB on tmpfs that straddles two windows and is reached through them. Its first half has
@@ -248,19 +328,21 @@ fn a_remote_file_is_asked_for_its_length_at_a_flush_and_not_at_each_read() {
 }
 
 #[test]
-fn a_file_is_in_use_until_the_ring_has_let_go_of_it() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let mut pinned = crate::file::pin(file.path()).unwrap();
-    let locked = crate::file::open(&mut pinned, true).unwrap();
-    let mut io = FileIo::new().unwrap();
-    io.add(locked.file.into(), locked.fence).unwrap();
-    // As when the process dies: its handles go first, and its ring afterwards.
-    let was_in_ring = io.files.remove(0).in_ring;
-    assert!(pinned.is_in_use() || !was_in_ring);
-    drop(io);
-    let deadline = crate::now() + Duration::from_secs(120);
-    while pinned.is_in_use() {
-        assert!(crate::now() < deadline, "the fence is never closed");
-        std::thread::sleep(Duration::from_millis(1));
+fn a_file_is_in_use_until_its_crew_and_the_ring_have_let_go_of_it() {
+    // A read-only file has no crew, and only a direct file's fence is in the ring.
+    for (writes, is_direct) in [(true, false), (false, true)] {
+        let file = tempfile::NamedTempFile::new_in("/var/tmp").unwrap();
+        let mut pinned = crate::file::pin(file.path()).unwrap();
+        let locked = crate::file::open(&mut pinned, writes).unwrap();
+        if is_direct {
+            crate::file::bypass_cache(&locked.file).unwrap();
+        }
+        let mut io = FileIo::new().unwrap();
+        io.add(locked.file.into(), locked.fence).unwrap();
+        // As when the process dies: its own handles go first.
+        let was_in_ring = io.files.remove(0).in_ring;
+        assert!(pinned.is_in_use() || (is_direct && !was_in_ring));
+        drop(io);
+        wait_until_unused(&pinned);
     }
 }

@@ -49,6 +49,65 @@ enum Step {
     WriteZeros,
 }
 
+/// What decides who may make a system call.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CallKind {
+    Read,
+    Write,
+    Sync,
+    /// Zeroing or discarding, in a way that io_uring knows.
+    Space,
+    Ioctl,
+}
+
+impl Step {
+    fn fallocate_mode(self) -> i32 {
+        if self == Self::ZeroRange { ZERO_RANGE } else { PUNCH_HOLE }
+    }
+}
+
+/// A transfer's next system call, for any thread to make.
+pub(super) struct SystemCall {
+    step: Step,
+    offset: u64,
+    left: u64,
+    vectors: *const [libc::iovec],
+}
+
+// SAFETY: it only reads the vectors, and by the contract of `Transfer::next_call` nothing changes
+// them meanwhile. What they point at is reached only by the kernel.
+unsafe impl Send for SystemCall {}
+
+impl SystemCall {
+    /// Makes the call, and waits for it.
+    pub fn make(self, file: BorrowedFd) -> io::Result<usize> {
+        let file = file.as_raw_fd();
+        let offset = self.offset.cast_signed();
+        let count = i32::try_from(self.vectors.len()).unwrap_or_default();
+        let discarded = [self.offset, self.left.min(DISCARD_AT_ONCE)];
+        let mode = self.step.fallocate_mode();
+        // SAFETY: the transfer keeps the vectors and their mappings alive, and no reference to
+        // such memory exists for the kernel's writes to disturb. BLKDISCARD reads two words.
+        let result = unsafe {
+            match (self.step, &*self.vectors) {
+                (Step::Read, [one]) => libc::pread(file, one.iov_base, one.iov_len, offset),
+                (Step::Read, all) => libc::preadv(file, all.as_ptr(), count, offset),
+                (Step::Write, [one]) => libc::pwrite(file, one.iov_base, one.iov_len, offset),
+                (Step::Write | Step::WriteZeros, all) => {
+                    libc::pwritev(file, all.as_ptr(), count, offset)
+                }
+                (Step::Sync, _) => libc::fdatasync(file) as isize,
+                (Step::DiscardByRing, _) => {
+                    return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
+                }
+                (Step::DiscardByIoctl, _) => libc::ioctl(file, BLKDISCARD, &discarded) as isize,
+                _ => libc::fallocate(file, mode, offset, self.left.cast_signed()) as isize,
+            }
+        };
+        result.try_into().map_err(|_| io::Error::last_os_error())
+    }
+}
+
 /// Reused from request to request, so that its vectors are allocated once.
 #[derive(Default)]
 pub(super) struct Transfer {
@@ -83,7 +142,8 @@ impl Transfer {
             Op::Zero => Step::ZeroRange,
             _ => Step::Sync,
         };
-        (self.offset, self.left) = (offset, len);
+        self.offset = offset;
+        self.left = len;
         if self.step == Step::DiscardByRing {
             let end = (offset + len) / DISCARD_UNIT * DISCARD_UNIT;
             self.offset = offset.next_multiple_of(DISCARD_UNIT).min(end);
@@ -94,9 +154,15 @@ impl Transfer {
         self.use_buffers(data);
     }
 
-    /// Whether io_uring can make the next system call.
-    pub fn suits_ring(&self) -> bool {
-        self.step != Step::DiscardByIoctl
+    #[inline]
+    pub fn next_kind(&self) -> CallKind {
+        match self.step {
+            Step::Read => CallKind::Read,
+            Step::Write | Step::WriteZeros => CallKind::Write,
+            Step::Sync => CallKind::Sync,
+            Step::DiscardByIoctl => CallKind::Ioctl,
+            _ => CallKind::Space,
+        }
     }
 
     pub fn data(&self) -> &[Slice] {
@@ -124,34 +190,19 @@ impl Transfer {
         &rest[..rest.len().min(IOV_MAX)]
     }
 
-    fn mode(&self) -> i32 {
-        if self.step == Step::ZeroRange { ZERO_RANGE } else { PUNCH_HOLE }
+    /// # Safety
+    ///
+    /// The transfer must be neither changed nor dropped until the call has been made. It may move.
+    #[inline]
+    pub unsafe fn next_call(&self) -> SystemCall {
+        SystemCall { step: self.step, offset: self.offset, left: self.left, vectors: self.batch() }
     }
 
     /// Makes the next system call, and waits for it.
+    #[inline]
     pub fn call(&self, file: BorrowedFd) -> io::Result<usize> {
-        let (file, offset, batch) = (file.as_raw_fd(), self.offset.cast_signed(), self.batch());
-        let count = i32::try_from(batch.len()).unwrap_or_default();
-        let discarded = [self.offset, self.left.min(DISCARD_AT_ONCE)];
-        // SAFETY: every vector lies in a mapping that `slices` keeps alive, and no reference
-        // to such memory exists for the kernel's writes to disturb. BLKDISCARD reads two words.
-        let result = unsafe {
-            match (self.step, batch) {
-                (Step::Read, [one]) => libc::pread(file, one.iov_base, one.iov_len, offset),
-                (Step::Read, _) => libc::preadv(file, batch.as_ptr(), count, offset),
-                (Step::Write, [one]) => libc::pwrite(file, one.iov_base, one.iov_len, offset),
-                (Step::Write | Step::WriteZeros, _) => {
-                    libc::pwritev(file, batch.as_ptr(), count, offset)
-                }
-                (Step::Sync, _) => libc::fdatasync(file) as isize,
-                (Step::DiscardByRing, _) => {
-                    return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
-                }
-                (Step::DiscardByIoctl, _) => libc::ioctl(file, BLKDISCARD, &discarded) as isize,
-                _ => libc::fallocate(file, self.mode(), offset, self.left.cast_signed()) as isize,
-            }
-        };
-        result.try_into().map_err(|_| io::Error::last_os_error())
+        // SAFETY: `self` is borrowed until the call has returned.
+        unsafe { self.next_call() }.make(file)
     }
 
     /// Makes all the system calls that are left.
@@ -164,13 +215,18 @@ impl Transfer {
     }
 
     /// The next system call for io_uring. It points into `self`, which must be neither changed
-    /// nor dropped until it completes.
-    pub fn entry(&self, file: types::Fixed) -> squeue::Entry {
-        let (vectors, count) = (self.batch().as_ptr(), self.batch().len().try_into().unwrap_or(0));
+    /// nor dropped until it completes. Unless it `may_wait`, a write that would wait is refused.
+    pub fn entry(&self, file: types::Fixed, may_wait: bool) -> squeue::Entry {
+        let vectors = self.batch().as_ptr();
+        let count = self.batch().len().try_into().unwrap_or(0);
         match self.step {
             Step::Read => opcode::Readv::new(file, vectors, count).offset(self.offset).build(),
             Step::Write | Step::WriteZeros => {
-                opcode::Writev::new(file, vectors, count).offset(self.offset).build()
+                let flags = if may_wait { 0 } else { libc::RWF_NOWAIT };
+                opcode::Writev::new(file, vectors, count)
+                    .offset(self.offset)
+                    .rw_flags(flags)
+                    .build()
             }
             Step::Sync => opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build(),
             Step::DiscardByRing => {
@@ -184,7 +240,7 @@ impl Transfer {
             }
             _ => opcode::Fallocate::new(file, self.left)
                 .offset(self.offset)
-                .mode(self.mode())
+                .mode(self.step.fallocate_mode())
                 .build(),
         }
     }

@@ -1,8 +1,8 @@
 //! Keeps the requests to a block device from waiting for its lock in the kernel.
 //!
 //! Linux holds that lock for the whole of a zeroing, which can take seconds, and takes it for
-//! every buffered read and write. A read would wait for it inside our own system call, and the
-//! others would use up the threads that io_uring has for all files. So they wait here instead.
+//! every buffered read and write. A read would wait for it inside our own system call, and each
+//! of the others in a thread of io_uring's. So they wait here instead.
 
 use std::collections::VecDeque;
 
@@ -30,7 +30,7 @@ impl Turns {
         true
     }
 
-    /// Returns whether the job may run now. If not, [`Self::leave`] starts it later.
+    /// Returns whether the job may run now. If not, [`Self::next_to_start`] names it later.
     pub fn enter(&mut self, job: usize, access: Access) -> bool {
         let may_run = self.queue.is_empty() && self.try_take(access);
         if !may_run {
@@ -39,16 +39,19 @@ impl Turns {
         may_run
     }
 
-    /// A running job has ended. Gives `start` the jobs whose turn it now is.
-    pub fn leave(&mut self, mut start: impl FnMut(usize)) {
+    /// Notes that a running job has ended.
+    pub fn leave(&mut self) {
         let fewer = self.holders.map(|(access, count)| (access, count - 1));
         self.holders = fewer.filter(|(_, count)| *count > 0);
-        while let Some(&(job, access)) = self.queue.front()
-            && self.try_take(access)
-        {
+    }
+
+    /// Takes a job whose turn has come.
+    pub fn next_to_start(&mut self) -> Option<usize> {
+        let &(job, access) = self.queue.front()?;
+        self.try_take(access).then(|| {
             self.queue.pop_front();
-            start(job);
-        }
+            job
+        })
     }
 }
 
@@ -64,9 +67,8 @@ mod tests {
         let ran: Vec<_> = (0..).zip(jobs).map(|(job, access)| turns.enter(job, access)).collect();
         assert_eq!(ran, [true, true, false, false, false, false]);
         let started = jobs.map(|_| {
-            let mut started = Vec::new();
-            turns.leave(|job| started.push(job));
-            started
+            turns.leave();
+            std::iter::from_fn(|| turns.next_to_start()).collect::<Vec<_>>()
         });
         assert_eq!(started, [vec![], vec![2], vec![3, 4], vec![], vec![5], vec![]]);
         assert!(turns.enter(6, Exclusive));
