@@ -20,9 +20,9 @@ use crate::{Class, Client, Completion, Edge, Event, Files, Router, Submission};
 
 /// How many pieces of one request are in flight at once.
 const WINDOW: u8 = 16;
-/// With more requests than this the window is one piece, so that windows within windows cannot
-/// multiply what clients have in flight.
-const CROWDED: usize = 2048;
+/// At a node with more requests than this the window is one piece, so that windows within windows
+/// cannot multiply what clients have in flight. Requests that are stuck elsewhere do not count.
+const CROWDED: u32 = 2048;
 
 impl<F: Files> Router<F> {
     /// Starts a client's request.
@@ -150,7 +150,8 @@ impl<F: Files> Router<F> {
     /// Cuts further pieces off a request, or ends it after its last.
     fn split(&mut self, id: Id) {
         loop {
-            let window = if self.requests.len() < CROWDED { WINDOW } else { 1 };
+            let is_crowded = self.requests.count_at(self.requests[id].node) >= CROWDED;
+            let window = if is_crowded { 1 } else { WINDOW };
             let whole = &mut self.requests[id];
             let Request { node, op, extent, cursor, status, pending, crashes, .. } = *whole;
             if cursor == extent.len || status != Status::Ok || pending >= window {

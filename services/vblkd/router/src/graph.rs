@@ -70,7 +70,7 @@ impl<F: Files> Router<F> {
     pub(crate) fn forget_the_drained(&mut self) {
         self.leaving.retain(|&node| {
             let is_fencing = matches!(self.nodes.get(node), Node::Function(it) if it.is_fencing);
-            if is_fencing || self.requests.has_any_at(node) {
+            if is_fencing || self.requests.count_at(node) > 0 {
                 return true;
             }
             if let Node::File(file) = self.nodes.replace(node, Node::Vacant) {

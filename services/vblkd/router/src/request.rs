@@ -125,8 +125,9 @@ impl Counts {
         self.0[number] -= 1;
     }
 
-    fn has_any(&self, number: usize) -> bool {
-        self.0.get(number).is_some_and(|count| *count > 0)
+    #[inline]
+    fn of(&self, number: usize) -> u32 {
+        self.0.get(number).copied().unwrap_or(0)
     }
 }
 
@@ -199,12 +200,13 @@ impl Requests {
         self.table.iter().filter_map(|(id, request)| Some((id.try_into().ok()?, request)))
     }
 
-    pub fn has_any_at(&self, node: usize) -> bool {
-        self.by_node.has_any(node)
+    #[inline]
+    pub fn count_at(&self, node: usize) -> u32 {
+        self.by_node.of(node)
     }
 
     pub fn has_any_from(&self, front: u32) -> bool {
-        self.by_front.has_any(slot_of_front(front))
+        self.by_front.of(slot_of_front(front)) > 0
     }
 }
 

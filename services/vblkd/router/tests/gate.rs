@@ -104,7 +104,7 @@ impl Rig {
                 }
             }
             self.router.admit();
-            self.router.pardon(|client| self.guests[client.id as usize].has_left);
+            self.router.release_abandoned(|client| self.guests[client.id as usize].has_left);
             // As a worker does, it sleeps until it has a reason not to.
             match self.router.files.0.pop_front() {
                 Some(token) => {

@@ -213,3 +213,24 @@ fn requests_wait_for_a_paused_node_until_it_is_set_up_or_removed() {
     rig.turn();
     assert!(function.next_call().is_some());
 }
+
+#[test]
+fn requests_that_are_stuck_at_one_node_do_not_narrow_the_window_of_another() {
+    const STUCK: usize = 2;
+    let mut rig = Rig::new();
+    let mut pool = rig.start(POOL, 1, Vec::new());
+    rig.router.serve(POOL, 4096);
+    rig.router.pause(STUCK);
+    (0..5000).for_each(|_| rig.read(STUCK, 0, 0));
+    let zero = Submission {
+        client: Client { id: 1, token: 0 },
+        op: Op::Zero,
+        offset: 0,
+        len: SIZE,
+        write_through: false,
+        volatile: false,
+    };
+    rig.router.submit(&edge(POOL, 0), zero, &mut Vec::new());
+    rig.turn();
+    assert_eq!(std::iter::from_fn(|| pool.next_call()).count(), 16);
+}
