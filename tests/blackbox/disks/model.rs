@@ -151,13 +151,13 @@ impl World {
         self.start_load(name);
     }
 
-    /// Kills a process and lets its successor serve. It is restarted in between, as a process that
-    /// keeps dying would be given up.
+    /// Kills a process and lets its successor serve. Now and then it is also restarted by command,
+    /// since a node whose process keeps dying is given up.
     fn kill(&mut self, node: &str) {
         eprintln!("kill {node}");
         self.stack.kill(node);
         wait_until("every node to be ok", || self.stack.run("status --check").code == Some(0));
-        if self.stack.restarts(node) % 3 == 0 {
+        if self.stack.restarts(node).is_multiple_of(3) {
             self.call("restart", json!({"node": node}));
         }
     }

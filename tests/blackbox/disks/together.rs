@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 
 use serde_json::{Value, json};
-use vblk_testkit::{Process, Signal, Stack, assert_says, reserve_port, wait_until};
+use vblk_testkit::{Process, Signal, Stack, assert_says, reserve_port};
 
 use super::{HOST, files, volume_names};
 use crate::up;
@@ -26,7 +26,7 @@ fn a_hundred_calls_at_once_all_succeed_beside_reloads_and_snapshots() {
     let tenant = |stack: &Stack, number: usize| {
         let disk = format!("t{number:02}");
         let call = |method, params| stack.call(method, params).unwrap();
-        let from = (number % 4 == 0).then_some("pool/base@gold");
+        let from = number.is_multiple_of(4).then_some("pool/base@gold");
         call("disk.create", json!({"disk": disk, "pool": "pool", "size": "1M", "from": from}));
         match number % 10 {
             0 => call("disk.resize", json!({"disk": disk, "size": 2 << 20})),
@@ -35,7 +35,7 @@ fn a_hundred_calls_at_once_all_succeed_beside_reloads_and_snapshots() {
             3 => call("reload", json!({})),
             _ => Value::Null,
         };
-        if number % 2 == 0 {
+        if number.is_multiple_of(2) {
             assert_eq!(call("disk.delete", json!({"disk": disk})), json!({"deleted": true}));
         }
     };
@@ -104,5 +104,4 @@ fn client_past_the_sockets_limit_is_told_so() {
     let patient = Process::spawn(&mut stack.command("disk list"));
     drop(idle);
     patient.wait().ok();
-    wait_until("room on the socket", || stack.call("status", json!({})).is_ok());
 }

@@ -24,8 +24,8 @@ macro_rules! pages {
 }
 
 const PAGES: &[&str] = &pages!(
-    "ceph" "classifiers" "commands" "config" "controller" "encryption" "functions" "guests" "howto"
-    "install" "nvme" "record" "remote" "sharing" "snapshots" "tutorial" "vdisk" "watching"
+    "ceph" "classifiers" "commands" "config" "controller" "disks" "encryption" "functions" "guests"
+    "howto" "install" "nvme" "record" "remote" "sharing" "snapshots" "tutorial" "vdisk" "watching"
 );
 
 /// The first line and the rest of each block of code.

@@ -27,6 +27,21 @@ fn the_least_config_serves_a_disk() {
 }
 
 #[test]
+fn disks_are_made_and_changed_by_command_on_a_pool_that_has_none() {
+    let mut stack = up(example("disks-config"));
+    let said = follow(&stack, "disks-commands");
+    let page = include_str!("../../../docs/disks.md");
+    let listed = page.split_once("```text\n").unwrap().1.split_once("```").unwrap().0;
+    assert!(said.ends_with(listed), "{said}");
+    assert_eq!(
+        String::from_utf8(stack.read("vblk.d/web.toml")).unwrap(),
+        example("disks-fragment")
+    );
+    stack.restart();
+    assert_eq!(stack.node("db")["serial"], "db-01");
+}
+
+#[test]
 fn status_and_usage_look_as_shown_and_an_upgrade_restarts() {
     let stack = started(plain_stack());
     let shown: Value = example("commands-status").parse().unwrap();
