@@ -1,15 +1,18 @@
 //! A front end on a socket of its own, driven turn by turn, with nothing behind it.
 
+use std::cell::Cell;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::net::{
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, accept_with, sendmsg,
+};
 use tempfile::TempDir;
-use vblk_front::{Disk, FrontEnd, Port, Request};
-use vblk_os::{Poller, Slice};
+use vblk_front::{ARRIVAL, Disk, FrontEnd, Key, Port, Request};
+use vblk_os::{Interest, Poller, Slice};
 use vblk_ring::{Op, Status};
 
 use crate::input::Input;
@@ -29,10 +32,19 @@ pub fn send(socket: &UnixStream, header: &[u8], body: &[u8], handles: &[Borrowed
 
 pub struct Below {
     poller: Poller,
+    listener: OwnedFd,
+    accepted: Cell<u64>,
     /// What this front end must never let through.
     check: fn(&Request),
     pub in_flight: Vec<(Request, Vec<Slice>)>,
     pub submitted: usize,
+}
+
+impl Below {
+    fn watch_listener(&self) {
+        rustix::io::ioctl_fionbio(&self.listener, true).unwrap();
+        self.poller.add(&self.listener, ARRIVAL.into(), Interest::Edge).unwrap();
+    }
 }
 
 impl Port for Below {
@@ -45,6 +57,12 @@ impl Port for Below {
         data.iter().for_each(|slice| _ = std::hint::black_box(slice.load::<u8>(slice.len() - 1)));
         self.submitted += 1;
         self.in_flight.push((request, std::mem::take(data)));
+    }
+
+    fn accept(&self) -> Option<(Key, OwnedFd)> {
+        let socket = accept_with(&self.listener, SocketFlags::NONBLOCK).ok()?;
+        self.accepted.set(self.accepted.get() + 1);
+        Some((Key::of_connection(self.accepted.get()), socket))
     }
 
     fn poller(&self) -> &Poller {
@@ -83,8 +101,23 @@ impl<F: FrontEnd> Rig<F> {
         let directory = TempDir::new().unwrap();
         let listener = UnixListener::bind(directory.path().join("s")).unwrap();
         let poller = Poller::new().unwrap();
-        let mut below = Below { poller, check, in_flight: Vec::new(), submitted: 0 };
-        Self { front: make(listener.into(), disk, &mut below).unwrap(), below, directory }
+        let mut below = Below {
+            poller,
+            listener: listener.into(),
+            accepted: Cell::new(0),
+            check,
+            in_flight: Vec::new(),
+            submitted: 0,
+        };
+        let unused = UnixListener::bind(directory.path().join("unused")).unwrap();
+        below.watch_listener();
+        Self { front: make(unused.into(), disk, &mut below).unwrap(), below, directory }
+    }
+
+    /// Takes its clients from `listener` instead of its own socket.
+    pub fn listen(&mut self, listener: OwnedFd) {
+        self.below.listener = listener;
+        self.below.watch_listener();
     }
 
     pub fn connect(&mut self) -> UnixStream {

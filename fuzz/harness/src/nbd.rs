@@ -78,7 +78,7 @@ pub fn nbd(bytes: &[u8]) -> bool {
 }
 
 fn run(input: &mut Input) -> bool {
-    let mut rig = Rig::new(input, check, |socket, disk, port| Nbd::new(socket, None, disk, port));
+    let mut rig = Rig::new(input, check, |_, disk, port| Nbd::new(None, disk, port));
     let (mut clients, mut replies) = ([None, None], vec![0; 256 << 10]);
     while !input.is_empty() {
         let client = &mut clients[input.below(2)];

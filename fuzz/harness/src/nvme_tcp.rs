@@ -173,8 +173,9 @@ fn run(input: &mut Input) -> bool {
     let (address, mut block_size) = (listener.local_addr().unwrap(), 0);
     let mut rig = Rig::new(input, nvme::check, |_, disk, port| {
         block_size = disk.block_size.into();
-        NvmeTcp::new(listener.into(), Vec::new(), disk, port)
+        NvmeTcp::new(Vec::new(), disk, port)
     });
+    rig.listen(listener.into());
     let mut hosts = [None, None];
     while !input.is_empty() {
         let place = &mut hosts[usize::from(input.one_in(8))];

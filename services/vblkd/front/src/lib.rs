@@ -9,12 +9,12 @@ mod acceptor;
 mod claiming;
 #[cfg(target_os = "linux")]
 mod guest_memory;
-mod inbox;
 mod kept;
 mod listener;
 mod nbd;
 mod nvme;
 mod nvme_tcp;
+mod stream;
 #[cfg(target_os = "linux")]
 mod unix;
 mod vdisk;

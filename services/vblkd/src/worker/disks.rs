@@ -41,11 +41,9 @@ fn open_front_end(
     let listener = || vblk_os::Doorbell::pair().map(|it| it.0);
     Ok(match endpoint {
         Endpoint::ForVmm(kind) => kind.open(listener()?, disk, port)?,
-        Endpoint::NvmeTcp => Box::new(NvmeTcp::new(listener()?, allow, disk, port)?),
+        Endpoint::NvmeTcp => Box::new(NvmeTcp::new(allow, disk, port)?),
         Endpoint::Vdisk => Box::new(VdiskSocket::new(opening.node, disk, port)),
-        Endpoint::Nbd { is_tcp } => {
-            Box::new(Nbd::new(listener()?, is_tcp.then_some(allow), disk, port)?)
-        }
+        Endpoint::Nbd { is_tcp } => Box::new(Nbd::new(is_tcp.then_some(allow), disk, port)?),
     })
 }
 

@@ -16,6 +16,8 @@ use crate::{Disk, Request};
 // A block status reply may cover less than was asked. The client then asks for the rest.
 const MAX_STATUS_BYTES: u64 = 64 << 20;
 const MAX_EXTENTS: usize = 1024;
+/// No reply is longer, less a read's data. Those of the handshake are far shorter.
+pub const MAX_REPLY: usize = 64 + MAX_EXTENTS * size_of::<ExtendedExtent>();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Failure {
@@ -39,6 +41,11 @@ pub const NOT_FAST: Failure =
 pub fn payload_len(header: &Header, terms: Terms) -> u64 {
     let is_flagged = terms.extended && header.flags.get() & PAYLOAD_LEN != 0;
     if header.command == command::WRITE || is_flagged { header.len.get() } else { 0 }
+}
+
+/// Whether a valid request with this header changes the disk.
+pub fn writes(header: &Header) -> bool {
+    matches!(header.command.get(), command::WRITE | command::TRIM | command::WRITE_ZEROES)
 }
 
 pub fn outcome(status: Status) -> Result<(), Failure> {

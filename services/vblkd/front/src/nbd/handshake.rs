@@ -1,7 +1,7 @@
 //! Fixed newstyle negotiation, from bytes to bytes. It does no I/O.
 
 use zerocopy::big_endian::{U16, U32};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::wire::option_reply::{self as reply, ERR_INVALID, ERR_POLICY, ERR_UNKNOWN, ERR_UNSUP};
 use super::wire::{
@@ -12,7 +12,9 @@ use crate::Disk;
 
 /// Room for several strings of the 4,096 bytes that the protocol allows each.
 const MAX_OPTION: u32 = 32 << 10;
-const _: () = assert!(crate::inbox::CAPACITY >= 2 * MAX_OPTION as usize);
+/// The longest message that a client may send in the handshake.
+pub const MAX_MESSAGE: usize = size_of::<OptionHeader>() + MAX_OPTION as usize;
+const _: () = assert!(crate::stream::INBOX_BYTES > 2 * MAX_MESSAGE);
 const FLAGS: u16 = handshake_flag::FIXED_NEWSTYLE | handshake_flag::NO_ZEROES;
 
 /// What the client has agreed to.
@@ -27,7 +29,7 @@ pub struct Terms {
 #[derive(Clone, Copy)]
 pub enum Next {
     Negotiate,
-    Transmit(Terms),
+    Transmit,
     Abort,
 }
 
@@ -38,10 +40,40 @@ const MALFORMED: Refusal = (ERR_INVALID, "the option is malformed");
 #[derive(Default)]
 pub struct Handshake {
     client_flags: Option<u32>,
-    terms: Terms,
+    pub terms: Terms,
+}
+
+/// A [`Handshake`] in kept memory. Zeros are one that has not begun.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct SavedHandshake {
+    client_flags: u32,
+    has_client_flags: u8,
+    structured: u8,
+    extended: u8,
+    allocation: u8,
 }
 
 impl Handshake {
+    pub fn save(&self) -> SavedHandshake {
+        SavedHandshake {
+            client_flags: self.client_flags.unwrap_or(0),
+            has_client_flags: self.client_flags.is_some().into(),
+            structured: self.terms.structured.into(),
+            extended: self.terms.extended.into(),
+            allocation: self.terms.allocation.into(),
+        }
+    }
+
+    pub fn restore(saved: &SavedHandshake) -> Self {
+        let terms = Terms {
+            structured: saved.structured != 0,
+            extended: saved.extended != 0,
+            allocation: saved.allocation != 0,
+        };
+        Self { client_flags: (saved.has_client_flags != 0).then_some(saved.client_flags), terms }
+    }
+
     pub fn greet(output: &mut Vec<u8>) {
         let (magic, option_magic) = (wire::MAGIC.into(), wire::OPTION_MAGIC.into());
         output.extend(Greeting { magic, option_magic, flags: FLAGS.into() }.as_bytes());
@@ -83,7 +115,7 @@ impl Handshake {
             if client_flags & u32::from(handshake_flag::NO_ZEROES) == 0 {
                 output.extend([0; 124]);
             }
-            Next::Transmit(self.terms)
+            Next::Transmit
         } else {
             let mut replies = Replies { option: header.option.get(), output };
             let result = self.option(Fields(data), &mut replies, disk, has_room);
@@ -124,7 +156,7 @@ impl Handshake {
             option::GO if !has_room => return Err((ERR_POLICY, "too many connections")),
             option::GO => {
                 self.describe(data, replies, disk)?;
-                return Ok(Next::Transmit(self.terms));
+                return Ok(Next::Transmit);
             }
             option::LIST_META_CONTEXT | option::SET_META_CONTEXT => {
                 self.contexts(data, replies, disk)?;

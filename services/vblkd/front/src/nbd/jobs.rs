@@ -3,65 +3,121 @@
 //! Both are bounded, so a client that does not read its replies runs out and stops only itself.
 //! Payloads are lists of equal chunks, which cannot fragment. Chunks and jobs are reused last
 //! freed first, so that a light load touches few pages.
-
-use std::collections::VecDeque;
-use std::io;
-use std::iter;
-use std::os::fd::OwnedFd;
+//!
+//! Every change also goes into the stream's records, from which a successor rebuilds all of this.
 
 use vblk_os::Slice;
-use vblk_os::socket::{self, Part};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::wire::{Header, MAX_PAYLOAD};
+use crate::stream::{Damaged, MAX_SEGMENTS, Outbox, Records, narrow};
 
-const MAX_JOBS: usize = 256;
+pub const MAX_JOBS: usize = 256;
 const CHUNK: usize = 64 << 10;
 /// The largest payload, and some more to overlap with it.
 const CHUNKS: usize = (MAX_PAYLOAD as usize + (4 << 20)) / CHUNK;
+pub const BUFFER_BYTES: usize = CHUNKS * CHUNK;
+const _: () = assert!(MAX_JOBS + CHUNKS < MAX_SEGMENTS);
+
+// The records: how many jobs have ever been used, the chunk that follows each chunk in its
+// payload, and for each job its status and its header.
+const COUNT_AT: usize = 0;
+const LINKS_AT: usize = size_of::<u64>();
+const JOBS_AT: usize = LINKS_AT + CHUNKS * size_of::<u32>();
+const JOB_BYTES: usize = size_of::<Status>() + size_of::<Header>();
+pub const RECORD_BYTES: usize = JOBS_AT + MAX_JOBS * JOB_BYTES;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Status {
+    is_used: u16,
+    first_chunk: u16,
+    payload_len: u32,
+}
+
+const fn status_at(job: usize) -> usize {
+    JOBS_AT + job * JOB_BYTES
+}
+
+const fn header_at(job: usize) -> usize {
+    status_at(job) + size_of::<Status>()
+}
+
+const fn link_at(chunk: usize) -> usize {
+    LINKS_AT + chunk * size_of::<u32>()
+}
 
 #[derive(Default)]
 pub struct Job {
     pub header: Header,
     /// Holds an earlier request's data until the client or the router has filled it.
     pub payload: Vec<Slice>,
-    /// Sent ahead of the payload.
-    pub reply: Vec<u8>,
 }
 
-impl Job {
-    /// Copies `bytes` to `offset` in the payload.
-    pub fn fill(&self, mut offset: usize, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let (chunk, at) = (&self.payload[offset / CHUNK], offset % CHUNK);
-            let (here, rest) = bytes.split_at(bytes.len().min(chunk.len() - at));
-            chunk.write(at, here);
-            (offset, bytes) = (offset + here.len(), rest);
-        }
-    }
-
-    fn parts(&self) -> impl Iterator<Item = Part<'_>> {
-        iter::once(Part::Bytes(&self.reply)).chain(self.payload.iter().map(Part::Slice))
-    }
-}
-
-#[derive(Default)]
 pub struct Jobs {
+    records: Records,
+    memory: Slice,
     all: Vec<Job>,
     free: Vec<usize>,
-    memory: Option<Slice>,
-    /// Offsets in `memory`.
-    free_chunks: Vec<usize>,
-    /// The jobs whose replies are ready, and how many bytes of the first have been sent.
-    outbox: VecDeque<usize>,
-    sent: usize,
+    free_chunks: Vec<u16>,
 }
 
 impl Jobs {
-    /// A client gets its buffers only when it has finished the handshake.
-    pub fn allocate_buffers(&mut self) -> io::Result<()> {
-        self.memory = Some(Slice::anonymous(CHUNKS * CHUNK)?);
-        self.free_chunks = (0..CHUNKS).rev().map(|chunk| chunk * CHUNK).collect();
-        Ok(())
+    /// Rebuilds the jobs that `records` has. Also returns those that are not among `answered`.
+    pub fn open(
+        records: Records,
+        memory: Slice,
+        answered: impl Iterator<Item = usize>,
+    ) -> Result<(Self, Vec<usize>), Damaged> {
+        let count = records.load::<u32>(COUNT_AT) as usize;
+        if count > MAX_JOBS {
+            return Err(Damaged("requests"));
+        }
+        let mut jobs =
+            Self { records, memory, all: Vec::new(), free: Vec::new(), free_chunks: Vec::new() };
+        let mut is_taken = [false; CHUNKS];
+        let mut unanswered = Vec::new();
+        for id in 0..count {
+            let status: Status = jobs.records.load(status_at(id));
+            let mut job = Job::default();
+            if status.is_used == 0 {
+                jobs.free.insert(0, id);
+            } else {
+                job.header = jobs.records.load(header_at(id));
+                job.payload = jobs.follow_links(&status, job.header, &mut is_taken)?;
+                unanswered.push(id);
+            }
+            jobs.all.push(job);
+        }
+        let free_chunks = (0..).zip(is_taken).filter(|(_, is_taken)| !is_taken);
+        jobs.free_chunks = free_chunks.map(|(chunk, _)| chunk).collect();
+        jobs.free_chunks.reverse();
+        for id in answered {
+            let at = unanswered.iter().position(|other| *other == id);
+            unanswered.swap_remove(at.ok_or(Damaged("replies"))?);
+        }
+        Ok((jobs, unanswered))
+    }
+
+    /// A recorded job's payload. No chunk may be in two.
+    fn follow_links(
+        &self,
+        status: &Status,
+        header: Header,
+        is_taken: &mut [bool],
+    ) -> Result<Vec<Slice>, Damaged> {
+        if ![0, header.len.get()].contains(&status.payload_len.into()) {
+            return Err(Damaged("requests"));
+        }
+        let len = status.payload_len as usize;
+        let mut chunk = usize::from(status.first_chunk);
+        let mut payload = Vec::new();
+        for done in (0..len).step_by(CHUNK) {
+            *is_taken.get_mut(chunk).filter(|it| !**it).ok_or(Damaged("buffers"))? = true;
+            payload.push(self.memory.slice(chunk * CHUNK, CHUNK.min(len - done)));
+            chunk = self.records.load::<u32>(link_at(chunk)) as usize;
+        }
+        Ok(payload)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -74,61 +130,57 @@ impl Jobs {
         if self.free.is_empty() && self.all.len() < MAX_JOBS {
             self.free.push(self.all.len());
             self.all.push(Job::default());
+            self.records.store(COUNT_AT, &narrow(self.all.len()));
         }
         let id = self.free.pop()?;
+        let chunks = &self.free_chunks[remaining..];
+        let first_chunk = chunks.last().copied().unwrap_or(0);
+        for pair in chunks.windows(2) {
+            self.records.store(link_at(pair[1].into()), &u32::from(pair[0]));
+        }
+        let status = Status { is_used: 1, first_chunk, payload_len: narrow(len) };
+        self.records.store(status_at(id), &status);
+        self.records.store(header_at(id), &header);
+
         let job = &mut self.all[id];
         job.header = header;
-        if let Some(memory) = &self.memory {
-            let chunks = self.free_chunks.drain(remaining..).rev().zip((0..len).step_by(CHUNK));
-            job.payload.extend(chunks.map(|(at, done)| memory.slice(at, CHUNK.min(len - done))));
+        for (chunk, done) in self.free_chunks.drain(remaining..).rev().zip((0..len).step_by(CHUNK))
+        {
+            job.payload.push(self.memory.slice(usize::from(chunk) * CHUNK, CHUNK.min(len - done)));
         }
         Some(id)
     }
 
-    pub fn get(&mut self, id: usize) -> &mut Job {
-        &mut self.all[id]
+    pub fn get(&self, id: usize) -> &Job {
+        &self.all[id]
     }
 
+    /// Frees a job's payload ahead of the job itself.
     pub fn free_payload(&mut self, id: usize) {
-        let base = self.memory.as_ref().map_or(0, |memory| memory.as_ptr().addr());
-        let chunks = self.all[id].payload.drain(..).rev();
-        self.free_chunks.extend(chunks.map(|chunk| chunk.as_ptr().addr() - base));
+        if !self.all[id].payload.is_empty() {
+            self.free_chunks_of(id);
+            self.records.store(status_at(id), &Status { is_used: 1, ..Status::new_zeroed() });
+        }
     }
 
     pub fn end(&mut self, id: usize) {
-        self.free_payload(id);
-        self.all[id].reply.clear();
+        self.free_chunks_of(id);
+        self.records.store(status_at(id), &Status::new_zeroed());
         self.free.push(id);
     }
 
-    /// The job ends when its reply and its payload have been sent.
-    pub fn queue_reply(&mut self, id: usize) {
-        self.outbox.push_back(id);
-    }
-
-    pub fn has_replies(&self) -> bool {
-        !self.outbox.is_empty()
-    }
-
-    /// Sends as many replies as one system call will take.
-    pub fn send(&mut self, socket: &OwnedFd) -> io::Result<()> {
-        let parts = self.outbox.iter().flat_map(|&id| self.all[id].parts());
-        self.sent += socket::send(socket, parts, self.sent)?;
-        while let Some(&id) = self.outbox.front() {
-            let job = &self.all[id];
-            let len = job.reply.len() + job.payload.iter().map(Slice::len).sum::<usize>();
-            let Some(beyond) = self.sent.checked_sub(len) else { break };
-            self.sent = beyond;
-            self.outbox.pop_front();
+    /// Ends the jobs whose replies have gone, and commits.
+    pub fn end_answered(&mut self, outbox: &mut Outbox) {
+        while let Some(id) = outbox.next_ended() {
             self.end(id);
         }
-        Ok(())
     }
 
-    pub fn discard_replies(&mut self) {
-        while let Some(id) = self.outbox.pop_front() {
-            self.end(id);
+    fn free_chunks_of(&mut self, id: usize) {
+        let base = self.memory.as_ptr().addr();
+        for chunk in self.all[id].payload.drain(..).rev() {
+            let number = (chunk.as_ptr().addr() - base) / CHUNK;
+            self.free_chunks.push(number.try_into().expect("a chunk's number"));
         }
-        self.sent = 0;
     }
 }

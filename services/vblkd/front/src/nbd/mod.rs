@@ -3,33 +3,32 @@
 //! A client that reconnects sends its unanswered writes again and then newer ones. So a new
 //! connection is held until the writes of those that have left have finished, or an old write
 //! could land on top of a newer one.
+//!
+//! Each connection is a [`Stream`], and so outlives the router.
 
 mod command;
 mod connection;
 mod handshake;
-
 mod jobs;
 mod wire;
 
 use std::io;
-
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::time::Instant;
 
 use ipnet::IpNet;
 use rustix::net::sockopt;
 use slab::Slab;
-use vblk_os::{Interest, Ready, Slice};
+use vblk_os::{Ready, Slice};
 use vblk_ring::Status;
 
 use self::connection::Connection;
 use crate::acceptor::Acceptor;
+use crate::stream::Stream;
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, News, Port};
+use crate::{ARRIVAL, Disk, FrontEnd, News, Port, Survivor};
 
 const PROTOCOL: &str = "NBD";
-/// A connection's poller id is one more than its place.
-const LISTENER: u32 = 0;
 const MAX_NEGOTIATED: usize = 32;
 /// Beyond this, a new client takes the place of the one that has been negotiating longest.
 const MAX_NEGOTIATING: usize = 64;
@@ -61,63 +60,68 @@ pub struct Nbd {
     listener: Acceptor,
     /// Each stays until the router has finished its requests.
     connections: Slab<Connection>,
-    accepted: u64,
 }
 
 impl Nbd {
     /// `allow` is `None` for a Unix listener. For a TCP one it lists the addresses that may
     /// connect, and an empty list stands for loopback.
-    pub fn new(
-        listener: OwnedFd,
-        allow: Option<Vec<IpNet>>,
-        disk: Disk,
-        port: &mut dyn Port,
-    ) -> io::Result<Self> {
+    pub fn new(allow: Option<Vec<IpNet>>, disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
         let warnings = Warnings::new(&disk.name, PROTOCOL);
-        Ok(Self {
+        let mut nbd = Self {
             export: Export { disk, warnings, negotiated: 0, data: Vec::new() },
-            listener: Acceptor::new(listener, LISTENER, PROTOCOL, allow, port)?,
+            listener: Acceptor::open(PROTOCOL, allow),
             connections: Slab::new(),
-            accepted: 0,
-        })
+        };
+        for survivor in port.inherit().clients {
+            if let Err(error) = nbd.add(survivor, port) {
+                nbd.export.warnings.warn(format_args!("dropped a client: {error}"));
+            }
+        }
+        Ok(nbd)
     }
 
     fn accept(&mut self, port: &mut dyn Port) -> io::Result<()> {
-        let Some((socket, client)) = self.listener.accept(&mut self.export.warnings, port)? else {
+        let Some(accepted) = self.listener.next(&mut self.export.warnings, port)? else {
             return Ok(());
         };
-        if !self.listener.is_tcp() {
-            let _ = sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER);
-        }
         if self.connections.len() - self.export.negotiated >= MAX_NEGOTIATING {
             let negotiating = self.connections.iter().filter(|(_, other)| !other.is_negotiated());
-            if let Some((oldest, _)) = negotiating.min_by_key(|(_, other)| other.serial) {
+            if let Some((oldest, _)) = negotiating.min_by_key(|(_, other)| other.stream.key) {
                 self.export.warnings.warn("dropped a client that did not finish the handshake");
-                port.poller().remove(self.connections.remove(oldest).socket);
+                self.connections.remove(oldest).stream.hang_up(port);
             }
         }
-        let entry = self.connections.vacant_entry();
-        let id = entry.key();
-        let key = port.key(u32::try_from(id + 1).map_err(io::Error::other)?);
-        port.poller().add(&socket, key, Interest::EdgeBothWays)?;
-        self.accepted += 1;
-        entry.insert(Connection::new(socket, client, id, self.accepted));
+        self.add(Survivor { accepted, ticket: None, deposits: Default::default() }, port)
+    }
+
+    /// Serves a connection from where its deposits say that it is, or else from its start.
+    fn add(&mut self, survivor: Survivor, port: &dyn Port) -> io::Result<()> {
+        let Survivor { accepted, ticket, deposits } = survivor;
+        if !self.listener.is_tcp() {
+            let _ = sockopt::set_socket_send_buffer_size(&accepted.socket, SEND_BUFFER);
+        }
+        let id = self.connections.vacant_key();
+        // A connection's poller id is one more than its place.
+        let stream = Stream::open(accepted, deposits, &connection::LAYOUT, id + 1, port)?;
+        let connection = Connection::open(stream, ticket, id, port)?;
+        self.export.negotiated += usize::from(connection.is_negotiated());
+        self.connections.insert(connection);
         Ok(())
     }
 
     /// A held connection that no earlier one stands in the way of.
     fn admissible(&self) -> Option<usize> {
         let all = || self.connections.iter();
-        let (id, first) =
-            all().filter(|(_, one)| one.is_held()).min_by_key(|(_, one)| one.serial)?;
-        let waits = all().any(|(_, old)| old.serial < first.serial && old.has_orphaned_writes());
+        let held = all().filter(|(_, one)| one.is_held());
+        let (id, key) = held.map(|(id, one)| (id, one.stream.key)).min_by_key(|(_, key)| *key)?;
+        let waits = all().any(|(_, old)| old.stream.key < key && old.has_orphaned_writes());
         (!waits).then_some(id)
     }
 }
 
 impl FrontEnd for Nbd {
     fn event(&mut self, id: u32, ready: Ready, _: &mut dyn Port) {
-        if id == LISTENER {
+        if id == ARRIVAL {
             self.listener.event();
         } else if let Some(connection) = self.connections.get_mut(id as usize - 1) {
             connection.event(ready.closed);
@@ -171,20 +175,25 @@ impl FrontEnd for Nbd {
             let finished = connection.is_finished();
             if finished {
                 self.export.negotiated -= usize::from(connection.is_negotiated());
-                port.poller().remove(&connection.socket);
+                connection.stream.hang_up(port);
             }
             !finished
         });
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
+        for (_, connection) in &mut self.connections {
+            connection.release_memory_if_quiet();
+        }
         let has_work = self.connections.iter().any(|(_, connection)| connection.has_work());
         !has_work && !self.listener.is_ready() && self.admissible().is_none()
     }
 
-    fn awake(&mut self) {
-        self.listener.awake();
+    fn deadline(&self) -> Option<Instant> {
+        self.connections.iter().filter_map(|(_, it)| it.stream.deadline()).min()
     }
+
+    fn awake(&mut self) {}
 
     fn needs_events(&self) -> bool {
         self.export.negotiated > 0
@@ -195,12 +204,12 @@ impl FrontEnd for Nbd {
     }
 
     fn stranded(&self) -> Option<String> {
-        crate::counted(self.export.negotiated, "NBD client")
+        None
     }
 
     fn close(&mut self, port: &mut dyn Port) {
         for connection in self.connections.drain() {
-            port.poller().remove(connection.socket);
+            connection.stream.hang_up(port);
         }
         self.listener.close(port);
     }

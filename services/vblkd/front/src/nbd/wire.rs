@@ -41,6 +41,4 @@ pub enum Violation {
     Evicted,
     #[error("there is no handle left for it: {0}")]
     NoHandle(std::io::Error),
-    #[error("there is no memory for its buffers: {0}")]
-    NoMemory(std::io::Error),
 }

@@ -1,3 +1,4 @@
 mod negotiation;
 mod peer;
+mod takeover;
 mod transmission;

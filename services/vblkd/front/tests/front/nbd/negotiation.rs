@@ -82,8 +82,9 @@ fn tcp_client_is_greeted_only_if_allowed() {
         let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         let allow = Some(vec![allow.parse().unwrap()]);
-        let _worker =
-            Worker::start(&medium(), |port| Nbd::new(listener.into(), allow, disk(), port));
+        let _worker = Worker::listen(&medium(), listener.into(), move |port| {
+            Nbd::new(allow.clone(), disk(), port)
+        });
         assert_eq!(socket.read(&mut [0; 64]).unwrap(), greeting_len);
     }
 }

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use tempfile::TempDir;
-use vblk_front::{Disk, Nbd};
+use vblk_front::{Disk, Nbd, Port};
 
 use crate::worker::{self, PATIENCE, Worker};
 
@@ -29,8 +29,8 @@ impl Server {
     pub fn new(disk: Disk) -> Self {
         let directory = TempDir::new().unwrap();
         let listener = UnixListener::bind(directory.path().join("s")).unwrap();
-        let worker =
-            Worker::start(&worker::medium(), |port| Nbd::new(listener.into(), None, disk, port));
+        let open = move |port: &mut dyn Port| Nbd::new(None, disk.clone(), port);
+        let worker = Worker::listen(&worker::medium(), listener.into(), open);
         Self { directory, worker }
     }
 

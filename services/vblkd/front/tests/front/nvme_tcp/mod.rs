@@ -4,4 +4,5 @@ mod framing;
 mod io;
 mod lifecycle;
 mod peer;
+mod takeover;
 mod wire;

@@ -2,6 +2,9 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use vblk_front::{Disk, NvmeTcp};
 
@@ -11,6 +14,8 @@ use crate::worker::{self, PATIENCE, Worker};
 pub struct Server {
     pub address: SocketAddr,
     pub worker: Worker,
+    /// The size of the disk that the next successor is opened with.
+    pub size: Arc<AtomicU64>,
 }
 
 impl Server {
@@ -21,11 +26,13 @@ impl Server {
     pub fn of(disk: Disk, allow: &[&str]) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
-        let allow = allow.iter().map(|net| net.parse().unwrap()).collect();
-        let worker = Worker::start(&worker::medium(), |port| {
-            NvmeTcp::new(listener.into(), allow, disk, port)
+        let allow: Vec<_> = allow.iter().map(|net| net.parse().unwrap()).collect();
+        let size = Arc::new(AtomicU64::new(disk.size));
+        let its_size = size.clone();
+        let worker = Worker::listen(&worker::medium(), listener.into(), move |port| {
+            NvmeTcp::new(allow.clone(), Disk { size: its_size.load(Relaxed), ..disk.clone() }, port)
         });
-        Self { address, worker }
+        Self { address, worker, size }
     }
 
     pub fn dial(&self) -> Queue {

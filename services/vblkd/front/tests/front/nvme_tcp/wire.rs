@@ -107,5 +107,6 @@ pub fn pdu(digests: u8, kind: u8, flags: u8, rest: &[u8], data: &[u8]) -> Vec<u8
     let offset = if data.is_empty() { 0 } else { le32(start)[0] };
     let common = [kind, flags | digests, le32(8 + rest.len())[0], offset];
     let header = [&common, &le32(start + data.len() + of_data), rest].concat();
-    [&header, &digest(&header)[..of_header], data, &digest(data)[..of_data]].concat()
+    let data_digest = if of_data == 0 { [0; 4] } else { digest(data) };
+    [&header, &digest(&header)[..of_header], data, &data_digest[..of_data]].concat()
 }
