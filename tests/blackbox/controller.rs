@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use vblk_testkit::nvme_host::{CC, CSTS, Command, ENABLED, Host};
 use vblk_testkit::vfio_user::{BAR, CONFIG};
-use vblk_testkit::{KIB, MIB, Signal, Stack, assert_same, assert_says, noise, wait_until};
+use vblk_testkit::{KIB, MIB, Signal, Stack, assert_same, noise, wait_until};
 
 use crate::{CRYPT, SNAP, small, started};
 
@@ -234,7 +234,6 @@ fn a_busy_guest_is_polled_and_an_idle_one_lets_the_router_sleep() {
     });
     let traps = host.traps;
     assert_eq!((host.status(1, read), host.traps), (0, traps + 1));
-    assert_says(&stack.run("restart router").fails(1), &["1 vfio-user client"]);
 }
 
 #[test]

@@ -8,6 +8,10 @@ use vblk_testkit::{Guest, Load, MIB, Machine, Signal, Stack, Vhost};
 
 use crate::{FULL_STACK, FUNCTIONS, plain_stack, small, started, up};
 
+/// What Linux logs of a failed request, and of a completion that is lost or that it did not expect.
+const COMPLAINTS: &str =
+    "I/O error|is not a head|out of range|nvme.*(timeout|invalid id|could not locate|genctr|reset)";
+
 const SNAPSHOT_DISK: &str = r#"
 [crypt.then]
 on = "pool/web@t"
@@ -80,9 +84,25 @@ fn assert_snapshot_holds(stack: &Stack, synced: &[String]) {
     assert!(!stack.path("kept/last").exists(), "a later write reached the snapshot");
 }
 
+/// Boots a guest that runs the calling test, which must begin with [`run_load_if_in_guest`]. The
+/// guest says "verified" as it goes, and fails if its kernel has seen anything wrong with the disk.
+pub fn boot_with_a_load(device: &str, machine: Machine) -> Guest {
+    let program = env::current_exe().unwrap();
+    let script = &format!(
+        "until [ -b {device} ]; do sleep 0.1; done
+        VBLK_IN_GUEST={device} '{}' --exact {} --include-ignored --nocapture
+        if dmesg | grep -i -E '{COMPLAINTS}'; then exit 1; fi",
+        program.display(),
+        thread::current().name().unwrap(),
+    );
+    Machine { script, own_programs: &[&program], ..machine }.boot()
+}
+
 /// In the guest: a verifying load at depth 32, which moves from queue to queue, until told to stop.
-fn hammer() {
-    let load = Load::start(Vhost::on_device(Path::new("/dev/vda")).unwrap(), 1, 32, 8 * MIB);
+/// Returns false at once on the host.
+pub fn run_load_if_in_guest() -> bool {
+    let Some(device) = env::var_os("VBLK_IN_GUEST") else { return false };
+    let load = Load::start(Vhost::on_device(Path::new(&device)).unwrap(), 1, 32, 8 * MIB);
     let told = thread::spawn(|| std::io::stdin().read_line(&mut String::new()));
     for round in (0..).take_while(|_| !told.is_finished()) {
         let mut cpu = CpuSet::new();
@@ -96,23 +116,18 @@ fn hammer() {
         println!("\nverified {round}");
     }
     load.finish();
+    true
 }
 
 #[test]
 #[ignore = "needs QEMU and a guest kernel"]
 fn a_guest_notices_no_death_hang_or_upgrade() {
-    if env::var_os("VBLK_IN_GUEST").is_some() {
-        return hammer();
+    if run_load_if_in_guest() {
+        return;
     }
-    let (mut stack, program) = (up(FULL_STACK), env::current_exe().unwrap());
-    let script = &format!(
-        "VBLK_IN_GUEST=1 '{}' --exact {} --include-ignored --nocapture
-        if dmesg | grep -i -E 'I/O error|is not a head|out of range'; then exit 1; fi",
-        program.display(),
-        thread::current().name().unwrap(),
-    );
-    let mut guest =
-        boot(&stack, Machine { script, own_programs: &[&program], ..Machine::default() });
+    let mut stack = up(FULL_STACK);
+    let disks = &[&*stack.path("web.vhost")];
+    let mut guest = boot_with_a_load("/dev/vda", Machine { disks, ..Machine::default() });
     let mut count = 0;
     let mut under_load = |stack: &mut Stack, event: &dyn Fn(&mut Stack)| {
         // After a snapshot every write allocates again, so snap too dies with work in hand.

@@ -67,7 +67,7 @@ fn check_reports(lines: &[String], is_pci: bool) {
 }
 
 /// `attach` is the shell function that gets the guest its disk.
-fn linux_uses_ext4(mut stack: Stack, attach: &str, qemu_args: &str, victims: &[&str]) {
+fn linux_uses_ext4(mut stack: Stack, attach: &str, qemu_args: &str, is_pci: bool) {
     let mut guest = Machine {
         script: &format!("attach() {{ {attach}; }}\n{}", include_str!("guest/nvme.sh")),
         modules: &["ext4", "nvme", "nvme-tcp", "virtio_net"],
@@ -86,7 +86,7 @@ fn linux_uses_ext4(mut stack: Stack, attach: &str, qemu_args: &str, victims: &[&
         let calls = stack.calls("secret");
         vblk_testkit::wait_until("requests", || stack.calls("secret") > calls + 50);
     };
-    for victim in victims {
+    for victim in ["secret", "router"] {
         under_load();
         stack.freeze_and_kill(victim);
     }
@@ -97,7 +97,7 @@ fn linux_uses_ext4(mut stack: Stack, attach: &str, qemu_args: &str, victims: &[&
     guest.tell("stop");
     guest.hear("stopped");
     guest.hear("rebooting");
-    check_reports(&guest.said("json"), victims.len() == 1);
+    check_reports(&guest.said("json"), is_pci);
     assert_says(&guest.said("effects")[0], &["Dataset Management"]);
 
     assert_eq!(guest.hear("kept"), uuid);
@@ -117,7 +117,7 @@ fn linux_uses_ext4_over_vfio_user() {
     stack.set("disk.web.vfio_user = 'web.vfio'");
     let mut stack = started(stack);
     let device = vfio_user_device(&mut stack);
-    linux_uses_ext4(stack, ":", &device, &["secret"]);
+    linux_uses_ext4(stack, ":", &device, true);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn linux_uses_ext4_over_nvme_tcp() {
     stack.set(&format!("disk.web.nvme_tcp = '{address}'"));
     let mut stack = started(stack);
     let (attach, network) = over_tcp(&mut stack, address.port());
-    linux_uses_ext4(stack, &attach, network, &["secret", "router"]);
+    linux_uses_ext4(stack, &attach, network, false);
 }
 
 #[test]

@@ -203,9 +203,9 @@ pub fn vfio_user(bytes: &[u8]) -> bool {
 
 fn run(input: &mut Input) -> bool {
     let mut block_size = 0;
-    let mut rig = Rig::new(input, nvme::check, |socket, disk, port| {
+    let mut rig = Rig::new(input, nvme::check, |_, disk, port| {
         block_size = disk.block_size.into();
-        VfioUser::new(socket, disk, port)
+        VfioUser::new(disk, port)
     });
     let mut vmm = Vmm::new(&mut rig, input);
     while !input.is_empty() {

@@ -161,7 +161,7 @@ pub fn vhost_user(bytes: &[u8]) -> bool {
 }
 
 fn run(input: &mut Input) -> bool {
-    let mut rig = Rig::new(input, check, VhostUser::new);
+    let mut rig = Rig::new(input, check, |_, disk, port| VhostUser::new(disk, port));
     let mut vmm = Vmm::new(rig.connect());
     if !input.one_in(8) {
         vmm.start(input);

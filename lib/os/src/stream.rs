@@ -32,9 +32,10 @@ const RECENT: usize = 7;
 const EARLIER: usize = 8;
 
 #[derive(Clone, Copy)]
-enum Direction {
+enum Direction<'a> {
     In,
-    Out,
+    /// With a handle to pass along, perhaps.
+    Out(Option<BorrowedFd<'a>>),
 }
 
 /// How many bytes have gone one way through a socket. Zeroed memory is a count of zero.
@@ -75,7 +76,21 @@ impl Tally {
         let parts = ranges.map(|range| memory.slice(range.start, range.len()));
         vectors.fill(parts.map(|part| (part.as_ptr(), part.len())), skip);
         // SAFETY: each vector lies in `memory`, which is borrowed for the whole call.
-        unsafe { self.transfer(Direction::Out, socket, &mut vectors) }.map(drop)
+        unsafe { self.transfer(Direction::Out(None), socket, &mut vectors) }.map(drop)
+    }
+
+    /// Sends `bytes` on a Unix socket, and with the first of them a copy of `handle`.
+    #[cfg(target_os = "linux")]
+    pub fn send_with_handle(
+        &self,
+        socket: BorrowedFd,
+        bytes: &Slice,
+        handle: BorrowedFd,
+    ) -> io::Result<()> {
+        let mut vectors = Vectors::new();
+        vectors.fill(std::iter::once((bytes.as_ptr(), bytes.len())), 0);
+        // SAFETY: the one vector is `bytes`, which is borrowed for the whole call.
+        unsafe { self.transfer(Direction::Out(Some(handle)), socket, &mut vectors) }.map(drop)
     }
 
     /// Receives into `slices`, less their first `skip` bytes.
@@ -127,6 +142,12 @@ impl Tally {
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
         message.msg_iov = vectors.list.as_mut_ptr().cast();
         message.msg_iovlen = vectors.count.into();
+        let mut rights;
+        if let Direction::Out(Some(handle)) = direction {
+            rights = Rights::of(handle);
+            message.msg_control = (&raw mut rights).cast();
+            message.msg_controllen = size_of::<Rights>() as _;
+        }
         let words = self.0.as_ref().as_ptr().cast_mut();
         let header = words.wrapping_byte_add(HEADER_AT).cast::<libc::mmsghdr>();
         let socket = socket.as_raw_fd();
@@ -138,7 +159,7 @@ impl Tally {
             header.cast::<libc::msghdr>().write(message);
             match direction {
                 Direction::In => libc::recvmmsg(socket, header, 1, 0, std::ptr::null_mut()),
-                Direction::Out => libc::sendmmsg(socket, header, 1, 0),
+                Direction::Out(_) => libc::sendmmsg(socket, header, 1, libc::MSG_NOSIGNAL as _),
             }
         };
         if messages < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -162,12 +183,33 @@ impl Tally {
         let moved = unsafe {
             match direction {
                 Direction::In => libc::readv(socket, list, vectors.count.into()),
-                Direction::Out => libc::writev(socket, list, vectors.count.into()),
+                Direction::Out(None) => libc::writev(socket, list, vectors.count.into()),
+                Direction::Out(Some(_)) => return Err(io::ErrorKind::Unsupported.into()),
             }
         };
         let moved = u32::try_from(moved).map_err(|_| io::Error::last_os_error())?;
         self.word(RECENT).store(transmute!([moved, low_half(self.count())]), Release);
         Ok(())
+    }
+}
+
+/// A control message that passes one handle.
+#[cfg(target_os = "linux")]
+#[repr(C)]
+struct Rights {
+    header: libc::cmsghdr,
+    handle: libc::c_int,
+}
+
+#[cfg(target_os = "linux")]
+impl Rights {
+    fn of(handle: BorrowedFd) -> Self {
+        // SAFETY: zeros are a valid `cmsghdr`.
+        let mut header: libc::cmsghdr = unsafe { std::mem::zeroed() };
+        header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<libc::c_int>()) as _;
+        header.cmsg_level = libc::SOL_SOCKET;
+        header.cmsg_type = libc::SCM_RIGHTS;
+        Self { header, handle: handle.as_raw_fd() }
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Machine<'a> {
     pub script: &'a str,
     /// vhost-user sockets, which become `/dev/vda`, `/dev/vdb` and so on.
     pub disks: &'a [&'a Path],
+    /// Whether QEMU connects to those again when it has lost them.
+    pub reconnects: bool,
     /// Kernel modules, besides those for the disks.
     pub modules: &'a [&'a str],
     /// Host programs to copy, with their libraries, to `/host`.
@@ -38,6 +40,7 @@ impl Default for Machine<'_> {
         Self {
             script: "",
             disks: &[],
+            reconnects: true,
             modules: &[],
             programs: &[],
             own_programs: &[],
@@ -77,12 +80,12 @@ host_tsc_khz(),
     }
 
     fn attach_disks(&self, mut qemu: Tool) -> Tool {
-        let reconnect = reconnect_option();
+        let reconnect = if self.reconnects { reconnect_option() } else { "" };
         for (index, socket) in self.disks.iter().enumerate() {
             let (socket, size) = (socket.display(), self.queue_size);
             qemu = qemu
                 .arg("-chardev")
-                .arg(format!("socket,id=disk{index},path={socket},{reconnect}"))
+                .arg(format!("socket,id=disk{index},path={socket}{reconnect}"))
                 .arg("-device")
                 .arg(format!("vhost-user-blk-pci,chardev=disk{index},queue-size={size}"));
         }
@@ -95,7 +98,7 @@ fn reconnect_option() -> &'static str {
     let banner = tool(Path::new("/"), "qemu-system-x86_64 --version").ok();
     let numbers = banner.split([' ', '.']).filter_map(|word| word.parse().ok());
     let version: Vec<u32> = numbers.take(2).collect();
-    if version >= vec![9, 2] { "reconnect-ms=200" } else { "reconnect=1" }
+    if version >= vec![9, 2] { ",reconnect-ms=200" } else { ",reconnect=1" }
 }
 
 /// A running guest. Dropping it pulls the plug.

@@ -3,6 +3,7 @@
 //! It mixes reads, writes, zeroing and flushes, and checks every read against a model of what was
 //! acknowledged. Requests in flight never overlap, so each read has exactly one right answer.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,6 +17,38 @@ use crate::{Op, Vhost, assert_same, noise, wait_until};
 const BLOCK: usize = 4096;
 /// Longer than a default cluster, so that requests get split.
 const MAX_BLOCKS: usize = 24;
+
+/// A client that can have many requests in flight, each in a slot with a buffer of its own.
+pub trait Device: Send + 'static {
+    fn buffer(&mut self, slot: usize) -> &mut [u8];
+    fn submit(&mut self, slot: usize, op: Op);
+    /// Sleeps until it is told of progress, and appends the slot and result of all that has finished.
+    fn complete(&mut self, done: &mut Vec<(usize, io::Result<()>)>);
+    fn is_idle(&self) -> bool;
+    fn read(&mut self, offset: usize, len: usize) -> io::Result<Vec<u8>>;
+}
+
+impl Device for Vhost {
+    fn buffer(&mut self, slot: usize) -> &mut [u8] {
+        self.buffer(slot)
+    }
+
+    fn submit(&mut self, slot: usize, op: Op) {
+        self.submit(slot, op);
+    }
+
+    fn complete(&mut self, done: &mut Vec<(usize, io::Result<()>)>) {
+        self.complete(done);
+    }
+
+    fn is_idle(&self) -> bool {
+        self.is_idle()
+    }
+
+    fn read(&mut self, offset: usize, len: usize) -> io::Result<Vec<u8>> {
+        self.read(offset, len)
+    }
+}
 
 #[derive(Clone, Copy)]
 enum Block {
@@ -68,14 +101,14 @@ struct Shared {
 }
 
 /// A running load. Any error or wrong byte fails the next call on it.
-pub struct Load {
+pub struct Load<D = Vhost> {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<(Vhost, Model)>>,
+    thread: Option<JoinHandle<(D, Model)>>,
 }
 
-impl Load {
+impl<D: Device> Load<D> {
     /// Keeps `depth` requests in flight on the first `span` bytes of the disk.
-    pub fn start(client: Vhost, seed: u64, depth: usize, span: usize) -> Self {
+    pub fn start(client: D, seed: u64, depth: usize, span: usize) -> Self {
         assert!(span / BLOCK >= 2 * depth * MAX_BLOCKS, "the span is too small for this depth");
         let shared = Arc::<Shared>::default();
         let worker = Worker {
@@ -100,7 +133,7 @@ impl Load {
 
     /// Stops, without a flush, and checks the whole span.
     #[track_caller]
-    pub fn finish(mut self) -> (Vhost, Model) {
+    pub fn finish(mut self) -> (D, Model) {
         self.shared.stop.store(true, Relaxed);
         let (mut client, model) = self.thread.take().unwrap().join().expect("the load failed");
         model.verify(&client.read(0, model.span()).unwrap());
@@ -108,14 +141,14 @@ impl Load {
     }
 }
 
-impl Drop for Load {
+impl<D> Drop for Load<D> {
     fn drop(&mut self) {
         self.shared.stop.store(true, Relaxed);
     }
 }
 
-struct Worker {
-    client: Vhost,
+struct Worker<D> {
+    client: D,
     rng: Rng,
     /// Updated at submission: nothing reads those blocks before the request completes.
     model: Model,
@@ -124,8 +157,8 @@ struct Worker {
     shared: Arc<Shared>,
 }
 
-impl Worker {
-    fn run(mut self) -> (Vhost, Model) {
+impl<D: Device> Worker<D> {
+    fn run(mut self) -> (D, Model) {
         (0..self.slots.len()).for_each(|slot| self.submit(slot));
         let mut done = Vec::new();
         while !self.client.is_idle() {

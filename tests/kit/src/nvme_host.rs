@@ -124,12 +124,26 @@ impl Host {
 
     /// With this many submissions and completions, and the vector of its own number.
     pub fn create(&mut self, queue: u16, entries: [u16; 2]) {
-        let (pair, id) = (self.new_pair(queue.into(), entries), u32::from(queue));
+        self.new_pair(queue.into(), entries);
+        self.create_again(queue);
+    }
+
+    /// Makes a queue that has been deleted, in the memory that it had.
+    pub fn create_again(&mut self, queue: u16) {
+        let pair = Pair { tail: 0, taken: 0, ..self.pairs[usize::from(queue)] };
+        let (entries, id) = (pair.entries, u32::from(queue));
+        self.pairs[usize::from(queue)] = pair;
+        self.put(pair.completions, &vec![0; usize::from(entries[1]) * 16]);
         let [submissions, completions] = entries.map(|count| u32::from(count - 1) << 16 | id);
         let both = [
             Command::new(0x05, 0, &[completions, id << 16 | 3]).prps(pair.completions, 0),
             Command::new(0x01, 0, &[submissions, id << 16 | 1]).prps(pair.submissions, 0),
         ];
+        assert_eq!(both.map(|command| self.status(0, command)), [0, 0]);
+    }
+
+    pub fn delete(&mut self, queue: u16) {
+        let both = [0x00, 0x04].map(|opcode| Command::new(opcode, 0, &[queue.into()]));
         assert_eq!(both.map(|command| self.status(0, command)), [0, 0]);
     }
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
@@ -117,7 +117,9 @@ impl Vmm {
 
     /// Sleeps until a vector is raised, and returns how often it has been.
     pub fn interrupts(&self, vector: usize) -> u64 {
-        let mut count = [0; 8];
+        let (mut count, deadline) = ([0; 8], DEADLINE.try_into().unwrap());
+        let handle = &mut [PollFd::new(&self.vectors[vector], PollFlags::IN)];
+        assert_eq!(poll(handle, Some(&deadline)), Ok(1), "no interrupt came");
         rustix::io::read(&self.vectors[vector], &mut count).unwrap();
         u64::from_ne_bytes(count)
     }

@@ -2,7 +2,7 @@
 //!
 //! The shared memory is cut into slots, each the buffer of at most one request. The device may
 //! write to a slot while its request is in flight, so only idle slots are ever lent out.
-//! libblkio does not reconnect: a client survives the death of a function, but not of the router.
+//! libblkio does not reconnect: a client survives the death of the router, but not of the stack.
 #![allow(unsafe_code)]
 
 use std::io;

@@ -63,6 +63,8 @@ pub struct Guest {
     pub call: EventFd,
     pub error: EventFd,
     inflight: Option<(VhostUserInflight, File)>,
+    /// Whether the VMM keeps an inflight region.
+    pub keeps_a_record: bool,
     pub heap: usize,
     next_descriptor: u16,
     pub available: u16,
@@ -83,6 +85,7 @@ impl Guest {
             call,
             error,
             inflight: None,
+            keeps_a_record: true,
             heap: HEAP,
             next_descriptor: 0,
             available: 0,
@@ -103,10 +106,23 @@ impl Guest {
 
     /// Does all that QEMU does to start a queue, short of enabling it.
     pub fn describe(&mut self, vmm: &mut Frontend) {
-        let wanted = VhostUserInflight::new(0, 0, 256, QUEUE_SIZE);
-        let (at, file) = self.inflight.get_or_insert_with(|| vmm.get_inflight_fd(&wanted).unwrap());
-        vmm.set_inflight_fd(at, file.as_raw_fd()).unwrap();
-        vmm.set_mem_table(&[self.region(1), self.region(0)]).unwrap();
+        self.describe_in_steps(vmm, &mut || {});
+    }
+
+    /// Describes the queue, and calls `between` after each message.
+    pub fn describe_in_steps(&mut self, vmm: &mut Frontend, between: &mut dyn FnMut()) {
+        let mut step = |result: vhost::Result<()>| {
+            result.unwrap();
+            between();
+        };
+        if self.keeps_a_record && self.inflight.is_none() {
+            let wanted = VhostUserInflight::new(0, 0, 256, QUEUE_SIZE);
+            step(vmm.get_inflight_fd(&wanted).map(|region| self.inflight = Some(region)));
+        }
+        if let Some((at, file)) = &self.inflight {
+            step(vmm.set_inflight_fd(at, file.as_raw_fd()));
+        }
+        step(vmm.set_mem_table(&[self.region(1), self.region(0)]).map(drop));
         let rings = VringConfigData {
             queue_max_size: QUEUE_SIZE,
             queue_size: QUEUE_SIZE,
@@ -115,12 +131,12 @@ impl Guest {
             used_ring_addr: USER_BASE + USED as u64,
             ..VringConfigData::default()
         };
-        vmm.set_vring_num(self.index, QUEUE_SIZE).unwrap();
-        vmm.set_vring_base(self.index, self.used()).unwrap();
-        vmm.set_vring_addr(self.index, &rings).unwrap();
-        vmm.set_vring_kick(self.index, &self.kick).unwrap();
-        vmm.set_vring_call(self.index, &self.call).unwrap();
-        vmm.set_vring_err(self.index, &self.error).unwrap();
+        step(vmm.set_vring_num(self.index, QUEUE_SIZE));
+        step(vmm.set_vring_base(self.index, self.used()));
+        step(vmm.set_vring_addr(self.index, &rings));
+        step(vmm.set_vring_kick(self.index, &self.kick));
+        step(vmm.set_vring_call(self.index, &self.call));
+        step(vmm.set_vring_err(self.index, &self.error));
     }
 
     pub fn attach(&mut self, vmm: &mut Frontend) {

@@ -40,7 +40,10 @@ impl Alarm {
         let least = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
         let page = page.max(least.try_into().unwrap_or(1));
         GUARDED.with_borrow_mut(|all| {
-            all.retain(|it| it.mapping.strong_count() > 0);
+            // Only now and then, as a guest can have tens of thousands of regions.
+            if all.len() == all.capacity() {
+                all.retain(|it| it.mapping.strong_count() > 0);
+            }
             all.push(Guarded { mapping: slice.mapping(), page, alarm: self.clone() });
         });
         compiler_fence(Ordering::SeqCst);

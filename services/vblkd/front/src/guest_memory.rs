@@ -9,7 +9,11 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use serde::{Deserialize, Serialize};
 use vblk_os::{Alarm, Slice};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::vmm::{Handles, Part, nonsense};
 
 /// As many as KVM has long allowed a guest. Every client can have these.
 pub const MAX_REGIONS: usize = 509;
@@ -26,7 +30,7 @@ const MIN_ALIGNMENT: u64 = 64 << 10;
 pub struct GuestAddress(pub u64);
 
 /// An address in the client's own process, which is how it says where the rings are.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 pub struct UserAddress(pub u64);
 
 #[derive(Debug, thiserror::Error)]
@@ -44,12 +48,22 @@ pub enum Error {
 }
 
 /// Where the guest has it, how long it is, where the VMM has it, and where it is in its file.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub struct Region {
     pub address: u64,
     pub len: u64,
     pub user: u64,
     pub offset: u64,
+}
+
+/// A region in a snapshot.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Saved {
+    region: Region,
+    /// The part that has its file, or zero for a range that has been removed.
+    file: u64,
 }
 
 /// One of the [`SPARE_REGIONS`].
@@ -72,6 +86,8 @@ struct Mapped {
     guest: Range<u64>,
     user_start: u64,
     bytes: Slice,
+    file: Part,
+    offset_in_file: u64,
 }
 
 pub struct Memory {
@@ -81,6 +97,8 @@ pub struct Memory {
     spares: Vec<Spare>,
     alarm: Alarm,
     regions: Vec<Mapped>,
+    /// The sum of their lengths.
+    bytes: u64,
     /// The guest ranges that were most recently removed.
     removed: VecDeque<Range<u64>>,
 }
@@ -88,7 +106,7 @@ pub struct Memory {
 impl Memory {
     pub fn new(lendable: bool) -> Self {
         let (spares, alarm, regions, removed) = Default::default();
-        Self { lendable, takes_spares: false, spares, alarm, regions, removed }
+        Self { lendable, takes_spares: false, spares, alarm, regions, bytes: 0, removed }
     }
 
     /// One that can have more than [`MAX_REGIONS`].
@@ -132,13 +150,13 @@ impl Memory {
         Ok(mapping.slice(size(offset - start)?, size(len)?))
     }
 
-    pub fn add(&mut self, region: Region, file: &OwnedFd) -> Result<(), Error> {
+    /// `part` is where the keeper has `file`.
+    pub fn add(&mut self, region: Region, file: &OwnedFd, part: Part) -> Result<(), Error> {
         let (start, len) = (region.address, region.len);
         let end = start.checked_add(len).filter(|_| len > 0).ok_or(Error::Empty)?;
-        let mapped: u64 = self.regions.iter().map(|region| region.bytes.len() as u64).sum();
         let needs_spare = self.regions.len() >= MAX_REGIONS;
         let spare = (needs_spare && self.takes_spares).then(Spare::take).flatten();
-        if (needs_spare && spare.is_none()) || len > MAX_BYTES - mapped {
+        if (needs_spare && spare.is_none()) || len > MAX_BYTES - self.bytes {
             return Err(Error::TooMuch);
         }
         let at = self.regions.partition_point(|other| other.guest.end <= start);
@@ -148,7 +166,15 @@ impl Memory {
         // A region that can be lent costs a handle too.
         let bytes = self.map(file, region.offset, len, self.lendable && !needs_spare)?;
         self.spares.extend(spare);
-        self.regions.insert(at, Mapped { guest: start..end, user_start: region.user, bytes });
+        self.bytes += len;
+        let mapped = Mapped {
+            guest: start..end,
+            user_start: region.user,
+            bytes,
+            file: part,
+            offset_in_file: region.offset,
+        };
+        self.regions.insert(at, mapped);
         Ok(())
     }
 
@@ -159,6 +185,7 @@ impl Memory {
         let at = self.regions.iter().position(|other| other.guest == guest);
         let Some(at) = at else { return false };
         self.regions.remove(at);
+        self.bytes -= len;
         self.removed.truncate(MAX_REGIONS - 1);
         self.removed.push_front(guest);
         true
@@ -169,11 +196,42 @@ impl Memory {
         let meets = |it: &Mapped| it.guest.start < range.end && range.start < it.guest.end;
         let is_cut =
             |it: &Mapped| meets(it) && (it.guest.start < range.start || it.guest.end > range.end);
-        let is_whole = !self.regions.iter().any(is_cut);
-        let removed = is_whole
-            .then(|| self.regions.extract_if(.., |it| meets(it)).map(|it| it.bytes).collect());
+        if self.regions.iter().any(is_cut) {
+            return None;
+        }
+        let removed: Vec<_> =
+            self.regions.extract_if(.., |it| meets(it)).map(|it| it.bytes).collect();
+        self.bytes -= removed.iter().map(|bytes| bytes.len() as u64).sum::<u64>();
         self.spares.truncate(self.regions.len().saturating_sub(MAX_REGIONS));
-        removed
+        Some(removed)
+    }
+
+    /// Appends all that [`Self::restore`] needs.
+    pub fn save(&self, snapshot: &mut Vec<u8>) {
+        let mut append = |guest: &Range<u64>, user, offset, file: u16| {
+            let region =
+                Region { address: guest.start, len: guest.end - guest.start, user, offset };
+            snapshot.extend_from_slice(Saved { region, file: file.into() }.as_bytes());
+        };
+        for it in &self.regions {
+            append(&it.guest, it.user_start, it.offset_in_file, it.file.number());
+        }
+        self.removed.iter().for_each(|guest| append(guest, 0, 0, 0));
+    }
+
+    /// Maps the regions that an earlier router has saved.
+    pub fn restore(&mut self, saved: &[u8], handles: &mut Handles) -> io::Result<()> {
+        for bytes in saved.chunks(size_of::<Saved>()) {
+            let Saved { region, file } =
+                Saved::read_from_bytes(bytes).map_err(|_| nonsense("its memory"))?;
+            if file == 0 {
+                self.removed.push_back(region.address..region.address.saturating_add(region.len));
+                continue;
+            }
+            let (file, part) = handles.adopt_file(file.try_into().unwrap_or(0))?;
+            self.add(region, file, part).map_err(io::Error::other)?;
+        }
+        Ok(())
     }
 
     /// QEMU reshapes a running guest's regions by removing them and then adding new ones, so an

@@ -15,13 +15,13 @@ mod nbd;
 mod nvme;
 mod nvme_tcp;
 mod stream;
-#[cfg(target_os = "linux")]
-mod unix;
 mod vdisk;
 #[cfg(target_os = "linux")]
 mod vfio_user;
 #[cfg(target_os = "linux")]
 mod vhost_user;
+#[cfg(target_os = "linux")]
+mod vmm;
 mod warnings;
 mod writers;
 
@@ -197,20 +197,15 @@ pub enum ForVmm {
 
 impl ForVmm {
     /// Fails on a system that has none.
-    pub fn open(
-        self,
-        listener: OwnedFd,
-        disk: Disk,
-        port: &mut dyn Port,
-    ) -> io::Result<Box<dyn FrontEnd>> {
+    pub fn open(self, disk: Disk, port: &mut dyn Port) -> io::Result<Box<dyn FrontEnd>> {
         #[cfg(target_os = "linux")]
         return Ok(match self {
-            Self::VhostUser => Box::new(VhostUser::new(listener, disk, port)?),
-            Self::VfioUser => Box::new(VfioUser::new(listener, disk, port)?),
+            Self::VhostUser => Box::new(VhostUser::new(disk, port)?),
+            Self::VfioUser => Box::new(VfioUser::new(disk, port)?),
         });
         #[cfg(not(target_os = "linux"))]
         {
-            let _ = (listener, disk, port);
+            let _ = (disk, port);
             Err(io::ErrorKind::Unsupported.into())
         }
     }

@@ -38,9 +38,8 @@ fn open_front_end(
     port: &mut dyn Port,
 ) -> io::Result<Box<dyn FrontEnd>> {
     let (disk, allow) = (opening.disk.clone(), opening.allow.clone());
-    let listener = || vblk_os::Doorbell::pair().map(|it| it.0);
     Ok(match endpoint {
-        Endpoint::ForVmm(kind) => kind.open(listener()?, disk, port)?,
+        Endpoint::ForVmm(kind) => kind.open(disk, port)?,
         Endpoint::NvmeTcp => Box::new(NvmeTcp::new(allow, disk, port)?),
         Endpoint::Vdisk => Box::new(VdiskSocket::new(opening.node, disk, port)),
         Endpoint::Nbd { is_tcp } => Box::new(Nbd::new(is_tcp.then_some(allow), disk, port)?),

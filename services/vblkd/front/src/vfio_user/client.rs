@@ -10,12 +10,14 @@ use vblk_os::Slice;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::config;
-use super::function::{BAR_BYTES, Function, Tag};
-use super::socket::{Header, MAX_DATA, Socket};
+use super::function::{BAR_BYTES, Function, Tag, is_doorbell};
+use super::message::{self, Header, MAX_DATA};
+use super::record::Record;
 use crate::guest_memory;
 use crate::nvme::Namespace;
+use crate::vmm::{Channel, Connection, MAX_HANDLES};
 use crate::warnings::Warnings;
-use crate::{Disk, Port, unix};
+use crate::{Disk, Port};
 
 const VERSION: u16 = 1;
 const DMA_MAP: u16 = 2;
@@ -67,18 +69,30 @@ enum Wait {
 }
 
 pub struct Client {
-    pub socket: Socket,
+    pub channel: Channel,
     pub function: Function,
     has_greeted: bool,
-    /// No message is read behind it.
+    /// No message is read behind it. It is not committed, so the next router reads it again, and
+    /// until then there must be no snapshot.
     deferred: Option<(Header, Wait)>,
     /// Kept from message to message.
-    body: Vec<u8>,
+    message: Vec<u8>,
     reply: Vec<u8>,
 }
 
 fn parse<T: FromBytes>(body: &[u8]) -> Result<T, Errno> {
     T::read_from_prefix(body).map(|(value, _)| value).or(Err(Errno::INVAL))
+}
+
+#[inline]
+fn body_of(message: &[u8]) -> &[u8] {
+    &message[size_of::<Header>()..]
+}
+
+/// Logs why the keeper cannot hold a handle, and gives the error for the client.
+fn cannot_keep(error: io::Error, warnings: &mut Warnings) -> Errno {
+    warnings.warn(format_args!("refused a handle: {error}"));
+    Errno::MFILE
 }
 
 fn size_of_region(region: u32) -> usize {
@@ -90,21 +104,34 @@ fn size_of_region(region: u32) -> usize {
 }
 
 impl Client {
-    pub fn new(socket: OwnedFd, disk: &Disk, port: &dyn Port) -> io::Result<Self> {
-        let (socket, function) = (Socket::new(socket, port)?, Function::new(disk));
-        Ok(Self {
-            socket,
-            function,
-            has_greeted: false,
-            deferred: None,
-            body: Vec::new(),
-            reply: Vec::new(),
-        })
+    /// Goes on from where the last router was, if this was its client.
+    pub fn new(connection: Connection, disk: &Disk, port: &dyn Port) -> io::Result<Self> {
+        let mut channel = Channel::open(connection, message::framing, super::SOCKET, port)?;
+        let mut function = Function::new(disk, Record::open(&mut channel.handles, port)?);
+        let snapshot = channel.restore(&mut function.memory)?;
+        let has_greeted = snapshot.is_some();
+        if let Some(snapshot) = snapshot {
+            function.restore(snapshot, disk.size, &mut channel.handles)?;
+        }
+        channel.handles.release_unused(port);
+        let (message, reply) = Default::default();
+        Ok(Self { channel, function, has_greeted, deferred: None, message, reply })
+    }
+
+    #[cold]
+    fn commit_snapshot(&mut self, namespace: &Namespace<Tag>, port: &dyn Port) -> io::Result<()> {
+        let snapshot = self.function.snapshot(namespace.disk.size);
+        self.channel.commit_snapshot(&snapshot, &self.function.memory, port)
+    }
+
+    #[inline]
+    fn has_admin_work(&mut self) -> bool {
+        self.deferred.is_none() && self.function.has_admin_work()
     }
 
     fn has_messages(&self, namespace: &Namespace<Tag>) -> bool {
         match &self.deferred {
-            None => self.socket.is_ready(),
+            None => self.channel.is_ready(),
             Some((_, Wait::Orphans)) => !namespace.has_orphans(),
             Some((_, Wait::Regions(regions))) => regions.iter().all(Slice::is_last),
         }
@@ -113,6 +140,8 @@ impl Client {
     pub fn prepare_to_sleep(&mut self, namespace: &Namespace<Tag>) -> bool {
         self.function.prepare_to_sleep(namespace)
             && !self.has_messages(namespace)
+            && !self.has_admin_work()
+            && !self.function.can_replay(namespace)
             && !self.function.memory.is_cut_short()
     }
 
@@ -127,13 +156,23 @@ impl Client {
         if self.function.memory.is_cut_short() {
             return Err(io::Error::other("it has cut its memory short"));
         }
+        // Before the messages, one of which may take away the memory of these commands.
+        let replays = self.function.can_replay(namespace);
+        if replays {
+            self.function.replay(namespace, port);
+        }
+        // Before the answer to a reset, which a read of the status may follow at once.
+        self.function.end_reset(namespace);
         let has_messages = self.has_messages(namespace);
         if has_messages {
-            // Before the answer to a reset, which a read of the status may follow at once.
-            self.function.end_reset(namespace);
             self.converse(namespace, warnings, port)?;
         }
-        Ok(self.function.poll(namespace, port) || has_messages)
+        let has_admin_work = self.has_admin_work();
+        if has_admin_work {
+            self.function.serve_admin(namespace);
+            self.commit_snapshot(namespace, port)?;
+        }
+        Ok(self.function.poll(namespace, port) || has_messages || has_admin_work || replays)
     }
 
     fn converse(
@@ -143,10 +182,12 @@ impl Client {
         port: &mut dyn Port,
     ) -> io::Result<()> {
         if let Some((header, _)) = self.deferred.take() {
-            self.socket.reply(header, Ok(&self.reply))?;
+            header.reply(&mut self.channel, Ok(&self.reply));
+            self.commit_snapshot(namespace, port)?;
         }
         for _ in 0..BATCH {
-            let Some((header, handles)) = self.socket.receive(&mut self.body)? else { break };
+            let Some(handles) = self.channel.receive(&mut self.message, port)? else { break };
+            let header: Header = parse(&self.message)?;
             if (header.command == VERSION) == std::mem::replace(&mut self.has_greeted, true) {
                 return Err(io::Error::other(
                     "its first message, and no other, must give its version",
@@ -157,7 +198,7 @@ impl Client {
                 REGION_READ | REGION_WRITE => {
                     self.access(header.command == REGION_WRITE, namespace, port)
                 }
-                DMA_MAP => self.map(handles, warnings),
+                DMA_MAP => self.map(handles, warnings, port),
                 DMA_UNMAP | RESET => match self.let_go(header.command == RESET, namespace) {
                     Ok(wait) => {
                         self.deferred = Some((header, wait));
@@ -165,24 +206,42 @@ impl Client {
                     }
                     Err(errno) => Err(errno),
                 },
-                SET_IRQS => self.set_interrupts(handles),
+                SET_IRQS => self.set_interrupts(handles, warnings, port),
                 command => self.describe(command),
             };
-            self.socket.reply(header, result.map(|()| &self.reply[..]))?;
+            header.reply(&mut self.channel, result.map(|()| &self.reply[..]));
+            if header.command == REGION_WRITE && self.only_rang_a_doorbell() {
+                self.channel.commit()?;
+            } else {
+                self.commit_snapshot(namespace, port)?;
+            }
         }
         Ok(())
     }
 
+    /// Whether the record has all that the write in `message` has changed.
+    #[inline]
+    fn only_rang_a_doorbell(&self) -> bool {
+        let rings = |Access { offset, region, count }| {
+            region == BAR && is_doorbell(offset.try_into().unwrap_or(0), count as usize)
+        };
+        parse(body_of(&self.message)).is_ok_and(rings) && self.function.queues.mistake.is_none()
+    }
+
     fn describe(&mut self, command: u16) -> Result<(), Errno> {
         let index = |count| {
-            Some(parse::<[u32; 3]>(&self.body)?[2]).filter(|it| *it < count).ok_or(Errno::INVAL)
+            Some(parse::<[u32; 3]>(body_of(&self.message))?[2])
+                .filter(|it| *it < count)
+                .ok_or(Errno::INVAL)
         };
         match command {
             VERSION => {
-                let [0, minor] = parse::<[u16; 2]>(&self.body)? else { return Err(Errno::NOTSUP) };
+                let [0, minor] = parse::<[u16; 2]>(body_of(&self.message))? else {
+                    return Err(Errno::NOTSUP);
+                };
                 let capabilities = format!(
                     r#"{{"capabilities":{{"max_msg_fds":{},"max_data_xfer_size":{MAX_DATA},"max_dma_maps":{MAX_MAPS}}}}}"#,
-                    unix::MAX_HANDLES / 4,
+                    MAX_HANDLES / 4,
                 );
                 self.reply = [[0, minor.min(1)].as_bytes(), capabilities.as_bytes(), &[0]].concat();
             }
@@ -215,7 +274,8 @@ impl Client {
         namespace: &mut Namespace<Tag>,
         port: &mut dyn Port,
     ) -> Result<(), Errno> {
-        let (access, data) = Access::read_from_prefix(&self.body).or(Err(Errno::INVAL))?;
+        let (access, data) =
+            Access::read_from_prefix(body_of(&self.message)).or(Err(Errno::INVAL))?;
         let (offset, count) =
             (usize::try_from(access.offset).unwrap_or(usize::MAX), access.count as usize);
         let is_inside =
@@ -244,15 +304,22 @@ impl Client {
     }
 
     /// Memory that is read-only, or has no file, is left out. A command that names it fails.
-    fn map(&mut self, handles: Vec<OwnedFd>, warnings: &mut Warnings) -> Result<(), Errno> {
-        let ([_, flags], [_, offset, address, len]) =
-            (parse::<[u32; 2]>(&self.body)?, parse::<[u64; 4]>(&self.body)?);
+    fn map(
+        &mut self,
+        handles: Vec<OwnedFd>,
+        warnings: &mut Warnings,
+        port: &dyn Port,
+    ) -> Result<(), Errno> {
+        let ([_, flags], [_, offset, address, len]) = (
+            parse::<[u32; 2]>(body_of(&self.message))?,
+            parse::<[u64; 4]>(body_of(&self.message))?,
+        );
         match &handles[..] {
             [file] if flags & READ_WRITE == READ_WRITE => {
-                let added = self
-                    .function
-                    .memory
-                    .add(guest_memory::Region { address, len, user: 0, offset }, file);
+                let part = self.channel.handles.keep_file(file, port);
+                let part = part.map_err(|error| cannot_keep(error, warnings))?;
+                let region = guest_memory::Region { address, len, user: 0, offset };
+                let added = self.function.memory.add(region, file, part);
                 added.inspect_err(|error| warnings.warn(error)).map_err(|error| match error {
                     guest_memory::Error::Overlaps => Errno::EXIST,
                     _ => Errno::INVAL,
@@ -272,8 +339,10 @@ impl Client {
             self.function.reset(namespace);
             return Ok(Wait::Orphans);
         }
-        let ([_, flags], [_, address, len]) =
-            (parse::<[u32; 2]>(&self.body)?, parse::<[u64; 3]>(&self.body)?);
+        let ([_, flags], [_, address, len]) = (
+            parse::<[u32; 2]>(body_of(&self.message))?,
+            parse::<[u64; 3]>(body_of(&self.message))?,
+        );
         let range =
             if flags & UNMAP_ALL != 0 { 0..u64::MAX } else { address..address.saturating_add(len) };
         let regions = self.function.memory.remove_within(range).ok_or(Errno::INVAL)?;
@@ -281,12 +350,17 @@ impl Client {
         if !regions.iter().all(Slice::is_last) {
             namespace.abandon(Status::TRANSFER_ERROR, |_| true);
         }
-        self.reply.extend(&self.body[..24]);
+        self.reply.extend(&body_of(&self.message)[..24]);
         Ok(Wait::Regions(regions))
     }
 
-    fn set_interrupts(&mut self, handles: Vec<OwnedFd>) -> Result<(), Errno> {
-        let [_, flags, kind, start, count] = parse::<[u32; 5]>(&self.body)?;
+    fn set_interrupts(
+        &mut self,
+        handles: Vec<OwnedFd>,
+        warnings: &mut Warnings,
+        port: &dyn Port,
+    ) -> Result<(), Errno> {
+        let [_, flags, kind, start, count] = parse::<[u32; 5]>(body_of(&self.message))?;
         let interrupts = &mut self.function.interrupts;
         let all = 0..u32::from(interrupts.count());
         match (flags, count) {
@@ -300,7 +374,9 @@ impl Client {
                     && start.checked_add(count).is_some_and(|end| end <= all.end)
                     && [0, count as usize].contains(&handles.len()) =>
             {
-                let mut handles = handles.into_iter();
+                let kept = handles.into_iter().map(|it| self.channel.handles.keep(it, port));
+                let kept = kept.collect::<io::Result<Vec<_>>>();
+                let mut handles = kept.map_err(|error| cannot_keep(error, warnings))?.into_iter();
                 (start..start + count)
                     .for_each(|vector| interrupts.connect(vector as usize, handles.next()));
             }

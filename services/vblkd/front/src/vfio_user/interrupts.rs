@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use vblk_os::Interrupt;
 
 use crate::nvme::Controller;
+use crate::vmm::Held;
 
 /// A worker cannot sleep for less, so it would rather interrupt early.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 struct Vector {
-    handle: Option<Interrupt>,
+    handle: Option<Held<Interrupt>>,
     /// It was raised while it had no handle.
     missed: bool,
     /// The completions that the host has not been told of.
@@ -22,8 +23,14 @@ struct Vector {
 
 impl Vector {
     fn raise(&mut self) {
-        (self.untold, self.due, self.missed) = (0, None, self.handle.is_none());
-        self.handle.iter().for_each(Interrupt::ring);
+        self.untold = 0;
+        self.due = None;
+        self.ring();
+    }
+
+    fn ring(&mut self) {
+        self.missed = self.handle.is_none();
+        self.handle.iter().for_each(|held| held.handle.ring());
     }
 }
 
@@ -42,13 +49,18 @@ impl Interrupts {
         self.vectors.len().try_into().expect("as many as it was made with")
     }
 
-    pub fn connect(&mut self, vector: usize, handle: Option<OwnedFd>) {
+    pub fn connect(&mut self, vector: usize, handle: Option<Held<OwnedFd>>) {
         let vector = &mut self.vectors[vector];
-        vector.handle = handle.map(Interrupt);
-        if std::mem::take(&mut vector.missed) {
-            vector.handle.iter().for_each(Interrupt::ring);
-            vector.missed = vector.handle.is_none();
+        vector.handle = handle.map(|held| held.map(Interrupt));
+        if vector.missed {
+            vector.ring();
         }
+    }
+
+    /// Where the keeper has the handle of each vector, up to the last that has one.
+    pub fn parts(&self) -> Vec<Option<u16>> {
+        let count = self.vectors.iter().rposition(|it| it.handle.is_some()).map_or(0, |at| at + 1);
+        self.vectors[..count].iter().map(|it| it.handle.as_ref().map(Held::number)).collect()
     }
 
     pub fn reset(&mut self) {

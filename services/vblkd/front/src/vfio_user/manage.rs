@@ -5,17 +5,19 @@ use vblk_nvme::{Command, Completion, PAGE_BYTES, Status};
 
 use super::function::{Function, Tag};
 use super::pointer;
-use super::queues::{Completions, Ring};
+use super::queues::Completions;
+use super::ring::Ring;
 use crate::nvme::{Answer, Namespace, Outcome, dword, words};
 
 const SUBMISSION: usize = 0;
 const COMPLETION: usize = 1;
-/// The most commands that are taken in a turn.
-const BATCH: usize = 8;
 
 impl Function {
     #[inline]
     pub(super) fn has_admin_work(&mut self) -> bool {
+        if !self.is_active() {
+            return false;
+        }
         let has_next = match self.deleting {
             Some((queue, _)) => self.is_drained(queue),
             None => self.queues.waiting(0) > 0,
@@ -28,42 +30,46 @@ impl Function {
         self.queues.submissions(queue).is_none_or(|queue| queue.in_flight == 0)
     }
 
+    /// Makes or removes at most one queue, because a new queue clears its part of the record, of
+    /// which the last snapshot must have no need. A snapshot must follow.
     pub(super) fn serve_admin(&mut self, namespace: &mut Namespace<Tag>) {
         if let Some((queue, id)) = self.deleting
             && self.is_drained(queue)
         {
             // Those that its completion queue has no room for count as aborted (5.6).
             self.queues.publish(&mut self.interrupts);
-            let gone = self.queues.submissions[usize::from(queue)].take();
-            if let Some(completions) = gone.and_then(|it| self.queues.completions(it.completions)) {
-                completions.backlog.retain(|completion| completion.queue != queue);
-            }
+            self.queues.remove_submissions(queue);
             self.deleting = None;
-            self.complete(Tag::Command { queue: 0, id }, Ok(0));
+            return self.answer(id, Ok(0));
         }
-        // Before the commands, or a read of the log would miss a mistake that came ahead of it.
+        // Before the command, or a read of the log would miss a mistake that came ahead of it.
         if let Some(event) = self.queues.mistake.take() {
             self.controller.events.log_error(u16::MAX, u16::MAX, Status::INVALID_FIELD);
             self.controller.events.raise(event);
         }
-        for _ in 0..BATCH {
-            let is_next = self.deleting.is_none() && self.queues.waiting(0) > 0;
-            let Some(command) = is_next.then(|| self.queues.take(0)).flatten() else { break };
+        if self.deleting.is_none()
+            && self.queues.waiting(0) > 0
+            && let Some(command) = self.queues.take_admin()
+        {
             let outcome = self.execute(&command, namespace);
             // A request that is aborted ends before its Abort does (5.1.1).
             if command.opcode == admin::ABORT {
                 self.answer_event_requests();
             }
             if let Some(outcome) = outcome.transpose() {
-                self.complete(Tag::Command { queue: 0, id: command.id.get() }, outcome);
+                self.answer(command.id.get(), outcome);
             }
         }
         self.answer_event_requests();
     }
 
+    fn answer(&mut self, id: u16, outcome: Outcome) {
+        self.queues.complete(self.controller.events.conclude(0, id, outcome), None);
+    }
+
     fn answer_event_requests(&mut self) {
         while let Some((id, outcome)) = self.controller.events.next_answer() {
-            self.complete(Tag::Command { queue: 0, id }, outcome);
+            self.answer(id, outcome);
         }
     }
 
@@ -132,7 +138,10 @@ impl Function {
                 Answer::Result(result) => return Ok(Some(result)),
                 Answer::Later => return Ok(None),
                 Answer::Abort { queue, id } => {
-                    namespace.abandon(Status::ABORTED, |tag| *tag == Tag::Command { queue, id });
+                    self.queues.record.abort(queue, id);
+                    namespace.abandon(Status::ABORTED, |tag| {
+                        matches!(*tag, Tag::Command { queue: q, id: i, .. } if (q, i) == (queue, id))
+                    });
                     return Ok(Some(1));
                 }
                 Answer::Data(bytes) => {

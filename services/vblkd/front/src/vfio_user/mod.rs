@@ -2,19 +2,24 @@
 //!
 //! There is one client at a time. [`client`] has its messages, [`config`] and [`function`] what
 //! the guest finds in the function's registers, and [`queues`] how commands come and go.
+//!
+//! A client outlives the router: [`snapshot`] has what it has set up, and [`record`] the commands
+//! that the next router has to do again.
 
 mod client;
 mod config;
 mod function;
 mod interrupts;
 mod manage;
+mod message;
 mod pointer;
 mod queues;
-mod socket;
+mod record;
+mod ring;
+mod snapshot;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use vblk_os::Ready;
@@ -22,67 +27,57 @@ use vblk_ring::Status;
 
 use self::client::Client;
 use self::function::Tag;
-use crate::claiming::{Arrival, ClaimingListener};
 use crate::nvme::Namespace;
+use crate::vmm::{self, Seat};
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, News, Port, Ticket};
+use crate::{ARRIVAL, Disk, FrontEnd, News, Port};
 
 const PROTOCOL: &str = "vfio-user";
 
-const LISTENER: u32 = 0;
 const SOCKET: u32 = 1;
 
 pub struct VfioUser {
     namespace: Namespace<Tag>,
     warnings: Warnings,
-    listener: ClaimingListener,
-    client: Option<Client>,
-    /// That of the client, or of the last one until its requests have finished.
-    ticket: Option<Ticket>,
+    seat: Seat,
+    client: Option<Box<Client>>,
 }
 
 impl VfioUser {
-    pub fn new(listener: OwnedFd, disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
+    pub fn new(disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
         Ok(Self {
             warnings: Warnings::new(&disk.name, PROTOCOL),
             namespace: Namespace::new(disk),
-            listener: ClaimingListener::new(listener, LISTENER, PROTOCOL, port)?,
+            seat: Seat::open(PROTOCOL, port),
             client: None,
-            ticket: None,
         })
     }
 
-    fn accept(&mut self, port: &dyn Port) {
-        let arrival = self.listener.poll(self.ticket.as_ref(), &mut self.warnings, port);
-        let Some(Arrival::Admitted(socket, ticket)) = arrival else { return };
-        match Client::new(socket, &self.namespace.disk, port) {
-            Ok(client) => {
-                self.client = Some(client);
-                self.ticket = Some(ticket);
+    fn admit(&mut self, port: &dyn Port) {
+        let Some(connection) = self.seat.admit(&mut self.warnings, port) else { return };
+        match Client::new(connection, &self.namespace.disk, port) {
+            Ok(client) => self.client = Some(Box::new(client)),
+            Err(error) => {
+                self.warnings.warn(format_args!("cannot serve a client: {error}"));
+                self.hang_up(port);
             }
-            Err(error) => self.warnings.warn(format_args!("cannot serve a client: {error}")),
         }
-    }
-
-    #[inline]
-    fn has_client_left(&self) -> bool {
-        self.client.is_some() && self.ticket.as_ref().is_some_and(Ticket::has_left)
     }
 
     fn hang_up(&mut self, port: &dyn Port) {
-        if let Some(client) = self.client.take() {
-            client.socket.close(port);
-            self.namespace.orphan(|_| true);
+        match self.client.take() {
+            Some(client) => client.channel.close(&mut self.seat, port),
+            None => self.seat.hang_up(port),
         }
-        self.ticket.iter().for_each(Ticket::hang_up);
+        self.namespace.orphan(|_| true);
     }
 }
 
 impl FrontEnd for VfioUser {
-    fn event(&mut self, id: u32, _: Ready, _: &mut dyn Port) {
+    fn event(&mut self, id: u32, ready: Ready, _: &mut dyn Port) {
         match (id, &mut self.client) {
-            (LISTENER, _) => self.listener.event(),
-            (_, Some(client)) => client.socket.event(),
+            (ARRIVAL, _) => self.seat.event(),
+            (_, Some(client)) => client.channel.event(ready),
             _ => {}
         }
     }
@@ -98,11 +93,11 @@ impl FrontEnd for VfioUser {
 
     fn poll(&mut self, port: &mut dyn Port) -> bool {
         let mut worked = self.namespace.poll(port);
-        if self.listener.has_work(self.ticket.is_none()) {
-            self.accept(port);
+        if self.seat.has_arrival() {
+            self.admit(port);
             worked = true;
         }
-        if self.has_client_left() {
+        if self.seat.has_client_left() {
             self.hang_up(port);
             return true;
         }
@@ -110,7 +105,7 @@ impl FrontEnd for VfioUser {
         match client.poll(&mut self.namespace, &mut self.warnings, port) {
             Ok(any) => worked || any,
             Err(error) => {
-                if !crate::unix::is_hang_up(&error) {
+                if !vmm::is_hang_up(&error) {
                     self.warnings.warn(format_args!("dropped the client: {error}"));
                 }
                 self.hang_up(port);
@@ -137,14 +132,14 @@ impl FrontEnd for VfioUser {
         if let Some(client) = &mut self.client {
             client.function.publish();
         } else if !self.namespace.has_orphans() {
-            self.ticket = None;
+            self.seat.vacate();
         }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
         self.client.as_mut().is_none_or(|client| client.prepare_to_sleep(&self.namespace))
-            && !self.listener.has_work(self.ticket.is_none())
-            && !self.has_client_left()
+            && !self.seat.has_arrival()
+            && !self.seat.has_client_left()
             && !self.namespace.has_work()
     }
 
@@ -153,7 +148,6 @@ impl FrontEnd for VfioUser {
     }
 
     fn awake(&mut self) {
-        self.listener.awake();
         if let Some(client) = &mut self.client {
             client.function.queues.want_doorbells(false);
         }
@@ -164,15 +158,15 @@ impl FrontEnd for VfioUser {
     }
 
     fn has_clients(&self, _: usize) -> bool {
-        self.client.is_some()
+        self.seat.is_taken()
     }
 
     fn stranded(&self) -> Option<String> {
-        crate::counted(self.client.iter().len(), "vfio-user client")
+        None
     }
 
     fn close(&mut self, port: &mut dyn Port) {
         self.hang_up(port);
-        self.listener.close(port);
+        self.seat.close(port);
     }
 }

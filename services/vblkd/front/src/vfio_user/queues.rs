@@ -8,147 +8,47 @@ use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
 use vblk_nvme::log::Event;
-use vblk_nvme::{Command, Completion, PAGE_BYTES};
-use vblk_os::Slice;
-use zerocopy::IntoBytes;
+use vblk_nvme::{Command, Completion};
 
 use super::interrupts::Interrupts;
-use crate::guest_memory::{GuestAddress, Memory};
-
-/// What both kinds of queue have.
-pub struct Ring {
-    address: u64,
-    len: usize,
-    /// `None` while the VMM has taken that memory away.
-    bytes: Option<Slice>,
-    entries: u16,
-    head: u16,
-    tail: u16,
-    /// The offset of its doorbell among all.
-    doorbell: usize,
-    /// Its doorbell was given a value that makes no sense. It is left alone until it is deleted.
-    broken: bool,
-}
-
-fn slice_at(memory: &Memory, address: u64, len: usize) -> Option<Slice> {
-    memory.find(GuestAddress(address)).and_then(|(region, offset)| region.get(offset, len))
-}
-
-impl Ring {
-    /// `None` unless it lies, aligned, in one region of the guest's memory.
-    pub fn new<T>(memory: &Memory, address: u64, entries: u16, doorbell: usize) -> Option<Self> {
-        let len = usize::from(entries) * size_of::<T>();
-        let bytes = slice_at(memory, address, len).filter(|it| it.atomic_u16(0).is_some());
-        Some(Self {
-            address,
-            len,
-            bytes: Some(bytes?),
-            entries,
-            head: 0,
-            tail: 0,
-            doorbell,
-            broken: false,
-        })
-    }
-
-    /// No more commands are taken from it.
-    pub fn close(&mut self) {
-        self.broken = true;
-    }
-
-    #[inline]
-    fn after(&self, index: u16) -> u16 {
-        if index + 1 == self.entries { 0 } else { index + 1 }
-    }
-
-    #[inline]
-    fn before(&self, index: u16) -> u16 {
-        index.checked_sub(1).unwrap_or(self.entries - 1)
-    }
-
-    #[inline]
-    fn distance(&self, from: u16, to: u16) -> u16 {
-        if to >= from { to - from } else { self.entries - from + to }
-    }
-
-    /// Takes the host's new tail or head. Returns false if that breaks the queue.
-    #[inline]
-    fn accept(&mut self, value: u32) -> bool {
-        let is_tail = self.doorbell.is_multiple_of(8);
-        let used = self.distance(self.head, self.tail);
-        match u16::try_from(value).ok().filter(|new| *new < self.entries) {
-            _ if self.broken => {}
-            Some(new) if is_tail && self.distance(self.head, new) >= used => self.tail = new,
-            Some(new) if !is_tail && self.distance(self.head, new) <= used => self.head = new,
-            _ => {
-                self.broken = true;
-                return false;
-            }
-        }
-        true
-    }
-}
+use super::record::{Mark, Place, Record, Stage};
+use super::ring::{Ring, Shadow};
+use crate::guest_memory::Memory;
 
 pub struct Submissions {
     pub ring: Ring,
     pub completions: u16,
+    /// How many I/O commands have been taken, and have no completion yet.
     pub in_flight: usize,
+}
+
+/// A completion that has not been put in its ring yet.
+pub struct Finished {
+    pub completion: Completion,
+    /// Admin commands have none.
+    pub place: Option<Place>,
 }
 
 pub struct Completions {
     pub ring: Ring,
     pub vector: Option<u16>,
-    phase: bool,
-    /// What has not been put in the ring yet. No command is taken while that is full.
-    pub backlog: VecDeque<Completion>,
+    /// No command is taken while the ring has no room for this.
+    pub backlog: VecDeque<Finished>,
     is_full: bool,
 }
 
 impl Completions {
     pub fn new(ring: Ring, vector: Option<u16>) -> Self {
-        Self { ring, vector, phase: true, backlog: VecDeque::new(), is_full: false }
-    }
-}
-
-/// The host's indices, and our event indices.
-struct Shadow {
-    addresses: [u64; 2],
-    pages: Option<[Slice; 2]>,
-}
-
-impl Shadow {
-    fn find(memory: &Memory, addresses: [u64; 2]) -> Option<[Slice; 2]> {
-        let [doorbells, events] = addresses
-            .map(|it| slice_at(memory, it, PAGE_BYTES).filter(|it| it.atomic_u32(0).is_some()));
-        Some([doorbells?, events?])
-    }
-
-    #[inline]
-    fn load(&self, ring: &Ring) -> Option<u32> {
-        Some(u32::from_le(
-            self.pages.as_ref()?[0].atomic_u32(ring.doorbell)?.load(Ordering::Acquire),
-        ))
-    }
-
-    #[inline]
-    fn store(&self, page: usize, ring: &Ring, index: u16) {
-        if let Some(word) = self.pages.as_ref().and_then(|it| it[page].atomic_u32(ring.doorbell)) {
-            word.store(u32::from(index).to_le(), Ordering::Relaxed);
-        }
-    }
-
-    #[inline]
-    fn set_event(&self, ring: &Ring, index: u16) {
-        self.store(1, ring, index);
+        Self { ring, vector, backlog: VecDeque::new(), is_full: false }
     }
 }
 
 /// By id. The admin queues are 0, and have no shadow.
-#[derive(Default)]
 pub struct Queues {
     pub submissions: Vec<Option<Submissions>>,
     pub completions: Vec<Option<Completions>>,
-    shadow: Option<Shadow>,
+    pub shadow: Option<Shadow>,
+    pub record: Record,
     /// The completion queues that have a backlog.
     unpublished: Vec<u16>,
     /// A doorbell has been misused, and the host has not been told.
@@ -166,6 +66,21 @@ fn put<T>(all: &mut Vec<Option<T>>, id: u16, queue: T) {
 }
 
 impl Queues {
+    pub fn new(record: Record) -> Self {
+        let (submissions, completions, unpublished) = Default::default();
+        Self { submissions, completions, shadow: None, record, unpublished, mistake: None }
+    }
+
+    /// Drops every queue, with its commands, and the shadow doorbells.
+    pub fn clear(&mut self) {
+        self.submissions.clear();
+        self.completions.clear();
+        self.unpublished.clear();
+        self.shadow = None;
+        self.mistake = None;
+        self.record.marks().into_iter().for_each(|(place, _)| self.record.remove(place));
+    }
+
     pub fn submissions(&mut self, id: u16) -> Option<&mut Submissions> {
         get(&mut self.submissions, id)
     }
@@ -175,22 +90,34 @@ impl Queues {
     }
 
     pub fn add_submissions(&mut self, id: u16, ring: Ring, completions: u16) {
-        self.prepare_shadow(&ring);
+        self.prepare(&ring);
         put(&mut self.submissions, id, Submissions { ring, completions, in_flight: 0 });
     }
 
     pub fn add_completions(&mut self, id: u16, queue: Completions) {
-        self.prepare_shadow(&queue.ring);
+        self.prepare(&queue.ring);
         put(&mut self.completions, id, queue);
     }
 
-    /// Some hosts leave there what an earlier queue had, or tell us of the page only now.
-    fn prepare_shadow(&self, ring: &Ring) {
-        if let Some(shadow) = self.shadow.as_ref().filter(|_| ring.doorbell >= 8) {
-            let index = if ring.doorbell.is_multiple_of(8) { ring.tail } else { ring.head };
-            shadow.store(0, ring, index);
-            shadow.set_event(ring, ring.before(ring.head));
-        }
+    fn prepare(&self, ring: &Ring) {
+        self.record.set_count(ring.doorbell, 0);
+        self.record.set_doorbell(ring.doorbell, 0);
+        self.shadow.iter().for_each(|shadow| shadow.prepare(ring));
+    }
+
+    /// Its commands must have completed. Completions that have not been posted go with it.
+    pub fn remove_submissions(&mut self, id: u16) {
+        let gone = self.submissions.get_mut(usize::from(id)).and_then(Option::take);
+        let Some(to) = gone.and_then(|it| get(&mut self.completions, it.completions)) else {
+            return;
+        };
+        to.backlog.retain(|finished| {
+            let stays = finished.completion.queue != id;
+            if let Some(place) = finished.place.filter(|_| !stays) {
+                self.record.remove(place);
+            }
+            stays
+        });
     }
 
     fn rings(&mut self) -> impl Iterator<Item = &mut Ring> {
@@ -200,10 +127,12 @@ impl Queues {
 
     /// Returns false if the pages are not in the guest's memory.
     pub fn use_shadow(&mut self, memory: &Memory, addresses: [u64; 2]) -> bool {
-        let Some(pages) = Shadow::find(memory, addresses) else { return false };
-        self.shadow = Some(Shadow { addresses, pages: Some(pages) });
-        self.submissions.iter().flatten().for_each(|queue| self.prepare_shadow(&queue.ring));
-        self.completions.iter().flatten().for_each(|queue| self.prepare_shadow(&queue.ring));
+        let shadow = Shadow::new(memory, addresses);
+        if !shadow.is_mapped() {
+            return false;
+        }
+        self.rings().for_each(|ring| shadow.prepare(ring));
+        self.shadow = Some(shadow);
         true
     }
 
@@ -212,8 +141,8 @@ impl Queues {
     }
 
     pub fn remap(&mut self, memory: &Memory) {
-        self.rings().for_each(|ring| ring.bytes = slice_at(memory, ring.address, ring.len));
-        self.shadow.iter_mut().for_each(|it| it.pages = Shadow::find(memory, it.addresses));
+        self.rings().for_each(|ring| ring.remap(memory));
+        self.shadow = self.shadow.as_ref().map(|it| Shadow::new(memory, it.addresses));
     }
 
     /// A write to the doorbell at this offset among all. With a shadow, it only wakes us.
@@ -231,6 +160,8 @@ impl Queues {
                 if !ring.accept(value) {
                     self.mistake = Some(Event::BAD_DOORBELL_VALUE);
                 }
+                // The next router may get this message again, and the same value changes nothing.
+                self.record.set_doorbell(doorbell, ring.host_index());
             }
         }
     }
@@ -240,28 +171,33 @@ impl Queues {
     pub fn waiting(&mut self, id: u16) -> u16 {
         let Some(queue) = get(&mut self.submissions, id) else { return 0 };
         let ring = &mut queue.ring;
-        if let Some(tail) = self.shadow.as_ref().filter(|_| id > 0).and_then(|it| it.load(ring))
-            && tail != u32::from(ring.tail)
+        if let Some(tail) = self.shadow.as_ref().filter(|_| id > 0).and_then(|it| it.news(ring))
             && !ring.accept(tail)
         {
             self.mistake = Some(Event::BAD_DOORBELL_VALUE);
         }
-        let is_open = !ring.broken
-            && ring.bytes.is_some()
+        let is_open = ring.is_open()
             && ring.head != ring.tail
             && get(&mut self.completions, queue.completions).is_some_and(|it| !it.is_full);
-        if is_open { ring.distance(ring.head, ring.tail) } else { 0 }
+        if is_open { ring.used() } else { 0 }
     }
 
-    /// Takes one of those. It must be given to [`Self::complete`].
+    /// Takes one of those from the admin queue. A snapshot must follow before the next publishing.
+    pub fn take_admin(&mut self) -> Option<Command> {
+        get(&mut self.submissions, 0)?.ring.take()
+    }
+
+    /// Takes one of those from an I/O queue, if the record has room. It must be given to
+    /// [`Self::complete`].
     #[inline]
-    pub fn take(&mut self, id: u16) -> Option<Command> {
-        let queue = get(&mut self.submissions, id)?;
-        let ring = &mut queue.ring;
-        let command = ring.bytes.as_ref()?.load(usize::from(ring.head) * size_of::<Command>());
-        ring.head = ring.after(ring.head);
+    pub fn take(&mut self, id: u16) -> Option<(Command, Place)> {
+        let queue = get(&mut self.submissions, id).filter(|_| self.record.has_room())?;
+        let command = queue.ring.take()?;
+        let mark = Mark { stage: Stage::Taken, queue: id, number: queue.ring.count };
+        let place = self.record.add(&command, mark);
+        self.record.set_count(queue.ring.doorbell, queue.ring.count);
         queue.in_flight += 1;
-        Some(command)
+        Some((command, place))
     }
 
     /// Follows a batch of [`Self::take`].
@@ -269,20 +205,27 @@ impl Queues {
     pub fn took(&mut self, id: u16) {
         if let (Some(shadow), Some(queue), 1..) = (&self.shadow, get(&mut self.submissions, id), id)
         {
-            shadow.set_event(&queue.ring, queue.ring.before(queue.ring.head));
+            shadow.set_event(&queue.ring, queue.ring.before_head());
         }
     }
 
     #[inline]
-    pub fn complete(&mut self, mut completion: Completion) {
+    pub fn complete(&mut self, mut completion: Completion, place: Option<Place>) {
         let Some(from) = get(&mut self.submissions, completion.queue.get()) else { return };
-        from.in_flight -= 1;
+        from.in_flight -= usize::from(place.is_some());
         completion.submission_head = from.ring.head.into();
-        let Some(to) = get(&mut self.completions, from.completions) else { return };
-        if !self.unpublished.contains(&from.completions) {
-            self.unpublished.push(from.completions);
+        let id = from.completions;
+        self.enqueue(id, Finished { completion, place });
+    }
+
+    /// Adds to the backlog of a completion queue.
+    #[inline]
+    pub fn enqueue(&mut self, id: u16, finished: Finished) {
+        let Some(to) = get(&mut self.completions, id) else { return };
+        if !self.unpublished.contains(&id) {
+            self.unpublished.push(id);
         }
-        to.backlog.push_back(completion);
+        to.backlog.push_back(finished);
     }
 
     /// Posts the completions that there is room for.
@@ -292,27 +235,26 @@ impl Queues {
             let Some(queue) = get(&mut self.completions, id) else { return false };
             let ring = &mut queue.ring;
             if let Some(shadow) = self.shadow.as_ref().filter(|_| id > 0)
-                && let Some(head) = shadow.load(ring).filter(|head| *head != u32::from(ring.head))
+                && let Some(head) = shadow.news(ring)
             {
                 if !ring.accept(head) {
                     self.mistake = Some(Event::BAD_DOORBELL_VALUE);
                 }
-                shadow.set_event(ring, ring.before(ring.head));
+                shadow.set_event(ring, ring.before_head());
             }
             let mut posted = 0;
-            while let Some(bytes) =
-                ring.bytes.as_ref().filter(|_| !ring.broken && ring.after(ring.tail) != ring.head)
-                && let Some(completion) = queue.backlog.pop_front()
+            while ring.is_open()
+                && ring.has_room()
+                && let Some(Finished { completion, place }) = queue.backlog.pop_front()
             {
-                let at = usize::from(ring.tail) * size_of::<Completion>();
-                let tagged = completion.tagged_status.get() | u16::from(queue.phase);
-                bytes.write(at, &completion.as_bytes()[..14]);
-                bytes
-                    .atomic_u16(at + 14)
-                    .iter()
-                    .for_each(|it| it.store(tagged.to_le(), Ordering::Release));
-                ring.tail = ring.after(ring.tail);
-                queue.phase ^= ring.tail == 0;
+                if let Some(place) = place {
+                    let (queue, number) = (completion.queue.get(), ring.count + 1);
+                    self.record.set_mark(place, Mark { stage: Stage::Posting, queue, number });
+                }
+                ring.post(&completion, &self.record);
+                if let Some(place) = place {
+                    self.record.remove(place);
+                }
                 posted += 1;
             }
             if let Some(vector) = queue.vector.filter(|_| posted > 0) {
@@ -327,12 +269,12 @@ impl Queues {
     pub fn want_doorbells(&self, wanted: bool) {
         let Some(shadow) = &self.shadow else { return };
         for Submissions { ring, .. } in self.submissions.iter().skip(1).flatten() {
-            shadow.set_event(ring, if wanted { ring.tail } else { ring.before(ring.head) });
+            shadow.set_event(ring, if wanted { ring.tail } else { ring.before_head() });
         }
         for Completions { ring, .. } in
             self.completions.iter().skip(1).flatten().filter(|it| it.is_full)
         {
-            shadow.set_event(ring, if wanted { ring.head } else { ring.before(ring.head) });
+            shadow.set_event(ring, if wanted { ring.head } else { ring.before_head() });
         }
         if wanted {
             // Either the host sees these, or we see its indices.
@@ -345,12 +287,8 @@ impl Queues {
         self.unpublished.iter().any(|&id| {
             self.completions[usize::from(id)].as_ref().is_none_or(|Completions { ring, .. }| {
                 let shadow = self.shadow.as_ref().filter(|_| id > 0);
-                let has_moved = shadow
-                    .and_then(|it| it.load(ring))
-                    .is_some_and(|it| it != u32::from(ring.head));
-                !ring.broken
-                    && ring.bytes.is_some()
-                    && (has_moved || ring.after(ring.tail) != ring.head)
+                let has_moved = shadow.and_then(|it| it.news(ring)).is_some();
+                ring.is_open() && (has_moved || ring.has_room())
             })
         })
     }

@@ -7,82 +7,40 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, fence};
 
-use vblk_os::Interrupt;
 use vhost::vhost_user::VhostUserProtocolFeatures;
 
-use super::Device;
 use super::block::{Code, Features, USUAL_QUEUE_SIZE};
-use super::channel::{Channel, Message};
-use super::error::QueueError;
 use super::inflight::Region;
-use super::queue::{Pending, Queue, Unanswered};
-use super::ring::{Addresses, Ring};
+use super::message::{self, Message};
+use super::queue::{Pending, Queue};
+use super::slot::Slot;
+use super::{Device, SOCKET};
 use crate::Port;
 use crate::guest_memory::Memory;
-
-/// What the client has said about one queue.
-#[derive(Default)]
-pub struct Slot {
-    pub size: u32,
-    pub base: u16,
-    pub addresses: Option<Addresses>,
-    /// In the poller for as long as it is here.
-    pub kick: Option<OwnedFd>,
-    pub call: Option<Interrupt>,
-    pub error: Option<Interrupt>,
-    pub enabled: bool,
-    /// A message is waiting for the queue to fall idle.
-    pub stopping: bool,
-    pub queue: Option<Box<Queue>>,
-    pub unanswered: Option<Unanswered>,
-}
-
-impl Slot {
-    pub fn drop_kick(&mut self, port: &dyn Port) {
-        if let Some(kick) = self.kick.take() {
-            port.poller().remove(kick);
-        }
-    }
-
-    /// The queue must be idle. It starts again with its next kick handle.
-    pub fn stop(&mut self, port: &dyn Port) {
-        if let Some(queue) = self.queue.take() {
-            (self.base, self.unanswered) = queue.stop();
-        }
-        self.drop_kick(port);
-        self.stopping = false;
-    }
-
-    pub fn ring_call(&self) {
-        if let Some(call) = &self.call {
-            call.ring();
-        }
-    }
-
-    fn report(&self, index: usize, error: QueueError, device: &mut Device) {
-        device.warnings.warn(format_args!("queue {index} is stopped until a reset: {error}"));
-        if let Some(bell) = &self.error {
-            bell.ring();
-        }
-    }
-}
+use crate::vmm::{Channel, Connection, Held, Seat};
 
 pub struct Client {
     pub channel: Channel,
-    /// A message that waits for the slots that are `stopping`. None is read behind it.
+    /// A message that waits for the slots that are `stopping`. None is read behind it, and it is
+    /// not committed, so the next router reads it again.
     pub deferred: Option<Message>,
     pub features: Features,
     pub protocol: VhostUserProtocolFeatures,
     pub memory: Memory,
     pub inflight: Option<Region>,
+    /// Made when a queue starts without `inflight`.
+    pub own_region: Option<Region>,
     /// For messages that we begin.
-    pub back_channel: Option<OwnedFd>,
+    pub back_channel: Option<Held<OwnedFd>>,
     /// The size of the disk when the client last asked.
     pub known_size: Option<u64>,
     /// Grows to the highest queue that the client names.
     pub slots: Vec<Slot>,
     /// That has been logged.
     has_short_queue: bool,
+    /// The last router's unanswered requests may not all have been submitted again. Messages wait
+    /// for that, or one that stops a queue would be answered ahead of them.
+    is_taking_over: bool,
     /// The slots whose queues take requests.
     polled: Vec<usize>,
     /// The slots whose queues have completions to publish.
@@ -90,32 +48,34 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(socket: OwnedFd, zero_copy: bool, port: &dyn Port) -> io::Result<Self> {
+    pub fn new(connection: Connection, zero_copy: bool, port: &dyn Port) -> io::Result<Self> {
         Ok(Self {
-            channel: Channel::new(socket, port)?,
+            channel: Channel::open(connection, message::framing, SOCKET, port)?,
             deferred: None,
             features: Features::default(),
             protocol: VhostUserProtocolFeatures::empty(),
             memory: Memory::new(zero_copy),
             inflight: None,
+            own_region: None,
             back_channel: None,
             known_size: None,
             slots: Vec::new(),
             has_short_queue: false,
+            is_taking_over: true,
             polled: Vec::new(),
             unpublished: Vec::new(),
         })
     }
 
-    pub fn close(mut self, port: &dyn Port) {
+    pub fn close(mut self, seat: &mut Seat, port: &dyn Port) {
         self.slots.iter_mut().for_each(|slot| slot.drop_kick(port));
-        self.channel.close(port);
+        self.channel.close(seat, port);
     }
 
     /// Has the client read the configuration again, unless it knows this size.
     pub fn announce_size(&self, size: u64) {
         if let Some(socket) = self.back_channel.as_ref().filter(|_| self.known_size != Some(size)) {
-            super::channel::announce_change(socket);
+            message::announce_change(&socket.handle);
         }
     }
 
@@ -129,11 +89,12 @@ impl Client {
         self.slots.get(queue).is_none_or(|slot| slot.stopping)
     }
 
-    /// One that has only just connected has not said yet.
-    pub fn keeps_no_record(&self) -> bool {
-        let has_said = !self.protocol.is_empty() || !self.slots.is_empty();
-        (has_said && !self.protocol.contains(VhostUserProtocolFeatures::INFLIGHT_SHMFD))
-            || (self.inflight.is_none() && !self.polled.is_empty())
+    /// Whether messages have to wait for another turn's worth of the last router's requests.
+    #[inline]
+    pub fn is_taking_over(&mut self, device: &Device) -> bool {
+        self.is_taking_over =
+            self.is_taking_over && device.has_room() && self.polled_queues().any(Queue::can_replay);
+        self.is_taking_over
     }
 
     pub fn has_messages(&self) -> bool {
@@ -141,48 +102,48 @@ impl Client {
     }
 
     /// Starts and polls the queues that the messages so far call for.
-    pub fn update_queues(&mut self, device: &mut Device, port: &dyn Port) {
+    pub fn update_queues(&mut self, device: &mut Device, port: &dyn Port) -> io::Result<()> {
         self.polled.clear();
         for index in 0..self.slots.len() {
-            let slot = &self.slots[index];
-            let enabled = slot.enabled || !self.features.enables_rings();
-            let wanted = enabled && slot.kick.is_some() && !slot.stopping;
-            let Some(addresses) = slot.addresses.filter(|_| wanted) else { continue };
-            if slot.queue.is_none() {
-                let started = self.start(index, addresses);
-                let slot = &mut self.slots[index];
-                match started {
-                    Ok(queue) => slot.queue = Some(Box::new(queue)),
-                    Err(error) => {
-                        slot.report(index, error, device);
-                        slot.drop_kick(port);
-                        continue;
-                    }
-                }
-                if slot.size < USUAL_QUEUE_SIZE.into()
-                    && !std::mem::replace(&mut self.has_short_queue, true)
-                {
-                    device.warnings.warn(format_args!(
-                        "a queue of under {USUAL_QUEUE_SIZE} entries can hang a guest that is short of memory"
-                    ));
-                }
-                // The last router may have died between publishing and calling.
-                slot.ring_call();
+            let slot = &mut self.slots[index];
+            slot.resume(index, &self.memory, self.features.event_idx());
+            let enabled = slot.settings.enabled || !self.features.enables_rings();
+            let is_described = slot.kick.is_some() && slot.settings.addresses.is_some();
+            if !enabled || !is_described || slot.stopping {
+                continue;
             }
-            self.polled.push(index);
+            if slot.started.is_none() {
+                self.start(index, device, port)?;
+            }
+            if self.slots[index].queue.is_some() {
+                self.polled.push(index);
+            }
         }
+        Ok(())
     }
 
-    fn start(&mut self, index: usize, at: Addresses) -> Result<Queue, QueueError> {
+    fn start(&mut self, index: usize, device: &mut Device, port: &dyn Port) -> io::Result<()> {
+        let region = match self.inflight.as_ref().or(self.own_region.as_ref()) {
+            Some(region) => region,
+            None => self.own_region.insert(Region::create_own(&self.channel.handles, port)?),
+        };
         let slot = &mut self.slots[index];
-        let ring = Ring::new(&self.memory, at, slot.size, slot.base, self.features.event_idx())?;
-        let record = self.inflight.as_ref().map(|region| region.record(index, ring.size()));
-        Ok(Queue::new(index, ring, record.transpose()?, slot.unanswered.take()))
+        let started = slot.start(index, region.clone(), &self.memory, self.features.event_idx());
+        if let Err(error) = started {
+            slot.report(index, error, device);
+            slot.drop_kick(port);
+        } else if slot.settings.size < USUAL_QUEUE_SIZE.into() && !self.has_short_queue {
+            self.has_short_queue = true;
+            device.warnings.warn(format_args!(
+                "a queue of under {USUAL_QUEUE_SIZE} entries can hang a guest that is short of memory"
+            ));
+        }
+        Ok(())
     }
 
     pub fn memory_changed(&mut self) {
         for slot in &mut self.slots {
-            if let (Some(queue), Some(addresses)) = (&mut slot.queue, slot.addresses) {
+            if let (Some(queue), Some(addresses)) = (&mut slot.queue, slot.settings.addresses) {
                 queue.remap(&self.memory, addresses);
             }
         }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use vblk_os::{Interest, Interrupt};
+use vblk_os::Interrupt;
 use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
 use vhost::vhost_user::message::{
     FrontendReq as Req, VhostUserConfig, VhostUserMemory, VhostUserMemoryRegion,
@@ -16,15 +16,17 @@ use vhost::vhost_user::message::{
 use vm_memory::ByteValued;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::Device;
 use super::block::{self, Features};
-use super::channel::{Message, parse};
-use super::client::{Client, Slot};
+use super::client::Client;
 use super::error::Error;
 use super::inflight::{Description, Region};
+use super::message::{Message, parse};
 use super::ring::Addresses;
-use super::{Device, KICK};
+use super::slot::Slot;
 use crate::Port;
 use crate::guest_memory::{self, MAX_REGIONS, UserAddress};
+use crate::vmm::Held;
 
 const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::REPLY_ACK)
@@ -48,7 +50,7 @@ enum Reply {
     Ack {
         succeeded: bool,
     },
-    Body(Vec<u8>, Option<OwnedFd>),
+    Body(Vec<u8>, Option<Held<OwnedFd>>),
 }
 
 impl Reply {
@@ -63,7 +65,7 @@ impl Client {
         for _ in 0..BATCH {
             let mut message = match self.deferred.take() {
                 Some(message) => message,
-                None => match self.channel.receive()? {
+                None => match Message::receive(&mut self.channel, port)? {
                     Some(message) => message,
                     None => break,
                 },
@@ -72,11 +74,11 @@ impl Client {
             self.slots[stops.clone()].iter_mut().for_each(|slot| slot.stopping = true);
             if !self.is_drained() {
                 self.deferred = Some(message);
-                self.update_queues(device, port);
+                self.update_queues(device, port)?;
                 break;
             }
             self.slots[stops].iter_mut().for_each(|slot| slot.stop(port));
-            let result = self.query(&message, device).transpose().unwrap_or_else(|| {
+            let result = self.query(&message, device, port).transpose().unwrap_or_else(|| {
                 self.command(&mut message, device, port).or_else(|error| {
                     if !self.wants_ack(&message) {
                         return Err(error);
@@ -86,8 +88,9 @@ impl Client {
                 })
             });
             let reply = result.map_err(|error| Error::Failed(message.request, error.into()))?;
-            self.update_queues(device, port);
-            self.send(&message, reply)?;
+            self.update_queues(device, port)?;
+            self.set_reply(&message, reply);
+            self.commit(port)?;
         }
         Ok(())
     }
@@ -96,13 +99,13 @@ impl Client {
         message.needs_ack && self.protocol.contains(Protocol::REPLY_ACK)
     }
 
-    fn send(&mut self, message: &Message, reply: Reply) -> Result<(), Error> {
+    fn set_reply(&mut self, message: &Message, reply: Reply) {
         match reply {
-            Reply::Body(body, handle) => self.channel.reply(message.request, &body, handle),
+            Reply::Body(body, handle) => message.reply(&mut self.channel, &body, handle),
             Reply::Ack { succeeded } if self.wants_ack(message) => {
-                self.channel.reply(message.request, &u64::from(!succeeded).to_ne_bytes(), None)
+                message.reply(&mut self.channel, &u64::from(!succeeded).to_ne_bytes(), None);
             }
-            Reply::Ack { .. } => Ok(()),
+            Reply::Ack { .. } => {}
         }
     }
 
@@ -114,9 +117,9 @@ impl Client {
         };
         let stops = self.slots.get(index).is_some_and(|slot| match message.request {
             Req::GET_VRING_BASE => true,
-            Req::SET_VRING_NUM | Req::SET_VRING_BASE => slot.queue.is_some(),
+            Req::SET_VRING_NUM | Req::SET_VRING_BASE => slot.started.is_some(),
             Req::SET_VRING_ADDR => {
-                slot.queue.is_some() && slot.addresses != ring_addresses(message).ok()
+                slot.started.is_some() && slot.settings.addresses != ring_addresses(message).ok()
             }
             _ => false,
         });
@@ -135,7 +138,12 @@ impl Client {
     }
 
     /// Answers a message that has a reply of its own, and so no way to be refused.
-    fn query(&mut self, message: &Message, device: &Device) -> Result<Option<Reply>, Error> {
+    fn query(
+        &mut self,
+        message: &Message,
+        device: &Device,
+        port: &dyn Port,
+    ) -> Result<Option<Reply>, Error> {
         let body = &message.body;
         Ok(Some(match message.request {
             Req::GET_FEATURES => Reply::number(Features::offered(&device.disk).0),
@@ -144,7 +152,7 @@ impl Client {
             Req::GET_MAX_MEM_SLOTS => Reply::number(MAX_REGIONS as u64),
             Req::GET_VRING_BASE => {
                 let mut state: VhostUserVringState = parse(body)?;
-                state.num = self.slot(state.index, device)?.base.into();
+                state.num = self.slot(state.index, device)?.settings.base.into();
                 Reply::Body(state.as_slice().into(), None)
             }
             Req::GET_CONFIG => {
@@ -161,7 +169,7 @@ impl Client {
             }
             Req::GET_INFLIGHT_FD => {
                 let mut description = inflight_description(message)?;
-                let file = Region::create(&mut description)?;
+                let file = self.channel.handles.keep(Region::create(&mut description)?, port)?;
                 Reply::Body(description.as_bytes().into(), Some(file))
             }
             _ => return Ok(None),
@@ -186,27 +194,31 @@ impl Client {
             }
             // Memory and call handles stay: QEMU does not send them again.
             Req::RESET_OWNER | Req::RESET_DEVICE if message.body.is_empty() => {
-                for slot in &mut self.slots {
-                    (slot.base, slot.addresses, slot.enabled) = (0, None, false);
-                    slot.unanswered.iter_mut().for_each(|it| it.heads.clear());
+                for Slot { settings, .. } in &mut self.slots {
+                    settings.base = 0;
+                    settings.addresses = None;
+                    settings.enabled = false;
+                    settings.unanswered.iter_mut().for_each(|it| it.heads.clear());
                 }
                 self.inflight = None;
             }
             // No field is writable. A guest can provoke this, so it must not end the connection.
             Req::SET_CONFIG => return Ok(Reply::Ack { succeeded: false }),
-            Req::SET_BACKEND_REQ_FD => self.back_channel = Some(message.one_handle()?),
+            Req::SET_BACKEND_REQ_FD => {
+                self.back_channel = Some(self.channel.handles.keep(message.one_handle()?, port)?);
+            }
             Req::SET_INFLIGHT_FD => {
-                let file = message.one_handle()?;
-                self.inflight =
-                    Some(Region::map(&inflight_description(message)?, &file, &self.memory)?);
+                let (file, description) = (message.one_handle()?, inflight_description(message)?);
+                let part = self.channel.handles.keep_file(&file, port)?;
+                self.inflight = Some(Region::map(&description, &file, part, &self.memory)?);
             }
             Req::SET_MEM_TABLE | Req::ADD_MEM_REG | Req::REM_MEM_REG => {
-                self.change_memory(message)?;
+                self.change_memory(message, port)?;
                 self.memory_changed();
             }
             Req::SET_VRING_NUM | Req::SET_VRING_BASE | Req::SET_VRING_ENABLE => {
                 let VhostUserVringState { index, num } = parse(&message.body)?;
-                let slot = self.slot(index, device)?;
+                let slot = &mut self.slot(index, device)?.settings;
                 match message.request {
                     Req::SET_VRING_NUM => slot.size = num,
                     Req::SET_VRING_BASE => slot.base = num.try_into().or(Err(Error::Malformed))?,
@@ -215,7 +227,7 @@ impl Client {
             }
             Req::SET_VRING_ADDR => {
                 let addresses = ring_addresses(message)?;
-                self.slot(parse(&message.body)?, device)?.addresses = Some(addresses);
+                self.slot(parse(&message.body)?, device)?.settings.addresses = Some(addresses);
             }
             Req::SET_VRING_KICK | Req::SET_VRING_CALL | Req::SET_VRING_ERR => {
                 self.set_handle(message, device, port)?;
@@ -225,12 +237,14 @@ impl Client {
         Ok(Reply::Ack { succeeded: true })
     }
 
-    fn change_memory(&mut self, message: &mut Message) -> Result<(), Error> {
+    fn change_memory(&mut self, message: &mut Message, port: &dyn Port) -> Result<(), Error> {
         if message.request != Req::SET_MEM_TABLE {
             let region: VhostUserSingleMemoryRegion = parse(&message.body)?;
             return match message.request {
                 Req::ADD_MEM_REG => {
-                    Ok(self.memory.add(place_of(&region), &message.one_handle()?)?)
+                    let file = message.one_handle()?;
+                    let part = self.channel.handles.keep_file(&file, port)?;
+                    Ok(self.memory.add(place_of(&region), &file, part)?)
                 }
                 // Some clients attach the region's file here too, and some do not.
                 _ => self.memory.remove(place_of(&region)).then_some(()).ok_or(Error::NoSuchRegion),
@@ -243,7 +257,8 @@ impl Client {
         let mut regions = &message.body[size_of::<VhostUserMemory>()..];
         let mut memory = self.memory.emptied();
         for file in &message.handles {
-            memory.add(place_of(&parse(regions)?), file)?;
+            let part = self.channel.handles.keep_file(file, port)?;
+            memory.add(place_of(&parse(regions)?), file, part)?;
             regions = &regions[size_of::<VhostUserMemoryRegion>()..];
         }
         self.memory = memory;
@@ -257,27 +272,26 @@ impl Client {
         port: &dyn Port,
     ) -> Result<(), Error> {
         let value: u64 = parse(&message.body)?;
-        let slot = self.slot(value.to_le_bytes()[0].into(), device)?;
         let handle = (value & NO_HANDLE == 0).then(|| message.one_handle()).transpose()?;
+        let handle = handle.map(|it| self.channel.handles.keep(it, port)).transpose()?;
+        let slot = self.slot(value.to_le_bytes()[0].into(), device)?;
         if message.request == Req::SET_VRING_KICK {
             // A queue without a kick would have to be polled even when all is idle.
-            let kick = handle.ok_or(Error::Unsupported)?;
-            port.poller().add(&kick, port.key(KICK), Interest::Edge)?;
-            slot.drop_kick(port);
-            slot.kick = Some(kick);
+            slot.set_kick(handle.ok_or(Error::Unsupported)?, port)?;
             // QEMU ignores the news while its device is stopped, and does not ask after a reconnect.
             if value == 0 {
                 self.announce_size(device.disk.size);
             }
             return Ok(());
         }
-        if let Some(handle) = &handle {
-            rustix::io::ioctl_fionbio(handle, true)?;
+        if let Some(held) = &handle {
+            rustix::io::ioctl_fionbio(&held.handle, true)?;
         }
+        let bell = handle.map(|held| held.map(Interrupt));
         if message.request == Req::SET_VRING_ERR {
-            slot.error = handle.map(Interrupt);
+            slot.error = bell;
         } else {
-            slot.call = handle.map(Interrupt);
+            slot.call = bell;
             if slot.queue.is_some() {
                 // The client may have stopped listening to the old handle before we last rang it.
                 slot.ring_call();

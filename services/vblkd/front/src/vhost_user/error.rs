@@ -8,8 +8,6 @@ use vhost::vhost_user::message::FrontendReq;
 pub enum Error {
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("it does not speak version 1 of the protocol")]
-    Header,
     #[error("message {0} is unknown")]
     Unknown(u32),
     #[error("{0:?} failed: {1}")]
@@ -33,7 +31,7 @@ pub enum Error {
 impl Error {
     /// Whether the client simply left.
     pub fn is_hang_up(&self) -> bool {
-        matches!(self, Self::Io(error) if crate::unix::is_hang_up(error))
+        matches!(self, Self::Io(error) if crate::vmm::is_hang_up(error))
     }
 }
 

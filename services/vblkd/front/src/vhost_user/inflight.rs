@@ -1,22 +1,27 @@
-//! The record of requests in flight, which the VMM keeps for us across a restart.
+//! The record of requests in flight. A VMM may keep it for us, and then it outlasts even the whole
+//! stack. For any other client we make one of our own, which outlasts the router.
 //!
 //! The layout is that of "Inflight I/O tracking", for split rings. Whenever the process dies, a
 //! request that was taken from the available ring is either marked here, or behind the used
 //! ring's index. It is both only between `Header::used_index` and that index, so the used ring
 //! itself lists the marks to ignore, and the specification's list of the last batch is not kept.
 
+use std::io;
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use serde::{Deserialize, Serialize};
 use vblk_os::{Slice, shm};
 use zerocopy::native_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::MAX_QUEUES;
 use super::error::{Error, QueueError};
-use super::ring::Ring;
+use super::ring::{self, Ring};
 use crate::guest_memory::{self, Memory};
+use crate::vmm::{Handles, Part, part};
+use crate::{Deposit, Kept, Port};
 
 const VERSION: u16 = 1;
 /// The largest queue that QEMU lets a guest choose.
@@ -60,10 +65,26 @@ const fn entry_at(head: u16) -> usize {
     size_of::<Header>() + head as usize * size_of::<Entry>()
 }
 
+/// Our own region has room for the most queues, of the largest size. Untouched pages are free.
+const OWN_STRIDE: usize = entry_at(ring::MAX_SIZE).next_multiple_of(64);
+const OWN_BYTES: usize = OWN_STRIDE * MAX_QUEUES as usize;
+
+/// Where a VMM's region is, for the next router.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Source {
+    file: u16,
+    offset: u64,
+    len: u64,
+    queues: u16,
+}
+
 /// One record for each queue, of equal sizes.
+#[derive(Clone)]
 pub struct Region {
     bytes: Slice,
     stride: usize,
+    /// `None` for our own.
+    source: Option<(Source, Part)>,
 }
 
 impl Region {
@@ -71,19 +92,61 @@ impl Region {
     pub fn create(description: &mut Description) -> Result<OwnedFd, Error> {
         // A guest may make a queue larger than the VMM expects, and untouched pages are free.
         let entries = description.queue_size.get().max(LEAST_ENTRIES);
-        let len = description.queue_count()? * entry_at(entries).next_multiple_of(64);
+        let len = queue_count(description.queues.get())? * entry_at(entries).next_multiple_of(64);
         (description.len, description.offset) = ((len as u64).into(), 0.into());
         Ok(shm::create("vblk-inflight", len)?)
     }
 
-    pub fn map(description: &Description, file: &OwnedFd, memory: &Memory) -> Result<Self, Error> {
-        let queues = description.queue_count()?;
-        let (offset, len) = (description.offset.get(), description.len.get());
-        if len > 64 << 20 {
+    /// Maps a VMM's region. `part` is where the keeper has `file`.
+    pub fn map(
+        description: &Description,
+        file: &OwnedFd,
+        part: Part,
+        memory: &Memory,
+    ) -> Result<Self, Error> {
+        let source = Source {
+            file: part.number(),
+            offset: description.offset.get(),
+            len: description.len.get(),
+            queues: description.queues.get(),
+        };
+        Self::map_source(source, file, part, memory)
+    }
+
+    pub fn restore(source: Source, handles: &mut Handles, memory: &Memory) -> io::Result<Self> {
+        let (file, part) = handles.adopt_file(source.file)?;
+        Self::map_source(source, file, part, memory).map_err(io::Error::other)
+    }
+
+    fn map_source(
+        source: Source,
+        file: &OwnedFd,
+        part: Part,
+        memory: &Memory,
+    ) -> Result<Self, Error> {
+        let queues = queue_count(source.queues)?;
+        if source.len > 64 << 20 {
             return Err(guest_memory::Error::TooMuch.into());
         }
-        let bytes = memory.map(file, offset, len, false)?;
-        Ok(Self { stride: bytes.len() / queues, bytes })
+        let bytes = memory.map(file, source.offset, source.len, false)?;
+        Ok(Self { stride: bytes.len() / queues, bytes, source: Some((source, part)) })
+    }
+
+    pub fn create_own(handles: &Handles, port: &dyn Port) -> io::Result<Self> {
+        Kept::create(port, handles.key(part::REQUESTS), OWN_BYTES).map(Self::own)
+    }
+
+    pub fn adopt_own(deposit: Deposit) -> io::Result<Self> {
+        Kept::adopt(deposit, OWN_BYTES).map(Self::own)
+    }
+
+    fn own(kept: Kept) -> Self {
+        Self { bytes: Slice::clone(&kept), stride: OWN_STRIDE, source: None }
+    }
+
+    /// `None` for our own.
+    pub fn source(&self) -> Option<Source> {
+        self.source.as_ref().map(|(source, _)| *source)
     }
 
     pub fn record(&self, queue: usize, size: u16) -> Result<Record, QueueError> {
@@ -93,13 +156,11 @@ impl Region {
     }
 }
 
-impl Description {
-    fn queue_count(&self) -> Result<usize, Error> {
-        match self.queues.get() {
-            0 => Err(Error::Malformed),
-            count @ 1..=MAX_QUEUES => Ok(count.into()),
-            count => Err(Error::NoSuchQueue(u32::from(count) - 1)),
-        }
+fn queue_count(queues: u16) -> Result<usize, Error> {
+    match queues {
+        0 => Err(Error::Malformed),
+        1..=MAX_QUEUES => Ok(queues.into()),
+        _ => Err(Error::NoSuchQueue(u32::from(queues) - 1)),
     }
 }
 

@@ -4,23 +4,26 @@
 //! reset the guest since. What it had in flight stays marked in its inflight region, and the next
 //! client is served only when all of that has finished, so a replay never races the original.
 //!
+//! A client outlives the router: [`snapshot`] has what its messages have set up, and [`inflight`]
+//! the requests that the next router has to do again.
+//!
 //! A request passes from [`ring`] through [`chain`] to [`block`], driven by [`queue`]. Section
 //! numbers refer to virtio 1.2, and quoted headings to QEMU's "Vhost-user Protocol".
 
 mod block;
 mod chain;
-mod channel;
 mod client;
 mod control;
 mod error;
 mod inflight;
-
+mod message;
 mod queue;
 mod ring;
+mod slot;
+mod snapshot;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 
 use slab::Slab;
 use vblk_os::Ready;
@@ -29,13 +32,12 @@ use vblk_ring::Status;
 use self::chain::Chain;
 use self::client::Client;
 use self::queue::Pending;
-use crate::claiming::{Arrival, ClaimingListener};
+use crate::vmm::Seat;
 use crate::warnings::Warnings;
-use crate::{Disk, FrontEnd, News, Port, Ticket};
+use crate::{ARRIVAL, Disk, FrontEnd, News, Port};
 
 const PROTOCOL: &str = "vhost-user";
 
-const LISTENER: u32 = 0;
 const SOCKET: u32 = 1;
 /// Every queue's kick. It only has to end the worker's sleep, since all queues are then polled.
 const KICK: u32 = 2;
@@ -61,54 +63,42 @@ impl Device {
 
 pub struct VhostUser {
     device: Device,
-    listener: ClaimingListener,
-    client: Option<Client>,
-    /// That of the client, or of the last one until its requests have finished.
-    ticket: Option<Ticket>,
+    seat: Seat,
+    client: Option<Box<Client>>,
 }
 
 impl VhostUser {
-    pub fn new(listener: OwnedFd, mut disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
+    pub fn new(mut disk: Disk, port: &mut dyn Port) -> io::Result<Self> {
         disk.queues = disk.queues.clamp(1, MAX_QUEUES);
         let warnings = Warnings::new(&disk.name, PROTOCOL);
         Ok(Self {
             device: Device { disk, pending: Slab::new(), chain: Chain::default(), warnings },
-            listener: ClaimingListener::new(listener, LISTENER, PROTOCOL, port)?,
+            seat: Seat::open(PROTOCOL, port),
             client: None,
-            ticket: None,
         })
     }
 
-    fn accept(&mut self, port: &dyn Port) {
-        let arrival = self.listener.poll(self.ticket.as_ref(), &mut self.device.warnings, port);
-        let Some(Arrival::Admitted(socket, ticket)) = arrival else { return };
-        match Client::new(socket, self.device.disk.zero_copy, port) {
-            Ok(client) => {
-                self.client = Some(client);
-                self.ticket = Some(ticket);
-            }
-            Err(error) => self.device.warnings.warn(format_args!("cannot serve a client: {error}")),
-        }
-    }
-
-    #[inline]
-    fn has_client_left(&self) -> bool {
-        self.client.is_some() && self.ticket.as_ref().is_some_and(Ticket::has_left)
+    fn admit(&mut self, port: &dyn Port) -> io::Result<()> {
+        let Some(connection) = self.seat.admit(&mut self.device.warnings, port) else {
+            return Ok(());
+        };
+        let client = Client::new(connection, self.device.disk.zero_copy, port)?;
+        self.client.insert(Box::new(client)).restore(&mut self.device, port)
     }
 
     fn hang_up(&mut self, port: &dyn Port) {
-        if let Some(client) = self.client.take() {
-            client.close(port);
+        match self.client.take() {
+            Some(client) => client.close(&mut self.seat, port),
+            None => self.seat.hang_up(port),
         }
-        self.ticket.iter().for_each(Ticket::hang_up);
     }
 }
 
 impl FrontEnd for VhostUser {
-    fn event(&mut self, id: u32, _: Ready, _: &mut dyn Port) {
+    fn event(&mut self, id: u32, ready: Ready, _: &mut dyn Port) {
         match (id, &mut self.client) {
-            (LISTENER, _) => self.listener.event(),
-            (SOCKET, Some(client)) => client.channel.event(),
+            (ARRIVAL, _) => self.seat.event(),
+            (SOCKET, Some(client)) => client.channel.event(ready),
             _ => {}
         }
     }
@@ -121,11 +111,12 @@ impl FrontEnd for VhostUser {
     }
 
     fn poll(&mut self, port: &mut dyn Port) -> bool {
-        let accepts = self.listener.has_work(self.ticket.is_none());
-        if accepts {
-            self.accept(port);
+        let accepts = self.seat.has_arrival();
+        if accepts && let Err(error) = self.admit(port) {
+            self.device.warnings.warn(format_args!("cannot serve a client: {error}"));
+            self.hang_up(port);
         }
-        if self.has_client_left() {
+        if self.seat.has_client_left() {
             self.hang_up(port);
             return true;
         }
@@ -135,7 +126,7 @@ impl FrontEnd for VhostUser {
             self.hang_up(port);
             return true;
         }
-        let has_messages = client.has_messages();
+        let has_messages = client.has_messages() && !client.is_taking_over(&self.device);
         if has_messages && let Err(error) = client.converse(&mut self.device, port) {
             if !error.is_hang_up() {
                 self.device.warnings.warn(format_args!("dropped the client: {error}"));
@@ -144,7 +135,7 @@ impl FrontEnd for VhostUser {
             return true;
         }
         if has_messages && client.inflight.is_some() {
-            self.ticket.iter().for_each(Ticket::note_that_it_reconnects);
+            self.seat.note_that_the_client_reconnects();
         }
         client.serve(&mut self.device, port) || has_messages || accepts
     }
@@ -175,18 +166,17 @@ impl FrontEnd for VhostUser {
         if let Some(client) = &mut self.client {
             client.publish();
         } else if self.device.pending.is_empty() {
-            self.ticket = None;
+            self.seat.vacate();
         }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        !self.listener.has_work(self.ticket.is_none())
-            && !self.has_client_left()
+        !self.seat.has_arrival()
+            && !self.seat.has_client_left()
             && self.client.as_ref().is_none_or(|client| client.prepare_to_sleep(&self.device))
     }
 
     fn awake(&mut self) {
-        self.listener.awake();
         if let Some(client) = &self.client {
             client.awake();
         }
@@ -197,16 +187,15 @@ impl FrontEnd for VhostUser {
     }
 
     fn has_clients(&self, _: usize) -> bool {
-        self.client.is_some()
+        self.seat.is_taken()
     }
 
     fn stranded(&self) -> Option<String> {
-        let client = self.client.as_ref().filter(|client| client.keeps_no_record());
-        client.map(|_| "a vhost-user client that keeps no record of its requests".into())
+        None
     }
 
     fn close(&mut self, port: &mut dyn Port) {
         self.hang_up(port);
-        self.listener.close(port);
+        self.seat.close(port);
     }
 }

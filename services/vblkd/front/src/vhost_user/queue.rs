@@ -7,6 +7,7 @@
 //! space is then *taken back*: it gets no answer, stays marked, and is submitted again when the same
 //! ring starts again. If the guest has reset the device by then, it is dropped.
 
+use serde::{Deserialize, Serialize};
 use vblk_os::Slice;
 
 use super::Device;
@@ -39,6 +40,7 @@ enum State {
 }
 
 /// What a stopped queue has taken from its ring, and has not answered.
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Unanswered {
     /// Emptied when the device is reset.
     pub heads: Vec<u16>,
@@ -51,7 +53,8 @@ impl Unanswered {
     /// A VMM need not tell us of a reset. But a new ring has both indices at zero, and the old
     /// one's differ.
     fn belongs_to(&self, ring: &Ring) -> bool {
-        !self.heads.is_empty()
+        (1..=ring.size().into()).contains(&self.heads.len())
+            && self.heads.iter().all(|head| *head < ring.size())
             && (self.size, self.used_index) == (ring.size(), ring.used_index())
             && (self.used_index != 0 || self.next_available == ring.next_available)
     }
@@ -60,7 +63,7 @@ impl Unanswered {
 pub struct Queue {
     index: usize,
     ring: Ring,
-    record: Option<Record>,
+    record: Record,
     state: State,
     /// The heads to submit again, from the last: those taken back, or left by an earlier router.
     replay: Vec<u16>,
@@ -70,31 +73,54 @@ pub struct Queue {
     taken: u16,
 }
 
+fn count(heads: &[u16]) -> u16 {
+    heads.len().try_into().unwrap_or(0)
+}
+
 impl Queue {
     pub fn new(
         index: usize,
         mut ring: Ring,
-        mut record: Option<Record>,
+        mut record: Record,
         mut unanswered: Option<Unanswered>,
     ) -> Self {
         if unanswered.take_if(|it| !it.belongs_to(&ring)).is_some() {
-            record.iter().for_each(Record::retire);
+            record.retire();
         }
-        let mut replay = record.as_mut().and_then(|record| record.recover(&ring));
-        if let Some(heads) = &replay {
+        // A router that died while it was marking the unanswered requests has left too few marks.
+        let least = unanswered.as_ref().map_or(0, |it| it.heads.len());
+        if let Some(heads) = record.recover(&ring).filter(|heads| heads.len() >= least) {
             // The VMM can only guess the base of a back end that died.
-            let count = u16::try_from(heads.len()).unwrap_or(0);
-            ring.next_available = ring.used_index().wrapping_add(count);
-        } else if let Some(Unanswered { heads, next_available, .. }) = unanswered {
-            ring.next_available = next_available;
-            if let Some(record) = &mut record {
-                heads.iter().rev().for_each(|head| record.mark(*head));
-            }
-            replay = Some(heads);
+            ring.next_available = ring.used_index().wrapping_add(count(&heads));
+            return Self::with_replay(index, ring, record, heads);
         }
+        let Some(Unanswered { heads, next_available, .. }) = unanswered else {
+            return Self::with_replay(index, ring, record, Vec::new());
+        };
+        ring.next_available = next_available;
+        heads.iter().rev().for_each(|head| record.mark(*head));
+        Self::with_replay(index, ring, record, heads)
+    }
+
+    /// Goes on with a queue that the last router started. Its record is blank only if that router
+    /// had begun to stop it, with every request answered.
+    pub fn resume(index: usize, mut ring: Ring, mut record: Record, skipped: u16) -> Self {
+        let heads = record.recover(&ring).unwrap_or_default();
+        ring.next_available = ring.used_index().wrapping_add(count(&heads)).wrapping_add(skipped);
+        Self::with_replay(index, ring, record, heads)
+    }
+
+    fn with_replay(index: usize, ring: Ring, record: Record, replay: Vec<u16>) -> Self {
         ring.want_kicks(false);
-        let (replay, finished) = (replay.unwrap_or_default(), Vec::with_capacity(BATCH.into()));
+        let finished = Vec::with_capacity(BATCH.into());
         Self { index, ring, record, state: State::Serving, replay, finished, taken: 0 }
+    }
+
+    /// How many requests of the ring before its base will never be answered. It is zero unless a
+    /// VMM starts a queue past the used index. The queue must be idle.
+    pub fn skipped(&self) -> u16 {
+        let unanswered = self.ring.next_available.wrapping_sub(self.ring.used_index());
+        unanswered.wrapping_sub(count(&self.replay))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -113,7 +139,7 @@ impl Queue {
         ring.want_kicks(true);
         let next_available = ring.next_available;
         if heads.is_empty() {
-            record.iter().for_each(Record::retire);
+            record.retire();
             return (next_available, None);
         }
         let (size, used_index) = (ring.size(), ring.used_index());
@@ -136,6 +162,11 @@ impl Queue {
         self.state == State::Serving
             && self.taken < self.ring.size()
             && (self.ring.waiting() != 0 || !self.replay.is_empty())
+    }
+
+    /// Whether it could submit a request again that was taken before.
+    pub fn can_replay(&self) -> bool {
+        self.has_requests() && !self.replay.is_empty()
     }
 
     /// Takes a batch of requests. After an error it takes none until the driver resets it.
@@ -179,9 +210,7 @@ impl Queue {
             let head = replayed.unwrap_or_else(|| self.ring.next_head());
             let status = device.chain.walk(&self.ring, memory, head)?;
             if self.replay.pop().is_none() {
-                if let Some(record) = &mut self.record {
-                    record.mark(head);
-                }
+                self.record.mark(head);
                 self.ring.next_available = self.ring.next_available.wrapping_add(1);
                 waiting -= 1;
             }
@@ -239,9 +268,7 @@ impl Queue {
         let before = self.ring.used_index();
         let wants_call = self.ring.publish();
         self.taken -= self.ring.used_index().wrapping_sub(before);
-        if let Some(record) = &self.record {
-            record.settle(self.finished.iter().copied(), self.ring.used_index());
-        }
+        self.record.settle(self.finished.iter().copied(), self.ring.used_index());
         self.finished.clear();
         wants_call
     }

@@ -5,6 +5,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use serde::{Deserialize, Serialize};
 use vblk_os::Slice;
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 use zerocopy::little_endian::{U16, U32, U64};
@@ -41,7 +42,7 @@ struct Used {
 }
 const _: () = assert!(size_of::<Used>() == 8);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Addresses {
     pub descriptors: UserAddress,
     pub available: UserAddress,

@@ -7,4 +7,6 @@ mod nvme_tcp;
 mod vdisk;
 #[cfg(target_os = "linux")]
 mod vhost_user;
+#[cfg(target_os = "linux")]
+mod vmm;
 mod worker;

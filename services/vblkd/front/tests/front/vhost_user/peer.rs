@@ -25,7 +25,9 @@ impl Server {
 
     pub fn start(&self) -> Worker {
         let (listener, disk) = (self.listener.try_clone().unwrap(), self.disk.clone());
-        Worker::start(&self.medium, |port| VhostUser::new(listener.into(), disk, port))
+        Worker::listen(&self.medium, listener.into(), move |port| {
+            VhostUser::new(disk.clone(), port)
+        })
     }
 
     pub fn socket(&self) -> UnixStream {
