@@ -38,7 +38,7 @@ use vblk_config::Kind;
 use vblk_function::control::Force;
 use vblk_protocol::Notice;
 
-pub use change::{Change, Changes, Edits, ExclusiveCommand};
+pub use change::{Change, Changes, Edits, ExclusiveCommand, Link};
 pub use effect::{
     Checks, Effect, ExpectedFile, FileOpening, KeySource, Launch, Launched, Outcome, RemoteTerms,
 };

@@ -18,6 +18,8 @@ impl Locks {
     /// `old` is the graph that the plan was made for.
     pub fn of(old: &Graph, plan: &Plan, edits: &Edits) -> Self {
         let mut locks = Self { exclusive: edits.volume_names(), shared: BTreeSet::new() };
+        // An edit that changes nothing now would do so after another change to its node.
+        locks.exclusive.extend(edits.nodes.keys().cloned());
         locks.add(old, plan.leaving.iter().chain(&plan.altered).copied().collect());
         locks.add(&plan.graph, plan.edited().collect());
         let pools = edits.volumes.keys().filter_map(|(pool, _)| plan.graph.find(pool));

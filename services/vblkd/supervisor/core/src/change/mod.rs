@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use vblk_config::Kind;
 use vblk_protocol::Clients;
 
-pub use self::edits::Edits;
+pub use self::edits::{Edits, Link};
 pub use self::locks::Locks;
 use self::plan::Plan;
 use self::rollout::{Rollout, Scope};

@@ -62,11 +62,18 @@ impl Rollout {
     ) -> Self {
         let Plan { graph, added, altered, leaving } = plan;
         for &node in &altered {
-            nodes.stack.facts[node].pinned = Some(nodes.stack.spec(node));
-            nodes.stack.facts[node].goal = match nodes.stack.facts[node].goal {
-                Goal::Wait => Goal::Wait,
-                _ => Goal::Run,
-            };
+            let stack = &mut nodes.stack;
+            // The spec that is being undone is what it may have failed on. It has to go on by that
+            // only if it has opened on other children, and has to wait for the old ones again.
+            let spec = stack.spec(node);
+            let has_moved = spec.on != graph.spec(node).on
+                && spec.on.iter().all(|edge| stack.has_opened_on(node, *edge))
+                && !graph.spec(node).on.iter().all(|edge| stack.has_opened_on(node, *edge));
+            let facts = &mut stack.facts[node];
+            facts.pinned = (!terms.is_undoing || has_moved).then_some(spec);
+            if facts.goal != Goal::Wait {
+                facts.goal = Goal::Run;
+            }
         }
         let old = std::mem::replace(&mut nodes.stack.graph, graph);
         let edited: BTreeSet<_> = added.keys().chain(&altered).copied().collect();
