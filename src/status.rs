@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 use vblk_config::format_size;
 use vblk_function::Health;
+use vblk_function::control::Cause;
 use vblk_supervisor::{NodeStatus, Status};
 
 use crate::client::call;
@@ -61,6 +62,7 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
             && it.state == Degraded
             && it.on.iter().any(|edge| node_of(edge) == name)
     });
+    let is_for = |cause| node.cause == Some(cause);
     let has_opened = node.size.is_some();
     let room = "delete snapshots (`vblk snap list` shows what each holds), or raise the `size` of \
         what is below it and run `vblk reload`";
@@ -72,26 +74,26 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
             "move its file back; if that was deleted, copy its disks off before the stack stops"
                 .into()
         }
-        ("crypt", Degraded) if node.is_adrift && node.detail.contains("its key file") => {
+        ("crypt", Degraded) if node.is_adrift && is_for(Cause::KeyFile) => {
             "put its key file back; if that is lost, copy its disks off before the stack stops"
                 .into()
         }
         _ if node.is_adrift => return None,
-        ("disk", Degraded) if node.detail.contains("sockets") => {
+        ("disk", Degraded) if is_for(Cause::Sockets) => {
             "`vblk down` and `vblk up` make them again".into()
         }
-        ("remote", _) if node.detail == vblk_remote::TAKEN_OVER => return None,
-        ("mirror", Failed) if node.detail.contains("has taken over leg") => format!(
+        ("remote", _) if is_for(Cause::TakenOver) => return None,
+        ("mirror", Failed) if is_for(Cause::TakenOver) => format!(
             "use the other host. To use this one again, run `vblk down`, and `vblk mirror force {name} LEG` with the leg whose data is to stay"
         ),
-        ("mirror", Degraded) if node.detail.contains("a scrub has found") => format!(
+        ("mirror", Degraded) if is_for(Cause::ScrubFaults) => format!(
             "`vblk mirror scrub {name}` lists the blocks; mend them with `--repair`, and `--trust LEG` where no majority decides"
         ),
-        ("mirror", Degraded) if node.detail.contains("may be running on it") => return None,
-        ("mirror", Degraded) if node.detail.contains("is out of space") => {
+        ("mirror", Degraded) if is_for(Cause::OtherHostMayRun) => return None,
+        ("mirror", Degraded) if is_for(Cause::LegFull) => {
             "make room on that leg's file system; the leg then returns by itself".into()
         }
-        ("mirror", Degraded) if node.progress.is_none() && node.detail.starts_with("leg ") => {
+        ("mirror", Degraded) if node.progress.is_none() && is_for(Cause::LegOut) => {
             format!(
                 "bring the leg back, or give it a new place in the config; then run `vblk reload` (with `--overwrite LEG` to fill it anew) and `vblk mirror wait {name}`"
             )
@@ -116,7 +118,7 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
         ("file" | "nvme" | "remote", Failed) => {
             "it may have lost writes; check it, and run `vblk down` and `vblk up`".into()
         }
-        ("disk", Failed) => "mend the cause above, and run `vblk down` and `vblk up`".into(),
+        ("disk", Failed) => "mend the cause above, and run `vblk reload`".into(),
         (_, Failed) => format!("mend the cause above, and run `vblk restart {name}`"),
         _ if is_filling => format!("before it is full, {room}"),
         _ => return None,

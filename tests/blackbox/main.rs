@@ -44,7 +44,6 @@ mod takeover;
 mod takeover_streams;
 mod takeover_vmm;
 mod tmpfs;
-mod updates;
 mod upgrade;
 mod vdisk;
 mod watching;

@@ -127,7 +127,7 @@ fn a_survivor_stays_the_only_writer_and_a_client_until_it_is_evicted() {
     assert!(reader.read(0, 512).is_err());
 }
 
-fn limit_handles(process: Proc, limit: Option<usize>) {
+pub fn limit_handles(process: Proc, limit: Option<usize>) {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let limit = Rlimit { current: limit.map(|it| it as u64).or(maximum), maximum };
     prlimit(Pid::from_raw(process.0.try_into().unwrap()), Resource::Nofile, limit).unwrap();

@@ -53,20 +53,6 @@ fn each_process_is_upgraded_when_asked_and_only_then() {
 }
 
 #[test]
-fn the_routers_restart_is_refused_for_clients_that_cannot_reconnect() {
-    let stack = plain_stack();
-    stack.set("disk.web.vdisk = 'web.vdisk'");
-    let stack = started(stack);
-    fill(&stack, 1);
-    let mut nbd = [(); 2].map(|()| stack.nbd("web.nbd"));
-    let mut vhost = stack.vhost("web.vhost");
-    let said = stack.run("restart router").fails(1);
-    assert_says(&said, &[r#"disk "web" has 2 NBD clients"#, "vhost-user client"]);
-    assert_eq!(nbd[0].read(0, MIB).unwrap(), vhost.read(0, MIB).unwrap());
-    assert_eq!(stack.restarts("router"), 0);
-}
-
-#[test]
 fn what_cannot_be_restarted_or_run_is_refused_and_disturbs_nothing() {
     let stack = up_from_a_copy(plain_stack());
     assert_says(&stack.run("restart nobody").fails(2), &["no node nobody"]);
@@ -105,7 +91,7 @@ fn a_hung_router_is_replaced_also_after_a_restart_that_waits_for_it() {
     let waiting = Process::spawn(&mut stack.command("restart pool"));
     stack.wait_for_state("pool", "restarting");
     stack.run("restart router").ok();
-    assert_says(&waiting.wait().fails(1), &["another restart"]);
+    waiting.wait().ok();
     assert_filled(&stack, 1);
 }
 

@@ -37,7 +37,7 @@ use vblk_ring::{Channel, Side, ToDriver, ToRouter};
 
 use engine::Engine;
 use keep::Keep;
-pub use keep::{ANOTHER_DISK, KEEP_BYTES, TAKEN_OVER};
+pub use keep::{ANOTHER_DISK, KEEP_BYTES};
 use server::{Command, Dialer, SERVER, Site};
 use socket::Sockets;
 

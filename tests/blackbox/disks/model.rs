@@ -165,7 +165,7 @@ impl World {
     fn step(&mut self, step: usize) {
         let name = NAMES[self.rng.usize(..NAMES.len())];
         let Some(disk) = self.disks.get_mut(name) else { return self.create(name) };
-        match self.rng.u8(..12) {
+        match self.rng.u8(..14) {
             0 | 1 => self.delete(name),
             2 | 3 => self.take_snapshot(name, step),
             4 => {
@@ -197,6 +197,7 @@ impl World {
                 assert_eq!([&changes["added"], &changes["removed"]], [&json!([]); 2]);
             }
             10 if disk.content.is_encrypted => self.kill(&format!("{name}-crypt")),
+            11 | 12 => self.kill("router"),
             _ => self.kill("pool"),
         }
     }

@@ -84,16 +84,12 @@ fn nodes_take_turns_at_the_slow_hash() {
     let stack = many_nodes(3);
     stack.write("shared.key", "a few words");
     let mut up = Process::spawn(&mut stack.command("up"));
-    let children = Proc(up.pid()).path(&format!("task/{}/children", up.pid()));
+    let supervisor = Proc(up.pid());
     let most = std::cell::Cell::new(0);
-    let is_hashing = |pid: &&str| {
-        let pages = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
-        pages.split(' ').nth(1).is_some_and(|it| it.parse::<usize>().unwrap() * 4096 > 128 * MIB)
-    };
+    let is_hashing = |child: &Proc| child.try_bytes("status", "VmRSS") > Some(128 * MIB);
     assert!(up.prints("vblk up to be ready", |out| {
-        let pids = fs::read_to_string(&children).unwrap();
         // Twice, as one may hand over to the next while we look.
-        let hashing: Vec<_> = pids.split_whitespace().filter(is_hashing).collect();
+        let hashing: Vec<_> = supervisor.children().into_iter().filter(is_hashing).collect();
         most.set(most.get().max(hashing.into_iter().filter(is_hashing).count()));
         out.lines().any(|line| line == "ready")
     }));

@@ -87,9 +87,21 @@ impl Proc {
         self.numbers("task").map(Self).filter_map(of).collect()
     }
 
+    /// The processes that any of its threads has started.
+    pub fn children(self) -> Vec<Self> {
+        let lists = self.numbers("task").filter_map(|it| self.text(&format!("task/{it}/children")));
+        let ids: String = lists.collect();
+        ids.split_whitespace().map(|id| Self(id.parse().unwrap())).collect()
+    }
+
     /// A line of one of its files that counts kibibytes, in bytes.
     pub fn bytes(self, entry: &str, key: &str) -> usize {
-        self.field(entry, key).expect(key).trim_end_matches(" kB").parse::<usize>().unwrap() * 1024
+        self.try_bytes(entry, key).expect(key)
+    }
+
+    /// Like [`Self::bytes`], for a process that may have ended.
+    pub fn try_bytes(self, entry: &str, key: &str) -> Option<usize> {
+        Some(self.field(entry, key)?.trim_end_matches(" kB").parse::<usize>().unwrap() * 1024)
     }
 
     /// What each descriptor refers to: a path, `socket:[INODE]`, `anon_inode:[eventfd]`.

@@ -14,7 +14,6 @@ use rustix::net::{SocketAddrAny, getpeername, getsockname, sockopt};
 use vblk_os::socket;
 
 use crate::listener::Listener;
-use crate::warnings::Warnings;
 use crate::writers::Client;
 use crate::{Accepted, Key, News, Port};
 
@@ -52,16 +51,6 @@ impl Acceptor {
         Self { listener: Listener::default(), protocol, allow, questions: Vec::new() }
     }
 
-    pub fn new(
-        socket: OwnedFd,
-        id: u32,
-        protocol: &'static str,
-        allow: Option<Vec<IpNet>>,
-        port: &dyn Port,
-    ) -> io::Result<Self> {
-        Ok(Self { listener: Listener::new(socket, id, port)?, ..Self::open(protocol, allow) })
-    }
-
     pub fn is_tcp(&self) -> bool {
         self.allow.is_some()
     }
@@ -69,8 +58,6 @@ impl Acceptor {
     pub fn event(&mut self) {
         self.listener.event();
     }
-
-    pub fn awake(&mut self) {}
 
     pub fn hear(&mut self, news: &News) {
         match news {
@@ -90,17 +77,8 @@ impl Acceptor {
             || self.questions.iter().any(|it| it.answer.is_some())
     }
 
-    pub fn accept(
-        &mut self,
-        warnings: &mut Warnings,
-        port: &mut dyn Port,
-    ) -> io::Result<Option<(OwnedFd, Client)>> {
-        let accepted = self.next(warnings, port)?.inspect(|it| port.release(it.key));
-        Ok(accepted.map(|it| (it.socket, it.client)))
-    }
-
     /// Follows [`Self::is_ready`]. An error says why a client was refused.
-    pub fn next(&mut self, _: &mut Warnings, port: &mut dyn Port) -> io::Result<Option<Accepted>> {
+    pub fn next(&mut self, port: &mut dyn Port) -> io::Result<Option<Accepted>> {
         let answered = self.questions.iter().position(|it| it.answer.is_some());
         let (key, socket, identity) = if let Some(at) = answered {
             let Question { key, socket, address, answer, .. } = self.questions.remove(at);
@@ -156,7 +134,6 @@ impl Acceptor {
         for question in self.questions.drain(..) {
             port.hang_up(question.key, question.socket.as_fd());
         }
-        self.listener.close(port);
     }
 }
 

@@ -3,19 +3,12 @@
 //! One that cannot have the disk is refused at once. Left in the backlog, it would take the disk
 //! whenever its holder lost the connection for a moment.
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use crate::listener::Listener;
 use crate::warnings::Warnings;
 use crate::writers::{Client, Ticket, Verdict};
 use crate::{Accepted, Port};
-
-pub enum Arrival {
-    Admitted(OwnedFd, Ticket),
-    /// The reason has been logged.
-    Refused(OwnedFd),
-}
 
 pub enum Admission {
     Admitted(Accepted, Ticket),
@@ -35,20 +28,9 @@ impl ClaimingListener {
         Self { listener: Listener::default(), protocol, next: None }
     }
 
-    pub fn new(
-        socket: OwnedFd,
-        id: u32,
-        protocol: &'static str,
-        port: &dyn Port,
-    ) -> io::Result<Self> {
-        Ok(Self { listener: Listener::new(socket, id, port)?, ..Self::open(protocol) })
-    }
-
     pub fn event(&mut self) {
         self.listener.event();
     }
-
-    pub fn awake(&mut self) {}
 
     /// `is_free` says that the front end could serve a new client now.
     #[inline]
@@ -57,20 +39,6 @@ impl ClaimingListener {
             Some((_, ticket)) => is_free && !ticket.must_wait(),
             None => self.listener.is_ready(),
         }
-    }
-
-    pub fn poll(
-        &mut self,
-        served: Option<&Ticket>,
-        warnings: &mut Warnings,
-        port: &dyn Port,
-    ) -> Option<Arrival> {
-        let (key, arrival) = match self.next(served, warnings, port)? {
-            Admission::Admitted(it, ticket) => (it.key, Arrival::Admitted(it.socket, ticket)),
-            Admission::Refused(it) => (it.key, Arrival::Refused(it.socket)),
-        };
-        port.release(key);
-        Some(arrival)
     }
 
     /// Follows [`Self::has_work`]. `served` is the last client of a front end that has one at a time.
@@ -135,6 +103,5 @@ impl ClaimingListener {
         if let Some((accepted, _)) = self.next.take() {
             port.hang_up(accepted.key, accepted.socket.as_fd());
         }
-        self.listener.close(port);
     }
 }

@@ -183,11 +183,6 @@ pub enum News {
     Evicted,
 }
 
-/// "2 NBD clients", unless there are none.
-fn counted(count: usize, what: &str) -> Option<String> {
-    (count > 0).then(|| format!("{count} {what}{}", if count == 1 { "" } else { "s" }))
-}
-
 /// The endpoints that share a VMM's memory.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
 pub enum ForVmm {

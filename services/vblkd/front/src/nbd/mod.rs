@@ -81,7 +81,7 @@ impl Nbd {
     }
 
     fn accept(&mut self, port: &mut dyn Port) -> io::Result<()> {
-        let Some(accepted) = self.listener.next(&mut self.export.warnings, port)? else {
+        let Some(accepted) = self.listener.next(port)? else {
             return Ok(());
         };
         if self.connections.len() - self.export.negotiated >= MAX_NEGOTIATING {
@@ -201,10 +201,6 @@ impl FrontEnd for Nbd {
 
     fn has_clients(&self, _: usize) -> bool {
         self.export.negotiated > 0
-    }
-
-    fn stranded(&self) -> Option<String> {
-        None
     }
 
     fn close(&mut self, port: &mut dyn Port) {

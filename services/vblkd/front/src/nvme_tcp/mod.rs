@@ -71,7 +71,7 @@ impl NvmeTcp {
     }
 
     fn accept(&mut self, port: &mut dyn Port) -> io::Result<()> {
-        let Some(accepted) = self.listener.next(&mut self.target.warnings, port)? else {
+        let Some(accepted) = self.listener.next(port)? else {
             return Ok(());
         };
         let unconnected = self.connections.iter().filter(|(_, other)| other.slots.queue.is_none());
@@ -205,10 +205,6 @@ impl FrontEnd for NvmeTcp {
 
     fn has_clients(&self, _: usize) -> bool {
         self.target.has_controllers()
-    }
-
-    fn stranded(&self) -> Option<String> {
-        None
     }
 
     fn close(&mut self, port: &mut dyn Port) {

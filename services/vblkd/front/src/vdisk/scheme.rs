@@ -305,8 +305,11 @@ impl FrontEnd for Schemes {
 
     fn stranded(&self) -> Option<String> {
         let open = self.handles.iter().filter(|(_, it)| matches!(it, Handle::Disk { .. })).count();
-        let clients = crate::counted(open.max(self.rings.clients()), "client")?;
-        Some(format!("the schemes have {clients}"))
+        match open.max(self.rings.clients()) {
+            0 => None,
+            1 => Some("the schemes have 1 client".into()),
+            clients => Some(format!("the schemes have {clients} clients")),
+        }
     }
 
     fn close(&mut self, port: &mut dyn Port) {

@@ -190,10 +190,6 @@ impl FrontEnd for VhostUser {
         self.seat.is_taken()
     }
 
-    fn stranded(&self) -> Option<String> {
-        None
-    }
-
     fn close(&mut self, port: &mut dyn Port) {
         self.hang_up(port);
         self.seat.close(port);

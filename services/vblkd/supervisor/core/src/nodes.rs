@@ -25,6 +25,8 @@ enum Removal {
     InRouter(usize),
     /// The executor is closing what it had.
     Releasing,
+    /// Only its place in the graph is left, for as long as a mirror has it as a failed leg.
+    Released,
 }
 
 #[derive(Default)]
@@ -106,7 +108,9 @@ impl Nodes {
         {
             role.drive(&mut self.stack);
             self.publish(node);
-            self.remove_if_done(node);
+        }
+        if self.stack.graph.exists(node) && !self.stack.graph.is_wanted(node) {
+            self.pursue_removal(node);
         }
         true
     }
@@ -143,16 +147,25 @@ impl Nodes {
     }
 
     /// A node that leaves is taken away once it has stopped, and nothing refers to it.
-    fn remove_if_done(&mut self, node: NodeId) {
+    fn pursue_removal(&mut self, node: NodeId) {
         let stack = &self.stack;
-        if !stack.graph.is_wanted(node)
-            && matches!(stack.facts[node].goal, Goal::Stop | Goal::Abandon)
-            && !stack.facts[node].phase.is_active()
-            && !stack.is_held(node)
-            && stack.graph.all_users(node).next().is_none()
-        {
-            self.remove_from_router(node);
+        let facts = &stack.facts[node];
+        if !matches!(facts.goal, Goal::Stop | Goal::Abandon) || facts.phase.is_active() {
+            return;
         }
+        let is_unused = !stack.is_held(node) && stack.graph.all_users(node).next().is_none();
+        match self.removals.get(&node) {
+            None if is_unused || self.is_in_the_way(node) => self.remove_from_router(node),
+            Some(Removal::Released) if is_unused => self.forget(node),
+            _ => {}
+        }
+    }
+
+    /// Whether this is a failed file that is still open. Its successor may need its lock, so it is
+    /// closed without waiting for the mirror on it.
+    pub fn is_in_the_way(&self, node: NodeId) -> bool {
+        matches!(self.role(node), Some(Role::File(_)))
+            && self.stack.facts[node].phase.failure().is_some()
     }
 
     pub fn remove_from_router(&mut self, node: NodeId) {
@@ -173,18 +186,20 @@ impl Nodes {
     }
 
     pub fn any_is_being_removed(&self) -> bool {
-        !self.removals.is_empty()
+        self.removals.values().any(|removal| !matches!(removal, Removal::Released))
     }
 
     fn released(&mut self, node: NodeId) {
-        self.removals.remove(&node);
+        self.removals.insert(node, Removal::Released);
         self.roles[node] = None;
+        self.stack.locks_released = self.stack.now.elapsed;
+        self.stack.notes.push_back(Note::Moved(node));
+        self.stack.wake(node);
+    }
+
+    fn forget(&mut self, node: NodeId) {
+        self.removals.remove(&node);
         let stack = &mut self.stack;
-        stack.locks_released = stack.now.elapsed;
-        // The files of a stack that is stopping stay in the graph.
-        if stack.graph.is_wanted(node) {
-            return;
-        }
         stack.hold(node, Vec::new());
         let children = stack.graph.spec(node).on.clone();
         stack.graph.remove(node);
@@ -286,7 +301,7 @@ impl Nodes {
             self.stack.facts[node].lacks_space = false;
             match self.removals.get(&node) {
                 Some(Removal::InRouter(_)) => self.await_workers(node, 0),
-                Some(Removal::Releasing) => {}
+                Some(Removal::Releasing | Removal::Released) => {}
                 None => drop(self.with(node, Role::router_has_ended)),
             }
         }

@@ -91,16 +91,12 @@ impl Router {
                 nodes.wake_all();
             }
             (RouterEvent::NotLaunched(obstacle), State::Launching) => {
-                let was_short = self.retry.shortage.is_some();
-                match self.retry.after(obstacle, now, Duration::ZERO) {
+                match self.retry.after("the router", obstacle, now, Duration::ZERO) {
                     Ok(until) => self.state = State::Waiting { until },
                     Err(reason) if self.fall_back(nodes, &reason) => {
                         self.state = State::Waiting { until: now }
                     }
                     Err(reason) => self.give_up(nodes, format!("the router: {reason}")),
-                }
-                if let Some(reason) = self.retry.shortage.as_ref().filter(|_| !was_short) {
-                    log::warn!("the router: {reason}; trying again");
                 }
             }
             (RouterEvent::Hung, State::Running { .. }) => self.kill(nodes, true),

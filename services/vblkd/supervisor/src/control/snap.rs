@@ -66,6 +66,8 @@ fn layers_under(config: &Config, disk: &str, volume: &str) -> Result<Vec<Value>,
         }
     }
 }
+use crate::executor::check_no_vm_returns;
+use crate::run::above;
 
 impl Server {
     pub(super) fn snap(&self, method: &str, params: &Value) -> Result<Value, Error> {
@@ -103,6 +105,15 @@ impl Server {
         let config = self.config();
         find(&config, pool, "snap")?;
         let volume = snapshot.split_once('@').unwrap_or_default().0;
+        // A stack that serves knows its clients. One that is only open for this command does not.
+        if !self.executor.query(|executor| Ok(executor.serves())).map_err(Error::failed)? {
+            let is_on_it = |node: &usize| {
+                config.nodes[*node].on.iter().any(|it| config.edge_name(*it) == volume_of(full))
+            };
+            let users = (0..config.nodes.len()).filter(is_on_it);
+            check_no_vm_returns(&config, users.flat_map(|user| above(&config, user)))
+                .map_err(Error::failed)?;
+        }
         let command = ExclusiveCommand {
             name: pool.into(),
             export: volume.into(),

@@ -170,6 +170,10 @@ impl Executor {
         self.server.clone()
     }
 
+    pub fn serves(&self) -> bool {
+        matches!(self.job, Job::Serve)
+    }
+
     /// Returns when the core has ended the run, and all that it had is closed.
     pub fn run(mut self) -> (Outcome, Vec<Stopper>) {
         self.events.push_back(Event::Timer);
@@ -379,7 +383,7 @@ impl Executor {
 
     fn announce_ready(&self) {
         let server = self.server();
-        let serves = matches!(self.job, Job::Serve);
+        let serves = self.serves();
         if let Job::Ask { server: asker, .. } = &self.job {
             return drop(asker.send(server));
         }

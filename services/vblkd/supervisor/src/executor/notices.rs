@@ -59,7 +59,7 @@ impl Executor {
                 router.kill();
             }),
             Some((notice, handles)) if is_present => {
-                drop(self.take_notice(generation, notice, handles))
+                self.take_notice(generation, notice, handles);
             }
             Some((Notice::Writer { node, writer }, _)) => self
                 .disk(node)

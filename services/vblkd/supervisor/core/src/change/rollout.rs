@@ -295,7 +295,9 @@ impl Rollout {
     pub fn going(&self, nodes: &Nodes) -> impl Iterator<Item = NodeId> {
         let stack = &nodes.stack;
         self.leaving.keys().copied().filter(move |&node| {
-            let is_due = self.is_applying || stack.graph.presence(node) == Presence::Leaving;
+            let is_due = self.is_applying
+                || stack.graph.presence(node) == Presence::Leaving
+                || nodes.is_in_the_way(node);
             let is_hopeless =
                 || stack.facts[node].goal == Goal::Abandon && self.is_stalled(nodes, node);
             is_due && !is_hopeless()

@@ -350,7 +350,12 @@ impl Disk {
             self.state = State::Open;
             return;
         }
-        match self.retry.after(obstacle, stack.now.elapsed, stack.locks_released) {
+        match self.retry.after(
+            &stack.title(node),
+            obstacle,
+            stack.now.elapsed,
+            stack.locks_released,
+        ) {
             Ok(until) => {
                 self.state = State::Waiting { until };
                 if !stack.has_opened(node) && self.retry.is_lasting && self.given_up.is_none() {
@@ -378,7 +383,7 @@ impl Disk {
             State::Stopped | State::Failed(_) => {}
             _ if self.shape.is_none() => self.state = State::Stopped,
             _ if stack.facts[node].goal == Goal::Abandon => {
-                self.closed(stack, Err("it is given up without a last flush".into()))
+                self.closed(stack, Err("it cannot be flushed, and is given up".into()))
             }
             State::Closing => {}
             State::Open | State::Opening { .. } | State::Preparing { is_open: true, .. } => {

@@ -223,7 +223,12 @@ impl File {
         if let Obstacle::LostWrites(_) = obstacle {
             stack.recorder.edit().suspect_logs_above(&stack.graph, self.node);
         }
-        match self.retry.after(obstacle, stack.now.elapsed, stack.locks_released) {
+        match self.retry.after(
+            &stack.title(self.node),
+            obstacle,
+            stack.now.elapsed,
+            stack.locks_released,
+        ) {
             Ok(until) => {
                 self.state = State::Waiting { until };
                 if self.geometry.is_none() && self.retry.is_lasting {

@@ -28,6 +28,7 @@ impl Retry {
     /// have had what is taken last ended.
     pub fn after(
         &mut self,
+        title: &str,
         obstacle: Obstacle,
         now: Duration,
         locks_released: Duration,
@@ -35,6 +36,9 @@ impl Retry {
         let since = *self.since.get_or_insert(now);
         match obstacle {
             Obstacle::Shortage(reason) => {
+                if self.shortage.is_none() {
+                    log::warn!("{title}: {reason}; trying again");
+                }
                 self.shortage = Some(reason);
                 self.is_lasting = now >= since + SHORTAGE_WAIT;
             }

@@ -13,8 +13,8 @@ use vblk_function::control::{Child, DriverOrder, Order as ToProcess, Report, Upd
 use vblk_function::{Geometry, Offer};
 use vblk_protocol::{Notice, Order};
 use vblk_supervisor_core::{
-    Death, Effect, Event, Generation, Launched, NodeEvent, NodeId, Now, Obstacle, OpenFile, Outcome,
-    ProcessEvent, Program, RouterEvent, Spec, Supervisor, Ticket,
+    Death, Effect, Event, Generation, Launched, NodeEvent, NodeId, Now, Obstacle, OpenFile,
+    Outcome, ProcessEvent, Program, RouterEvent, Spec, Supervisor, Ticket,
 };
 
 use crate::Tally;
@@ -83,7 +83,14 @@ pub struct Host {
 }
 
 fn geometry(size: u64) -> Geometry {
-    Geometry { size, block_size: 512, granularity: 4096, read_only: false, unmaps: true, fresh: false }
+    Geometry {
+        size,
+        block_size: 512,
+        granularity: 4096,
+        read_only: false,
+        unmaps: true,
+        fresh: false,
+    }
 }
 
 impl Host {
@@ -135,7 +142,10 @@ impl Host {
     }
 
     fn say(&mut self, node: NodeId, generation: Generation, event: ProcessEvent) {
-        self.later(Channel::Process(generation), Work::Deliver(Event::Process(node, generation, event)));
+        self.later(
+            Channel::Process(generation),
+            Work::Deliver(Event::Process(node, generation, event)),
+        );
     }
 
     fn notify(&mut self, notice: Notice) {
@@ -198,27 +208,45 @@ impl Host {
             Effect::Define(node, spec) => {
                 self.last_number += 1;
                 let birth = self.last_number;
-                let new = Node { spec, birth, process: None, is_committed: false, was_struck: false, launches: 0 };
+                let new = Node {
+                    spec,
+                    birth,
+                    process: None,
+                    is_committed: false,
+                    was_struck: false,
+                    launches: 0,
+                };
                 assert!(self.nodes.insert(node, new).is_none(), "the id {node} is taken");
             }
             Effect::Release(node) => {
                 let state = self.nodes.remove(&node).unwrap();
-                assert!(state.process.is_none_or(|it| it.is_killed), "{node} is released while it runs");
-                self.later(Channel::Lane(node), Work::Deliver(Event::Node(node, NodeEvent::Released)));
+                assert!(
+                    state.process.is_none_or(|it| it.is_killed),
+                    "{node} is released while it runs"
+                );
+                self.later(
+                    Channel::Lane(node),
+                    Work::Deliver(Event::Node(node, NodeEvent::Released)),
+                );
             }
             Effect::Launch(node, generation, launch) => self.launch(node, generation, launch.what),
             Effect::Kill(node) => self.kill(node),
             Effect::TellProcess(node, DriverOrder::Order(order)) => {
                 if let Some(process) = &self.nodes[&node].process {
                     assert!(process.is_ready, "{node} is given work before it has opened");
-                    self.later(Channel::Process(process.generation), Work::ProcessTakes(node, order));
+                    self.later(
+                        Channel::Process(process.generation),
+                        Work::ProcessTakes(node, order),
+                    );
                 }
             }
             Effect::OpenFile(node, opening) => {
                 let name = self.nodes[&node].spec.name.clone();
                 let result = match name.contains("bad") {
                     true => Err(Obstacle::Refused("it is bad".into())),
-                    false if self.happens("failed opens", 20) => Err(Obstacle::Shortage("no handles".into())),
+                    false if self.happens("failed opens", 20) => {
+                        Err(Obstacle::Shortage("no handles".into()))
+                    }
                     false => Ok(OpenFile {
                         length: *self.sizes.entry(name).or_insert(opening.file.size.unwrap()),
                         alignment: None,
@@ -238,7 +266,11 @@ impl Host {
             Effect::SampleFile { node, .. } => self.answer(node, NodeEvent::FileSampled(None)),
             Effect::PrepareDisk { node, spec, .. } => {
                 let is_bad = spec.name.contains("bad");
-                let result = if is_bad { Err(Obstacle::Refused("it is bad".into())) } else { Ok(Vec::new()) };
+                let result = if is_bad {
+                    Err(Obstacle::Refused("it is bad".into()))
+                } else {
+                    Ok(Vec::new())
+                };
                 self.answer(node, NodeEvent::DiskPrepared(result));
             }
             Effect::CommitDisk(node) => self.nodes.get_mut(&node).unwrap().is_committed = true,
@@ -260,7 +292,11 @@ impl Host {
         let Launched::Function { start, remembered, .. } = what else { unreachable!() };
         assert!(self.nodes[&node].process.is_none(), "{node} has two processes");
         if self.happens("failed forks", 6) {
-            return self.say(node, generation, ProcessEvent::NotLaunched(Obstacle::Shortage("no fork".into())));
+            return self.say(
+                node,
+                generation,
+                ProcessEvent::NotLaunched(Obstacle::Shortage("no fork".into())),
+            );
         }
         let state = self.nodes.get_mut(&node).unwrap();
         state.launches += 1;
@@ -276,7 +312,11 @@ impl Host {
             is_hung: false,
         });
         let (pid, program) = (Some(2), Program::default());
-        self.say(node, generation, ProcessEvent::Launched { pid, program, changes_data: false, echoes: true });
+        self.say(
+            node,
+            generation,
+            ProcessEvent::Launched { pid, program, changes_data: false, echoes: true },
+        );
         self.later(Channel::Process(generation), Work::ProcessOpens(node));
     }
 
@@ -300,7 +340,11 @@ impl Host {
             self.has_lost_a_router = true;
             self.schedule.clear(Channel::ToRouter);
             let death = Death { how: "killed".into(), crashed: false };
-            let exited = RouterEvent::Exited { death, busy: Vec::from_iter(self.clients.clone()), blamed: None };
+            let exited = RouterEvent::Exited {
+                death,
+                busy: Vec::from_iter(self.clients.clone()),
+                blamed: None,
+            };
             self.later(Channel::FromRouter, Work::Deliver(Event::Router(generation, exited)));
         }
     }
@@ -315,7 +359,8 @@ impl Host {
             }
             Work::RouterTakes(order) => self.router_takes(order),
             Work::Fence(node) => {
-                let state = self.router.as_mut().and_then(|(_, router)| router.nodes.get_mut(&node));
+                let state =
+                    self.router.as_mut().and_then(|(_, router)| router.nodes.get_mut(&node));
                 if state.is_some_and(|state| std::mem::take(&mut state.is_fencing)) {
                     self.notify(Notice::Router(vblk_router::Event::Fenced { node }));
                 }
@@ -323,7 +368,9 @@ impl Host {
             Work::ProcessOpens(node) => self.process_takes(node, None),
             Work::ProcessTakes(node, order) => self.process_takes(node, Some(order)),
             Work::Exit(node, generation) => {
-                self.nodes.entry(node).and_modify(|it| drop(it.process.take_if(|it| it.generation == generation)));
+                self.nodes
+                    .entry(node)
+                    .and_modify(|it| drop(it.process.take_if(|it| it.generation == generation)));
                 let death = Death { how: "killed".into(), crashed: false };
                 self.step(Event::Process(node, generation, ProcessEvent::Exited(death)));
             }
@@ -331,19 +378,35 @@ impl Host {
     }
 
     fn router_takes(&mut self, order: Order) {
-        let is_setup = matches!(order, Order::AddFile { .. } | Order::Attach { .. } | Order::SetDisk { .. });
+        let is_setup =
+            matches!(order, Order::AddFile { .. } | Order::Attach { .. } | Order::SetDisk { .. });
         let lacks = is_setup && self.happens("lacks in the router", 40);
         let mut fencing = Vec::new();
         match &order {
-            Order::Attach { node, .. } if lacks => self.nodes.get_mut(node).unwrap().was_struck = true,
+            Order::Attach { node, .. } if lacks => {
+                self.nodes.get_mut(node).unwrap().was_struck = true
+            }
             Order::Detach { node, .. } => fencing.push(*node),
             // The watchdog finds those that hang while they owe an answer.
             Order::Tick { awaited } => {
-                let is_hung = |node: &NodeId| self.nodes.get(node).and_then(|it| it.process.as_ref()).is_some_and(|it| it.is_hung);
+                let is_hung = |node: &NodeId| {
+                    self.nodes
+                        .get(node)
+                        .and_then(|it| it.process.as_ref())
+                        .is_some_and(|it| it.is_hung)
+                };
                 let router = &mut self.router.as_mut().unwrap().1;
-                fencing.extend(awaited.iter().copied().filter(is_hung).filter(|it| router.nodes.get(it).is_some_and(|it| it.is_attached)));
+                fencing.extend(
+                    awaited
+                        .iter()
+                        .copied()
+                        .filter(is_hung)
+                        .filter(|it| router.nodes.get(it).is_some_and(|it| it.is_attached)),
+                );
                 fencing.iter().for_each(|node| router.detach(*node));
-                fencing.iter().for_each(|&node| self.notify(Notice::Router(vblk_router::Event::Hung { node })));
+                fencing.iter().for_each(|&node| {
+                    self.notify(Notice::Router(vblk_router::Event::Hung { node }))
+                });
             }
             _ => {}
         }
@@ -356,10 +419,16 @@ impl Host {
     /// Without an order, the process opens.
     fn process_takes(&mut self, node: NodeId, order: Option<ToProcess>) {
         let Some(state) = self.nodes.get_mut(&node) else { return };
-        let Some(mut process) = state.process.take_if(|it| !it.is_killed && !it.is_hung) else { return };
+        let Some(mut process) = state.process.take_if(|it| !it.is_killed && !it.is_hung) else {
+            return;
+        };
         let spec = state.spec.clone();
         let report = match order {
-            None if process.children.iter().any(|it| it.name.contains("used") || it.geometry.is_err()) => {
+            None if process
+                .children
+                .iter()
+                .any(|it| it.name.contains("used") || it.geometry.is_err()) =>
+            {
                 Report::Refused("a child is of no use".into())
             }
             None => {
@@ -381,10 +450,15 @@ impl Host {
             Some(ToProcess::Command { id, .. }) => {
                 let volume = format!("{}/t0", spec.name);
                 let graph = self.core.graph();
-                let is_on_it = |it: &Node| it.spec.on.iter().any(|edge| graph.edge_name(*edge) == volume);
+                let is_on_it =
+                    |it: &Node| it.spec.on.iter().any(|edge| graph.edge_name(*edge) == volume);
                 let router = self.router.as_ref().map(|(_, router)| &router.nodes);
-                let is_open = |node| router.and_then(|it| it.get(node)).is_some_and(|it| it.open.is_some());
-                assert!(!self.nodes.iter().any(|(node, it)| is_open(node) && is_on_it(it)), "a rollback under a disk");
+                let is_open =
+                    |node| router.and_then(|it| it.get(node)).is_some_and(|it| it.open.is_some());
+                assert!(
+                    !self.nodes.iter().any(|(node, it)| is_open(node) && is_on_it(it)),
+                    "a rollback under a disk"
+                );
                 Report::Reply { id, result: Ok(Value::Null) }
             }
             Some(_) => Report::Stopped(Ok(())),
@@ -405,16 +479,25 @@ impl Host {
             self.grow(format!("{}/{volume}", spec.name), *size);
         }
         let size = |name| self.sizes.get(&format!("{}/{name}", spec.name)).copied();
-        process.exports.iter().map(|name| size(name).map(geometry).ok_or("no such volume".into())).collect()
+        process
+            .exports
+            .iter()
+            .map(|name| size(name).map(geometry).ok_or("no such volume".into()))
+            .collect()
     }
 
     /// A client connects to a disk, or leaves it.
     pub fn move_a_client(&mut self) {
         let Some((&disk, state)) = self.rng.choice(&self.nodes) else { return };
         let lets_in = |(_, router): &(_, Router)| {
-            router.nodes.get(&disk).is_some_and(|it| it.open.is_some()) && router.seals.iter().all(|it| it.0 != disk)
+            router.nodes.get(&disk).is_some_and(|it| it.open.is_some())
+                && router.seals.iter().all(|it| it.0 != disk)
         };
-        if !self.clients.remove(&disk) && state.is_committed && self.core.is_up(disk) && self.router.as_ref().is_some_and(lets_in) {
+        if !self.clients.remove(&disk)
+            && state.is_committed
+            && self.core.is_up(disk)
+            && self.router.as_ref().is_some_and(lets_in)
+        {
             self.clients.insert(disk);
         }
     }
@@ -422,7 +505,9 @@ impl Host {
     /// Brings on one fault, as far as the run allows any.
     pub fn strike(&mut self) {
         let (&node, state) = self.rng.choice(&mut self.nodes).unwrap();
-        if self.faults == Faults::None || (self.faults == Faults::SecondStack && !state.spec.name.ends_with('1')) {
+        if self.faults == Faults::None
+            || (self.faults == Faults::SecondStack && !state.spec.name.ends_with('1'))
+        {
             return;
         }
         state.was_struck = true;
@@ -467,7 +552,8 @@ impl Host {
     /// Ends every fault that lasts.
     pub fn mend(&mut self) {
         self.schedule.held.clear();
-        let hung = self.nodes.iter().filter(|(_, it)| it.process.as_ref().is_some_and(|it| it.is_hung));
+        let hung =
+            self.nodes.iter().filter(|(_, it)| it.process.as_ref().is_some_and(|it| it.is_hung));
         Vec::from_iter(hung.map(|(node, _)| *node)).into_iter().for_each(|node| self.kill(node));
     }
 
@@ -485,9 +571,15 @@ impl Host {
         assert_eq!(BTreeSet::from_iter(router.nodes.keys().copied()), wanted, "the router");
         assert_eq!((router.seals.len(), self.core.deadline()), (0, None));
         for (node, state) in &router.nodes {
-            assert!(!state.has_failed && (state.is_serving || state.open.is_some()), "{node}: {state:?}");
+            assert!(
+                !state.has_failed && (state.is_serving || state.open.is_some()),
+                "{node}: {state:?}"
+            );
             let on: Vec<_> = graph.spec(*node).on.iter().map(|it| (it.node, it.export)).collect();
-            assert_eq!(Vec::from_iter(state.children.iter().map(|it| (it.node, it.export.into()))), on);
+            assert_eq!(
+                Vec::from_iter(state.children.iter().map(|it| (it.node, it.export.into()))),
+                on
+            );
             if let Some(process) = &self.nodes[node].process {
                 let mut served = process.exports.clone();
                 served.resize(graph.exports(*node).len(), String::new());

@@ -36,13 +36,24 @@ fn set(edits: &mut Edits, name: &str, kind: Kind, on: &[String]) {
         let (node, export) = text.split_once('/').unwrap_or((text, ""));
         Link { node: node.into(), export: export.into() }
     };
-    let spec = Spec { name: name.into(), kind, on: on.iter().map(link).collect(), writes: true, classifier: None };
+    let spec = Spec {
+        name: name.into(),
+        kind,
+        on: on.iter().map(link).collect(),
+        writes: true,
+        classifier: None,
+    };
     edits.nodes.insert(name.into(), Some(spec));
     edits.order.push(name.into());
 }
 
 fn file(edits: &mut Edits, name: &str, size: u64) {
-    let file = File { path: format!("/{name}").into(), size: Some(size), direct: false, declared_raw: true };
+    let file = File {
+        path: format!("/{name}").into(),
+        size: Some(size),
+        direct: false,
+        declared_raw: true,
+    };
     set(edits, name, Kind::File(file), &[]);
 }
 
@@ -57,14 +68,21 @@ fn mirror(edits: &mut Edits, stack: u8, third: Option<&str>) {
             legs.push(name);
         }
     }
-    let layer = Layer { kind: "mirror", header: Header::Store, children: Children::Copies, ..Layer::default() };
+    let layer = Layer {
+        kind: "mirror",
+        header: Header::Store,
+        children: Children::Copies,
+        ..Layer::default()
+    };
     set(edits, &format!("mirror{stack}"), Kind::Layer(layer), &legs);
 }
 
 /// A volume with a disk on it, and for an odd tenant a function in between.
 fn tenant(edits: &mut Edits, stack: u8, tenant: u8, shape: Option<(u64, Option<u64>)>) {
     let (function, disk) = (format!("f{tenant}-{stack}"), format!("d{tenant}-{stack}"));
-    edits.volumes.insert((format!("pool{stack}"), format!("t{tenant}")), shape.map(|(size, _)| size));
+    edits
+        .volumes
+        .insert((format!("pool{stack}"), format!("t{tenant}")), shape.map(|(size, _)| size));
     edits.nodes.extend([(function.clone(), None), (disk.clone(), None)]);
     let Some((_, iops)) = shape else { return };
     let mut below = format!("pool{stack}/t{tenant}");
@@ -81,8 +99,18 @@ impl Operator {
         for stack in 0..2 {
             ["a", "b"].iter().for_each(|leg| file(&mut config, &format!("{leg}{stack}"), 1 << 30));
             mirror(&mut config, stack, None);
-            let pool = Layer { kind: "snap", header: Header::Store, volumes: Some(BTreeMap::new()), ..Layer::default() };
-            set(&mut config, &format!("pool{stack}"), Kind::Layer(pool), &[format!("mirror{stack}")]);
+            let pool = Layer {
+                kind: "snap",
+                header: Header::Store,
+                volumes: Some(BTreeMap::new()),
+                ..Layer::default()
+            };
+            set(
+                &mut config,
+                &format!("pool{stack}"),
+                Kind::Layer(pool),
+                &[format!("mirror{stack}")],
+            );
             (0..2).for_each(|number| tenant(&mut config, stack, number, Some((MIB, None))));
         }
         Self { rng, faults, config, pending: BTreeMap::new(), last_ticket: 0 }
@@ -100,11 +128,21 @@ impl Operator {
                 tenant(edits, stack, number, None);
                 tenant(edits, stack, number + 1, Some(shape));
             }
-            7 | 8 => mirror(edits, stack, self.rng.choice([None, None, Some("c"), Some("c"), Some("bad"), Some("used")]).unwrap()),
-            9 => ["a", "b"].iter().for_each(|leg| file(edits, &format!("{leg}{stack}"), shape.0 << 10)),
+            7 | 8 => mirror(
+                edits,
+                stack,
+                self.rng
+                    .choice([None, None, Some("c"), Some("c"), Some("bad"), Some("used")])
+                    .unwrap(),
+            ),
+            9 => ["a", "b"]
+                .iter()
+                .for_each(|leg| file(edits, &format!("{leg}{stack}"), shape.0 << 10)),
             10 => {
-                let (name, export, method) = (format!("pool{stack}"), "t0".into(), "rollback".into());
-                change.command = Some(ExclusiveCommand { name, export, method, params: Value::Null });
+                let (name, export, method) =
+                    (format!("pool{stack}"), "t0".into(), "rollback".into());
+                change.command =
+                    Some(ExclusiveCommand { name, export, method, params: Value::Null });
                 change.is_reload = false;
             }
             _ => change.is_reload = true,
@@ -114,16 +152,25 @@ impl Operator {
             let volume = format!("x{}", self.rng.u8(..3));
             let size = self.rng.bool().then_some(MIB);
             change.edits.volumes.insert((format!("pool{stack}"), volume.clone()), size);
-            set(&mut change.edits, &format!("bad{volume}-{stack}"), Kind::Disk(Disk::default()), &[format!("pool{stack}/{volume}")]);
+            set(
+                &mut change.edits,
+                &format!("bad{volume}-{stack}"),
+                Kind::Disk(Disk::default()),
+                &[format!("pool{stack}/{volume}")],
+            );
         }
         let mut added = change.edits.nodes.values().flatten();
         let is_doomed = added.any(|spec| spec.name.contains("bad") || spec.name.contains("used"));
-        let is_safe = self.faults == Faults::None || (self.faults == Faults::SecondStack && stack == 0);
+        let is_safe =
+            self.faults == Faults::None || (self.faults == Faults::SecondStack && stack == 0);
         if !self.pending.is_empty() {
             host.count("side by side");
         }
         self.last_ticket += 1;
-        self.pending.insert(self.last_ticket, Pending { edits: change.edits.clone(), since: host.now, is_doomed, is_safe });
+        self.pending.insert(
+            self.last_ticket,
+            Pending { edits: change.edits.clone(), since: host.now, is_doomed, is_safe },
+        );
         host.step(Event::Request(self.last_ticket, Request::Change(change)));
     }
 
@@ -133,7 +180,8 @@ impl Operator {
 
     pub fn take_answers(&mut self, host: &mut Host) {
         for (ticket, result) in std::mem::take(&mut host.answers) {
-            let Pending { edits, is_doomed, is_safe, .. } = self.pending.remove(&ticket).expect("one answer");
+            let Pending { edits, is_doomed, is_safe, .. } =
+                self.pending.remove(&ticket).expect("one answer");
             match result {
                 Ok(_) => {
                     assert!(!is_doomed, "request {ticket} cannot have succeeded");
@@ -165,7 +213,8 @@ impl Operator {
             (spec.name.clone(), spec.with_children(spec.on.iter().map(link).collect()))
         };
         let running: BTreeMap<_, _> = graph.wanted().iter().map(by_name).collect();
-        let wanted = self.config.nodes.values().flatten().map(|spec| (spec.name.clone(), spec.clone()));
+        let wanted =
+            self.config.nodes.values().flatten().map(|spec| (spec.name.clone(), spec.clone()));
         let wanted: BTreeMap<_, _> = wanted.collect();
         assert_eq!(Vec::from_iter(running.keys()), Vec::from_iter(wanted.keys()));
         assert_eq!(running, wanted);
@@ -174,7 +223,10 @@ impl Operator {
             let disk = graph.find(&format!("d{}-{}", &volume[1..], &pool[4..]));
             if let (Some(disk), Some(size)) = (disk, size) {
                 let actual = host.sizes[&format!("{pool}/{volume}")];
-                assert!((*size..=actual).contains(&host.shown(disk).unwrap()), "{pool}/{volume} is not all shown");
+                assert!(
+                    (*size..=actual).contains(&host.shown(disk).unwrap()),
+                    "{pool}/{volume} is not all shown"
+                );
             }
         }
     }

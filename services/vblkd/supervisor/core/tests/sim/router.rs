@@ -30,9 +30,18 @@ pub struct Router {
 
 impl Router {
     /// `clients` has the disks with one. If the router `lacks`, it has no handles for this order.
-    pub fn obey(&mut self, order: Order, clients: &BTreeSet<NodeId>, lacks: bool) -> Option<Notice> {
+    pub fn obey(
+        &mut self,
+        order: Order,
+        clients: &BTreeSet<NodeId>,
+        lacks: bool,
+    ) -> Option<Notice> {
         match order {
-            Order::AddFile { node, .. } | Order::Attach { node, .. } | Order::SetDisk { node, .. } if lacks => {
+            Order::AddFile { node, .. }
+            | Order::Attach { node, .. }
+            | Order::SetDisk { node, .. }
+                if lacks =>
+            {
                 self.lacking.insert(node);
                 self.nodes.entry(node).or_default().exports = usize::MAX;
                 return Some(Notice::Lacks { node, reason: "no handles".into() });
@@ -42,12 +51,17 @@ impl Router {
             }
             Order::Attach { node, children, exports } => {
                 let old = self.nodes.get(&node);
-                assert!(old.is_none_or(|it| !it.is_attached && !it.is_fencing), "{node} is not fenced");
+                assert!(
+                    old.is_none_or(|it| !it.is_attached && !it.is_fencing),
+                    "{node} is not fenced"
+                );
                 let children = self.check_edges(node, children);
-                self.nodes.insert(node, Node { is_attached: true, exports, children, ..Node::default() });
+                self.nodes
+                    .insert(node, Node { is_attached: true, exports, children, ..Node::default() });
             }
             Order::Reshape { node, children, exports, withdrawn } => {
-                let is_withdrawn = |edge: &Edge| edge.node == node && withdrawn.contains(&edge.export);
+                let is_withdrawn =
+                    |edge: &Edge| edge.node == node && withdrawn.contains(&edge.export);
                 let user = self.nodes.iter().find(|(_, it)| it.uses(is_withdrawn));
                 assert!(user.is_none(), "an export of {node} is withdrawn under {user:?}");
                 let children = self.check_edges(node, children);
@@ -62,8 +76,12 @@ impl Router {
             Order::Detach { node, .. } => self.detach(node),
             Order::Fail { node } => self.nodes.entry(node).or_default().has_failed = true,
             Order::Remove { node } => {
-                let user = self.nodes.iter().find(|(_, it)| it.is_attached && it.uses(|edge| edge.node == node));
-                assert!(user.is_none(), "{node} is removed under {user:?}");
+                let user = self
+                    .nodes
+                    .iter()
+                    .find(|(_, it)| it.is_attached && it.uses(|edge| edge.node == node));
+                let has_failed = self.nodes.get(&node).is_some_and(|it| it.has_failed);
+                assert!(user.is_none() || has_failed, "{node} is removed under {user:?}");
                 self.nodes.remove(&node);
                 return Some(Notice::Router(Event::Removed { node }));
             }
@@ -86,8 +104,12 @@ impl Router {
             }
             Order::Survey { question, seal } => {
                 self.seals.extend(seal.iter().map(|(disk, _)| (*disk, question)));
-                let attached = seal.into_iter().filter(|(disk, _)| clients.contains(disk)).collect();
-                return Some(Notice::Clients { question, clients: Clients { attached, ..Clients::default() } });
+                let attached =
+                    seal.into_iter().filter(|(disk, _)| clients.contains(disk)).collect();
+                return Some(Notice::Clients {
+                    question,
+                    clients: Clients { attached, ..Clients::default() },
+                });
             }
             Order::Unseal { question } => self.seals.retain(|(_, other)| *other != question),
             _ => {}
@@ -107,7 +129,8 @@ impl Router {
     fn check_edges(&self, user: NodeId, edges: Vec<Option<Edge>>) -> Vec<Edge> {
         let edges: Vec<_> = edges.into_iter().flatten().collect();
         for edge in &edges {
-            let child = self.nodes.get(&edge.node).unwrap_or_else(|| panic!("{user} sits on nothing"));
+            let child =
+                self.nodes.get(&edge.node).unwrap_or_else(|| panic!("{user} sits on nothing"));
             assert!(usize::from(edge.export) < child.exports, "{user} has an unknown export");
             let is_same = |other: &Edge| (other.node, other.export) == (edge.node, edge.export);
             let other = self.nodes.iter().find(|(node, it)| **node != user && it.uses(is_same));
@@ -119,6 +142,7 @@ impl Router {
 
 impl Node {
     fn uses(&self, picks: impl Fn(&Edge) -> bool) -> bool {
-        (self.is_attached || self.is_fencing || self.open.is_some()) && self.children.iter().any(picks)
+        (self.is_attached || self.is_fencing || self.open.is_some())
+            && self.children.iter().any(picks)
     }
 }

@@ -215,6 +215,7 @@ impl Process {
         facts.health = Default::default();
         facts.server = None;
         self.readings.cause = None;
+        self.mirror.may_heal = false;
         self.given = Some(given);
         self.state = State::Launching;
         Ok(())
@@ -304,10 +305,13 @@ impl Process {
             Obstacle::NoGreeting(how) if !self.is_unproven(stack) => {
                 self.start_again(stack, &how, Duration::ZERO)
             }
-            other => match self.retry.after(other, stack.now.elapsed, locks_released) {
-                Ok(until) => self.end(stack, false, State::Waiting { until }),
-                Err(reason) => self.refused(stack, reason),
-            },
+            other => {
+                match self.retry.after(&stack.title(node), other, stack.now.elapsed, locks_released)
+                {
+                    Ok(until) => self.end(stack, false, State::Waiting { until }),
+                    Err(reason) => self.refused(stack, reason),
+                }
+            }
         }
         if !stack.has_opened(node) && self.retry.is_lasting && self.given_up.is_none() {
             let reason = self.retry.shortage.clone().unwrap_or_default();
@@ -395,6 +399,9 @@ impl Process {
             "what it offers makes no sense"
         );
         self.readings.check_device_is_the_same(stack, node)?;
+        if given.remote.is_some() && !stack.has_opened(node) {
+            stack.facts[node].server = Some(Server::Connected);
+        }
         given.serve(stack, node, offer.exports.into_iter().enumerate(), offer.size, offer.made)?;
         let barred: Vec<_> = self.deaths.barred().collect();
         stack.tell_router(node, || Order::Serve { node, boundary, barred: barred.clone() });
@@ -415,12 +422,13 @@ impl Process {
     }
 
     fn hear_of_server(&mut self, stack: &mut Stack, server: Server) {
+        let before = stack.facts[self.node].server.replace(server);
         stack.notes.extend(match server {
+            _ if before == Some(server) => None,
             Server::Connected => Some(Note::Returned(self.node)),
             Server::TakenOver => Some(Note::TakenOver(self.node)),
             Server::Away | Server::AnotherDisk => Some(Note::Moved(self.node)),
         });
-        stack.facts[self.node].server = Some(server);
     }
 
     fn take_notes(&mut self, stack: &mut Stack, ticket: u32, notes: Value) -> anyhow::Result<()> {

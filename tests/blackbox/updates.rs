@@ -1,1 +1,0 @@
-//! Exports, settings and sizes reach a running function by message.
