@@ -4,12 +4,15 @@
 //! It is planned (`plan.rs`), waits for the changes that it conflicts with (`locks.rs`), is vetted
 //! (`vet.rs`), and finds out whether it would cut off a client. Until then it has touched nothing.
 //! Then it is rolled out (`rollout.rs`). If a vital node fails, or nothing moves until the
-//! deadline, the inverse edits are rolled out. So it happens whole or not at all.
+//! deadline (`deadline.rs`), the inverse edits are rolled out (`undo.rs`).
+//! So it happens whole or not at all.
 
+mod deadline;
 mod edits;
 mod locks;
 mod plan;
 mod rollout;
+mod undo;
 mod vet;
 
 use std::collections::BTreeSet;
@@ -18,9 +21,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use vblk_config::Kind;
 use vblk_protocol::Clients;
 
+use self::deadline::PATIENCE;
 pub use self::edits::{Edits, Link};
 pub use self::locks::Locks;
 use self::plan::Plan;
@@ -31,14 +34,8 @@ use crate::facts::{Goal, Terms};
 use crate::graph::{NodeId, Spec, layout};
 use crate::nodes::Nodes;
 use crate::record::{Amendment, Record, Waiter};
-use crate::shutdown::STOP_TIMEOUT;
 use crate::stack::{Asker, Note};
-use crate::survey::{Entrance, Survey, TO_ANSWER};
-
-/// How long a change waits for its own nodes, or for another change, without any progress.
-const PATIENCE: Duration = STOP_TIMEOUT;
-/// The same for the host's checks and the record, and for nodes that it only refreshes or puts back.
-const SHORT_PATIENCE: Duration = Duration::from_secs(10);
+use crate::survey::{Entrance, Survey};
 
 #[derive(Debug, Default)]
 pub struct Change {
@@ -216,7 +213,7 @@ impl Underway {
                 is_done
             }
         };
-        if is_done && self.errors.is_empty() || is_done && self.rollout.is_some() {
+        if is_done && (self.errors.is_empty() || self.rollout.is_some()) {
             self.next_stage(nodes);
         }
         if is_done { Progress::Moved } else { Progress::None }
@@ -413,15 +410,6 @@ impl Underway {
         Stage::Commanding
     }
 
-    /// A command that took effect late would do so under clients.
-    fn cancel_command_if(&mut self, nodes: &mut Nodes, is_overdue: bool) {
-        if is_overdue {
-            let node = self.commanded.as_ref().and_then(|name| nodes.stack.graph.find(name));
-            node.and_then(|node| nodes.with_process(node, |it, stack| it.cancel_commands(stack)));
-            self.renew_deadline(nodes);
-        }
-    }
-
     pub fn hear(&mut self, nodes: &mut Nodes, note: &Note) {
         let Some(rollout) = &mut self.rollout else { return };
         match note {
@@ -430,13 +418,13 @@ impl Underway {
                     self.renew_deadline(nodes);
                 }
             }
-            Note::Changed(node) if rollout.concerns(nodes, *node) => {
+            Note::Changed(node) if rollout.accounts_for(nodes, *node) => {
                 self.result.changed.push(nodes.stack.graph.spec(*node).name.clone());
             }
-            Note::Printed(node, line) if rollout.concerns(nodes, *node) => {
+            Note::Printed(node, line) if rollout.accounts_for(nodes, *node) => {
                 self.result.notes.push(line.clone())
             }
-            Note::Refused(node, reason) if rollout.concerns(nodes, *node) => {
+            Note::Refused(node, reason) if rollout.accounts_for(nodes, *node) => {
                 let error = format!("{}: {reason}", nodes.stack.title(*node));
                 match rollout.vital.contains(node) {
                     true => self.errors.push(error),
@@ -449,110 +437,6 @@ impl Underway {
             }
             _ => {}
         }
-    }
-
-    /// The nodes that the present stage waits for.
-    fn awaited(&self, nodes: &Nodes) -> impl Iterator<Item = NodeId> {
-        let retires = matches!(self.stage, Stage::Retiring | Stage::Applying);
-        let going = self.rollout.iter().filter(move |_| retires).flat_map(|it| it.going(nodes));
-        self.rollout.iter().flat_map(Rollout::working).chain(going)
-    }
-
-    fn renew_deadline(&mut self, nodes: &Nodes) {
-        let is_own = |node| {
-            self.rollout
-                .as_ref()
-                .is_some_and(|it| it.vital.contains(&node) || it.leaving.contains_key(&node))
-        };
-        let patience = match self.stage {
-            Stage::AwaitingRouter | Stage::Surveying => TO_ANSWER,
-            Stage::Commanding => PATIENCE,
-            Stage::OpeningStores | Stage::Retiring | Stage::Applying
-                if self.errors.is_empty() && self.awaited(nodes).any(is_own) =>
-            {
-                PATIENCE
-            }
-            _ => SHORT_PATIENCE,
-        };
-        self.deadline = nodes.stack.now.elapsed + patience;
-    }
-
-    /// Nothing has moved until the deadline. The change goes on without the nodes that are not its
-    /// own, gives up those that leave, and fails for any other.
-    fn lose_patience(&mut self, nodes: &mut Nodes) {
-        let awaited = Vec::from_iter(self.awaited(nodes));
-        let Some(rollout) = &mut self.rollout else { return };
-        let is_typing = |node: &NodeId| nodes.process(*node).is_some_and(|it| it.awaits_a_person());
-        let is_withdrawing = matches!(self.stage, Stage::Withdrawing);
-        let (working, going): (Vec<_>, Vec<_>) =
-            awaited.into_iter().partition(|it| !rollout.leaving.contains_key(it));
-        let (vital, others): (Vec<_>, Vec<_>) =
-            working.into_iter().partition(|it| rollout.vital.contains(it) && !is_withdrawing);
-        let late =
-            |nodes: &Nodes, node| format!("{} has not followed in time", nodes.stack.title(node));
-        if vital.iter().any(is_typing) {
-            // A person may take as long as they like.
-        } else if let Some(&node) = vital.first().filter(|_| self.undo.is_some()) {
-            self.errors.push(late(nodes, node));
-        } else if !others.is_empty() || !vital.is_empty() {
-            self.result.notes.extend(others.iter().map(|node| late(nodes, *node)));
-            self.errors.extend(vital.iter().map(|node| late(nodes, *node)));
-            others.into_iter().chain(vital).for_each(|node| rollout.skip(nodes, node));
-        } else if self.change.command.is_none()
-            && going.iter().any(|it| nodes.stack.facts[*it].goal != Goal::Abandon)
-        {
-            rollout.abandon(nodes);
-        } else {
-            // They go when they can. Until then nothing else may write where they did.
-            for node in going {
-                let line = format!("{} is still closing", nodes.stack.title(node));
-                if self.change.command.is_some() {
-                    &mut self.errors
-                } else {
-                    &mut self.result.notes
-                }
-                .push(line);
-                rollout.leaving.remove(&node);
-            }
-        }
-        self.renew_deadline(nodes);
-        if self.stage_is_abandoning(nodes) {
-            self.deadline = nodes.stack.now.elapsed + TO_ANSWER;
-        }
-    }
-
-    fn stage_is_abandoning(&self, nodes: &Nodes) -> bool {
-        self.awaited(nodes).all(|node| nodes.stack.facts[node].goal == Goal::Abandon)
-    }
-
-    /// Rolls out the inverse edits.
-    fn go_back(&mut self, nodes: &mut Nodes, mut undo: Edits) {
-        let Some(undone) = self.rollout.take() else { return };
-        log::error!("the new config does not work; going back to the one before");
-        keep_grown_parts(nodes, &mut undo);
-        match Plan::new(&nodes.stack, &undo, BTreeSet::new(), &undone.spared(nodes)) {
-            Ok(plan) => {
-                self.errors.push("the stack has gone back to the config before".into());
-                let terms = Terms {
-                    change: self.ticket,
-                    is_on_trial: false,
-                    can_undo: false,
-                    is_undoing: true,
-                    is_forced: self.change.force,
-                    overwrite: Arc::default(),
-                };
-                let mut rollout =
-                    Rollout::adopt(nodes, plan, undo.volumes.keys(), terms, Scope::Edits);
-                rollout.inherit(nodes, undone);
-                self.rollout = Some(rollout);
-                self.stage = Stage::OpeningStores;
-            }
-            Err(error) => {
-                self.errors.push(format!("the stack cannot go back: {error:#}"));
-                self.rollout = Some(undone);
-            }
-        }
-        self.renew_deadline(nodes);
     }
 
     fn record(&mut self, nodes: &mut Nodes) -> Stage {
@@ -589,25 +473,5 @@ impl Underway {
         }
         nodes.stack.effects.push(Effect::Answer(self.ticket, result));
         Progress::Answered
-    }
-}
-
-/// Leaves out of `undo` the slices that have grown, as files stay grown too. Shrinking one would cut
-/// off its clients, and a pool on it may have taken the new space.
-fn keep_grown_parts(nodes: &Nodes, undo: &mut Edits) {
-    let stack = &nodes.stack;
-    let has_grown = |name: &String| {
-        let (node, old) = (stack.graph.find(name)?, undo.nodes[name].as_ref()?);
-        let (Kind::Layer(before), now) = (&old.kind, edits::by_name(&stack.graph, node)) else {
-            return None;
-        };
-        let served = stack.facts[node].served.as_ref()?.size;
-        let is_same = now.on == old.on && now.layer()?.identity == before.identity;
-        let mut others = undo.nodes.values().flatten().filter(|other| other.name != *name);
-        let is_free = !others.any(|other| vet::parts_overlap(&now, other));
-        (is_same && is_free && before.part()?.size? < served).then(|| name.clone())
-    };
-    for name in Vec::from_iter(undo.nodes.keys().filter_map(has_grown)) {
-        undo.nodes.remove(&name);
     }
 }

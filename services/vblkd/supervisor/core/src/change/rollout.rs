@@ -36,6 +36,8 @@ pub struct Rollout {
     scope: Scope,
     /// The nodes whose failure undoes the change. Any other had failed before, or has no part in it.
     pub vital: BTreeSet<NodeId>,
+    /// The nodes that it has added or altered. No other change lets these start or have their spec.
+    edited: BTreeSet<NodeId>,
     /// The nodes whose turn has not come.
     pending: BTreeSet<NodeId>,
     /// The nodes that have their turn, each with the request to refresh that it has to answer.
@@ -133,6 +135,7 @@ impl Rollout {
             terms,
             scope,
             vital,
+            edited,
             pending,
             working,
             is_applying: false,
@@ -154,8 +157,17 @@ impl Rollout {
                 stack.facts[node].terms.push(self.terms.clone());
                 self.concerned.insert(node, birth);
                 self.pending.insert(node);
+                self.edited.extend(undone.edited.get(&node));
             }
         }
+    }
+
+    /// Whether what happens to a node is this change's doing, and not that of one beside it.
+    pub fn accounts_for(&self, nodes: &Nodes, node: NodeId) -> bool {
+        let is_anothers = |it: &Terms| it.change != self.terms.change && it.is_on_trial;
+        self.concerns(nodes, node)
+            && (self.vital.contains(&node)
+                || !nodes.stack.facts[node].terms.iter().any(is_anothers))
     }
 
     pub fn concerns(&self, nodes: &Nodes, node: NodeId) -> bool {
@@ -228,15 +240,19 @@ impl Rollout {
 
     fn give_turn(&mut self, nodes: &mut Nodes, node: NodeId) {
         self.pending.remove(&node);
-        let is_own = self.vital.contains(&node);
-        let is_back_soon = nodes.stack.facts[node].phase != Phase::Starting || is_own;
-        let is_another_changes = nodes.stack.facts[node]
-            .terms
-            .iter()
-            .any(|it| it.change != self.terms.change && it.is_on_trial);
+        if !self.is_wanted(nodes, node) {
+            // Another change has taken it away, and this one was only to refresh it.
+            return;
+        }
+        let (is_own, is_edited) = (self.vital.contains(&node), self.edited.contains(&node));
+        let facts = &nodes.stack.facts[node];
+        // One that was down before will be up to date when it is back, whenever that is.
+        let is_awaited = is_own
+            || facts.phase != Phase::Starting
+            || (facts.served.is_none() && (is_edited || facts.goal != Goal::Wait));
         nodes.with(node, |role, stack| {
             let facts = &mut stack.facts[node];
-            if is_own || !is_another_changes {
+            if is_edited {
                 facts.pinned = None;
                 facts.goal = Goal::Run;
             }
@@ -249,8 +265,7 @@ impl Rollout {
             }
         });
         let asked = nodes.stack.refresh(node);
-        // One that was down before will be up to date when it is back, whenever that is.
-        if is_back_soon || (!is_another_changes && !nodes.stack.has_opened(node)) {
+        if is_awaited {
             self.working.insert(node, asked);
         }
         self.moved(nodes, node);
@@ -344,9 +359,7 @@ impl Rollout {
     /// Lets go of the nodes. Those that it has not waited for go on by themselves.
     pub fn finish(mut self, nodes: &mut Nodes) {
         while let Some(node) = self.pending.pop_first() {
-            if self.is_wanted(nodes, node) {
-                self.give_turn(nodes, node);
-            }
+            self.give_turn(nodes, node);
         }
         for &node in self.concerned.keys() {
             if self.concerns(nodes, node) {
