@@ -293,7 +293,7 @@ fn a_full_file_system_holds_up_no_change_elsewhere() {
     let mut client = stack.nbd("web.nbd");
     let writer =
         thread::spawn(move || client.write(0, &vec![1; 8 * MIB]).and_then(|()| client.flush()));
-    stack.wait_for_state("pool", "full");
+    stack.wait_for_state("a", "full");
     assert_unrelated_changes_go_through(&stack);
     mount.make_room();
     writer.join().unwrap().unwrap();

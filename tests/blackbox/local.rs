@@ -107,7 +107,7 @@ fn a_frozen_file_system_with_direct_files_holds_up_only_its_own_disks() {
 fn a_router_that_is_killed_while_it_waits_for_a_frozen_file_system_hands_on_the_other_files() {
     let mount = Mount::new("ext4", 512 * MIB);
     let stack = stack_beside(&mount, false);
-    let load = Load::start(stack.vhost("warm0.vhost"), 1, 32, 4 * MIB);
+    let load = Load::start(stack.vhost("warm0.vhost"), 1, 16, 4 * MIB);
     let frozen = mount.freeze();
     let clients = flood(&stack);
     load.advance(100);

@@ -71,7 +71,6 @@ fn a_ring_under_load_notices_no_kill_hang_or_upgrade_of_the_router() {
             stack.kill("router");
         }
         load.advance(200);
-        // This also keeps the kills from adding up to a router that keeps dying.
         stack.run("restart router").ok();
     }
     load.advance(200);

@@ -128,14 +128,12 @@ fn the_next_writer_waits_for_the_last_writes_of_one_that_left_by_another_endpoin
 fn a_claim_and_an_eviction_outlive_the_router() {
     let served = Served::new(&[]);
     let stack = &served.stack;
-    let _lost = served.writer(2);
+    let mut evicted = served.writer(2);
     stack.kill("router");
     stack.wait_for_state("web", "ok");
     served.assert_refuses(3);
-    wait_for_client(stack, "has yet to reconnect");
-
-    let mut evicted = served.writer(2);
-    wait_until("it to be back", || !stack.node("web")["client"].to_string().contains("yet"));
+    evicted.write(0, &[2; 512]).unwrap();
+    wait_for_client(stack, "127.0.0.2");
     assert_says(&stack.run("disk evict web").ok(), &["evicted 127.0.0.2"]);
     assert!(evicted.read(0, 512).is_err());
     served.assert_refuses(2);

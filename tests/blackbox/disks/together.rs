@@ -101,6 +101,7 @@ fn client_past_the_sockets_limit_is_told_so() {
     let answer: Value = BufReader::new(connect()).lines().next().unwrap().unwrap().parse().unwrap();
     assert_eq!(answer["error"]["code"], 2);
     assert_says(&answer.to_string(), &["512 clients", "try again"]);
+    assert_eq!(stack.node("main")["state"], "ok");
     let patient = Process::spawn(&mut stack.command("disk list"));
     drop(idle);
     patient.wait().ok();

@@ -15,14 +15,12 @@ use vblk_protocol::pulse::{Beat, Pulse};
 use crate::{BELL, SLEEPER, Shared, State};
 
 const TICK: Duration = Duration::from_millis(500);
-/// A worker hangs once it has spent this long in one turn.
-const PATIENCE: Duration = Duration::from_millis(4500);
-/// What a tick counts for if it finds the worker stopped: 3 s in all. QEMU gives up on a vfio-user
-/// register after 5 s.
-const TICK_WHILE_STOPPED: Duration = Duration::from_millis(750);
-/// The same for a worker that is starting, or waits for a disk or for memory: 30 s in all. That may
-/// only be slow, and a kill would not end the wait.
-const TICK_WHILE_SLOW: Duration = Duration::from_millis(75);
+/// A worker hangs once it has spent this long in one turn. Its successor has to serve before 5 s
+/// have passed, when QEMU gives up on a vfio-user register and an NVMe host on a keep-alive.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// What a tick counts for if the worker is starting, or waits for a disk or for memory: 30 s in all.
+/// That may only be slow, and a kill would not end the wait.
+const TICK_WHILE_SLOW: Duration = Duration::from_millis(50);
 
 #[derive(Default, PartialEq, Eq)]
 enum Attention {
@@ -95,7 +93,7 @@ impl Watch {
     fn count(&mut self, activity: Option<Activity>, has_work: bool) -> bool {
         self.is_stopped = activity == Some(Activity::Stopped);
         self.stalled += match activity {
-            Some(Activity::Stopped) => TICK_WHILE_STOPPED,
+            Some(Activity::Stopped) => TICK,
             // It waits for a function, a device or a timer, and nothing keeps it from waking.
             _ if !has_work => Duration::ZERO,
             Some(Activity::Blocked) => TICK,
@@ -172,11 +170,11 @@ mod tests {
     }
 
     #[test]
-    fn worker_that_is_stopped_blocked_or_spinning_hangs_within_five_seconds() {
+    fn worker_that_is_stopped_blocked_or_spinning_hangs_within_four_seconds() {
         assert_eq!(ticks_to_hang(true, |_| Some(Activity::Stopped)), Some(6));
         assert_eq!(ticks_to_hang(false, |_| Some(Activity::Stopped)), Some(6));
-        assert_eq!(ticks_to_hang(true, |_| Some(Activity::Blocked)), Some(9));
-        assert_eq!(ticks_to_hang(true, |tick| Some(Activity::Runnable(TICK * tick))), Some(10));
+        assert_eq!(ticks_to_hang(true, |_| Some(Activity::Blocked)), Some(6));
+        assert_eq!(ticks_to_hang(true, |tick| Some(Activity::Runnable(TICK * tick))), Some(7));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use vblk_protocol::Notice;
 use crate::effect::Effect;
 use crate::event::{Death, Generation, RouterEvent};
 use crate::nodes::Nodes;
-use crate::role::{Deaths, Disk, Program, Programs, Retry};
+use crate::role::{Deaths, Disk, LONGEST_PAUSE, Program, Programs, Retry};
 use crate::stack::Note;
 
 #[derive(Debug, PartialEq)]
@@ -146,7 +146,10 @@ impl Router {
         if crashed {
             self.fall_back(nodes, &how);
         }
-        match self.deaths.note(nodes.stack.now.elapsed, Duration::ZERO) {
+        let now = nodes.stack.now.elapsed;
+        // Its clients only wait meanwhile, and whoever keeps killing it may stop.
+        let after_a_kill = (!crashed).then_some(now + LONGEST_PAUSE);
+        match self.deaths.note(now, Duration::ZERO).or(after_a_kill) {
             None => self.give_up(
                 nodes,
                 format!("the router keeps dying ({how}), so not all may be flushed"),

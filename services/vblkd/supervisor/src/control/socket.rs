@@ -88,7 +88,8 @@ pub(crate) fn listen(server: Server) -> anyhow::Result<SocketFile> {
     Ok(file)
 }
 
-/// Gives a client a thread, or tells it why it gets none. Each such thread has a clone of `server`.
+/// Gives a client a thread. One that gets none can still ask for the status once, and is otherwise
+/// told why. Each such thread has a clone of `server`.
 fn admit(server: &Arc<Server>, stream: Arc<UnixStream>) {
     let cause = if Arc::strong_count(server) > MAX_CLIENTS {
         format!("the control socket has {MAX_CLIENTS} clients, which is its limit")
@@ -99,9 +100,10 @@ fn admit(server: &Arc<Server>, stream: Arc<UnixStream>) {
             Err(error) => format!("the stack cannot start a thread: {error}"),
         }
     };
-    let error = Error::new(BUSY, format!("{cause}; try again"));
-    let reply = json!({"jsonrpc": "2.0", "id": null, "error": error});
-    // The connection is new, so this fits its buffer and does not wait.
+    let reply = server.reply_to_status(&stream).unwrap_or_else(|| {
+        let error = Error::new(BUSY, format!("{cause}; try again"));
+        json!({"jsonrpc": "2.0", "id": null, "error": error})
+    });
     let _ = (&*stream).write_all(format!("{reply}\n").as_bytes());
 }
 
@@ -163,6 +165,15 @@ impl Server {
                 return Ok(());
             }
         }
+    }
+
+    /// Runs on the thread that lets clients in, so this client gets little time.
+    fn reply_to_status(&self, stream: &UnixStream) -> Option<Value> {
+        stream.set_read_timeout(Some(PAUSE)).and(stream.set_write_timeout(Some(PAUSE))).ok()?;
+        let mut line = Vec::new();
+        BufReader::new(stream).take(1024).read_until(b'\n', &mut line).ok()?;
+        let request = parse_line(&line).ok().filter(|it| it["method"] == "status")?;
+        self.reply(request, &mut Caller::default())
     }
 
     /// A notification, which has no `id`, gets no reply.

@@ -137,6 +137,8 @@ impl Connection {
     fn drop_client(&mut self, violation: &Violation, export: &mut Export) {
         export.warnings.warn(format_args!("dropped a client: {violation}"));
         self.end_input();
+        // The greeting tells a client of another protocol what it has reached.
+        self.stream.send();
         self.stream.shut_down();
     }
 

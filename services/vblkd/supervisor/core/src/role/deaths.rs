@@ -7,7 +7,7 @@ use std::time::Duration;
 /// A process that served for this long starts with a clean record.
 const GOOD_SERVICE: Duration = Duration::from_secs(1);
 const MAX_QUICK_DEATHS: u32 = 10;
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+pub const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// An export is barred at this many poison requests, each within a minute of the one before.
 const MAX_POISON: u32 = 3;
 const POISON_FORGOTTEN: Duration = Duration::from_secs(60);
@@ -28,7 +28,7 @@ impl Deaths {
     pub fn note(&mut self, now: Duration, unnoticed: Duration) -> Option<Duration> {
         let since = self.serving_since.take();
         let served = since.is_some_and(|since| now >= since + GOOD_SERVICE + unnoticed);
-        self.quick = if served { 0 } else { self.quick + 1 };
+        self.quick = if served { 0 } else { self.quick.saturating_add(1) };
         self.total += 1;
         self.last = now;
         let pause = Duration::from_millis((1 << self.quick.min(MAX_QUICK_DEATHS)) - 1);

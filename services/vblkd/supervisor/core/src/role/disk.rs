@@ -18,6 +18,9 @@ use crate::graph::{NodeId, Spec};
 use crate::record::Waiter;
 use crate::stack::{Note, Stack, grant};
 
+/// A disk that is blamed for the router's crashes twice within this time is set aside.
+const BLAME_LASTS: Duration = Duration::from_secs(3600);
+
 #[derive(Debug, PartialEq)]
 enum State {
     /// The router does not have it.
@@ -66,8 +69,8 @@ pub struct Disk {
     announcements: Vec<String>,
     /// Its sockets have been closed for good.
     is_closed: bool,
-    /// Its clients have been hung up on for crashing the router.
-    is_suspect: bool,
+    /// When its clients were last hung up on for crashing the router.
+    last_blamed: Option<Duration>,
     /// When its counts began, in seconds since 1970.
     pub counted_since: Option<u64>,
 }
@@ -88,7 +91,7 @@ impl Disk {
             shape: None,
             announcements: Vec::new(),
             is_closed: false,
-            is_suspect: false,
+            last_blamed: None,
             counted_since: None,
         }
     }
@@ -435,7 +438,8 @@ impl Disk {
     /// A client that reconnects and does it again has the disk set aside, so that the others go on.
     pub fn has_crashed_the_router(&mut self, stack: &mut Stack) {
         let reason = "its clients keep crashing the router";
-        match std::mem::replace(&mut self.is_suspect, true) {
+        let now = stack.now.elapsed;
+        match self.last_blamed.replace(now).is_some_and(|last| now < last + BLAME_LASTS) {
             true => self.fail(stack, format!("{reason}, so it is set aside until `vblk reload`")),
             false => log::error!("{}: {reason}, and are hung up on", stack.title(self.node)),
         }

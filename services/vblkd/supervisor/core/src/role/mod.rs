@@ -11,7 +11,7 @@ mod retry;
 
 use vblk_config::Kind;
 
-pub use deaths::Deaths;
+pub use deaths::{Deaths, LONGEST_PAUSE};
 pub use disk::Disk;
 pub use file::File;
 pub use process::Process;

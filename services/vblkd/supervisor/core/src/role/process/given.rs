@@ -6,7 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use vblk_config::Kind;
-use vblk_function::control::{self, Child, DriverOrder, Making, Remembered, Situation, Standing};
+use vblk_function::control::{
+    self, Child, DriverOrder, Making, Remembered, Server, Situation, Standing,
+};
 use vblk_function::{Geometry, Health, Start};
 
 use super::mirror::{self, Mirror};
@@ -247,8 +249,19 @@ impl Given {
             wanted.order_children_as(self);
         }
         let is_overwritten = |child: &Below| stack.may_overwrite(node, &child.name);
-        let has_legs_to_fill = stack.facts[node].health.0 == Health::Degraded
-            || wanted.children.iter().any(is_overwritten);
+        let facts = &stack.facts[node];
+        let may_return = |(edge, child): (&Edge, &Below)| {
+            child.geometry.is_ok()
+                && !facts.whole_children.contains(&child.name)
+                && stack
+                    .graph
+                    .below([edge.node])
+                    .iter()
+                    .all(|it| stack.facts[*it].server != Some(Server::Away))
+        };
+        let has_legs_to_fill = wanted.children.iter().any(is_overwritten)
+            || (facts.health.0 == Health::Degraded
+                && wanted.spec.on.iter().zip(&wanted.children).any(may_return));
         if (retries && wanted.spec.is_mirror() && has_legs_to_fill) || !self.can_follow(&wanted) {
             return Step::Restart;
         }
@@ -268,7 +281,6 @@ impl Given {
         if matches!(wanted.spec.kind, Kind::Function(_)) {
             return Step::Restart;
         }
-        let facts = &stack.facts[node];
         let (asked, unanswered) = (facts.refresh.asked, facts.workers.len());
         Step::Update(
             Update { given: wanted, asked, unanswered, withdrawn, is_news, message }.into(),
