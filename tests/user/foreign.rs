@@ -78,12 +78,10 @@ pub fn one_that_never_speaks_dies_with_the_supervisor() {
     let stack = stack();
     install(&stack, "mine", &Part::Sleeps);
     let mut up = Process::spawn(&mut stack.command("up"));
-    wait_until("the control socket", || stack.run("status").code == Some(0));
+    let is_the_users =
+        |it: &Proc| it.path("exe").read_link().is_ok_and(|exe| exe.ends_with("mine"));
     let sleeper =
-        Proc(wait_for("its process", || stack.node("mine")["pid"].as_u64()).try_into().unwrap());
-    wait_until("it to be the user's program", || {
-        sleeper.path("exe").read_link().is_ok_and(|exe| exe.ends_with("mine"))
-    });
+        wait_for("its process", || Proc(up.pid()).children().into_iter().find(is_the_users));
     up.signal(Signal::KILL);
     wait_until("it to end", || sleeper.has_ended());
 }
