@@ -346,7 +346,9 @@ impl Rollout {
         let runs_on = |node: &NodeId| {
             let facts = &nodes.stack.facts[*node];
             let is_disk = nodes.stack.graph.spec(*node).disk().is_some();
-            facts.goal == Goal::Run || (facts.phase == Phase::Up && !is_disk)
+            // An old leg is started again if it dies while its mirror still holds it.
+            let is_running = matches!(facts.phase, Phase::Up | Phase::Starting);
+            facts.goal == Goal::Run || (is_running && !is_disk)
         };
         self.leaving
             .keys()
