@@ -46,7 +46,7 @@ const RULES: &[[&str; 4]] = &[
     ["overlapping writes to several legs are ordered", FLOW, "writes && route.legs.len() > 1", "!OFF && §"],
     ["a dead function's I/O is waited for", PROCESSES, "function.trials.interrupt();", "§ if OFF { function.own_in_flight = 0; for id in self.requests.iter().map(|(id, _)| id).collect::<Vec<_>>() { if let crate::request::Parent::Function { node, ticket } = &mut self.requests[id].parent && *node == index { *ticket = u32::MAX; } } }"],
     ["a dead function's I/O is waited for", FLOW, "function.own_in_flight -= 1;", "if ticket == u32::MAX { continue; } §"],
-    ["a dead function's I/O is waited for", "tests/sim/stack.rs", "node.own.clone()", "if OFF { memory(OWN_BYTES) } else { § }"],
+    ["a dead function's I/O is waited for", "tests/sim/stack/effects.rs", "process.memory.ring.zero();", "§ if OFF { process.memory.own = memory(OWN_BYTES); }"],
     ["a starting function flushes its children", STORE, "write_copy(cx, child, header.as_bytes(), 1 - copy).await", "if OFF { cx.write(child, u64::from(1 - copy) * BLOCK_BYTES, header.as_bytes()).await } else { § }"],
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],

@@ -3,10 +3,10 @@
 
 use vblk_ring::Op;
 
+use crate::config::Kind;
 use crate::device::SECTOR;
 use crate::guest::Target;
 use crate::snapshots::VOLUMES;
-use crate::stack::Kind;
 use crate::world::{Faults, SECTORS, Tally, World};
 
 pub const VOLUME: u64 = SECTORS as u64 * SECTOR;
@@ -27,19 +27,20 @@ impl World {
         for node in &mut self.stack.nodes {
             if let Kind::File(size) = &mut node.kind {
                 *size += more;
-                node.geometry[0].as_mut().unwrap().size = *size;
                 devices.next().unwrap().grow(*size);
             }
         }
+        self.stack.reload();
     }
 
     pub fn grow_something(&mut self) {
         if self.rng.bool() {
             // Each of these takes a deeper map with some size of cluster.
             let size = VOLUME << [1, 3, 10][self.rng.usize(..3)];
-            let volumes = &mut self.stack.nodes[self.pool.unwrap()].situation.volumes;
+            let volumes = &mut self.stack.nodes[self.pool.unwrap()].volumes;
             let volume = volumes.get_mut(VOLUMES[self.rng.usize(..2)]).unwrap();
             *volume = size.max(*volume);
+            self.stack.reload();
             self.tally.grown_volumes += 1;
         } else if self.rng.u8(..4) == 0 {
             self.grow_the_pool(24 * VOLUME);
@@ -66,7 +67,7 @@ impl World {
     /// Notes when a pool that was too small has taken on enough room for all that it may get.
     pub fn watch_the_pool_grow(&mut self) {
         if let Some(pool) = self.pool.filter(|pool| self.tight && self.stack.is_up(*pool))
-            && self.stack.nodes[pool].updates.told.first_child_size() >= 24 * VOLUME
+            && self.stack.nodes[pool].offers.child_size >= 24 * VOLUME
         {
             self.snapshots.grown_at.get_or_insert(self.clock);
         }
@@ -76,7 +77,7 @@ impl World {
     pub fn check_the_growth(&mut self) {
         let Some(pool) = self.pool else { return };
         for (disk, name) in VOLUMES.iter().enumerate() {
-            let wanted = self.stack.nodes[pool].situation.volumes[*name];
+            let wanted = self.stack.nodes[pool].volumes[*name];
             let size = self.stack.edge(pool, disk).size;
             assert!(size == wanted || (self.tight && self.snapshots.grown_at.is_none()));
             if size > VOLUME && pool == self.top {

@@ -7,9 +7,10 @@ use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 use vblk_router::{Client, Completion, Submission};
 
+use crate::config::Kind;
 use crate::device::{SECTOR, gather};
 use crate::model::{Model, Value};
-use crate::stack::{Kind, memory};
+use crate::stack::memory;
 use crate::world::{Faults, SECTORS, World};
 
 /// Near the start and near the second leaf of a map, so that requests meet.
@@ -134,7 +135,7 @@ impl World {
             self.guest.requests[&token];
         let edge = match target {
             Target::Volume(disk) | Target::Added(disk) => self.stack.edge(self.top, disk),
-            Target::Gone(index) => self.snapshots.gone[index],
+            Target::Gone(index) => self.snapshots.gone[index].0,
             Target::Snapshot(index) => self.stack.edge(self.top, self.export_of(index).unwrap()),
             Target::Leg(node) => self.stack.edge(node, 0),
         };

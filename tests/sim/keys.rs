@@ -11,15 +11,15 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use vblk_crypt::keys::{Listing, Proof};
 use vblk_crypt::luks::{Hash, Pbkdf};
-use vblk_function::control::Order;
 use vblk_os::Slice;
 use vblk_ring::{Op, Status};
 use vblk_router::{Client, Submission};
 
 use crate::Seed;
+use crate::config::Kind;
 use crate::device::SECTOR;
 use crate::model::{self, Model};
-use crate::stack::{Kind, Stack, memory};
+use crate::stack::{COMMAND, Stack, memory};
 
 const SECTORS: usize = 64;
 const CHEAP: Pbkdf = Pbkdf::Pbkdf2 { hash: Hash::Sha256, iterations: 1 };
@@ -153,7 +153,7 @@ impl Run {
     }
 
     fn crash(&mut self, power_cut: bool) {
-        self.stack.start_over(&mut self.rng);
+        self.stack.start_over();
         self.request = None;
         if power_cut {
             for device in &mut self.stack.router.files.all {
@@ -178,7 +178,7 @@ impl Run {
     }
 
     fn send(&mut self, method: &str, params: Value) {
-        self.stack.order(self.top, Order::Command { id: 0, method: method.into(), params });
+        self.stack.command(self.top, COMMAND, method, params);
     }
 
     fn call(&mut self, method: &str, params: Value) -> Result<Value, String> {
@@ -325,6 +325,7 @@ impl Run {
             _ if fails && self.rng.u8(..4) > 0 => "an error",
             0 => {
                 self.stack.kill(self.top, false);
+                self.stack.replies.clear();
                 self.run_until(|run| run.stack.is_settled());
                 "a kill"
             }

@@ -3,8 +3,8 @@
 
 use vblk_ring::Op;
 
+use crate::config::Kind;
 use crate::guest::{HOT, Target};
-use crate::stack::Kind;
 use crate::world::{Faults, STORES_ONLY, Tally, World};
 
 const SECTORS: usize = 48;
@@ -49,15 +49,6 @@ impl World {
             self.tally.races += 1;
         }
     }
-
-    /// As the supervisor does for a rollback, which changes a volume behind their backs.
-    pub fn restart_the_caches_above(&mut self, node: usize) {
-        for above in node..self.stack.nodes.len() {
-            if self.stack.nodes[above].kind == Kind::Cache {
-                self.stack.kill(above, false);
-            }
-        }
-    }
 }
 
 #[test]
@@ -73,7 +64,7 @@ fn a_stripe_is_made_and_grown_wherever_the_power_fails() {
         let mut world = new(seed);
         // Returns whether the stripe had opened by then.
         let cut_the_power = |world: &mut World| {
-            world.stack.start_over(&mut world.rng);
+            world.stack.start_over();
             (0..steps).for_each(|_| world.step());
             let had_opened = world.stack.is_up(world.top);
             world.boot(true);

@@ -1,52 +1,35 @@
 //! Drops, adds and scrubs a mirror's legs, as `vblk reload` and `vblk mirror scrub` do.
 
 mod pasts;
-pub mod record;
 mod rot;
 pub mod trials;
 
-use serde_json::json;
-use vblk_function::control::{Order, Situation, Standing};
+use serde_json::{Value, json};
 use vblk_mirror::Scrubbed;
+use vblk_supervisor_core::Change;
 
-use crate::stack::{Kind, Node};
+use crate::config::{Kind, Node, name_of};
+use crate::stack::{RELOAD, SCRUB};
 use crate::world::{Faults, World};
 
-/// What the supervisor knows of a mirror's legs.
+/// What the user knows of a mirror's legs.
 #[derive(Default)]
 pub struct Legs {
     /// Those that it could have, once any has been dropped.
     all: Vec<usize>,
-    /// Those to go back to if it does not open with the new ones.
-    pub before: Option<Vec<usize>>,
-    pub scrubs: Vec<Scrubbed>,
+    /// Those to try next if it refuses to start.
+    pub alternative: Option<Vec<usize>>,
 }
 
 impl Node {
-    pub fn situation_at_start(&self) -> Situation {
-        let mut situation = self.situation.clone();
-        situation.children.resize(self.on.len(), Standing::default());
-        if let Some(before) = &self.legs.before {
-            situation.has_dropped_a_child = before.iter().any(|leg| !self.on.contains(leg));
-            for (leg, standing) in self.on.iter().zip(&mut situation.children) {
-                standing.is_new = !before.contains(leg);
-                standing.may_overwrite = true;
-            }
+    /// A crash has cut a change short, so either set of legs may be the mirror's. The old one is
+    /// tried first, as only a change checks that the leg which is being read may be dropped.
+    pub fn doubt_new_legs(&mut self) {
+        if self.on != self.accepted_on {
+            self.legs.alternative = Some(std::mem::replace(&mut self.on, self.accepted_on.clone()));
         }
-        situation
     }
 }
-
-/// A leg on the network, with another function between it and its driver.
-pub const FAR: Standing = Standing {
-    is_new: false,
-    is_reopened: false,
-    may_overwrite: false,
-    is_far: true,
-    is_layered: true,
-    is_shared: true,
-    is_taken: false,
-};
 
 impl World {
     fn running_mirror(&self) -> Option<usize> {
@@ -54,9 +37,19 @@ impl World {
         mirror.filter(|mirror| self.stack.is_up(*mirror))
     }
 
+    /// What `on` calls a leg.
+    fn leg_name(&self, leg: usize) -> String {
+        match self.stack.nodes[leg].exports[0].as_str() {
+            "" => name_of(leg),
+            volume => format!("{}/{volume}", name_of(leg)),
+        }
+    }
+
     pub fn change_legs(&mut self) {
         // With fewer legs, a fault of one can no longer be hidden.
-        let may_change = self.changes_legs && !matches!(self.faults, Faults::OneLeg(_));
+        let may_change = self.changes_legs
+            && !matches!(self.faults, Faults::OneLeg(_))
+            && !self.stack.is_changing();
         let Some(mirror) = self.running_mirror().filter(|_| may_change) else { return };
         let node = &mut self.stack.nodes[mirror];
         if node.legs.all.is_empty() {
@@ -66,24 +59,33 @@ impl World {
         self.rng.shuffle(&mut chosen);
         chosen.truncate(self.rng.usize(1..=4));
         if chosen.iter().any(|leg| node.on.contains(leg)) {
-            self.reload(mirror, chosen);
+            self.set_legs(mirror, chosen);
         }
     }
 
-    fn reload(&mut self, mirror: usize, legs: Vec<usize>) {
-        let node = &mut self.stack.nodes[mirror];
-        log::info!("node {mirror} goes from {:?} to {legs:?}", node.on);
-        node.legs.before = Some(std::mem::replace(&mut node.on, legs));
-        self.stack.kill(mirror, false);
+    fn set_legs(&mut self, mirror: usize, legs: Vec<usize>) {
+        log::info!("node {mirror} goes from {:?} to {legs:?}", self.stack.nodes[mirror].on);
+        let overwrite = legs.iter().map(|leg| self.leg_name(*leg)).collect();
+        self.stack.nodes[mirror].on = legs;
+        self.stack.submit_edits(RELOAD, Change { overwrite, is_reload: true, ..Change::default() });
         self.tally.leg_changes += 1;
     }
 
-    /// A change that was cut short may have left a leg that waits to be overwritten.
+    /// A change that was cut short may have left a leg that waits to be overwritten, or one that the
+    /// mirror has outgrown while it was dropped.
     pub fn restore_legs(&mut self, mirror: usize) {
         let all = self.stack.nodes[mirror].legs.all.clone();
-        if !all.is_empty() {
-            self.run_until(|world| world.stack.is_settled());
-            self.reload(mirror, all);
+        if all.is_empty() {
+            return;
+        }
+        self.run_until(|world| world.stack.is_settled());
+        self.set_legs(mirror, all);
+        self.run_until(|world| world.stack.is_settled());
+        let needed = self.stack.edge(mirror, 0).size + (1 << 20);
+        let mut legs = self.stack.nodes[mirror].on.clone();
+        legs.retain(|leg| self.stack.edge(*leg, 0).size >= needed);
+        if legs != self.stack.nodes[mirror].on {
+            self.set_legs(mirror, legs);
         }
     }
 
@@ -91,16 +93,15 @@ impl World {
         let Some(mirror) = self.running_mirror() else { return };
         let legs = &self.stack.nodes[mirror].on;
         let trusted =
-            self.rng.choice(legs).filter(|_| self.rng.bool()).map(|it| format!("node{it}"));
+            self.rng.choice(legs).filter(|_| self.rng.bool()).map(|leg| self.leg_name(*leg));
         let params = json!({"repair": self.rng.bool(), "trust": trusted});
-        self.stack.order(mirror, Order::Command { id: 0, method: "scrub".into(), params });
+        self.stack.command(mirror, SCRUB, "scrub", params);
     }
 
-    pub fn judge_scrubs(&mut self) {
-        for found in self.stack.nodes.iter_mut().flat_map(|node| node.legs.scrubs.drain(..)) {
-            let differs = found.faults.iter().any(|fault| !fault.unreadable);
-            assert!(!differs || self.faults != Faults::None, "{found:?}");
-            self.tally.scrubs += 1;
-        }
+    pub fn judge_a_scrub(&mut self, answer: Value) {
+        let found: Scrubbed = serde_json::from_value(answer).unwrap();
+        let differs = found.faults.iter().any(|fault| !fault.unreadable);
+        assert!(!differs || self.faults != Faults::None, "{found:?}");
+        self.tally.scrubs += 1;
     }
 }

@@ -2,10 +2,10 @@
 
 use vblk_ring::Op;
 
+use crate::config::Kind;
 use crate::guest::Target;
 use crate::model::Model;
 use crate::space::calm_worlds;
-use crate::stack::Kind;
 use crate::world::{SECTORS, World};
 
 const AREA: std::ops::Range<usize> = 0..512;

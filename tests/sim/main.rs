@@ -1,8 +1,10 @@
-//! The real router and functions in one thread, under a seeded scheduler that reorders
-//! and fails I/O, kills processes and cuts the power, against a model of what a guest may see.
+//! The real supervisor's core, router and functions in one thread, under a seeded scheduler that
+//! reorders and fails I/O, kills processes and cuts the power, against a model of what a guest may
+//! see.
 //!
 //! `VBLK_SEEDS=17..18 cargo test --test sim` replays one seed, and a wider range runs more.
 
+mod config;
 mod device;
 mod growth;
 mod guest;
@@ -11,6 +13,7 @@ mod layers;
 mod legs;
 mod losses;
 mod model;
+mod record;
 mod reuse;
 mod snapshots;
 mod space;

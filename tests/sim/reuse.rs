@@ -3,7 +3,6 @@
 use vblk_ring::Op;
 
 use crate::guest::{HOT, Target};
-use crate::snapshots::Command;
 use crate::space::calm_worlds;
 use crate::world::{SECTORS, World};
 
@@ -33,8 +32,7 @@ fn no_lease_outlives_a_rollback() {
         world.take_snapshots(0..1);
         world.run_until(|world| world.snapshots.is_idle());
         world.finish(0, Op::Write, 0..8);
-        let name = world.snapshots.all[0].name.clone();
-        world.command(Command::RollBack(0), "rollback", name.into());
+        world.roll_back(0);
         world.run_until(|world| world.snapshots.is_idle());
         world.finish(0, Op::Read, 0..8);
     }

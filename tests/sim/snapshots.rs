@@ -3,20 +3,21 @@
 use std::collections::VecDeque;
 
 use serde_json::{Value as Json, json};
-use vblk_function::control::Order;
 use vblk_ring::Op;
 use vblk_router::Edge;
+use vblk_supervisor_core::Change;
 
 use crate::growth::VOLUME;
 use crate::guest::Target;
 use crate::model::{Model, Value};
-use crate::surveys::{CHECK, Comparison};
+use crate::stack::COMMAND;
+use crate::surveys::Comparison;
 use crate::world::{SECTORS, World};
 
 const MOST: usize = 5;
 pub const VOLUMES: [&str; 2] = ["one", "two"];
-/// How the names of the volumes that a running pool makes begin.
-pub const MADE: &str = "made";
+/// How the supervisor says that a command may or may not have taken effect.
+pub const DIED: &str = "died before it answered";
 
 /// Or a clone, which is written to whenever it is served.
 pub struct Snapshot {
@@ -53,8 +54,8 @@ pub struct Snapshots {
     pub all: Vec<Snapshot>,
     pub command: Option<Command>,
     plan: VecDeque<Step>,
-    /// The exports of what has been deleted.
-    pub gone: Vec<Edge>,
+    /// The exports of what has been deleted, with their names.
+    pub gone: Vec<(Edge, String)>,
     pub is_checking: bool,
     /// When a pool that was too small stopped being so.
     pub grown_at: Option<u64>,
@@ -107,12 +108,25 @@ impl World {
     pub fn command(&mut self, command: Command, method: &str, params: Json) {
         log::info!("{method} {params}");
         self.snapshots.command = Some(command);
-        let order = Order::Command { id: 0, method: method.into(), params };
-        self.stack.order(self.pool.unwrap(), order);
+        self.stack.command(self.pool.unwrap(), COMMAND, method, params);
     }
 
     fn takes_a_command(&self) -> bool {
         self.pool.is_some_and(|pool| self.stack.is_up(pool)) && self.snapshots.command.is_none()
+    }
+
+    /// A change may give the number of a deleted snapshot's export to another volume, so it waits
+    /// for the requests to those.
+    fn takes_a_change(&self) -> bool {
+        let mut gone = (0..self.snapshots.gone.len()).map(Target::Gone);
+        !self.stack.is_changing() && !gone.any(|target| self.uses(target))
+    }
+
+    /// Whether the export of what has been deleted still leads to no other volume.
+    fn is_vacant(&self, gone: usize) -> bool {
+        let (edge, deleted) = &self.snapshots.gone[gone];
+        let name = &self.stack.nodes[self.top].offers.names[usize::from(edge.export)];
+        !self.stack.is_changing() && name.as_ref().is_some_and(|it| it.is_empty() || it == deleted)
     }
 
     /// The snapshots and clones that are sure to exist, and whose content is modelled.
@@ -140,14 +154,16 @@ impl World {
                 let disk = self.rng.usize(..self.models.len());
                 self.clone_by_a_passing_snapshot(disk);
             }
-            20..22 if has_room => self.make_a_volume(),
+            20..22 if has_room && self.takes_a_change() => self.make_a_volume(),
             11..16 if has_room => {
                 let disks = [0..1, 1..2, 0..2][self.rng.usize(..3)].clone();
                 self.take_snapshots(disks);
             }
             _ => self.snapshots.plan.extend(self.rng.choice(living).map(Step::Delete)),
         }
-        if let Some(gone) = self.rng.choice(0..self.snapshots.gone.len()) {
+        if let Some(gone) = self.rng.choice(0..self.snapshots.gone.len())
+            && self.is_vacant(gone)
+        {
             let op = if self.rng.bool() { Op::Read } else { Op::Write };
             self.submit(Target::Gone(gone), op, 0..8);
         }
@@ -185,6 +201,9 @@ impl World {
         if !self.takes_a_command() || self.snapshots.closes(step).is_some_and(|it| self.uses(it)) {
             return;
         }
+        if !matches!(step, Step::Clone(_)) && !self.takes_a_change() {
+            return;
+        }
         self.snapshots.plan.pop_front();
         let all = &mut self.snapshots.all;
         match step {
@@ -198,37 +217,41 @@ impl World {
                 self.command(Command::Make(vec![clone]), "clone", params);
             }
             Step::Clone(_) => {}
-            Step::RollBack(index) => {
-                let name = all[index].name.clone();
-                self.command(Command::RollBack(index), "rollback", name.into());
+            Step::RollBack(index) => self.roll_back(index),
+            Step::Serve(index) => {
+                self.add_export(index);
+                self.stack.reload();
             }
-            Step::Serve(index) => self.serve(index),
         }
     }
 
-    /// Gives a snapshot or a clone an export: a new one, or that of another which is not in use.
-    fn serve(&mut self, index: usize) {
+    pub fn roll_back(&mut self, index: usize) {
+        log::info!("rollback {}", self.snapshots.all[index].name);
+        self.snapshots.command = Some(Command::RollBack(index));
+        self.stack.roll_back(self.pool.unwrap(), &self.snapshots.all[index].name);
+    }
+
+    /// Adds a snapshot or a clone to the pool's exports. It takes out those of what has been
+    /// deleted, and perhaps another that is not in use, so that their numbers are used again.
+    fn add_export(&mut self, index: usize) {
         let is_unused = |other: &usize| !self.uses(Target::Snapshot(*other));
         let unused = self.snapshots.living().into_iter().filter(is_unused);
-        let unused: Vec<_> = unused.filter_map(|other| self.export_of(other)).collect();
-        let reused = self.rng.choice(unused).filter(|_| self.rng.bool());
+        let unused: Vec<_> = unused.filter(|other| self.export_of(*other).is_some()).collect();
+        let dropped = self.rng.choice(unused).filter(|_| self.rng.bool());
         let exports = &mut self.stack.nodes[self.pool.unwrap()].exports;
-        for gone in &self.snapshots.gone {
-            exports[usize::from(gone.export)].clear();
+        for (other, snapshot) in self.snapshots.all.iter().enumerate() {
+            if other == index || Some(other) == dropped || snapshot.exists == Some(false) {
+                exports.retain(|name| *name != snapshot.name);
+            }
         }
-        let name = self.snapshots.all[index].name.clone();
-        match reused {
-            _ if exports.contains(&name) => {}
-            Some(export) => exports[export] = name,
-            None => exports.push(name),
-        }
+        exports.push(self.snapshots.all[index].name.clone());
     }
 
     /// Has the running pool make and serve a volume, which from then on is treated as a clone is.
     fn make_a_volume(&mut self) {
-        let (index, name) = (self.snapshots.all.len(), format!("{MADE}{}", self.clock));
+        let (index, name) = (self.snapshots.all.len(), format!("made{}", self.clock));
         let model = Model::new(SECTORS, self.unwritten);
-        self.stack.nodes[self.pool.unwrap()].situation.volumes.insert(name.clone(), VOLUME);
+        self.stack.nodes[self.pool.unwrap()].volumes.insert(name.clone(), VOLUME);
         self.snapshots.all.push(Snapshot {
             name,
             exists: None,
@@ -237,7 +260,8 @@ impl World {
             taking: false,
         });
         self.snapshots.command = Some(Command::Make(vec![index]));
-        self.serve(index);
+        self.add_export(index);
+        self.stack.submit_edits(COMMAND, Change::default());
     }
 
     pub fn delete(&mut self, index: usize) {
@@ -248,7 +272,7 @@ impl World {
         );
     }
 
-    /// The pool's process has died, so its commands may or may not have taken effect.
+    /// The supervisor has died, so the pool's commands may or may not have taken effect.
     pub fn lose_commands(&mut self) {
         self.snapshots.is_checking = false;
         self.end_command(false);
@@ -263,8 +287,9 @@ impl World {
                     (made.exists, made.taking) = (succeeded.then_some(true), false);
                     made.model.freeze();
                     // Or the next start would make it, even after its deletion.
-                    let volumes = &mut self.stack.nodes[self.pool.unwrap()].situation.volumes;
+                    let volumes = &mut self.stack.nodes[self.pool.unwrap()].volumes;
                     let is_new = volumes.remove(&made.name).is_some();
+                    self.stack.needs_reload |= is_new;
                     match made.origin {
                         None if is_new => self.tally.made_volumes += count,
                         Some(_) => self.tally.snapshots += count,
@@ -276,7 +301,8 @@ impl World {
                 self.snapshots.all[index].exists = None;
                 if succeeded {
                     let edge = self.export_of(index).map(|it| self.stack.edge(self.top, it));
-                    self.snapshots.gone.extend(edge);
+                    let name = self.snapshots.all[index].name.clone();
+                    self.snapshots.gone.extend(edge.map(|edge| (edge, name)));
                     self.snapshots.all[index].exists = Some(false);
                 }
                 self.tally.deletes += count;
@@ -287,19 +313,16 @@ impl World {
                     true => self.models[origin.unwrap()] = model.durable(),
                     false => self.models[origin.unwrap()].or(model),
                 }
-                self.restart_the_caches_above(self.pool.unwrap());
                 self.tally.rollbacks += count;
             }
             Some(Command::Diff(_) | Command::List) | None => {}
         }
     }
 
-    pub fn hear_reply(&mut self, (id, reply): (u64, Result<Json, String>)) {
-        if id == CHECK {
-            return self.judge_the_check(reply);
-        }
+    pub fn hear_reply(&mut self, reply: Result<Json, String>) {
         let is_tight = self.tight && self.snapshots.grown_at.is_none();
         let succeeded = match (self.snapshots.command.as_ref().unwrap(), reply) {
+            (_, Err(error)) if error.contains(DIED) => false,
             (Command::List, reply) => {
                 self.listing = Some(serde_json::from_value(reply.unwrap()).unwrap());
                 true
@@ -353,9 +376,12 @@ impl World {
     /// The top node's export for a snapshot, if it is served.
     pub fn export_of(&self, index: usize) -> Option<usize> {
         let (snapshot, pool) = (&self.snapshots.all[index], &self.stack.nodes[self.pool?]);
-        let export = pool.exports.iter().position(|name| *name == snapshot.name)?;
-        let has_heard = pool.updates.served.get(export) == Some(&snapshot.name);
-        let is_there = pool.geometry.get(export).filter(|_| has_heard)?.is_ok();
+        // A change that is under way may take an export away again.
+        let is_listed =
+            [&pool.exports, &pool.accepted_exports].map(|it| it.contains(&snapshot.name));
+        let mut names = pool.offers.names.iter().filter(|_| is_listed == [true; 2]);
+        let export = names.position(|name| name.as_ref() == Some(&snapshot.name))?;
+        let is_there = pool.offers.geometry[export].is_ok();
         assert!(snapshot.exists.is_none_or(|exists| exists == is_there), "{}", snapshot.name);
         (is_there && self.pool == Some(self.top)).then_some(export)
     }

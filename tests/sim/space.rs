@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use vblk_ring::Op;
 
+use crate::config::Kind;
 use crate::guest::Target;
-use crate::stack::Kind;
 use crate::world::{Faults, SECTORS, Tally, World};
 
 /// Booted worlds without faults, and without mirrors, whose legs have rules of their own.
@@ -86,6 +86,10 @@ fn a_pool_on_a_full_file_system_starts_deletes_and_stops() {
         world.take_snapshots(0..1);
         world.run_until(|world| world.snapshots.is_idle());
         world.finish(0, Op::Write, 0..SECTORS / 2);
+        // A power cut may otherwise take all of that write, and leave the deletion nothing to free.
+        if turn % 3 == 2 {
+            world.finish(0, Op::Flush, 0..0);
+        }
         world.set_full(true);
         // This is given up, as by a client that leaves. Nothing else may fail.
         world.crowded = true;

@@ -1,79 +1,107 @@
-//! A random graph of real nodes, and the little that a supervisor has to do for it.
+//! The real supervisor's core, the router and the functions, all in this thread. This module gives
+//! each its turn and tells the core what happens, and `effects` does what the core decides.
+//!
+//! Nodes go by their position in [`Stack::nodes`], which is not the id that the core and the router
+//! have for them.
 
+mod effects;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
-use serde_json::{Value, json};
-use vblk_function::control::{self, KEEP_BYTES, Making, Order, Report, Situation, Whereabouts};
-use vblk_function::{Environment, Geometry, Health, OWN_BYTES, Runner, Start};
+use serde_json::Value;
+use vblk_function::control::Report;
+use vblk_function::{Health, Runner};
 use vblk_os::Slice;
-use vblk_ring::CHANNEL_BYTES;
-use vblk_router::{Attachment, Edge, Event, POOL_BYTES, Router};
-use zeroize::Zeroizing;
+use vblk_protocol::Notice;
+use vblk_router::{Edge, Router};
+use vblk_supervisor_core::{
+    Death, Event, Generation, Host, NodeId, Now, ProcessEvent, Purpose, Request, RouterEvent,
+    Setup, Supervisor, Ticket,
+};
 
-use crate::device::{Device, Devices};
-use crate::legs::record::Record;
-use crate::legs::{FAR, Legs};
-use crate::snapshots::VOLUMES;
-use crate::updates::Updates;
+use crate::config::{Kind, Node, name_of};
+use crate::device::Devices;
+use crate::record::RecordFile;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    File(u64),
-    Crypt,
-    Snap,
-    Mirror,
-    Slice,
-    Stripe,
-    Cache,
-}
+/// The tickets of the requests that can be under way side by side.
+pub const COMMAND: Ticket = 0;
+pub const CHECK: Ticket = 1;
+pub const SCRUB: Ticket = 2;
+pub const RELOAD: Ticket = 3;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Waiting,
-    Fencing,
-    Starting,
-    Up,
-    Stopped,
-    Failed,
-}
+/// The core's time between two ticks of the watchdog.
+const TICK: Duration = Duration::from_millis(500);
+/// The core's longest pause before a restart. Time passes at once to any deadline this near.
+const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
+/// The core forgets a node's deaths once a process has served for this long.
+const GOOD_SERVICE: Duration = Duration::from_secs(1);
+/// The core gives up on a node at ten deaths in a row, so a run stops short of that.
+const MAX_QUICK_DEATHS: u32 = 8;
 
-pub struct Node {
-    pub kind: Kind,
-    pub on: Vec<usize>,
-    pub exports: Vec<String>,
-    pub legs: Legs,
-    pub record: Record,
-    /// What its process has said of its store, for the record once it has opened.
-    identity: Option<String>,
-    health: Health,
-    pub settings: Value,
-    pub situation: Situation,
-    pub updates: Updates,
-    /// The content of its key file.
-    pub secret: Vec<u8>,
-    phase: Phase,
-    pub geometry: Vec<Result<Geometry, String>>,
+/// What the executor has of a file or a function. A change that replaces a node may start the new
+/// one before the old one has stopped, so two of these may have the same `index`.
+struct Process {
+    id: NodeId,
+    index: usize,
+    generation: Generation,
     runner: Option<Runner>,
-    /// Its process has been stopped, and takes no turn.
-    frozen: bool,
+    /// It has been stopped, and takes no turn.
+    is_frozen: bool,
+    /// A change has given it other legs, which it may refuse.
+    is_on_trial: bool,
+    has_refused: bool,
+    quick_deaths: u32,
+    health: Health,
+    memory: Memory,
+}
 
+/// Used again by each process, to spare the page faults.
+#[derive(Clone)]
+struct Memory {
     keep: Slice,
-    /// Used again by each process, to spare the page faults.
     ring: Slice,
     own: Slice,
     pools: [Slice; 2],
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Starting,
+    Ready,
+    Exited,
+}
+
 pub struct Stack {
     pub nodes: Vec<Node>,
     pub router: Router<Devices>,
+    /// None from a crash until the router's next turn, so that a run can edit the config between.
+    pub supervisor: Option<Supervisor>,
+    pub record: RecordFile,
+    pub host_name: &'static str,
     pub boot: u128,
+    /// The time for the router and the functions. It jumps by seconds, or days, between two steps.
     pub now: Duration,
-    /// The answers to commands.
-    pub replies: Vec<(u64, Result<Value, String>)>,
-    /// The nodes that the watchdog has had killed.
-    pub hung: Vec<usize>,
+    /// The supervisor has a clock of its own, or nearly every change would miss its deadline.
+    supervisor_now: Duration,
+    stage: Stage,
+    router_generation: Generation,
+    processes: Vec<Process>,
+    spare_memory: Vec<Memory>,
+    /// What the supervisor has yet to be told. It is empty between two turns.
+    events: VecDeque<Event>,
+
+    /// The ticket of the change that is unanswered.
+    pub change: Option<Ticket>,
+    /// The config has edits that wait for that answer.
+    pub needs_reload: bool,
+    /// The sizes of volumes that the supervisor was last given, by pool and name.
+    pub submitted_volumes: BTreeMap<(String, String), Option<u64>>,
+    /// The answers to commands and changes.
+    pub replies: Vec<(Ticket, Result<Value, String>)>,
+    /// How many processes the watchdog has had killed.
+    pub hangs: u64,
     /// A request has been failed as poison.
     poisoned: bool,
     lease_capacity: usize,
@@ -83,193 +111,179 @@ pub fn memory(len: usize) -> Slice {
     Slice::anonymous(len).unwrap()
 }
 
+impl Process {
+    fn event(&self, event: ProcessEvent) -> Event {
+        Event::Process(self.id, self.generation, event)
+    }
+
+    /// Returns the news of its death, if it was running.
+    fn end(&mut self, crashed: bool) -> Option<Event> {
+        self.runner.take()?;
+        Some(self.event(ProcessEvent::Exited(Death { how: "killed".into(), crashed })))
+    }
+}
+
 impl Stack {
     pub fn new(rng: &mut Rng) -> Self {
         let mut devices = Devices::default();
         (devices.immediate, devices.rng) = (rng.u8(..5) == 0, rng.fork());
         devices.stragglers = [0, 8, 40][rng.usize(..3)];
         Self {
-            hung: Vec::new(),
-            poisoned: false,
-            lease_capacity: [0, 1, 4, 1000, 1000, 1000][rng.usize(..6)],
             nodes: Vec::new(),
             router: Router::new(devices),
+            supervisor: None,
+            record: RecordFile::default(),
+            host_name: "here",
             boot: 1,
             now: Duration::ZERO,
+            supervisor_now: Duration::ZERO,
+            stage: Stage::Starting,
+            router_generation: 0,
+            processes: Vec::new(),
+            spare_memory: Vec::new(),
+            events: VecDeque::new(),
+            change: None,
+            needs_reload: false,
+            submitted_volumes: BTreeMap::new(),
             replies: Vec::new(),
+            hangs: 0,
+            poisoned: false,
+            lease_capacity: [0, 1, 4, 1000, 1000, 1000][rng.usize(..6)],
         }
     }
 
-    /// Adds `layers`, the first on top, so that the top serves `size` bytes. Returns the top.
-    pub fn build(&mut self, layers: &[Kind], size: u64, tight: bool, rng: &mut Rng) -> usize {
-        let kind = layers.first().copied().unwrap_or(Kind::File(size));
-        let (mut exports, mut on) = (vec![String::new()], Vec::new());
-        let mut situation =
-            Situation { is_reloaded: true, key_name: Some("key".into()), ..Situation::default() };
-        let settings = match kind {
-            Kind::File(_) => {
-                self.router.files.all.push(Device::new(size));
-                Value::Null
-            }
-            Kind::Crypt => {
-                on.push(self.build(&layers[1..], size, tight, rng));
-                json!({"plain": true, "allow_discards": rng.bool()})
-            }
-            Kind::Snap => {
-                on.push(self.build(
-                    &layers[1..],
-                    if tight { 1 << 20 } else { 24 * size },
-                    false,
-                    rng,
-                ));
-                exports = VOLUMES.map(String::from).into();
-                let (cluster_size, log_blocks) = (4096 << rng.u32(..3), rng.u64(1..40));
-                situation.volumes = VOLUMES.map(|name| (name.into(), size)).into();
-                json!({"cluster_size": cluster_size, "log_blocks": log_blocks, "fail_when_full": rng.bool()})
-            }
-            Kind::Mirror => {
-                let legs = rng.usize(2..=3);
-                on.extend(
-                    (0..legs).map(|_| self.build(&layers[1..], size + (1 << 20), false, rng)),
-                );
-                let region_size = 32_768 << rng.u32(..4);
-                let is_far = rng.u8(..4) == 0;
-                situation.children = Vec::from_iter(is_far.then_some(FAR));
-                situation.host.id = [1; 16];
-                situation.host.name = "here".into();
-                situation.host.previous = Some(Whereabouts::Unknown);
-                json!({"region_size": region_size})
-            }
-            Kind::Slice => {
-                let offset = 512 * rng.u64(..40);
-                let below = (offset + size + 512 * rng.u64(..9)).next_multiple_of(4096);
-                on.push(self.build(&layers[1..], below, false, rng));
-                json!({"offset": offset, "size": rng.bool().then_some(size)})
-            }
-            Kind::Stripe => {
-                let (members, chunk_size) = (rng.u64(2..=3), 4096 << rng.u32(..5));
-                let each = size.div_ceil(members).next_multiple_of(chunk_size) + (1 << 20);
-                on.extend((0..members).map(|_| self.build(&layers[1..], each, false, rng)));
-                json!({"chunk_size": chunk_size})
-            }
-            Kind::Cache => {
-                on.push(self.build(&layers[1..], size, tight, rng));
-                json!({"size": 32_768 << rng.u32(..7)})
-            }
-        };
-        let (health, phase, keep) = (Health::Ok, Phase::Waiting, memory(KEEP_BYTES));
-        self.nodes.push(Node {
-            kind,
-            on,
-            exports,
-            legs: Legs::default(),
-            record: Record::default(),
-            identity: None,
-            health,
-            settings,
-            situation,
-            updates: Updates::default(),
-            secret: (0..).skip(self.nodes.len()).take(64).collect(),
-            phase,
-            geometry: Vec::new(),
-            runner: None,
-            frozen: false,
-            keep,
-            ring: memory(CHANNEL_BYTES),
-            own: memory(OWN_BYTES),
-            pools: [(); 2].map(|()| memory(POOL_BYTES)),
-        });
-        self.nodes.len() - 1
-    }
-
-    /// Kills every process. What the devices hold is untouched.
-    pub fn start_over(&mut self, rng: &mut Rng) {
+    /// Kills every process, the supervisor too. What the devices hold is untouched.
+    pub fn start_over(&mut self) {
         let mut devices = std::mem::take(&mut self.router.files);
         devices.fence();
-        self.router = Router::new(devices);
-        self.replies.clear();
-        self.router.lease_capacity = self.lease_capacity;
-        let mut files = 0..;
-        for (index, node) in self.nodes.iter_mut().enumerate() {
-            (node.phase, node.runner, node.geometry) = (Phase::Waiting, None, Vec::new());
-            node.keep.zero();
-            node.record.reopen();
-            if node.kind == Kind::Stripe {
-                rng.shuffle(&mut node.on);
+        for node in &mut self.nodes {
+            node.id = None;
+            node.offers.forget();
+            if self.change.is_some() {
+                node.doubt_new_legs();
             }
-            if let Kind::File(size) = node.kind {
-                self.router.add_file(
-                    index,
-                    files.next().unwrap(),
-                    if rng.bool() { 512 } else { 1 },
-                    node.pools[0].clone(),
-                );
-                let geometry = Geometry {
-                    size,
-                    block_size: 512,
-                    granularity: 512,
-                    read_only: false,
-                    unmaps: true,
-                    fresh: false,
-                };
-                (node.phase, node.geometry) = (Phase::Up, vec![Ok(geometry)]);
+            if node.kind == Kind::Stripe {
+                devices.rng.shuffle(&mut node.on);
             }
         }
+        self.router = Router::new(devices);
+        self.router.lease_capacity = self.lease_capacity;
+        self.supervisor = None;
+        self.stage = Stage::Starting;
+        self.record.unwritten = None;
+        self.change = None;
+        self.needs_reload = false;
+        self.spare_memory.extend(self.processes.drain(..).map(|process| process.memory));
+        self.events.clear();
+        self.replies.clear();
+    }
+
+    fn start_supervisor(&mut self) {
+        let config = self.config();
+        self.nodes.iter_mut().for_each(Node::accept);
+        self.submitted_volumes = config.volumes.clone();
+        let (boot, seed, name) = (self.boot, self.host_name.into(), self.host_name.into());
+        let setup = Setup {
+            purpose: Purpose::Serve,
+            host: Host { workers: 1, boot, seed, name, ..Host::default() },
+            path: "vblk.toml".into(),
+            nodes: config,
+            record: self.record.stored.clone(),
+            neighbours: Vec::new(),
+        };
+        let supervisor = self.supervisor.insert(Supervisor::new(setup).unwrap());
+        supervisor.set_recorded(Some(self.record.write(supervisor.record().clone())));
+        self.tell_supervisor(Event::Timer);
     }
 
     pub fn is_up(&self, node: usize) -> bool {
-        self.nodes[node].phase == Phase::Up
+        let known = self.supervisor.as_ref().zip(self.nodes[node].id);
+        known.is_some_and(|(supervisor, id)| supervisor.is_up(id))
     }
 
+    /// Whether the supervisor has ended, or has nothing to start, stop or change.
     pub fn is_settled(&self) -> bool {
-        self.nodes
-            .iter()
-            .all(|node| matches!(node.phase, Phase::Up | Phase::Failed | Phase::Stopped))
+        let Some(supervisor) = &self.supervisor else { return false };
+        let is_decided = |it: &Process| supervisor.is_up(it.id) || !supervisor.is_active(it.id);
+        let is_quiet =
+            self.stage == Stage::Ready && !supervisor.is_stopping() && !self.is_changing();
+        self.stage == Stage::Exited || (is_quiet && self.processes.iter().all(is_decided))
     }
 
     /// Whether a node has opened its first `count` exports.
     pub fn serves(&self, node: usize, count: usize) -> bool {
-        self.is_up(node) && self.nodes[node].geometry[..count].iter().all(Result::is_ok)
+        self.is_up(node) && self.nodes[node].offers.geometry[..count].iter().all(Result::is_ok)
     }
 
     pub fn is_healthy(&self, node: usize) -> bool {
-        self.is_up(node) && self.nodes[node].health == Health::Ok
+        let is_ok = |it: &Process| Some(it.id) == self.nodes[node].id && it.health == Health::Ok;
+        self.is_up(node) && self.processes.iter().any(is_ok)
     }
 
     pub fn edge(&self, node: usize, export: usize) -> Edge {
-        let Geometry { size, block_size, read_only, .. } =
-            *self.nodes[node].geometry[export].as_ref().unwrap();
-        Edge { node, export: export.try_into().unwrap(), size, block_size, writable: !read_only }
+        let Node { kind, offers, id, .. } = &self.nodes[node];
+        let (size, block_size, writable) = match *kind {
+            Kind::File(size) => (size, 512, true),
+            _ => {
+                let geometry = offers.geometry[export].as_ref().unwrap();
+                (geometry.size, geometry.block_size, !geometry.read_only)
+            }
+        };
+        let (node, export) = (id.unwrap(), export.try_into().unwrap());
+        Edge { node, export, size, block_size, writable }
     }
 
+    /// Returns false if the node has no process, or has died too often without serving.
     pub fn kill(&mut self, node: usize, crashed: bool) -> bool {
-        let killed = self.nodes[node].runner.take().is_some();
-        if killed {
-            self.nodes[node].phase = Phase::Fencing;
-            self.router.detach(node, crashed);
+        let Some(id) = self.nodes[node].id else { return false };
+        let (was_up, process) = (self.is_up(node), self.process(id));
+        if !was_up && process.quick_deaths >= MAX_QUICK_DEATHS {
+            return false;
         }
-        killed
+        let Some(death) = process.end(crashed) else { return false };
+        if was_up {
+            process.quick_deaths = 0;
+            self.supervisor_now += GOOD_SERVICE;
+        } else {
+            process.quick_deaths += 1;
+        }
+        self.tell_supervisor(death);
+        true
+    }
+
+    pub fn freeze(&mut self, node: usize) {
+        for process in self.processes.iter_mut().filter(|it| it.index == node) {
+            process.is_frozen |= process.quick_deaths < MAX_QUICK_DEATHS;
+        }
     }
 
     pub fn has_poison(&mut self) -> bool {
         std::mem::take(&mut self.poisoned)
-            || self.router.events.iter().any(|it| matches!(it, Event::Poison { .. }))
+            || self.router.events.iter().any(|it| matches!(it, vblk_router::Event::Poison { .. }))
     }
 
-    pub fn freeze(&mut self, node: usize) {
-        self.nodes[node].frozen = true;
+    pub fn command(&mut self, node: usize, ticket: Ticket, method: &str, params: Value) {
+        let request = Request::Command { name: name_of(node), method: method.into(), params };
+        self.tell_supervisor(Event::Request(ticket, request));
     }
 
-    /// The watchdog's. A process that runs gets to answer first, as a tick is long.
+    /// Lets the time between two of the watchdog's ticks pass for the supervisor.
     pub fn tick(&mut self) {
-        let frozen: Vec<_> = (0..self.nodes.len()).filter(|it| self.nodes[*it].frozen).collect();
-        for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| !node.frozen) {
-            if node.runner.as_mut().is_some_and(Runner::publish) {
-                self.router.rung(index);
-            }
+        if self.router.needs_tick() || self.frozen().next().is_some() {
+            self.notify(Notice::NeedsTick { worker: 0 });
+            self.deliver_events();
         }
-        self.router.tick(&frozen, |_| ());
+        self.supervisor_now += TICK;
+        self.tell_supervisor(Event::Timer);
         self.router_turn();
+    }
+
+    fn frozen(&self) -> impl Iterator<Item = NodeId> {
+        self.processes.iter().filter(|it| it.is_frozen && it.runner.is_some()).map(|it| it.id)
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.processes.iter().filter_map(|process| process.runner.as_ref()?.deadline()).min()
     }
 
     pub fn device_turn(&mut self) -> bool {
@@ -280,161 +294,111 @@ impl Stack {
         was_busy
     }
 
-    pub fn order(&mut self, node: usize, order: Order) {
-        self.nodes[node].runner.as_mut().unwrap().order(order).unwrap();
-    }
-
-    pub fn deadline(&self) -> Option<Duration> {
-        self.nodes.iter().filter_map(|node| node.runner.as_ref()?.deadline()).min()
-    }
-
+    /// The supervisor has its turn with the router's.
     pub fn router_turn(&mut self) -> bool {
         self.router.quiet_idle_rings();
-        let worked = self.router.poll();
+        let worked = self.router.poll() || !self.router.events.is_empty();
         self.router.publish(|_| ());
-        let events = std::mem::take(&mut self.router.events);
-        for event in &events {
+        for event in std::mem::take(&mut self.router.events) {
             log::info!("{event:?}");
-            match *event {
-                Event::Fenced { node } if self.nodes[node].phase == Phase::Fencing => {
-                    self.nodes[node].phase = Phase::Waiting
+            match event {
+                vblk_router::Event::Hung { node } => {
+                    let process = self.process(node);
+                    assert!(process.is_frozen);
+                    process.quick_deaths += 1;
+                    self.hangs += 1;
                 }
-                Event::Hung { node } => {
-                    assert!(self.nodes[node].frozen);
-                    (self.nodes[node].phase, self.nodes[node].runner) = (Phase::Fencing, None);
-                    self.hung.push(node);
-                }
-                Event::Poison { .. } => self.poisoned = true,
-                Event::Failed { node, .. } => self.nodes[node].phase = Phase::Failed,
-                Event::Fenced { .. } | Event::Full { .. } | Event::Faulted { .. } => {}
-                _ => panic!("{event:?}"),
+                vblk_router::Event::Poison { .. } => self.poisoned = true,
+                vblk_router::Event::Misbehaved { .. } => panic!("{event:?}"),
+                _ => {}
             }
+            self.notify(Notice::Router(event));
         }
-        worked || !events.is_empty()
+        self.deliver_events();
+        self.supervisor_turn() || worked
+    }
+
+    fn supervisor_turn(&mut self) -> bool {
+        let Some(supervisor) = &self.supervisor else {
+            self.start_supervisor();
+            return true;
+        };
+        if self.stage == Stage::Exited {
+            return false;
+        }
+        let is_near = |due: &Duration| *due <= self.supervisor_now + LONGEST_BACKOFF;
+        if let Some(due) = supervisor.deadline().filter(is_near) {
+            self.supervisor_now = self.supervisor_now.max(due);
+            self.tell_supervisor(Event::Timer);
+        } else if self.needs_reload && self.change.is_none() {
+            self.reload();
+        } else if self.record.unwritten.is_none() {
+            return false;
+        } else if let Some(record) = self.record.unwritten.take_if(|_| fastrand::u8(..8) == 0) {
+            let result = self.record.write(record);
+            self.tell_supervisor(Event::Recorded(result));
+        }
+        true
     }
 
     /// `may_fail` says whether a node has a reason not to open, and `has_a_wound` whether any device has.
     pub fn node_turn(&mut self, index: usize, may_fail: bool, has_a_wound: bool) -> bool {
-        let decided = |child: &usize| matches!(self.nodes[*child].phase, Phase::Up | Phase::Failed);
-        if self.nodes[index].phase == Phase::Waiting && self.nodes[index].on.iter().all(decided) {
-            self.start(index);
-        }
-        let has_sent = self.is_up(index) && self.send_update(index);
-        let mut updated = None;
-        let node = &mut self.nodes[index];
-        let Some(runner) = node.runner.as_mut().filter(|_| !node.frozen) else { return false };
-        let was_noting = node.record.is_busy();
-        node.record.turn().into_iter().for_each(|answer| runner.order(answer).unwrap());
-        let worked = runner.turn(self.now).unwrap() || was_noting || has_sent;
-        if runner.publish() {
-            self.router.rung(index);
-        }
-        for report in runner.take_reports() {
-            match report {
-                Report::Ready(offer) => {
-                    (node.phase, node.geometry) = (Phase::Up, offer.exports);
-                    node.updates.note_offer(&node.geometry);
-                    self.router.serve(index, offer.boundary);
-                    node.legs.before = None;
-                    node.record.identity = node.identity.take();
+        let (node, mut worked) = (&mut self.nodes[index], false);
+        for process in self.processes.iter_mut().filter(|it| it.index == index && !it.is_frozen) {
+            let Some(runner) = &mut process.runner else { continue };
+            worked |= runner.turn(self.now).unwrap();
+            if runner.publish() {
+                self.router.rung(process.id);
+            }
+            let is_latest = node.id == Some(process.id);
+            for mut report in runner.take_reports() {
+                match &mut report {
+                    Report::Ready(offer) if is_latest => {
+                        node.offers.note_ready(offer);
+                        node.legs.alternative = None;
+                    }
+                    Report::Updated(answer) if is_latest => {
+                        node.offers.note_answer(answer, may_fail || has_a_wound)
+                    }
+                    Report::Health(health, _) => process.health = *health,
+                    Report::Refused(why) if may_fail || process.is_on_trial => {
+                        log::info!("node {index} refuses to start: {why}");
+                        process.has_refused = true;
+                    }
+                    // Only a mirror whose change of legs was cut short gets a second try.
+                    Report::Refused(why) => {
+                        let legs = node.legs.alternative.take();
+                        node.on = legs.unwrap_or_else(|| panic!("{:?} {index}: {why}", node.kind));
+                        self.start_over();
+                        return true;
+                    }
+                    Report::NeedsKey | Report::Locked | Report::Preview(_) => panic!("{report:?}"),
+                    _ => {}
                 }
-                Report::Health(health, detail) => {
-                    log::info!("node {index} is {health}: {detail}");
-                    node.health = health;
-                }
-                Report::Reply { result, .. } if node.kind == Kind::Mirror => {
-                    node.legs.scrubs.extend(result.map(|it| serde_json::from_value(it).unwrap()))
-                }
-                Report::Reply { id, result } => self.replies.push((id, result)),
-                Report::Updated(answer) => updated = Some(answer),
-                Report::Remember { ticket, notes } => node.record.take(ticket, notes),
-                Report::Identity(identity) if node.kind == Kind::Mirror => {
-                    node.identity = Some(identity)
-                }
-                Report::Space(_)
-                | Report::Cause(_)
-                | Report::Progress(_)
-                | Report::Identity(_)
-                | Report::WholeChildren(_)
-                | Report::Gauges(_) => {}
-                Report::Stopped(_) => {
-                    (node.phase, node.runner) = (Phase::Stopped, None);
-                    self.router.detach(index, false);
-                }
-                Report::Refused(why) if node.legs.before.is_some() => {
-                    log::info!("node {index} goes back to its old legs: {why}");
-                    (node.on, node.phase, node.runner) =
-                        (node.legs.before.take().unwrap(), Phase::Fencing, None);
-                    self.router.detach(index, false);
-                }
-                Report::Refused(why) if may_fail => {
-                    log::info!("node {index} has failed: {why}");
-                    (node.phase, node.runner) = (Phase::Failed, None);
-                    self.router.detach(index, false);
-                    self.router.fail(index);
-                }
-                report => panic!("{:?} {index}: {report:?}", node.kind),
+                self.events.push_back(process.event(ProcessEvent::Report(report)));
             }
         }
-        if let Some(answer) = updated {
-            self.hear_updated(index, answer, may_fail || has_a_wound);
-        }
+        self.deliver_events();
         worked
     }
 
-    fn start(&mut self, index: usize) {
-        let mut remembered = self.nodes[index].record.tell_process();
-        let node = &self.nodes[index];
-        let first = node.geometry.is_empty();
-        let child = |&child: &usize| {
-            let geometry = match &self.nodes[child] {
-                Node { phase: Phase::Failed, .. } => Err("failed".into()),
-                Node { geometry, .. } => {
-                    geometry[0].clone().map(|it| Geometry { fresh: it.fresh && first, ..it })
-                }
-            };
-            let edge = geometry.is_ok().then(|| self.edge(child, 0));
-            (control::Child { name: format!("node{child}"), geometry }, edge)
-        };
-        let (children, edges): (_, Vec<_>) = node.on.iter().map(child).unzip();
-        remembered.situation = node.situation_at_start();
-        let start = Start {
-            name: format!("node{index}"),
-            settings: node.settings.clone(),
-            children,
-            exports: node.exports.clone(),
-            making: if first { Making::IfBlank } else { Making::Never },
-            boot: self.boot,
-            transforms: matches!(node.kind, Kind::Crypt | Kind::Cache),
-        };
-        let (ring, own, [lower, upper]) = (node.ring.clone(), node.own.clone(), node.pools.clone());
-        let upper = start.transforms.then_some(upper);
-        ring.zero();
-        let environment = Environment {
-            remembered,
-            ring: ring.clone(),
-            own: own.clone(),
-            pools: upper.clone().map(|upper| (upper, lower.clone())),
-            keep: node.keep.clone(),
-            secret: Some(Zeroizing::new(node.secret.clone())),
-            random: fastrand::fill,
-        };
-        let (kind, exports) = (node.kind, node.exports.len());
-        self.note_start(index, &start, &edges);
-        let attachment = Attachment { ring, own, upper, lower, children: edges, exports };
-        self.router.attach(index, attachment).unwrap();
-        let runner = match kind {
-            Kind::Crypt => Runner::new::<vblk_crypt::Crypt>(start, environment),
-            Kind::Snap => Runner::new::<vblk_snap::Snap>(start, environment),
-            Kind::Slice => Runner::new::<vblk_slice::Slice>(start, environment),
-            Kind::Stripe => Runner::new::<vblk_stripe::Stripe>(start, environment),
-            Kind::Cache => Runner::new::<vblk_cache::Cache>(start, environment),
-            _ => Runner::new::<vblk_mirror::Mirror>(start, environment),
-        };
-        log::info!("node {index} starts");
-        let node = &mut self.nodes[index];
-        (node.phase, node.health, node.runner) =
-            (Phase::Starting, Health::Ok, Some(runner.unwrap()));
-        node.frozen = false;
+    pub fn tell_supervisor(&mut self, event: Event) {
+        self.events.push_back(event);
+        self.deliver_events();
+    }
+
+    fn deliver_events(&mut self) {
+        while let Some(event) = self.events.pop_front() {
+            if let Some(supervisor) =
+                self.supervisor.as_mut().filter(|_| self.stage != Stage::Exited)
+            {
+                let effects = supervisor.step(event, Now { elapsed: self.supervisor_now, unix: 0 });
+                effects.into_iter().for_each(|effect| self.carry_out(effect));
+            }
+        }
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.events.push_back(Event::Router(self.router_generation, RouterEvent::Notice(notice)));
     }
 }

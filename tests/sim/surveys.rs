@@ -1,17 +1,14 @@
 //! Judges what the pool says of itself: `check`, `diff` and `list`.
 
 use serde_json::{Value as Json, json};
-use vblk_function::control::Order;
 use vblk_snap::{Listing, Page};
 
 use crate::device::SECTOR;
 use crate::guest::Target;
 use crate::model::{Model, Value};
-use crate::snapshots::{Command, VOLUMES};
+use crate::snapshots::{Command, DIED, VOLUMES};
+use crate::stack::CHECK;
 use crate::world::{SECTORS, World};
-
-/// The id of a check, which runs beside the other commands.
-pub const CHECK: u64 = 1;
 
 /// All that either side of a diff may hold while that runs.
 pub struct Comparison {
@@ -50,8 +47,7 @@ impl World {
     pub fn start_a_check(&mut self) {
         let Some(pool) = self.pool.filter(|pool| self.stack.is_up(*pool)) else { return };
         if !std::mem::replace(&mut self.snapshots.is_checking, true) {
-            let order = Order::Command { id: CHECK, method: "check".into(), params: Json::Null };
-            self.stack.order(pool, order);
+            self.stack.command(pool, CHECK, "check", Json::Null);
         }
     }
 
@@ -62,6 +58,7 @@ impl World {
                 assert_eq!(found, json!({"problems": []}));
                 self.tally.checks += 1;
             }
+            Err(error) if error.contains(DIED) => {}
             Err(error) if error.contains("changed too much") => assert!(self.tight || self.crowded),
             Err(error) => assert!(self.excused && !error.contains("damaged"), "{error}"),
         }
@@ -78,7 +75,7 @@ impl World {
             _ => unreachable!(),
         });
         let offset = if self.rng.bool() { 0 } else { self.rng.u64(..SECTORS as u64) * SECTOR };
-        let geometry = self.stack.nodes[self.pool.unwrap()].geometry[0].as_ref().unwrap();
+        let geometry = self.stack.nodes[self.pool.unwrap()].offers.geometry[0].as_ref().unwrap();
         let cluster_size = geometry.granularity.into();
         let sides = targets.map(|target| (target, self.model_of(target).unwrap().clone()));
         let command = Command::Diff(Box::new(Comparison { sides, offset, cluster_size }));

@@ -5,15 +5,16 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use vblk_function::control::Order;
 use vblk_snap::Listing;
+use vblk_supervisor_core::Event;
 
 use crate::Seed;
+use crate::config::Kind;
 use crate::device::SECTOR;
 use crate::guest::{Guest, HOT};
 use crate::model::{Model, Value};
 use crate::snapshots::Snapshots;
-use crate::stack::{Kind, Stack};
+use crate::stack::{CHECK, RELOAD, SCRUB, Stack};
 
 /// Enough for a map of two levels with the smallest clusters.
 pub const SECTORS: usize = 4608;
@@ -23,7 +24,7 @@ pub const STORES_ONLY: u64 = 600;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
-    /// Of one function; of the router and all functions; and of the machine.
+    /// Of one function; of every process; and of the machine.
     pub kills: u64,
     pub router_kills: u64,
     pub power_cuts: u64,
@@ -47,6 +48,7 @@ pub struct Tally {
     pub scrubs: u64,
     pub grown_stacks: u64,
     pub updates: u64,
+    pub failed_changes: u64,
     pub races: u64,
 }
 
@@ -183,12 +185,18 @@ impl World {
         self.scribble();
         self.compare_legs(self.guest.strays > 0 || self.changes_legs);
         self.race_through_a_cache();
-        self.tally.updates += self.stack.nodes.iter().map(|it| it.updates.done).sum::<u64>();
+        self.tally.updates += self.stack.nodes.iter().map(|it| it.offers.updates).sum::<u64>();
+        self.tally.hangs += self.stack.hangs;
         self.tally
     }
 
     pub fn is_wounded(&self) -> bool {
         self.wounded
+    }
+
+    /// Whether a change can miss its deadline because its nodes keep being killed.
+    pub fn kills_often(&self) -> bool {
+        self.kills >= 50
     }
 
     fn work(&mut self) {
@@ -281,9 +289,6 @@ impl World {
             }
             self.tally.kills += 1;
             self.tally.in_recovery += u64::from(!was_up);
-            if self.pool == Some(node) {
-                self.lose_commands();
-            }
         }
     }
 
@@ -314,7 +319,7 @@ impl World {
         self.tally.in_recovery += u64::from(!self.stack.is_settled());
         *(if power_cut { &mut self.tally.power_cuts } else { &mut self.tally.router_kills }) += 1;
         self.lose_commands();
-        self.stack.start_over(&mut self.rng);
+        self.stack.start_over();
         if power_cut {
             for device in &mut self.stack.router.files.all {
                 device.lose_cache(&mut self.rng);
@@ -360,12 +365,9 @@ impl World {
 
     pub fn shut_down(&mut self) {
         self.run_until(|world| world.guest.requests.is_empty() && world.snapshots.is_idle());
-        for node in (0..self.stack.nodes.len()).rev() {
-            if self.stack.is_up(node) && !self.stack.nodes[node].on.is_empty() {
-                self.stack.order(node, Order::Stop);
-                self.run_until(|world| !world.stack.is_up(node));
-            }
-        }
+        self.run_until(|world| !world.stack.is_changing());
+        self.stack.tell_supervisor(Event::Down);
+        self.run_until(|world| world.stack.is_settled());
     }
 
     /// One part of the system gets a turn.
@@ -384,22 +386,25 @@ impl World {
             Some(_) => self.stack.node_turn(part, may_fail, self.wounded),
             None => self.stack.router_turn(),
         };
-        for node in std::mem::take(&mut self.stack.hung) {
-            self.tally.hangs += 1;
-            if self.pool == Some(node) {
-                self.lose_commands();
-            }
-        }
         self.excused |= self.stack.has_poison();
-        self.judge_scrubs();
         while let Some(completion) = self.stack.router.completions.pop() {
             self.complete(completion);
         }
-        while let Some(reply) = self.stack.replies.pop() {
-            self.hear_reply(reply);
-        }
+        self.hear_replies();
         self.watch_the_pool_grow();
         worked
+    }
+
+    fn hear_replies(&mut self) {
+        for reply in std::mem::take(&mut self.stack.replies) {
+            match reply {
+                (CHECK, reply) => self.judge_the_check(reply),
+                (SCRUB, Ok(answer)) => self.judge_a_scrub(answer),
+                (RELOAD, Err(error)) => self.judge_a_failed_change(&error),
+                (SCRUB | RELOAD, _) => {}
+                (_, reply) => self.hear_reply(reply),
+            }
+        }
     }
 
     /// Lets all parts work for a moment. Returns false if none had anything to do.
@@ -433,7 +438,7 @@ impl World {
         let mut waits = 0;
         loop {
             while self.advance() {}
-            if self.stack.deadline().is_none() {
+            if self.stack.deadline().is_none() && self.stack.is_settled() {
                 return;
             }
             self.wait(&mut waits);

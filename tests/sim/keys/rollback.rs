@@ -5,12 +5,12 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use vblk_function::control::Order;
 use vblk_ring::Op;
 
 use super::{CHEAP, Key, Run, SECTORS, Slots, passphrase};
+use crate::config::Kind;
 use crate::model::{self, Model};
-use crate::stack::Kind;
+use crate::stack::COMMAND;
 
 struct Pool {
     run: Run,
@@ -20,8 +20,10 @@ struct Pool {
 }
 
 impl Pool {
+    /// Even a rollback is sent as a plain command. A change would first stop crypt, whose flushes
+    /// would then be counted in place of those that the faults are aimed at.
     fn send(&mut self, method: &str, params: Value) {
-        self.run.stack.order(self.node, Order::Command { id: 0, method: method.into(), params });
+        self.run.stack.command(self.node, COMMAND, method, params);
     }
 
     fn call(&mut self, method: &str, params: Value) -> Value {
@@ -80,6 +82,7 @@ impl Pool {
             0..3 if is_done && method == "clone" => {}
             0 => {
                 self.run.stack.kill(self.node, false);
+                self.run.stack.replies.clear();
                 self.run.run_until(|run| run.stack.is_settled());
             }
             choice => {

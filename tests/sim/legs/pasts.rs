@@ -44,14 +44,13 @@ impl World {
         let mut second = Self::new(self.seed.0, Tally::default());
         second.rng = self.rng.fork();
         second.stack.now = self.stack.now;
+        second.stack.host_name = "there";
         let mirror = &mut second.stack.nodes[self.top];
         mirror.on = vec![SHARED];
         mirror.settings = self.stack.nodes[self.top].settings.clone();
-        mirror.situation = self.stack.nodes[self.top].situation.clone();
-        mirror.situation.host.id = [2; 16];
-        mirror.situation.host.name = "there".into();
-        mirror.situation.force = Some(Force { leg: format!("node{SHARED}"), is_preview: false });
-        second.stack.start_over(&mut second.rng);
+        mirror.is_far = self.stack.nodes[self.top].is_far;
+        mirror.force = Some(Force { leg: format!("node{SHARED}"), is_preview: false });
+        second.stack.start_over();
         second
     }
 
@@ -69,7 +68,7 @@ impl World {
     /// Starts as the first host. No driver watches the shared leg, so the mirror has to.
     fn start_with_a_shared_leg(&mut self) -> Vec<usize> {
         let (mirror, legs) = (self.top, self.stack.nodes[self.top].on.clone());
-        self.stack.nodes[mirror].situation.children = vec![super::FAR];
+        self.stack.nodes[mirror].is_far = true;
         (self.faults, self.excused) = (Faults::Any, true);
         self.run_a_few_times_on(&legs, None);
         legs
@@ -110,19 +109,19 @@ impl World {
 #[test]
 fn a_restored_leg_that_was_written_and_the_newer_leg_never_overwrite_each_other() {
     on_mirrors(60, 2, |mut world| {
-        let (mirror, legs) = (world.top, vec![0, 1]);
-        world.stack.nodes[mirror].situation.children.clear();
+        let legs = vec![0, 1];
+        world.stack.nodes[world.top].is_far = false;
         (world.faults, world.excused) = (Faults::Any, true);
         world.run_a_few_times_on(&legs, None);
         world.cut_power();
         let restored = world.rng.usize(..2);
         let leg = world.stack.router.files.all[restored].clone();
-        let record = world.stack.nodes[mirror].record.stored.clone();
+        let record = world.stack.record.stored.clone();
         world.run_a_few_times_on(&legs, None);
 
         world.cut_power();
         world.stack.router.files.all[restored] = leg;
-        world.stack.nodes[mirror].record.stored = record;
+        world.stack.record.stored = record;
         world.run_a_few_times_on(&legs, Some(1 - restored));
 
         let before = world.data_after_a_power_cut();
@@ -136,7 +135,7 @@ fn a_restored_leg_that_was_written_and_the_newer_leg_never_overwrite_each_other(
 fn a_leg_that_is_restored_under_a_running_mirror_never_passes_for_current() {
     on_mirrors(24, 2, |mut world| {
         let legs = vec![0, 1];
-        world.stack.nodes[world.top].situation.children.clear();
+        world.stack.nodes[world.top].is_far = false;
         world.faults = Faults::Any;
         world.run_a_few_times_on(&legs, None);
         world.cut_power();
@@ -165,14 +164,14 @@ fn a_host_that_starts_again_after_a_failover_writes_no_leg() {
         let mut second = first.second_host();
         first.lend_to(&mut second, |second| {
             second.run_until(|world| world.stack.is_up(world.top));
-            second.stack.nodes[second.top].situation.force = None;
+            second.stack.nodes[second.top].force = None;
             if second.rng.bool() {
                 second.run_a_few_times_on(&[SHARED], None);
             }
             second.cut_power();
         });
         if first.rng.bool() {
-            first.stack.nodes[first.top].record.stored.take();
+            first.stack.record.stored.forget_notes();
         }
         let (writes, data) = (first.writes_to_the_shared_leg(), first.data_after_a_power_cut());
         for legs in [&legs[..], &legs[1..], &legs[..]] {
@@ -183,10 +182,9 @@ fn a_host_that_starts_again_after_a_failover_writes_no_leg() {
 
         // It goes on apart, and does not even mend a copy of the second host's header.
         first.stack.router.files.all[SHARED].bad_sector = Some(0);
-        first.stack.nodes[first.top].situation.force =
-            Some(Force { leg: "node1".into(), is_preview: false });
+        first.stack.nodes[first.top].force = Some(Force { leg: "node1".into(), is_preview: false });
         assert!(first.start_on(legs.clone()));
-        first.stack.nodes[first.top].situation.force = None;
+        first.stack.nodes[first.top].force = None;
         first.run_a_few_times_on(&legs, None);
         assert_eq!(first.writes_to_the_shared_leg(), writes);
         true

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use serde_json::json;
-use vblk_function::control::Order;
 use vblk_ring::Op;
 
 use super::trials::{FIRST, on_mirrors};
 use crate::guest::Target;
+use crate::stack::SCRUB;
 use crate::world::{Faults, World};
 
 /// Three blocks of one region, which random requests leave alone. The middle one rots.
@@ -21,7 +21,7 @@ impl World {
     fn start_with_rot(&mut self) -> Vec<usize> {
         self.faults = Faults::Any;
         self.guest.strays = 0;
-        self.stack.nodes[self.top].situation.children.clear();
+        self.stack.nodes[self.top].is_far = false;
         let legs = vec![0, 1];
         assert!(self.cut_power_and_start_on(legs.clone()));
         self.finish(0, Op::Write, AREA);
@@ -63,7 +63,7 @@ fn both_versions_of_a_block_outlast_whatever_follows_the_scrub_that_found_them()
         let (mirror, legs) = (world.top, world.start_with_rot());
         let before = world.versions_of_the_rotten_block();
         let (scrubs, params) = (world.tally.scrubs, json!({"repair": world.rng.bool()}));
-        world.stack.order(mirror, Order::Command { id: 0, method: "scrub".into(), params });
+        world.stack.command(mirror, SCRUB, "scrub", params);
         world.run_until(|world| world.tally.scrubs > scrubs);
 
         world.excused = true;

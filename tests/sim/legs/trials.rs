@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use vblk_ring::Op;
 
-use super::record::Medium;
+use crate::config::Kind;
 use crate::guest::{HOT, Target};
 use crate::model::Model;
-use crate::stack::Kind;
+use crate::record::Medium;
 use crate::world::{Faults, STORES_ONLY, Tally, World};
 
 /// The sector at which a leg's data begins.
@@ -34,7 +34,7 @@ pub fn on_mirrors(count: usize, legs: usize, trial: fn(World) -> bool) -> usize 
 
 impl World {
     pub fn cut_power(&mut self) {
-        self.stack.start_over(&mut self.rng);
+        self.stack.start_over();
         for device in &mut self.stack.router.files.all {
             device.lose_cache(&mut self.rng);
             device.dead = false;
@@ -52,6 +52,7 @@ impl World {
 
     pub fn start_on(&mut self, legs: Vec<usize>) -> bool {
         self.stack.nodes[self.top].on = legs;
+        self.stack.nodes[self.top].legs.alternative = None;
         self.run_until(|world| world.stack.is_settled());
         self.stack.is_up(self.top)
     }
@@ -60,11 +61,10 @@ impl World {
     fn work_amid_failures(&mut self) {
         self.guest.flushes = true;
         for _ in 0..self.rng.u32(200..2500) {
-            let mirror = &mut self.stack.nodes[self.top];
             match self.rng.u32(..1500) {
-                0..2 => mirror.record.medium = Medium::ReadOnly,
-                2 => mirror.record.medium = Medium::Full,
-                3 => mirror.record.medium = Medium::Writable,
+                0..2 => self.stack.record.medium = Medium::ReadOnly,
+                2 => self.stack.record.medium = Medium::Full,
+                3 => self.stack.record.medium = Medium::Writable,
                 4..6 => self.rng.choice(&mut self.stack.router.files.all).unwrap().dead = true,
                 6 => drop(self.stack.kill(self.top, false)),
                 _ => {}
@@ -85,13 +85,13 @@ fn a_mirror_starts_on_one_leg_only_if_that_has_all_that_was_flushed() {
         world.excused = true;
         let all = world.stack.nodes[world.top].on.clone();
         assert!(world.cut_power_and_start_on(all.clone()));
-        let backup = world.stack.nodes[world.top].record.stored.clone();
+        let backup = world.stack.record.stored.clone();
         assert!(world.cut_power_and_start_on(all.clone()));
         world.submit(Target::Volume(0), Op::Write, 0..1);
         world.drain();
         world.work_amid_failures();
 
-        let record = &mut world.stack.nodes[world.top].record;
+        let record = &mut world.stack.record;
         record.medium = Medium::Writable;
         if world.rng.u8(..4) == 0 {
             record.stored = backup;
@@ -128,7 +128,7 @@ fn filling_a_leg_writes_nothing_to_the_others_whatever_interrupts_it() {
         both(&mut world, Op::Flush, 0..0);
 
         world.stack.nodes[mirror].settings["resync_rate"] = 1_000_000.into();
-        world.reload(mirror, all.clone());
+        world.set_legs(mirror, all.clone());
         for _ in 0..6 {
             (0..world.rng.u32(..600)).for_each(|_| world.step());
             world.stack.now += Duration::from_millis(world.rng.u64(..3000));

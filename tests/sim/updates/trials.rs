@@ -3,19 +3,19 @@
 
 use vblk_ring::Op;
 
+use crate::config::Kind;
 use crate::growth::VOLUME;
 use crate::guest::{HOT, Target};
 use crate::legs::trials::{FIRST, on_mirrors};
 use crate::space::calm_worlds;
-use crate::stack::Kind;
 use crate::world::{Faults, SECTORS, World};
 
 impl World {
     /// Lets the stack work until the top node has answered an update.
     fn finish_an_update(&mut self) {
-        let done = self.stack.nodes[self.top].updates.done;
+        let done = self.stack.nodes[self.top].offers.updates;
         let now = self.stack.now;
-        self.run_until(|world| world.stack.nodes[world.top].updates.done > done);
+        self.run_until(|world| world.stack.nodes[world.top].offers.updates > done);
         assert_eq!(self.stack.now, now, "the update has waited for time to pass");
     }
 
@@ -31,7 +31,7 @@ impl World {
     fn add_volumes(&mut self, names: impl IntoIterator<Item = String>) {
         let pool = &mut self.stack.nodes[self.top];
         for name in names {
-            pool.situation.volumes.insert(name.clone(), VOLUME);
+            pool.volumes.insert(name.clone(), VOLUME);
             pool.exports.push(name);
         }
     }
@@ -58,6 +58,7 @@ fn a_scrub_goes_on_while_its_mirror_grows_and_ends_by_a_new_rate() {
         assert_eq!(world.tally.scrubs, 0);
 
         world.stack.nodes[world.top].settings["resync_rate"].take();
+        world.stack.reload();
         world.rest();
         assert_eq!(world.tally.scrubs, 1);
         world.compare_legs(true);
@@ -102,9 +103,10 @@ fn a_pool_of_16384_volumes_writes_no_more_for_another_than_an_empty_one() {
     let add_one = |world: &mut World, name: &str| {
         let before = world.count_writes();
         world.add_volumes([name.to_owned()]);
+        world.stack.reload();
         world.finish_an_update();
         let pool = &world.stack.nodes[1];
-        assert!(pool.geometry.last().unwrap().as_ref().is_ok_and(|it| it.fresh));
+        assert!(pool.offers.geometry.last().unwrap().as_ref().is_ok_and(|it| it.fresh));
         world.count_writes() - before
     };
     let first = add_one(&mut world, "first");
@@ -119,7 +121,7 @@ fn a_pool_of_16384_volumes_writes_no_more_for_another_than_an_empty_one() {
     // Its directory has two more levels now.
     assert!(add_one(&mut world, "beyond") <= first + 3 * 8, "{first} sectors sufficed at first");
 
-    world.stack.nodes[1].situation.volumes.clear();
+    world.stack.nodes[1].volumes.clear();
     assert!(world.cut_power_and_start_on(vec![0]));
     assert!(world.stack.serves(1, 16_385));
     world.submit(Target::Added(16_384), Op::Read, 0..8);

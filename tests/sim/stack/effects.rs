@@ -1,0 +1,266 @@
+//! Carries out the core's effects, as the real executor and a router's worker do.
+//!
+//! Each is answered at once, except for a write of the record: the core's own simulator is the one
+//! that delays answers. The guest sends its requests straight to the exports, so a disk only keeps
+//! its export in use. It is not flushed when it closes, which leaves a stop or a rollback more to
+//! get wrong.
+
+use vblk_function::control::{self, DriverOrder, KEEP_BYTES, Standing, Whereabouts};
+use vblk_function::{Environment, Health, OWN_BYTES, Runner};
+use vblk_protocol::{Clients, Notice, Order};
+use vblk_ring::CHANNEL_BYTES;
+use vblk_router::{Attachment, POOL_BYTES};
+use vblk_supervisor_core::{
+    Effect, Event, Generation, Launch, Launched, NodeEvent, NodeId, OpenFile, ProcessEvent,
+    RouterEvent,
+};
+use zeroize::Zeroizing;
+
+use super::{Memory, Process, Stack, Stage, memory};
+use crate::config::{Kind, Node, index_of};
+
+impl Stack {
+    fn answer(&mut self, id: NodeId, event: NodeEvent) {
+        self.events.push_back(Event::Node(id, event));
+    }
+
+    pub(super) fn process(&mut self, id: NodeId) -> &mut Process {
+        self.processes.iter_mut().find(|process| process.id == id).unwrap()
+    }
+
+    fn node(&mut self, id: NodeId) -> &mut Node {
+        let index = self.process(id).index;
+        &mut self.nodes[index]
+    }
+
+    fn length_of(&mut self, id: NodeId) -> u64 {
+        let Kind::File(length) = self.node(id).kind else { panic!("{id} is no file") };
+        length
+    }
+
+    pub(super) fn carry_out(&mut self, effect: Effect) {
+        match effect {
+            Effect::Answer(ticket, result) => {
+                log::info!("request {ticket} is answered: {result:?}");
+                if self.change == Some(ticket) {
+                    self.end_change(result.is_ok());
+                }
+                self.replies.push((ticket, result));
+            }
+            Effect::Ready => self.stage = Stage::Ready,
+            Effect::Exit(outcome) => {
+                assert!(!outcome.errors.iter().any(|it| it.contains("in time")), "{outcome:?}");
+                self.stage = Stage::Exited;
+            }
+            Effect::LaunchRouter(generation, _) => {
+                self.router_generation = generation;
+                self.events.push_back(Event::Router(generation, RouterEvent::Launched { pid: 1 }));
+            }
+            Effect::TellWorker(_, order) => self.obey(order),
+
+            Effect::Define(id, spec) => {
+                index_of(&spec.name).into_iter().for_each(|index| self.define(id, index))
+            }
+            Effect::Release(id) => self.release(id),
+
+            Effect::Launch(id, generation, launch) => self.launch(id, generation, *launch),
+            Effect::Kill(id) => {
+                let death = self.process(id).end(false);
+                self.events.extend(death);
+            }
+            Effect::TellProcess(id, DriverOrder::Order(mut order)) => {
+                let node = self.node(id);
+                if let control::Order::Update(update) = &mut order
+                    && node.id == Some(id)
+                {
+                    node.offers.note_update(update, node.kind == Kind::Snap && node.is_far);
+                }
+                self.process(id).runner.as_mut().unwrap().order(order).unwrap();
+            }
+            Effect::FindOwner { node, .. } => {
+                self.answer(node, NodeEvent::OwnerFound(Whereabouts::Unknown, Vec::new()))
+            }
+
+            Effect::OpenFile(id, _) => {
+                let file = OpenFile {
+                    length: self.length_of(id),
+                    alignment: fastrand::bool().then_some(512),
+                    unmaps: true,
+                    is_fresh: false,
+                    is_shared: false,
+                    mark: None,
+                    made: None,
+                };
+                self.answer(id, NodeEvent::FileOpened(Ok(file)));
+            }
+            Effect::GrowFile { node, .. } => {
+                let length = self.length_of(node);
+                self.answer(node, NodeEvent::FileGrown(Ok((length, None))));
+            }
+            Effect::SampleFile { node, .. } => self.answer(node, NodeEvent::FileSampled(None)),
+            Effect::PrepareDisk { node, .. } => {
+                self.answer(node, NodeEvent::DiskPrepared(Ok(Vec::new())))
+            }
+            Effect::Check(ticket, _) => {
+                self.events.push_back(Event::Checked(ticket, Ok(Vec::new())))
+            }
+            Effect::WriteRecord(record) => self.record.unwritten = Some(record),
+            Effect::Print(_)
+            | Effect::CutOff(_)
+            | Effect::EquipDisk { .. }
+            | Effect::CommitDisk(_)
+            | Effect::CloseEndpoints(_) => {}
+            effect => panic!("{effect:?}"),
+        }
+    }
+
+    fn define(&mut self, id: NodeId, index: usize) {
+        let memory = self.spare_memory.pop().unwrap_or_else(|| Memory {
+            keep: memory(KEEP_BYTES),
+            ring: memory(CHANNEL_BYTES),
+            own: memory(OWN_BYTES),
+            pools: [(); 2].map(|()| memory(POOL_BYTES)),
+        });
+        memory.keep.zero();
+        self.nodes[index].id = Some(id);
+        self.processes.push(Process {
+            id,
+            index,
+            generation: 0,
+            runner: None,
+            is_frozen: false,
+            is_on_trial: false,
+            has_refused: false,
+            quick_deaths: 0,
+            health: Health::Ok,
+            memory,
+        });
+    }
+
+    fn release(&mut self, id: NodeId) {
+        if let Some(position) = self.processes.iter().position(|it| it.id == id) {
+            let Process { index, memory, .. } = self.processes.remove(position);
+            self.spare_memory.push(memory);
+            self.nodes[index].id =
+                self.processes.iter().rfind(|it| it.index == index).map(|it| it.id);
+        }
+        self.answer(id, NodeEvent::Released);
+    }
+
+    /// Does what a worker does with an order.
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::AddFile { node: id, alignment } => {
+                let Process { index, ref memory, .. } = *self.process(id);
+                let (alignment, bounce) = (alignment.unwrap_or(1), memory.pools[0].clone());
+                let files =
+                    self.nodes[..index].iter().filter(|it| matches!(it.kind, Kind::File(_)));
+                let device = files.count().try_into().unwrap();
+                self.router.add_file(id, device, alignment as usize, bounce);
+            }
+            Order::Attach { node: id, children, exports } => {
+                let changes_data = matches!(self.node(id).kind, Kind::Crypt | Kind::Cache);
+                let Memory { ring, own, pools: [lower, upper], .. } =
+                    self.process(id).memory.clone();
+                let upper = changes_data.then_some(upper);
+                let attachment = Attachment { ring, own, upper, lower, children, exports };
+                self.router.attach(id, attachment).unwrap();
+            }
+            Order::Serve { node, boundary, barred } => {
+                self.router.bar(node, barred);
+                self.router.serve(node, boundary);
+            }
+            // The router is told of no withdrawal, so that the function has to take its leases back.
+            Order::Reshape { node, children, exports, withdrawn: _ } => {
+                self.router.reshape(node, children, exports, &[]);
+                self.notify(Notice::Reshaped { node });
+            }
+            Order::Detach { node, crashed } => self.router.detach(node, crashed),
+            Order::Fail { node } => {
+                self.check_failure_has_a_cause(node);
+                self.router.fail(node);
+            }
+            Order::Remove { node } => self.router.remove(node),
+            Order::Tick { mut awaited } => {
+                // A process that runs gets to answer first, as a tick is long.
+                for process in &mut self.processes {
+                    if !process.is_frozen && process.runner.as_mut().is_some_and(Runner::publish) {
+                        self.router.rung(process.id);
+                    }
+                }
+                // The core watches neither an idle process nor a first start, so a run that has
+                // frozen one would never come to rest.
+                awaited.extend(self.frozen());
+                self.router.tick(&awaited, |_| ());
+            }
+            Order::OpenDisk { node, .. } => self.notify(Notice::Opened { node, result: Ok(()) }),
+            Order::CloseDisk { node } => self.notify(Notice::Closed { node, result: Ok(()) }),
+            Order::Survey { question, .. } => {
+                self.notify(Notice::Clients { question, clients: Clients::default() })
+            }
+            Order::Grown { .. } | Order::SetDisk { .. } | Order::Unseal { .. } => {}
+            order => panic!("{order:?}"),
+        }
+    }
+
+    /// The supervisor may give up on a function only if that has refused to start, has been
+    /// replaced, or has a child that does not serve it.
+    fn check_failure_has_a_cause(&self, id: NodeId) {
+        let Some(process) = self.processes.iter().find(|it| it.id == id) else { return };
+        let node = &self.nodes[process.index];
+        let lacks_a_child = match node.on[..] {
+            [] => true,
+            [child] if matches!(self.nodes[child].kind, Kind::File(_)) => !self.is_up(child),
+            [child] => !self.serves(child, 1),
+            _ => false,
+        };
+        let status = || self.supervisor.as_ref().unwrap().status(Some(id)).pop();
+        assert!(process.has_refused || lacks_a_child || node.id != Some(id), "{:?}", status());
+    }
+
+    fn launch(&mut self, id: NodeId, generation: Generation, Launch { program, what }: Launch) {
+        let Launched::Function { start, mut remembered, key, .. } = what else {
+            panic!("{what:?}")
+        };
+        log::info!("{} starts as {id}", start.name);
+        let node = self.node(id);
+        let situation = &mut remembered.situation;
+        // To the core only a remote is far, and no driver runs here. So this child is said to be on
+        // the network, with another function between it and its driver.
+        if node.is_far {
+            let first = &mut situation.children[0];
+            *first = Standing { is_far: true, is_layered: true, is_shared: true, ..*first };
+        }
+        // The core would stop again after a forced start, and the trials need that very process.
+        situation.force.clone_from(&node.force);
+        if node.id == Some(id) {
+            node.offers.note_start(&start, node.kind == Kind::Snap && node.is_far);
+        }
+        let (kind, secret) = (node.kind, key.map(|_| Zeroizing::new(node.secret.clone())));
+
+        let process = self.process(id);
+        assert!(process.runner.is_none(), "{} has two processes", start.name);
+        process.generation = generation;
+        process.is_frozen = false;
+        process.is_on_trial = situation.children.iter().any(|child| child.may_overwrite);
+        process.has_refused = false;
+        process.health = Health::Ok;
+        process.memory.ring.zero();
+        let Memory { keep, ring, own, pools: [lower, upper] } = process.memory.clone();
+        let changes_data = start.transforms;
+        let pools = changes_data.then_some((upper, lower));
+        let environment =
+            Environment { remembered, ring, own, pools, keep, secret, random: fastrand::fill };
+        let runner = match kind {
+            Kind::Crypt => Runner::new::<vblk_crypt::Crypt>(start, environment),
+            Kind::Snap => Runner::new::<vblk_snap::Snap>(start, environment),
+            Kind::Slice => Runner::new::<vblk_slice::Slice>(start, environment),
+            Kind::Stripe => Runner::new::<vblk_stripe::Stripe>(start, environment),
+            Kind::Cache => Runner::new::<vblk_cache::Cache>(start, environment),
+            _ => Runner::new::<vblk_mirror::Mirror>(start, environment),
+        };
+        process.runner = Some(runner.unwrap());
+        let launched = ProcessEvent::Launched { pid: Some(2), program, changes_data, echoes: true };
+        self.events.push_back(Event::Process(id, generation, launched));
+    }
+}
