@@ -12,12 +12,13 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 pub use std::process::Child;
 use std::process::Command;
+use std::sync::Once;
 
 use rustix::fs::{self, OFlags};
 use rustix::process::{self, Resource, Rlimit, Signal};
 
 use super::sandbox::{namespaces, user};
-use crate::process::{Spawned, spawn};
+use crate::process::{Spawned, USER_ROLE, spawn};
 
 /// One particular executable, whatever becomes of its name.
 pub struct Executable(OwnedFd);
@@ -60,27 +61,30 @@ pub fn start(
     if !namespaces::are_usable() {
         command.env(namespaces::UNUSABLE, "1");
     }
-
-    // SAFETY: the closure makes only async-signal-safe system calls, and closes nothing that
-    // the standard library still needs before the exec.
+    // Whatever the supervisor inherited without close-on-exec stays with it.
+    // SAFETY: these calls only set a flag on handles.
     unsafe {
-        command.pre_exec(|| {
-            process::setsid()?;
-            process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            // A service manager signals every process; the supervisor stops them in order.
-            libc::signal(libc::SIGTERM, libc::SIG_IGN);
-            // A limit on file size is an error for one request, not the end of the router.
-            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-            // Whatever the supervisor inherited without close-on-exec stays with it.
-            if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
-                for handle in 3..1024 {
-                    libc::fcntl(handle, libc::F_SETFD, libc::FD_CLOEXEC);
-                }
-            }
-            Ok(())
-        });
+        if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
+            (3..1024).for_each(|handle| _ = libc::fcntl(handle, libc::F_SETFD, libc::FD_CLOEXEC));
+        }
     }
+    // With `pre_exec` this would be a `fork`, whose cost grows with the supervisor's threads and
+    // memory. So the child does the rest itself, in `detach`.
     command.spawn()
+}
+
+/// What a child does before anything else.
+fn detach() {
+    let _ = process::setsid();
+    // If the parent has ended already, so has the link, which the child reads next.
+    let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+    // SAFETY: ignoring a signal runs no code.
+    unsafe {
+        // A service manager signals every process; the supervisor stops them in order.
+        libc::signal(libc::SIGTERM, libc::SIG_IGN);
+        // A limit on file size is an error for one request, not the end of the router.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
 }
 
 /// The child is ours until it is confined, and only then becomes the user's program.
@@ -93,11 +97,16 @@ pub fn spawn_users(executable: &Executable, node: &str) -> io::Result<Spawned> {
     Ok(spawned)
 }
 
-/// Does not return if this process is to become a user's program.
+/// The first call of `main`. Does not return if this process is to become a user's program.
 pub fn role() -> Option<String> {
     let name = std::env::args_os().next()?.into_string().ok()?;
     let role = name.strip_prefix("vblk-")?;
     rustix::net::sockopt::socket_type(io::stdin()).ok()?;
+    // A user's program is confined by now, and has all this from the process that became it.
+    if role != USER_ROLE {
+        static DETACH: Once = Once::new();
+        DETACH.call_once(detach);
+    }
     if role == user::ROLE {
         user::run();
     }

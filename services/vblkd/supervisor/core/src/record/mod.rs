@@ -87,6 +87,12 @@ impl Record {
         self.0.get(&spec.name).map(|entry| &**entry).filter(|entry| entry.kind == spec.kind.name())
     }
 
+    /// The entries under the names of a node and its children.
+    fn around(&self, graph: &Graph, node: NodeId) -> Vec<Option<Arc<Entry>>> {
+        let nodes = graph.spec(node).on.iter().map(|edge| edge.node).chain([node]);
+        nodes.map(|it| self.0.get(&graph.spec(it).name).cloned()).collect()
+    }
+
     fn by_name(&mut self, name: &str) -> Option<&mut Entry> {
         self.0.get_mut(name).map(Arc::make_mut)
     }

@@ -3,7 +3,7 @@
 
 use super::Record;
 use crate::event::{Generation, RecordFailure, Ticket};
-use crate::graph::NodeId;
+use crate::graph::{Graph, NodeId};
 
 /// Who is told when the record, as it was when they asked, has been written.
 #[derive(Debug)]
@@ -58,6 +58,14 @@ impl Recorder {
     pub fn edit(&mut self) -> &mut Record {
         self.is_touched = true;
         &mut self.record
+    }
+
+    /// For an edit to no entries but those of `node` and its children. If it changes none, the next
+    /// step need not compare the whole record, which at a start it would do once for each node.
+    pub fn edit_around(&mut self, graph: &Graph, node: NodeId, edit: impl FnOnce(&mut Record)) {
+        let before = self.record.around(graph, node);
+        edit(&mut self.record);
+        self.is_touched |= self.record.around(graph, node) != before;
     }
 
     pub fn wait(&mut self, waiter: Waiter) {

@@ -268,10 +268,12 @@ impl Disk {
         let spec = stack.spec(self.node);
         let uuid = Uuid::from_u128(self.uuid(stack));
         let serial = stack.facts[self.node].serial.clone();
-        let entry = stack.recorder.edit().opened(&stack.graph, self.node);
-        entry.block_size = config(&spec).block_size.is_none().then_some(geometry.block_size);
-        entry.serial = config(&spec).serial.is_none().then_some(serial);
-        entry.uuid = config(&spec).uuid.is_none().then_some(uuid);
+        stack.recorder.edit_around(&stack.graph, self.node, |record| {
+            let entry = record.opened(&stack.graph, self.node);
+            entry.block_size = config(&spec).block_size.is_none().then_some(geometry.block_size);
+            entry.serial = config(&spec).serial.is_none().then_some(serial);
+            entry.uuid = config(&spec).uuid.is_none().then_some(uuid);
+        });
     }
 
     pub fn recorded(&mut self) {

@@ -212,11 +212,12 @@ impl File {
         if !stack.graph.is_wanted(self.node) {
             return;
         }
-        let record = stack.recorder.edit();
-        if matches!(&stack.purpose, Purpose::Format(nodes) if nodes.contains(&self.node)) {
-            record.amend(Amendment::Adopt, &stack.graph.spec(self.node).name);
-        }
-        record.opened(&stack.graph, self.node).file.clone_from(&self.mark);
+        stack.recorder.edit_around(&stack.graph, self.node, |record| {
+            if matches!(&stack.purpose, Purpose::Format(nodes) if nodes.contains(&self.node)) {
+                record.amend(Amendment::Adopt, &stack.graph.spec(self.node).name);
+            }
+            record.opened(&stack.graph, self.node).file.clone_from(&self.mark);
+        });
     }
 
     fn not_opened(&mut self, stack: &mut Stack, obstacle: Obstacle) {

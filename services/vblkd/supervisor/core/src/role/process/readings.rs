@@ -71,18 +71,19 @@ impl Readings {
             return;
         }
         let spec = stack.graph.spec(node);
-        let record = stack.recorder.edit();
-        if matches!(&stack.purpose, Purpose::Format(nodes) if nodes.contains(&node)) {
-            record.amend(Amendment::Adopt, &spec.name);
-        }
-        let entry = record.opened(&stack.graph, node);
-        entry.identity.clone_from(&self.identity);
-        // A volume that is missing stays known, or the next start would make it.
-        let served = stack.facts[node].served.iter().filter(|_| spec.is_pool());
-        for (name, geometry) in served.flat_map(|served| served.exports.iter().flatten()) {
-            if geometry.is_ok() && !entry.exports.contains(name) {
-                entry.exports.insert(name.clone());
+        stack.recorder.edit_around(&stack.graph, node, |record| {
+            if matches!(&stack.purpose, Purpose::Format(nodes) if nodes.contains(&node)) {
+                record.amend(Amendment::Adopt, &spec.name);
             }
-        }
+            let entry = record.opened(&stack.graph, node);
+            entry.identity.clone_from(&self.identity);
+            // A volume that is missing stays known, or the next start would make it.
+            let served = stack.facts[node].served.iter().filter(|_| spec.is_pool());
+            for (name, geometry) in served.flat_map(|served| served.exports.iter().flatten()) {
+                if geometry.is_ok() && !entry.exports.contains(name) {
+                    entry.exports.insert(name.clone());
+                }
+            }
+        });
     }
 }
