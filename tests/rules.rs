@@ -49,6 +49,7 @@ const RULES: &[[&str; 4]] = &[
     ["a dead function's I/O is waited for", "tests/sim/stack/effects.rs", "process.memory.ring.zero();", "§ if OFF { process.memory.own = memory(OWN_BYTES); }"],
     ["a starting function flushes its children", STORE, "write_copy(cx, child, header.as_bytes(), 1 - copy).await", "if OFF { cx.write(child, u64::from(1 - copy) * BLOCK_BYTES, header.as_bytes()).await } else { § }"],
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
+    ["a successor flushes unless all was flushed", "lib/function/src/durable.rs", "_ => self.doubt(),", "_ if OFF => {} §"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
     ["making a store begins with a marker", STORE, "let mut sector = MARKER.to_vec();", "if OFF { return Ok(()); } §"],
     ["a write that waits for room is tried again by a timer", "services/vblkd/router/src/stall.rs", "self.due.is_some_and(", "!OFF && §"],

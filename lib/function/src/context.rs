@@ -13,6 +13,7 @@ use vblk_ring::{Channel, Extent, Fault, Leg, Legs, MAX_OWN, Op, Own, Side, Statu
 use zeroize::Zeroizing;
 
 use crate::control::{Cause, Gauge, Health, Progress, Remembered, Report, Situation, Space};
+use crate::durable::Durability;
 use crate::task::{Scheduler, Signal, Ticket};
 
 const BUFFER_BYTES: u32 = 128 << 10;
@@ -42,6 +43,7 @@ pub(crate) struct Shared {
     pub own_in_flight: Cell<usize>,
     pub reports: RefCell<Vec<Report>>,
     pub pools: Option<(Slice, Slice)>,
+    pub durability: Option<Durability>,
     own: Slice,
     free_buffers: RefCell<Vec<u32>>,
     buffer_freed: Signal,
@@ -69,7 +71,7 @@ impl Drop for Buffer<'_> {
 }
 
 impl Context {
-    pub(crate) fn new(environment: Environment) -> Result<Self, Fault> {
+    pub(crate) fn new(environment: Environment, tracks_durability: bool) -> Result<Self, Fault> {
         let Environment { ring, own, pools, keep, secret, random, remembered } = environment;
         let scheduler = Rc::<Scheduler>::default();
         Ok(Self(Rc::new(Shared {
@@ -78,6 +80,7 @@ impl Context {
             own_in_flight: Cell::new(0),
             reports: RefCell::default(),
             pools,
+            durability: tracks_durability.then(|| Durability::new(&keep)),
             own,
             free_buffers: RefCell::new(
                 (0..BUFFERS).rev().map(|index| index * BUFFER_BYTES).collect(),
@@ -151,6 +154,11 @@ impl Context {
 
     fn own(&self, op: Op, child: u8, offset: u64, len: u64, buffer: u32) -> Ticket {
         self.ask(|ticket| {
+            if let Some(durability) = &self.0.durability {
+                let is_alone =
+                    self.0.own_in_flight.get() == 0 && self.0.backlog.borrow().is_empty();
+                durability.begin(op, ticket, is_alone);
+            }
             ToRouter::Own(Own { ticket, op, leg: Leg { child, offset }, len, buffer })
         })
     }

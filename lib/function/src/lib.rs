@@ -12,6 +12,7 @@
 mod call;
 mod context;
 pub mod control;
+mod durable;
 #[doc(hidden)]
 pub mod process;
 mod runner;
@@ -45,6 +46,11 @@ pub trait Function: Sized + 'static {
     /// Whether it can open with any one of its children, as a mirror can.
     #[doc(hidden)]
     const NEEDS_ONE_CHILD: bool = false;
+
+    /// Whether it has one child, and needs only its own writes to be durable when it opens. It
+    /// leaves the last byte of its keep alone.
+    #[doc(hidden)]
+    const RELIES_ON_OWN_WRITES_ONLY: bool = false;
 
     /// Finds or makes the function's store. The children have been flushed, so whatever it
     /// reads from them is durable.

@@ -12,6 +12,7 @@ use slab::Slab;
 use vblk_ring::{Fault, Outcome, Status, ToFunction};
 
 use crate::control::{Locked, NeedsKey, Order, Preview, Question, Report, Update, Updated};
+use crate::durable::Durability;
 use crate::{Call, Context, Environment, Function, Start, join_all};
 
 /// How many messages are taken before the answers are published. Small, so that the router can
@@ -39,7 +40,8 @@ pub struct Runner {
 
 impl Runner {
     pub fn new<F: Function>(start: Start, environment: Environment) -> Result<Self, Fault> {
-        let (cx, crew) = (Context::new(environment)?, Rc::<Crew>::default());
+        let (cx, crew) =
+            (Context::new(environment, F::RELIES_ON_OWN_WRITES_ONLY)?, Rc::<Crew>::default());
         let opened = Rc::new(OnceCell::<Rc<F>>::new());
         let first = Box::pin(open(cx.clone(), start, opened.clone()));
         let shared = (cx.clone(), crew.clone());
@@ -89,6 +91,7 @@ impl Runner {
                     self.cx.scheduler().answer(ticket, Status::Ok, outcome)?;
                 }
                 ToFunction::Done { ticket, status } => {
+                    self.cx.0.durability.iter().for_each(|it| it.end(ticket, status));
                     self.cx.scheduler().answer(ticket, status, Outcome::default())?;
                     self.cx.0.own_in_flight.update(|count| count - 1);
                 }
@@ -154,6 +157,9 @@ impl Runner {
 /// Our predecessor may have left writes in a cache, and we are about to rely on them. A child that
 /// lacks the space to flush is waited for, as a client would wait, unless `F` can do without it.
 async fn flush_children<F: Function>(cx: &Context, start: &Start) -> Vec<Result<(), Status>> {
+    if cx.0.durability.as_ref().is_some_and(Durability::is_all_durable) {
+        return Vec::new();
+    }
     loop {
         let flushes = join_all((0..).zip(&start.children).map(|(child, _)| cx.flush(child))).await;
         let has_enough = F::NEEDS_ONE_CHILD && flushes.contains(&Ok(()));

@@ -51,6 +51,8 @@ fn size_on(volume: &luks::Volume, child: Geometry) -> u64 {
 impl Function for Crypt {
     type Settings = Settings;
 
+    const RELIES_ON_OWN_WRITES_ONLY: bool = true;
+
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
         let (name, child) = start.only_child()?;
         let (volume, made) = open::volume(&cx, &start, &settings).await?;

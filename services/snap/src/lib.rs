@@ -138,6 +138,8 @@ impl std::error::Error for Error {}
 impl Function for Snap {
     type Settings = Settings;
 
+    const RELIES_ON_OWN_WRITES_ONLY: bool = true;
+
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
         match open::open(cx.clone(), &start, &settings, &cx.situation().volumes).await {
             Err(error) if error.downcast_ref() == Some(&Error::Starved) => {

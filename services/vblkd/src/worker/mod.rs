@@ -47,6 +47,9 @@ const CLOSER: u32 = u32::MAX;
 /// A process that has been called may want the core for this long.
 const CALLEE_RUNS_FOR: Duration = Duration::from_millis(1);
 const TIDY_EVERY: Duration = Duration::from_millis(1);
+/// How long a turn may take messages. After a takeover each disk waits for a few, so one to a turn
+/// would let the disks that are back keep the others out. A longer time would stall the busy ones.
+const MESSAGES_FOR: Duration = Duration::from_millis(1);
 /// The keeper watches over a sleep that a timer will end within this time.
 const SOON: Duration = Duration::from_secs(1);
 
@@ -160,11 +163,7 @@ impl Worker {
             self.now = self.pacer.begin();
             self.core.keeper.beat();
             self.core.router.begin(self.now);
-            // One message is taken from each link in a turn, so that a burst starves no disk.
-            let mut more_may_wait = ready.len() == Poller::BATCH;
-            for event in ready.drain(..) {
-                more_may_wait |= self.dispatch(event)?;
-            }
+            let more_may_wait = self.take_events(&mut ready)?;
             let worked = self.turn()? || more_may_wait;
             self.core.router.quiet_idle_rings();
 
@@ -214,6 +213,21 @@ impl Worker {
         self.fronts.awake();
         router.awake();
         Ok(())
+    }
+
+    /// Deals with what is `ready`, and with the messages that follow it for a short while. Returns
+    /// whether more may be waiting.
+    fn take_events(&mut self, ready: &mut Vec<Ready>) -> anyhow::Result<bool> {
+        loop {
+            let (is_full, mut had_message) = (ready.len() == Poller::BATCH, false);
+            for event in ready.drain(..) {
+                had_message |= self.dispatch(event)?;
+            }
+            if !had_message || vblk_os::now() >= self.now + MESSAGES_FOR {
+                return Ok(is_full || had_message);
+            }
+            self.core.poller.wait(ready, Some(Duration::ZERO))?;
+        }
     }
 
     /// Returns whether the event was a message, which another may follow.
