@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 use vblk_testkit::bench::{Cell, prefill, take_turns};
 use vblk_testkit::{KIB, MIB, Op, Proc, Stack, Vhost, noise};
 
@@ -71,26 +72,57 @@ fn under_load(stack: &Stack, disks: usize, depth: usize, action: impl FnOnce(&Wa
     });
 }
 
+/// Keeps all threads of a process, and those that they start, on one core.
+fn pin(process: Proc, core: usize) {
+    for thread in process.path("task").read_dir().unwrap() {
+        let id = thread.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        let _ = sched_setaffinity(Pid::from_raw(id), &only(core));
+    }
+}
+
+fn only(core: usize) -> CpuSet {
+    let mut cores = CpuSet::new();
+    cores.set(core);
+    cores
+}
+
 pub fn beside_creates(args: &Args) {
+    create_all(args, false);
+    let all_cores = sched_getaffinity(None).unwrap();
+    create_all(args, true);
+    sched_setaffinity(None, &all_cores).unwrap();
+}
+
+/// If `is_apart`, the commands and the supervisor have one core, and the neighbour's I/O another.
+fn create_all(args: &Args, is_apart: bool) {
     let mut stack = host(args, 1, false);
     stack.up();
+    let supervisor = Proc(stack.supervisor().pid());
     under_load(&stack, 1, 1, |watcher| {
+        if is_apart {
+            let io = [Proc(std::process::id()), stack.proc("router"), stack.proc("pool")];
+            io.into_iter().for_each(|process| pin(process, 0));
+            pin(supervisor, 1);
+            sched_setaffinity(None, &only(1)).unwrap();
+        }
         let (mut times, mut stalls, mut controls) = (Vec::new(), Vec::new(), Vec::new());
         for number in 1..=DISKS {
             let mut create = stack.command(&format!("disk create d{number} --pool pool --size 1G"));
             let run = || assert!(create.output().unwrap().status.success());
             stalls.push(watcher.longest_wait(|| times.push(time(run))));
-            // The machine has stalls of its own.
-            controls.push(watcher.longest_wait(|| thread::sleep(times[number - 1])));
+            // What the machine's scheduler costs the neighbour when anything else runs.
+            let end = Instant::now() + times[number - 1];
+            controls.push(watcher.longest_wait(|| while Instant::now() < end {}));
         }
-        row("`disk create`, the first 100", in_milliseconds(times[..100].into()));
+        let cores = if is_apart { "on a core of its own" } else { "on any core" };
+        row(&format!("`disk create` {cores}, the first 100"), in_milliseconds(times[..100].into()));
         row(&format!("The last 100 of {DISKS}"), in_milliseconds(times[DISKS - 100..].into()));
         let describe = |stalls: Vec<Duration>| {
             let long = stalls.iter().filter(|it| **it >= Duration::from_millis(5)).count();
             format!("{}; {long} of 5 ms or more", in_milliseconds(stalls))
         };
         row("A busy neighbour's longest wait during each", describe(stalls));
-        row("The same during as long a time without a command", describe(controls));
+        row("The same beside an empty loop that runs as long", describe(controls));
     });
 }
 

@@ -1,5 +1,6 @@
 //! From `vblk up` to its `ready`.
 
+use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
@@ -57,7 +58,7 @@ pub fn encrypted(args: &Args) {
 
     // Looking at so many processes slows them down, so this start is not timed.
     let stack = host(args, ENCRYPTED_DISKS, true);
-    let mut up = Process::spawn(&mut stack.command("up"));
+    let mut up = Process::spawn(stack.command("up").stderr(Stdio::null()));
     let (supervisor, is_ready) = (Proc(up.pid()), AtomicBool::new(false));
     let most = thread::scope(|scope| {
         let watcher = scope.spawn(|| {

@@ -189,7 +189,7 @@ impl Stack {
             let per_disk = if node.exports.len() > MAX_NODES / 2 { 4 } else { 1 };
             for exports in node.exports[usize::from(index != top)..].chunks(per_disk) {
                 let on = exports.iter().map(|export| link(index, export)).collect();
-                let kind = vblk_config::Kind::Disk(Disk::default());
+                let kind = vblk_config::Kind::Disk(Disk::default().into());
                 disks.push(spec(format!("disk{index}-{}", exports[0]), kind, on));
             }
             let on = node.on.iter().map(|&child| link(child, &self.nodes[child].exports[0]));

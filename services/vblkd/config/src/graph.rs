@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -45,7 +46,8 @@ pub enum Kind {
     Layer(Layer),
     /// A user's function.
     Function(Function),
-    Disk(Disk),
+    /// Shared, as each command copies the config of thousands of them.
+    Disk(Arc<Disk>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -122,7 +124,7 @@ pub struct Function {
     pub args: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Disk {
     pub vdisk: Option<PathBuf>,
     pub vhost_user: Option<PathBuf>,
@@ -147,7 +149,7 @@ pub struct Disk {
     pub classifier: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
     Unix(PathBuf),
     Tcp(SocketAddr),

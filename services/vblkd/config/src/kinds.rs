@@ -53,9 +53,9 @@ pub(crate) fn draft<'a>(
         "remote" => (Kind::Remote(remote(&table, home)?), Vec::new()),
         "function" => (Kind::Function(function(&table, home)?), several(&table, "node", 1..=16)?),
         "disk" if table.get("classifier").is_some() => {
-            (Kind::Disk(disk(&table, home)?), several(&table, "node", 1..=4)?)
+            (Kind::Disk(disk(&table, home)?.into()), several(&table, "node", 1..=4)?)
         }
-        "disk" => (Kind::Disk(disk(&table, home)?), child(&table)?),
+        "disk" => (Kind::Disk(disk(&table, home)?.into()), child(&table)?),
         name => {
             let kind = layers.iter().find(|kind| kind.name == name).expect("a checked kind");
             let layer = (kind.parse)(&table, home)?;

@@ -1,6 +1,7 @@
 //! Ties nodes together: resolves each `on`, and sorts children before their parents.
 //! Nothing here recurses, so no shape of graph can exhaust the stack.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
@@ -21,6 +22,8 @@ pub(crate) struct Declarations<'a> {
     pub all: Vec<&'a Declaration>,
     /// The indices of `all`, in the order of their names.
     by_name: Vec<usize>,
+    /// Thousands of nodes in a row name the same pool.
+    last_found: Cell<usize>,
 }
 
 /// The graph, with children before their parents.
@@ -50,12 +53,15 @@ impl<'a> Declarations<'a> {
                     .help("rename one: names are unique across kinds");
             return Err(second.refuse(fault));
         }
-        Ok(Self { all, by_name })
+        Ok(Self { all, by_name, last_found: Cell::new(0) })
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
-        let found = self.by_name.binary_search_by_key(&name, |&index| &self.all[index].name);
-        found.ok().map(|position| self.by_name[position])
+        if self.all.get(self.last_found.get())?.name != name {
+            let found = self.by_name.binary_search_by_key(&name, |&index| &self.all[index].name);
+            self.last_found.set(self.by_name[found.ok()?]);
+        }
+        Some(self.last_found.get())
     }
 
     /// `kinds` has one for each declaration, with the volumes that fragments add.

@@ -30,7 +30,7 @@ fn config(pci: &str, parts: Vec<(String, String)>) -> Config {
     let kind = Kind::Nvme(Nvme { pci: pci.into() });
     let mut nodes = vec![Node { name: pci.into(), kind, on: Vec::new(), exports, writes: true }];
     nodes.extend(parts.into_iter().enumerate().map(|(export, (name, serial))| {
-        let kind = Kind::Disk(Disk { serial: Some(serial), ..Disk::default() });
+        let kind = Kind::Disk(Disk { serial: Some(serial), ..Disk::default() }.into());
         Node { name, kind, on: vec![Edge { node: 0, export }], exports: Vec::new(), writes: true }
     }));
     Config::of_nodes(nodes)

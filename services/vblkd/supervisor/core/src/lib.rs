@@ -109,7 +109,8 @@ impl Supervisor {
         };
         change::begin(&mut nodes, &edits, needed, neighbours)?;
         let Stack { graph, recorder, .. } = &mut nodes.stack;
-        recorder.edit().follow(graph, |_| true);
+        let names = recorder.record().names();
+        recorder.edit().follow(graph, &names);
         match purpose {
             // Before anything is destroyed, so that a format that is cut short can go on.
             Purpose::Format(formatted) => {
@@ -160,6 +161,7 @@ impl Supervisor {
     pub fn deadline(&self) -> Option<Duration> {
         let own = [
             self.nodes.stack.agenda.deadline(),
+            self.nodes.stack.recorder.put_off_until,
             self.nodes.watchdog.due,
             self.router.deadline(),
             self.shutdown.as_ref().map(|shutdown| shutdown.deadline),
@@ -363,7 +365,9 @@ impl Supervisor {
 
     /// Follows once no node has anything to do.
     fn pursue_the_rest(&mut self) -> bool {
-        let (record, waiters) = self.nodes.stack.recorder.begin();
+        let is_changing = self.is_settled && !self.changes.is_empty();
+        let now = self.nodes.stack.now.elapsed;
+        let (record, waiters) = self.nodes.stack.recorder.begin(now, is_changing);
         self.nodes.stack.effects.extend(record.map(Effect::WriteRecord));
         let mut moved = !waiters.is_empty();
         self.tell_waiters(waiters);

@@ -4,6 +4,7 @@
 //! to date and wakes the nodes that depend on them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use vblk_function::Health;
 use vblk_protocol::{Notice, Order};
@@ -18,6 +19,11 @@ use crate::role::{Disk, Process, Program, Role};
 use crate::stack::{Note, Stack};
 use crate::status::OUT_OF_SPACE;
 use crate::watchdog::Watchdog;
+
+/// After a router's death, the disks that have clients get the CPU to themselves for this long, if
+/// more than `MANY_NODES` others have to start too.
+const HEAD_START: Duration = Duration::from_millis(200);
+const MANY_NODES: usize = 100;
 
 /// How far a node that has stopped for good is from being gone.
 enum Removal {
@@ -296,6 +302,8 @@ impl Nodes {
         self.watchdog.asking.clear();
         let busy = busy.iter().copied().filter(|disk| self.stack.graph.exists(*disk));
         let urgent = self.stack.graph.below(busy.collect::<Vec<_>>());
+        let has_many_idle_disks =
+            !urgent.is_empty() && self.stack.graph.wanted().len() > urgent.len() + MANY_NODES;
         for node in self.stack.graph.all().collect::<Vec<_>>() {
             self.stack.facts[node].is_urgent = urgent.contains(&node);
             self.stack.facts[node].lacks_space = false;
@@ -303,6 +311,9 @@ impl Nodes {
                 Some(Removal::InRouter(_)) => self.await_workers(node, 0),
                 Some(Removal::Releasing | Removal::Released) => {}
                 None => drop(self.with(node, Role::router_has_ended)),
+            }
+            if has_many_idle_disks && !urgent.contains(&node) {
+                self.with_disk(node, |disk, stack| disk.hold_back(stack.now.elapsed + HEAD_START));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! What a change does to the graph, by name. It has only what differs, so two changes to unrelated
 //! nodes do not undo each other.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use vblk_config::{Config, Kind, Node};
@@ -25,12 +25,12 @@ pub struct Edits {
     pub order: Vec<String>,
 }
 
-fn links(config: &Config, node: &Node) -> Vec<Link> {
-    let link = |edge: &vblk_config::Edge| {
+/// The names of a node's children and their exports.
+fn links<'a>(config: &'a Config, node: &'a Node) -> impl Iterator<Item = (&'a str, &'a str)> {
+    node.on.iter().map(|edge| {
         let child = &config.nodes[edge.node];
-        Link { node: child.name.clone(), export: child.exports[edge.export].clone() }
-    };
-    node.on.iter().map(link).collect()
+        (&*child.name, &*child.exports[edge.export])
+    })
 }
 
 fn spec_of(config: &Config, node: &Node) -> Spec<Link> {
@@ -38,7 +38,8 @@ fn spec_of(config: &Config, node: &Node) -> Spec<Link> {
     if let Kind::Layer(layer) = &mut kind {
         layer.volumes.iter_mut().for_each(BTreeMap::clear);
     }
-    let (name, on) = (node.name.clone(), links(config, node));
+    let link = |(node, export): (&str, &str)| Link { node: node.into(), export: export.into() };
+    let (name, on) = (node.name.clone(), links(config, node).map(link).collect());
     Spec { name, kind, on, writes: node.writes, classifier: None }
 }
 
@@ -47,7 +48,7 @@ fn is_same(before: &Config, old: &Node, after: &Config, new: &Node) -> bool {
         true => spec_of(before, old) == spec_of(after, new),
         false => {
             (&old.kind, old.writes) == (&new.kind, new.writes)
-                && links(before, old) == links(after, new)
+                && links(before, old).eq(links(after, new))
         }
     }
 }
@@ -62,7 +63,7 @@ impl Edits {
         mut read: impl FnMut(&Path) -> Result<ClassifierObject, String>,
     ) -> Self {
         let old_nodes = before.iter().flat_map(|config| &config.nodes);
-        let mut old_nodes: BTreeMap<_, _> = old_nodes.map(|node| (&*node.name, node)).collect();
+        let mut old_nodes: HashMap<_, _> = old_nodes.map(|node| (&*node.name, node)).collect();
         let order = after.nodes.iter().map(|node| node.name.clone()).collect();
         let mut edits = Self { order, ..Self::default() };
         for new in &after.nodes {
@@ -93,11 +94,12 @@ impl Edits {
         old: Option<&BTreeMap<String, u64>>,
         new: Option<&BTreeMap<String, u64>>,
     ) {
-        let size = |all: Option<&BTreeMap<String, u64>>, name| all?.get(name).copied();
-        for name in old.into_iter().chain(new).flat_map(BTreeMap::keys) {
-            if size(old, name) != size(new, name) {
-                self.volumes.insert((pool.into(), name.clone()), size(new, name));
-            }
+        let [old, new] = [old, new].map(|all| BTreeSet::from_iter(all.into_iter().flatten()));
+        let gone = old.difference(&new).map(|(name, _)| (*name, None));
+        for (name, size) in
+            gone.chain(new.difference(&old).map(|(name, size)| (*name, Some(**size))))
+        {
+            self.volumes.insert((pool.into(), name.clone()), size);
         }
     }
 

@@ -444,7 +444,7 @@ impl Underway {
             rollout.finish(nodes);
         }
         let stack = &mut nodes.stack;
-        stack.recorder.edit().follow(&stack.graph, |name| self.locks.exclusive.contains(name));
+        stack.recorder.edit().follow(&stack.graph, &self.locks.exclusive);
         stack.recorder.wait(Waiter::Change(self.ticket));
         Stage::Recording
     }

@@ -439,5 +439,5 @@ pub fn with_kept_endpoints(old: &Spec, new: &Spec) -> Option<Spec> {
         nvme_tcp: kept(&disk.nvme_tcp, &new.nvme_tcp),
         ..disk.clone()
     };
-    (reduced != *disk).then(|| Spec { kind: Kind::Disk(reduced), ..old.clone() })
+    (reduced != *disk).then(|| Spec { kind: Kind::Disk(reduced.into()), ..old.clone() })
 }

@@ -45,7 +45,7 @@ fn checks(stack: &Stack, change: &Change, plan: &Plan) -> Checks {
         let spec = plan.graph.spec(node);
         match (stack.graph.find(&spec.name).map(|old| &stack.graph.spec(old).kind), &spec.kind) {
             (Some(old), new) if old == new => {}
-            (_, Kind::Disk(disk)) => checks.disks.push((spec.title(), disk.clone())),
+            (_, Kind::Disk(disk)) => checks.disks.push((spec.title(), (**disk).clone())),
             (old, Kind::File(file)) => {
                 checks.files.push((spec.title(), file.clone()));
                 let is_as_before = matches!(old, Some(Kind::File(old)) if old.path == file.path);

@@ -110,7 +110,7 @@ pub enum Presence {
 #[derive(Clone, Debug, Default)]
 struct Export {
     /// Among named exports, an empty name marks a number that is free.
-    name: String,
+    name: Arc<str>,
     /// Also those that are leaving.
     users: Vec<NodeId>,
 }
@@ -120,7 +120,7 @@ struct Vertex {
     spec: Arc<Spec>,
     presence: Presence,
     exports: Vec<Export>,
-    numbers: BTreeMap<String, usize>,
+    numbers: BTreeMap<Arc<str>, usize>,
     free_numbers: BTreeSet<usize>,
     volumes: BTreeMap<String, u64>,
 }
@@ -133,7 +133,7 @@ pub struct Graph {
     vertices: Vec<Option<Arc<Vertex>>>,
     free_ids: BTreeSet<NodeId>,
     /// The nodes that are wanted, by name.
-    names: BTreeMap<String, NodeId>,
+    names: BTreeMap<Arc<str>, NodeId>,
     /// The same nodes, children first.
     order: Vec<NodeId>,
 }
@@ -168,6 +168,11 @@ impl Graph {
     /// The nodes that are wanted, children first.
     pub fn wanted(&self) -> &[NodeId] {
         &self.order
+    }
+
+    /// The names of the wanted nodes, sorted.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.keys().map(|name| &**name)
     }
 
     pub fn find(&self, name: &str) -> Option<NodeId> {
@@ -261,7 +266,7 @@ impl Graph {
         let export = vertex.free_numbers.pop_first().unwrap_or(vertex.exports.len());
         vertex.exports.resize_with(vertex.exports.len().max(export + 1), Export::default);
         vertex.exports[export].name = name.into();
-        vertex.numbers.insert(name.into(), export);
+        vertex.numbers.insert(vertex.exports[export].name.clone(), export);
         Edge { node, export }
     }
 
@@ -301,7 +306,7 @@ impl Graph {
         for edge in &spec.on {
             self.vertex_mut(edge.node).exports[edge.export].users.push(node);
         }
-        self.names.insert(spec.name.clone(), node);
+        self.names.insert(spec.name.as_str().into(), node);
         let vertex = self.vertex_mut(node);
         vertex.spec = spec.into();
         vertex.presence = Presence::Wanted;
@@ -315,7 +320,7 @@ impl Graph {
     pub fn dismiss(&mut self, node: NodeId, presence: Presence) {
         let name = self.spec(node).name.clone();
         if self.find(&name) == Some(node) {
-            self.names.remove(&name);
+            self.names.remove(&*name);
         }
         self.vertex_mut(node).presence = presence;
     }
@@ -336,7 +341,11 @@ impl Graph {
     /// Puts the wanted nodes in the order of `names`, and the others after those, as far as that
     /// leaves children first.
     pub fn reorder<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
-        let named = names.filter_map(|name| self.find(name));
+        // Most of them follow one another as before, which spares a search for each.
+        let mut as_before = self.order.iter().copied().filter(|it| self.is_wanted(*it)).peekable();
+        let named = names.filter_map(|name| {
+            as_before.next_if(|it| self.spec(*it).name == name).or_else(|| self.find(name))
+        });
         let mut is_placed = vec![false; self.id_limit()];
         let mut order = Vec::with_capacity(self.names.len());
         for node in named.chain(self.order.iter().copied()).chain(self.names.values().copied()) {

@@ -28,7 +28,7 @@ use crate::graph::{Edge, Graph, NodeId};
 /// Copies share their entries, so they are cheap to make and to compare.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(transparent)]
-pub struct Record(BTreeMap<String, Arc<Entry>>);
+pub struct Record(BTreeMap<Arc<str>, Arc<Entry>>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default)]
@@ -84,13 +84,13 @@ impl Amendment {
 impl Record {
     pub fn get(&self, graph: &Graph, node: NodeId) -> Option<&Entry> {
         let spec = graph.spec(node);
-        self.0.get(&spec.name).map(|entry| &**entry).filter(|entry| entry.kind == spec.kind.name())
+        self.0.get(&*spec.name).map(|entry| &**entry).filter(|entry| entry.kind == spec.kind.name())
     }
 
     /// The entries under the names of a node and its children.
     fn around(&self, graph: &Graph, node: NodeId) -> Vec<Option<Arc<Entry>>> {
         let nodes = graph.spec(node).on.iter().map(|edge| edge.node).chain([node]);
-        nodes.map(|it| self.0.get(&graph.spec(it).name).cloned()).collect()
+        nodes.map(|it| self.0.get(&*graph.spec(it).name).cloned()).collect()
     }
 
     fn by_name(&mut self, name: &str) -> Option<&mut Entry> {
@@ -99,7 +99,7 @@ impl Record {
 
     /// A node's entry, which is made if it has none.
     pub fn entry(&mut self, graph: &Graph, node: NodeId) -> &mut Entry {
-        let name = graph.spec(node).name.clone();
+        let name = Arc::<str>::from(&*graph.spec(node).name);
         if self.get(graph, node).is_none() {
             let kind = graph.spec(node).kind.name().into();
             let entry = Entry { kind, place: Place::of(graph, node), ..Entry::default() };
@@ -205,13 +205,19 @@ impl Record {
     /// under an old name, and one with a new name in a known place is the node that was there.
     pub fn welcome(&mut self, graph: &Graph, nodes: &[NodeId]) {
         for &node in nodes {
-            let name = &graph.spec(node).name;
+            let name = &*graph.spec(node).name;
             let had_left = self.by_name(name).is_some_and(|it| std::mem::take(&mut it.has_left));
             if had_left && self.has_moved(graph, node) {
                 self.0.remove(name);
             }
         }
-        let absent = self.0.extract_if(.., |name, _| graph.find(name).is_none()).collect();
+        // Both are in the order of their names.
+        let mut wanted = graph.names().peekable();
+        let is_absent = |name: &Arc<str>, _: &mut Arc<Entry>| {
+            while wanted.next_if(|it| *it < &**name).is_some() {}
+            wanted.peek() != Some(&&**name)
+        };
+        let absent = self.0.extract_if(.., is_absent).collect();
         let rest = self.take_over(Self(absent), graph, nodes);
         self.0.extend(rest.0);
     }
@@ -225,41 +231,47 @@ impl Record {
             }
             let spec = graph.spec(node);
             let place = Place::of(graph, node);
-            let fits = |name: &String, entry: &mut Arc<Entry>| {
+            let fits = |name: &Arc<str>, entry: &mut Arc<Entry>| {
                 entry.kind == spec.kind.name()
-                    && (entry.kind != "disk" || *name == spec.name)
+                    && (entry.kind != "disk" || **name == *spec.name)
                     && entry.place.overlaps(&place)
             };
             if let Some((_, mut entry)) = other.0.extract_if(.., fits).next() {
                 Arc::make_mut(&mut entry).has_left = false;
-                self.0.insert(spec.name.clone(), entry);
+                self.0.insert(spec.name.as_str().into(), entry);
             }
         }
         other
     }
 
-    /// Notes which nodes and volumes the graph no longer has, of those that `concerns` picks by
-    /// name. A node is remembered in case it comes back, except for a pool's volumes and the nodes
-    /// on them, as a command can now delete those.
-    pub fn follow(&mut self, graph: &Graph, concerns: impl Fn(&str) -> bool) {
-        self.0.retain(|name, entry| match graph.find(name) {
-            Some(node) => {
-                let is_used = |export: &str| {
-                    let users = graph.find_export(node, export).map(|edge| graph.users(edge));
-                    users.is_some_and(|users| users.iter().any(|user| graph.is_wanted(*user)))
-                };
-                let stays = |it: &String| is_used(it) || !concerns(&format!("{name}/{it}"));
-                if !entry.exports.iter().all(stays) {
-                    Arc::make_mut(entry).exports.retain(stays);
-                }
-                true
-            }
-            None if concerns(name) => {
-                Arc::make_mut(entry).has_left = true;
-                !entry.place.is_in_a_pool()
-            }
-            None => true,
+    /// The name of each node, and of each volume as `POOL/NAME`.
+    pub fn names(&self) -> Vec<String> {
+        let volumes = self.0.iter().flat_map(|(name, entry)| {
+            entry.exports.iter().map(move |export| format!("{name}/{export}"))
         });
+        self.0.keys().map(|name| name.to_string()).chain(volumes).collect()
+    }
+
+    /// Notes which of these nodes and volumes the graph no longer has. A node is remembered in case
+    /// it comes back, except for a pool's volumes and the nodes on them, as a command can now
+    /// delete those.
+    pub fn follow<'a>(&mut self, graph: &Graph, names: impl IntoIterator<Item = &'a String>) {
+        for name in names {
+            if let Some((pool, export)) = name.split_once('/') {
+                let Some(node) = graph.find(pool) else { continue };
+                let users = graph.find_export(node, export).map(|edge| graph.users(edge));
+                if !users.is_some_and(|users| users.iter().any(|user| graph.is_wanted(*user))) {
+                    self.by_name(pool).map(|entry| entry.exports.remove(export));
+                }
+            } else if graph.find(name).is_none()
+                && let Some(entry) = self.by_name(name)
+            {
+                entry.has_left = true;
+                if entry.place.is_in_a_pool() {
+                    self.0.remove(&**name);
+                }
+            }
+        }
     }
 
     /// Forgets what a copy of a stack must not share with the original.

@@ -1,9 +1,14 @@
 //! Decides when the record's file is written, and who waits for that. One write is under way at a
 //! time, and takes all that has changed since the last.
 
+use std::time::Duration;
+
 use super::Record;
 use crate::event::{Generation, RecordFailure, Ticket};
 use crate::graph::{Graph, NodeId};
+
+/// How long a write that nobody waits for is put off during a change, which will soon want one itself.
+const TO_GATHER: Duration = Duration::from_millis(100);
 
 /// Who is told when the record, as it was when they asked, has been written.
 #[derive(Debug)]
@@ -37,6 +42,7 @@ pub struct Recorder {
     writing: Option<Vec<Waiter>>,
     /// Those who wait for the next.
     waiters: Vec<Waiter>,
+    pub put_off_until: Option<Duration>,
     /// Why the last write failed.
     pub failure: Option<RecordFailure>,
 }
@@ -89,8 +95,13 @@ impl Recorder {
     }
 
     /// Returns what to write, if a write is due, and the waiters who need none.
-    pub fn begin(&mut self) -> (Option<Record>, Vec<Waiter>) {
+    pub fn begin(&mut self, now: Duration, is_changing: bool) -> (Option<Record>, Vec<Waiter>) {
         if self.writing.is_some() {
+            return (None, Vec::new());
+        }
+        let until = self.put_off_until.take().unwrap_or(now + TO_GATHER);
+        if is_changing && self.is_touched && self.waiters.is_empty() && now < until {
+            self.put_off_until = Some(until);
             return (None, Vec::new());
         }
         let waiters = std::mem::take(&mut self.waiters);

@@ -22,12 +22,25 @@ pub fn serials(graph: &Graph, record: &Record, nodes: &[NodeId]) -> Vec<(NodeId,
         let configured = graph.spec(node).disk()?.serial.as_deref();
         configured.or_else(|| record.get(graph, node)?.serial.as_deref())
     };
-    let mut taken = BTreeSet::new();
-    let mut wishes = BTreeMap::<&str, usize>::new();
+    let disks = || nodes.iter().filter(is_disk).copied();
+    let new_disks = disks().filter(|disk| fixed(*disk).is_none());
+    let mut wishes = BTreeMap::from_iter(new_disks.map(|it| (start_of(&graph.spec(it).name), 0)));
+    // Only the serials that are wished for matter, so that a change need not sort all of them.
+    let configured =
+        graph.wanted().iter().filter_map(|it| graph.spec(*it).disk()?.serial.as_deref());
+    let is_in_force = |name: &str| {
+        graph
+            .find(name)
+            .is_some_and(|it| graph.spec(it).disk().is_some_and(|disk| disk.serial.is_none()))
+    };
+    let recorded = record.0.iter().filter_map(|(name, entry)| {
+        entry.serial.as_deref().filter(|it| wishes.contains_key(it) && is_in_force(name))
+    });
+    let taken: BTreeSet<_> =
+        configured.filter(|it| wishes.contains_key(it)).chain(recorded).collect();
     for &disk in graph.wanted().iter().filter(is_disk) {
-        match fixed(disk) {
-            Some(serial) => drop(taken.insert(serial)),
-            None => *wishes.entry(start_of(&graph.spec(disk).name)).or_default() += 1,
+        if let Some(count) = wishes.get_mut(start_of(&graph.spec(disk).name)) {
+            *count += usize::from(fixed(disk).is_none());
         }
     }
     let choose = |name: &str| {
@@ -39,5 +52,5 @@ pub fn serials(graph: &Graph, record: &Record, nodes: &[NodeId]) -> Vec<(NodeId,
         format!("{plain:.9}-{hash:.10}")
     };
     let serial = |disk| fixed(disk).map_or_else(|| choose(&graph.spec(disk).name), String::from);
-    nodes.iter().filter(is_disk).map(|&disk| (disk, serial(disk))).collect()
+    disks().map(|disk| (disk, serial(disk))).collect()
 }

@@ -437,6 +437,13 @@ impl Disk {
         }
     }
 
+    /// Leaves the router to other disks until then, if it is waiting to be opened.
+    pub fn hold_back(&mut self, time: Duration) {
+        if let State::Waiting { until } = &mut self.state {
+            *until = time.max(*until);
+        }
+    }
+
     /// A client that reconnects and does it again has the disk set aside, so that the others go on.
     pub fn has_crashed_the_router(&mut self, stack: &mut Stack) {
         let reason = "its clients keep crashing the router";

@@ -90,7 +90,7 @@ fn tenant(edits: &mut Edits, stack: u8, tenant: u8, shape: Option<(u64, Option<u
         set(edits, &function, Kind::Layer(Layer { kind: "cache", ..Layer::default() }), &[below]);
         below = function;
     }
-    set(edits, &disk, Kind::Disk(Disk { iops, ..Disk::default() }), &[below]);
+    set(edits, &disk, Kind::Disk(Disk { iops, ..Disk::default() }.into()), &[below]);
 }
 
 impl Operator {
@@ -155,7 +155,7 @@ impl Operator {
             set(
                 &mut change.edits,
                 &format!("bad{volume}-{stack}"),
-                Kind::Disk(Disk::default()),
+                Kind::Disk(Disk::default().into()),
                 &[format!("pool{stack}/{volume}")],
             );
         }
