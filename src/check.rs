@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use vblk_config::{Address, Config, Kind, format_size};
+use vblk_config::{Address, Config, Kind, Layer, format_size};
 use vblk_supervisor::check_classifiers;
 
 use crate::client::misuse;
 use crate::render::{Drawn, pretty, print, row, tree};
+
+const MAX_VOLUMES_NAMED: usize = 8;
 
 pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
     let config = Config::load(path, vblk_kinds::ALL)?;
@@ -24,6 +26,12 @@ fn render(config: &Config) -> String {
                 .collect(),
             Kind::Nvme(nvme) => vec![nvme.pci.clone()],
             Kind::Remote(remote) => vec![remote.url.clone()],
+            // A pool has a row below each of its disks.
+            Kind::Layer(Layer { volumes: Some(all), facts, .. })
+                if all.len() > MAX_VOLUMES_NAMED =>
+            {
+                facts.iter().cloned().chain([format!("{} volumes", all.len())]).collect()
+            }
             Kind::Layer(layer) => {
                 let volumes = layer.volumes.iter().flatten();
                 let volumes = volumes.map(|(name, size)| format!("{name} {}", format_size(*size)));

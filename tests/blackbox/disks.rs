@@ -4,6 +4,7 @@ mod crashes;
 mod edits;
 mod encrypted;
 mod model;
+mod refusals;
 mod together;
 
 use std::collections::BTreeMap;

@@ -120,7 +120,7 @@ fn help(claim: &Claim, holder: &Declaration) -> String {
 
 /// The paths that the stack itself needs.
 struct Own {
-    paths: [(Identity, &'static str); 4],
+    paths: Vec<(Identity, &'static str)>,
     /// The fragments' folder without links, and with a final `/`.
     fragments: Vec<u8>,
 }
@@ -129,15 +129,17 @@ impl Own {
     fn of(config: &Config) -> Self {
         let mut resolver = Resolver::default();
         let folder = config.sources.folder();
-        Self {
-            paths: [
-                (resolver.identity(&config.path), "the config itself"),
-                (resolver.identity(&config.run_dir), "the run directory"),
-                (resolver.identity(&config.control_socket()), "the control socket"),
-                (resolver.identity(&folder), "the folder of the config's fragments"),
-            ],
-            fragments: resolver.folder(&folder).join("").as_os_str().as_bytes().to_vec(),
-        }
+        let mut paths = vec![
+            (resolver.identity(&config.path), "the config itself"),
+            (resolver.identity(&config.run_dir), "the run directory"),
+            (resolver.identity(&config.control_socket()), "the control socket"),
+            (resolver.identity(&folder), "the folder of the config's fragments"),
+        ];
+        let records = config.record_path().map(|it| [it.with_added_extension("new"), it]);
+        paths.extend(
+            records.iter().flatten().map(|it| (resolver.identity(it), "the stack's record")),
+        );
+        Self { paths, fragments: resolver.folder(&folder).join("").as_os_str().as_bytes().to_vec() }
     }
 
     fn role_of(&self, thing: &Thing) -> Option<&'static str> {
@@ -145,9 +147,14 @@ impl Own {
         if let Identity::Path(path) = identity
             && let Some(name) = path.as_bytes().strip_prefix(&*self.fragments)
             && !name.contains(&b'/')
-            && fragment_name(&String::from_utf8_lossy(name)).is_some()
         {
-            return Some("the name of a fragment of the config");
+            let name = String::from_utf8_lossy(name);
+            if fragment_name(&name).is_some() {
+                return Some("the name of a fragment of the config");
+            }
+            if name.starts_with('.') && [".draft", ".intent"].iter().any(|it| name.ends_with(it)) {
+                return Some("a name that the `disk` commands use");
+            }
         }
         self.paths.iter().find(|(own, _)| own == identity).map(|(_, role)| *role)
     }

@@ -109,7 +109,7 @@ pub(crate) fn quote(text: &str) -> String {
 
 /// The fix for a `word` that is not among `known`: the one that it resembles, or else the list.
 pub fn suggest(word: &str, what: &str, known: &[&str]) -> String {
-    const LISTED: usize = 12;
+    const LISTED: usize = 20;
     let word: String = word.chars().take(80).flat_map(char::to_lowercase).collect();
     let closest = (known.iter())
         .map(|&k| (strsim::normalized_damerau_levenshtein(&word, &k.to_lowercase()), k))

@@ -184,6 +184,10 @@ impl Source {
         self.nodes.iter().map(|node| &*node.name)
     }
 
+    pub fn defines_a_disk(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.kind, Kind::Disk(_)))
+    }
+
     /// The volumes that it adds to other files' pools, each as its pool, its name and its size.
     pub fn added_volumes(&self) -> impl Iterator<Item = (&str, &str, u64)> {
         self.additions

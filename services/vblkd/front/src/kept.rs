@@ -42,7 +42,7 @@ impl Key {
 
     /// The key of the connection or the endpoint that this is a part of, and the part's number.
     pub const fn split(self) -> (Self, u16) {
-        (self.part(0), (self.0 & u16::MAX as u64) as u16)
+        (self.part(0), (self.0 & 0xffff) as u16)
     }
 
     pub const fn to_bits(self) -> u64 {

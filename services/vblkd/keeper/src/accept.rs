@@ -21,6 +21,7 @@ const MAX_WAITING: usize = 32;
 const MAX_CONNECTIONS: usize = 4096;
 /// The handles that no deposit may take: a sixteenth of the limit, within these bounds. No new
 /// client may take twice as many, so that those which are attached have room for their deposits.
+/// No new endpoint may take three times as many, so that the disks that exist have room for clients.
 const MIN_MARGIN: u64 = 16;
 const MAX_MARGIN: u64 = 256;
 const WARN_EVERY: Duration = Duration::from_secs(10);
@@ -34,6 +35,10 @@ fn leaves_margins(handles: &[OwnedFd], margins: u64) -> bool {
 /// Whether the keeper may hold the handles of a deposit.
 pub fn has_room_for(handles: &[OwnedFd]) -> bool {
     leaves_margins(handles, 1)
+}
+
+pub fn has_room_for_an_endpoint(listener: &OwnedFd) -> bool {
+    leaves_margins(std::slice::from_ref(listener), 3)
 }
 
 /// Logs a line, at a rate that no client can raise.

@@ -15,6 +15,8 @@ mod links;
 mod store;
 mod watch;
 
+pub use accept::has_room_for_an_endpoint;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;

@@ -72,7 +72,10 @@ impl Watch {
             return false;
         }
         let has_work = !beat.is_asleep() || self.poller.as_ref().is_some_and(socket::is_readable);
+        let activity = self.thread.and_then(ThreadId::activity);
+        // One that is stopped or has yet to get a core may have taken an event from its poller.
         if !has_work
+            && !matches!(activity, Some(Activity::Stopped | Activity::Runnable(_)))
             && !beat.expects_work()
             && let Some(theirs) = &self.poller
         {
@@ -85,7 +88,6 @@ impl Watch {
             }
             return false;
         }
-        let activity = self.thread.and_then(ThreadId::activity);
         self.count(activity, has_work)
     }
 

@@ -162,6 +162,11 @@ fn new_core(config: &Config, job: &Job) -> anyhow::Result<Supervisor> {
             name: format!("{}:{}", executor::host_name(), config.path.display()),
             place: executor::place_of(&config.path),
             schemes: job.schemes(),
+            has_only_fragment_disks: config
+                .sources()
+                .iter()
+                .next()
+                .is_some_and(|(_, main)| !main.defines_a_disk()),
         },
         path: config.path.clone(),
         nodes: Edits::between(None, config, true, executor::classifier_reader()),

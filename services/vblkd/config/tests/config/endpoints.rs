@@ -10,7 +10,7 @@ fn text(nbd: &str, more: &str) -> String {
 
 fn disk(nbd: &str, more: &str) -> Disk {
     let Kind::Disk(disk) = kind(&text(nbd, more)) else { panic!() };
-    disk
+    Disk::clone(&disk)
 }
 
 #[test]

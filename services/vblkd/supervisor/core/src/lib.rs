@@ -208,6 +208,12 @@ impl Supervisor {
             && self.nodes.stack.absent_server_below(node).is_none()
     }
 
+    /// The title of a remote that the node of this name has to wait for.
+    pub fn absent_server_below(&self, name: &str) -> Option<String> {
+        let stack = &self.nodes.stack;
+        Some(stack.title(stack.absent_server_below(stack.graph.find(name)?)?))
+    }
+
     fn hear(&mut self, event: Event) {
         let nodes = &mut self.nodes;
         match event {
@@ -414,10 +420,13 @@ impl Supervisor {
             _ if self.router.is_given_up() => None,
             Purpose::Serve | Purpose::ServeDrive => {
                 let disks = of_kind(|spec| matches!(spec.kind, Kind::Disk(_)));
-                let (tops, error) = match disks.is_empty() {
-                    true => (of_kind(Spec::is_pool), "no pool could be started"),
+                let (mut tops, error) = match disks.is_empty() {
+                    true => (Vec::new(), "no pool could be started"),
                     false => (disks, "no disk could be started"),
                 };
+                if tops.is_empty() || stack.host.has_only_fragment_disks {
+                    tops.extend(of_kind(Spec::is_pool));
+                }
                 if !tops.iter().all(failed) {
                     return stack.effects.push(Effect::Ready);
                 }

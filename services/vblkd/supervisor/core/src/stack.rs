@@ -56,6 +56,8 @@ pub struct Host {
     pub place: String,
     /// The schemes under which every disk is served.
     pub schemes: Vec<String>,
+    /// The main file has no disk. Then a pool is reason enough to run, as commands can mend the disks.
+    pub has_only_fragment_disks: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

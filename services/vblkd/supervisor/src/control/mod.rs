@@ -17,6 +17,7 @@ pub mod trace;
 
 use std::io;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use anyhow::Context as _;
 use serde::Deserialize;
@@ -105,6 +106,8 @@ pub struct Server {
     configs: Arc<Configs>,
     locks: Arc<Locks>,
     executor: Handle,
+    /// How long a command to a process may take, if that is limited.
+    patience: Option<Duration>,
     pub(crate) key_files: Arc<KeyFiles>,
     pub(crate) tracer: Arc<trace::Tracer>,
 }
@@ -119,6 +122,7 @@ impl Server {
             configs: Arc::new(Configs::new(config)),
             locks: Arc::default(),
             executor,
+            patience: None,
             key_files: Arc::default(),
             tracer: Arc::new(trace::Tracer::new()?),
         })
@@ -202,7 +206,11 @@ impl Server {
         method: &str,
         params: Value,
     ) -> Result<Value, Error> {
-        self.request(Request::Command { name: name.into(), method: method.into(), params })
+        let request = Request::Command { name: name.into(), method: method.into(), params };
+        let Some(patience) = self.patience else { return self.request(request) };
+        let late =
+            || Err(format!("{name} has not answered in {patience:?}; is what it sits on frozen?"));
+        self.executor.request_within(request, patience).unwrap_or_else(late).map_err(Error::failed)
     }
 
     fn request(&self, request: Request) -> Result<Value, Error> {

@@ -5,16 +5,19 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use vblk_config::Config;
+use vblk_function::Health;
 use vblk_supervisor_core::{Changes, Edits, ExclusiveCommand, NodeStatus, Request, Status};
 
 use super::configs::Proposal;
 use super::{Error, Server};
-use crate::executor::classifier_reader;
+use crate::executor::{Executor, classifier_reader};
 
 /// A file system that takes longer is not waited for, and its files count as they did before.
 const PATIENCE_WITH_PATHS: Duration = Duration::from_secs(1);
 /// How long a status waits for mirrors to read their headers. A later one shows what they found.
 const PATIENCE_WITH_LEGS: Duration = Duration::from_millis(250);
+const PATIENCE_WITH_STARTS: Duration = Duration::from_secs(10);
+const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 /// The supervisor applies what differs between `before` and `after`, whole or not at all.
 pub(crate) struct Change {
@@ -77,6 +80,28 @@ impl Server {
     pub(super) fn node_status(&self, name: &str) -> Result<NodeStatus, Error> {
         let name = name.to_owned();
         self.executor.query(move |executor| executor.node_status(&name)).map_err(Error::failed)
+    }
+
+    /// The status of a node, after a short wait for it to start if it is about to.
+    pub(super) fn status_once_started(&self, name: &str) -> Result<NodeStatus, Error> {
+        let deadline = Instant::now() + PATIENCE_WITH_STARTS;
+        loop {
+            let status = self.node_status(name)?;
+            if status.state != Health::Restarting || Instant::now() >= deadline {
+                return Ok(status);
+            }
+            std::thread::sleep(LOOK_EVERY);
+        }
+    }
+
+    /// Fails if a command to this node might wait for a server.
+    pub(super) fn check_no_server_is_away(&self, name: &str) -> Result<(), Error> {
+        let name = name.to_owned();
+        let check = move |executor: &mut Executor| match executor.absent_server_below(&name) {
+            Some(remote) => Err(format!("{name} cannot change while {remote} has no connection")),
+            None => Ok(()),
+        };
+        self.executor.query(check).map_err(Error::failed)
     }
 
     pub(super) fn evict(&self, disk: String) -> Result<serde_json::Value, Error> {

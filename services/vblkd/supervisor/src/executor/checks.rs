@@ -34,9 +34,19 @@ pub fn check<'a>(
         addresses
             .extend(endpoint::wanted("", new, 0).into_iter().map(|it| (title.clone(), it.address)));
     }
-    let ours = disks.flat_map(|disk| &disk.endpoints);
-    let ours: HashSet<_> = ours.map(|(_, it)| endpoint::slot(&it.address)).collect();
-    addresses.retain(|(_, address)| !ours.contains(&endpoint::slot(address)));
+    let mut foreign: HashSet<_> = addresses.iter().map(|(_, it)| endpoint::slot(it)).collect();
+    for disk in disks {
+        disk.endpoints.iter().for_each(|(_, it)| _ = foreign.remove(&endpoint::slot(&it.address)));
+        // One that has none yet may be binding them at this moment.
+        if disk.endpoints.is_empty() {
+            for it in endpoint::wanted("", disk.config(), 0) {
+                let slot = endpoint::slot(&it.address);
+                foreign.retain(|other| *other != slot);
+            }
+        }
+    }
+    let is_foreign = |(_, it): &&(String, _)| foreign.contains(&endpoint::slot(it));
+    let addresses: Vec<_> = addresses.iter().filter(is_foreign).cloned().collect();
 
     let mut lost = Vec::new();
     for (node, reduced) in &reduced {
@@ -53,9 +63,9 @@ pub fn check<'a>(
             for (title, file) in &files {
                 refusals::check_can_exist(file).context(title.clone())?;
             }
-            for (title, address) in &addresses {
-                endpoint::listen(address).context(title.clone())?;
-            }
+            // All at once, which also shows that there are handles enough.
+            let listen = |(title, it): &(String, _)| endpoint::listen(it).context(title.clone());
+            addresses.iter().map(listen).collect::<Result<Vec<_>, _>>()?;
             no_vm_returns?;
             for (file, title) in &claim_files {
                 claim::check_file(file.as_deref(), boot, title)?;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::time::Duration;
 
 use serde_json::Value;
 use vblk_supervisor_core::{Event, NodeEvent, NodeId, Obstacle, Request};
@@ -51,6 +52,20 @@ impl Handle {
         query: impl FnOnce(&mut Executor) -> Result<T, String> + Send + 'static,
     ) -> Result<T, String> {
         self.ask(|executor, answer| drop(answer.send(query(executor))))
+    }
+
+    /// Returns `None` if there is no answer in time. The request may still be carried out later.
+    pub fn request_within(
+        &self,
+        request: Request,
+        time: Duration,
+    ) -> Option<Result<Value, String>> {
+        let (answer, answered) = mpsc::channel();
+        self.call(|executor| executor.request(request, answer));
+        match answered.recv_timeout(time) {
+            Err(mpsc::RecvTimeoutError::Timeout) => None,
+            other => Some(other.unwrap_or_else(|_| Err("the stack has stopped".into()))),
+        }
     }
 
     pub fn request(&self, request: Request) -> Result<Value, String> {

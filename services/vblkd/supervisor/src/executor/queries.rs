@@ -9,6 +9,10 @@ use super::disk::endpoint;
 use super::{Answer, ClassifierRequest, Executor, Node};
 
 impl Executor {
+    pub fn absent_server_below(&self, name: &str) -> Option<String> {
+        self.core.absent_server_below(name)
+    }
+
     pub fn status(&self, with_traffic: bool) -> Status {
         let nodes =
             self.core.status(None).into_iter().map(|it| self.complete_status(it, with_traffic));

@@ -21,8 +21,10 @@ use crate::worker::{self, Worker};
 struct Meanwhile {
     disk: Disk,
     /// Is given each piece of kept memory.
-    damage: Option<Box<dyn FnMut(&Slice) + Send>>,
+    damage: Option<Damage>,
 }
+
+type Damage = Box<dyn FnMut(&Slice) + Send>;
 
 struct Server {
     worker: Worker,

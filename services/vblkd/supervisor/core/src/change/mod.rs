@@ -413,11 +413,7 @@ impl Underway {
     pub fn hear(&mut self, nodes: &mut Nodes, note: &Note) {
         let Some(rollout) = &mut self.rollout else { return };
         match note {
-            Note::Moved(node) => {
-                if rollout.moved(nodes, *node) {
-                    self.renew_deadline(nodes);
-                }
-            }
+            Note::Moved(node) if rollout.moved(nodes, *node) => self.renew_deadline(nodes),
             Note::Changed(node) if rollout.accounts_for(nodes, *node) => {
                 self.result.changed.push(nodes.stack.graph.spec(*node).name.clone());
             }
@@ -458,6 +454,7 @@ impl Underway {
         let result = if self.errors.is_empty() {
             Ok(json!(self.result))
         } else {
+            self.errors.dedup();
             Err(self.errors.join("\n"))
         };
         self.answer(nodes, result)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::Deserialize;
-use vblk_config::{Source, Sources, format_size};
+use vblk_config::{Config, Kind, Source, Sources, format_size};
 
 use super::folder::Folder;
 use super::fragment::{Fragment, Keys};
@@ -30,6 +30,15 @@ pub(super) fn not_whole_blocks(size: u64, block: u32) -> Error {
     Error::misuse(format!("{size} bytes is not a multiple of the disk's blocks of {block} bytes"))
 }
 
+/// The block size that the config gives a disk, if any.
+fn block_size(config: &Config, disk: &str) -> Option<u32> {
+    if let Kind::Disk(disk) = &config.nodes[config.find(disk)?].kind {
+        disk.block_size
+    } else {
+        None
+    }
+}
+
 /// What `edit` makes of a fragment.
 fn edited(
     files: &Sources,
@@ -54,6 +63,12 @@ impl Server {
             return self.outcome(&name, false, Vec::new());
         }
         let (proposal, _) = self.configs.propose(&name, Some(new.clone()), files)?;
+        let size = self.node_status(&name)?.size;
+        if let Some((size, block)) = size.zip(block_size(&proposal.after, &name))
+            && !size.is_multiple_of(block.into())
+        {
+            return Err(not_whole_blocks(size, block));
+        }
         let folder = Folder::of(&proposal.before);
         let draft = folder.draft(&name, new.text())?;
         self.submit_and_then(proposal, || draft.rename_to(new.path()))?;
@@ -129,7 +144,7 @@ impl Server {
         shape: &Shape,
         size: u64,
     ) -> Result<(u64, u64), Error> {
-        let status = self.node_status(name)?;
+        let status = self.status_once_started(name)?;
         let not_open = || Error::failed(format!("disk {name} has not opened: {}", status.detail));
         let block = status.face.as_ref().ok_or_else(not_open)?.block_size;
         if !size.is_multiple_of(block.into()) {

@@ -20,7 +20,7 @@ use crate::control::{Error, Server, find};
 /// What a new crypt node takes of its volume.
 const NEW_HEADER_BYTES: u64 = vblk_luks::Version::Luks2.data_offset();
 
-#[derive(Clone, Deserialize, PartialEq, Serialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Create {
     disk: String,
@@ -33,6 +33,27 @@ pub(super) struct Create {
     key_file: Option<PathBuf>,
     #[serde(default, skip_serializing_if = "Keys::is_empty")]
     set: Keys,
+}
+
+impl Create {
+    /// Whether the two differ at most in how they spell a value or a path.
+    fn means_the_same_as(&self, other: &Self, config: &Config) -> bool {
+        let as_fragment = |it: &Self| {
+            let key_file =
+                it.key_file.as_ref().map(|file| config.path.with_file_name("").join(file));
+            let key_file = key_file.map(|file| file.canonicalize().unwrap_or(file));
+            // Any size will do, as that is compared apart.
+            let mut fragment =
+                Fragment::new(config, &it.disk, &it.pool, 1 << 30, key_file.as_deref()).ok()?;
+            fragment.set(&it.set).ok()?;
+            config.sources().parse_fragment(&it.disk, fragment.text()).ok()
+        };
+        (self.size, &self.from) == (other.size, &other.from)
+            && (json!(self) == json!(other)
+                || as_fragment(self)
+                    .zip(as_fragment(other))
+                    .is_some_and(|(a, b)| a.means_the_same_as(&b)))
+    }
 }
 
 /// What a request comes to.
@@ -96,7 +117,7 @@ impl Server {
         if request.size.is_some() && request.size == outcome.disk.size.map(Size) {
             first.size = request.size;
         }
-        if first != *request {
+        if !first.means_the_same_as(request, &self.config()) {
             let message = format!("disk {name} exists, and was made with other parameters");
             return Err(Error::failed(format!("{message}: {parameters}")));
         }
@@ -176,6 +197,9 @@ fn plan(config: &Config, pool: &Pool, request: &Create) -> Result<Plan, Error> {
     let volume_size = size.saturating_add(header.unwrap_or(0));
 
     let mut fragment = Fragment::new(config, name, pool.name, volume_size, key_file.as_deref())?;
+    if let Some(block_size) = origin.as_ref().and_then(|it| it.block_size) {
+        fragment.set(&[("block_size".into(), json!(block_size))].into())?;
+    }
     fragment.set(&request.set)?;
     let fragment = config.sources().parse_fragment(name, fragment.text_with(&json!(request)));
     let snapshot = origin.map(|it| it.snapshot);

@@ -110,6 +110,9 @@ impl Server {
             "set" => self.set_disk(parse_all(params)?).map(|it| json!(it)),
             "resize" => self.resize_disk(parse_all(params)?).map(|it| json!(it)),
             "delete" => self.delete_disk(parse_all(params)?).map(|it| json!({"deleted": it})),
+            "list" if params.as_object().is_some_and(|it| !it.is_empty()) => {
+                Err(Error::misuse("disk.list takes no parameters"))
+            }
             "list" => self.list_disks().map(|it| json!(it)),
             "evict" => self.evict(parse(params, "disk")?),
             _ => Err(Error::no_method("disk", method)),

@@ -15,6 +15,8 @@ pub(super) struct Origin {
     pub size: u64,
     /// If it is encrypted: the key file, and the size of the LUKS header.
     pub encryption: Option<(PathBuf, u64)>,
+    /// That of a disk on it, if the config gives one. Its partition table counts in these.
+    pub block_size: Option<u32>,
 }
 
 impl Origin {
@@ -38,32 +40,41 @@ impl Origin {
             let child = &config.nodes[edge.node];
             child.name == name && [volume, &snapshot].contains(&&*child.exports[edge.export])
         };
-        let encryption = encryption(config, is_origin, found.luks_data_offset).map_err(|why| {
+        let above = above(config, is_origin);
+        let block_size = above.iter().find_map(|node| match &node.kind {
+            Kind::Disk(disk) => disk.block_size,
+            _ => None,
+        });
+        let encryption = encryption(&above, is_origin, found.luks_data_offset).map_err(|why| {
             Error::failed(format!(
                 "{from} {why}; make the clone with `vblk snap clone`, and put its nodes in the config"
             ))
         })?;
         let size = found.size.saturating_sub(encryption.as_ref().map_or(0, |(_, header)| *header));
-        Ok(Self { snapshot, size, encryption })
+        Ok(Self { snapshot, size, encryption, block_size })
     }
+}
+
+/// The nodes that sit on the snapshot or on its volume, however indirectly.
+fn above(config: &Config, is_origin: impl Fn(&Edge) -> bool) -> Vec<&Node> {
+    // Children come first, so one pass finds them all.
+    let mut above = BTreeSet::new();
+    for (index, node) in config.nodes.iter().enumerate() {
+        if node.on.iter().any(|edge| is_origin(edge) || above.contains(&edge.node)) {
+            above.insert(index);
+        }
+    }
+    above.into_iter().map(|index| &config.nodes[index]).collect()
 }
 
 /// Goes by the nodes on the snapshot and on its volume, and by the LUKS header that the snapshot has.
 /// Where those leave a doubt, the clone might be served as ciphertext, so that is an error.
 fn encryption(
-    config: &Config,
+    above: &[&Node],
     is_origin: impl Fn(&Edge) -> bool,
     luks_data_offset: Option<u64>,
 ) -> Result<Option<(PathBuf, u64)>, String> {
     let is_directly_on = |node: &Node| node.on.iter().any(&is_origin);
-    // Children come first, so one pass finds all that is above the origin.
-    let mut above = BTreeSet::new();
-    for (index, node) in config.nodes.iter().enumerate() {
-        if is_directly_on(node) || node.on.iter().any(|edge| above.contains(&edge.node)) {
-            above.insert(index);
-        }
-    }
-    let above: Vec<_> = above.into_iter().map(|index| &config.nodes[index]).collect();
     let mut crypts = above.iter().filter_map(|node| {
         let layer = node.kind.layer()?;
         Some((*node, layer, layer.key.as_ref()?))

@@ -5,15 +5,14 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use serde_json::json;
 use uuid::Uuid;
-use vblk_function::Health;
 
 use crate::control::{Error, Server};
 
 /// How often a step is tried, since a pool may be killed in the middle of it.
 const TRIES: usize = 4;
-/// The longest wait for a pool that is restarting, before each further try.
-const RESTART_PATIENCE: Duration = Duration::from_secs(10);
-const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// How long a pool may take to answer. It obeys its commands in order, so one that has been given up
+/// takes effect before the next can look.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The answer to a pool's command `describe`.
 #[derive(Deserialize)]
@@ -47,23 +46,24 @@ pub(super) struct Pool<'a> {
 impl Pool<'_> {
     /// `volume` is `VOLUME` or `VOLUME@NAME`.
     pub fn describe(&self, volume: &str) -> Result<Description, Error> {
-        self.retry(|| self.describe_once(volume))
+        self.retry(|pool| pool.describe_once(volume))
     }
 
     /// The caller has locked the name `volume`, and has seen that the pool does not have it.
     pub fn clone_snapshot(&self, snapshot: &str, volume: &str) -> Result<(), Error> {
-        self.retry(|| match self.describe_once(volume)?.volume {
+        self.retry(|pool| match pool.describe_once(volume)?.volume {
             Some(_) => Ok(()),
-            None => self.server.clone_in_pool(self.name, snapshot, volume).map(drop),
+            None => pool.server.clone_in_pool(self.name, snapshot, volume).map(drop),
         })
     }
 
     /// Deletes a volume with its snapshots, unless the pool is another store than `store` by now.
     pub fn delete(&self, volume: &str, store: Uuid) -> Result<(), Error> {
-        let delete = |name: String| self.server.command("snap", self.name, "delete", name.into());
-        self.retry(|| {
+        self.retry(|pool| {
+            let delete =
+                |name: String| pool.server.command("snap", self.name, "delete", name.into());
             loop {
-                let found = self.describe_once(volume)?;
+                let found = pool.describe_once(volume)?;
                 if found.store() != store {
                     log::warn!("pool \"{}\" is another one now, and keeps its volumes", self.name);
                     return Ok(());
@@ -84,18 +84,16 @@ impl Pool<'_> {
         Description::deserialize(answer).map_err(Error::failed)
     }
 
-    fn retry<T>(&self, step: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
-        let is_restarting =
-            || self.server.node_status(self.name).is_ok_and(|it| it.state == Health::Restarting);
+    fn retry<T>(&self, step: impl Fn(&Pool) -> Result<T, Error>) -> Result<T, Error> {
+        self.server.check_no_server_is_away(self.name)?;
+        let server = Server { patience: Some(PATIENCE), ..self.server.clone() };
+        let (pool, began) = (Pool { server: &server, name: self.name }, Instant::now());
         for _ in 1..TRIES {
-            if let Ok(result) = step() {
-                return Ok(result);
-            }
-            let began = Instant::now();
-            while is_restarting() && began.elapsed() < RESTART_PATIENCE {
-                std::thread::sleep(LOOK_EVERY);
+            match step(&pool) {
+                Err(_) if began.elapsed() < PATIENCE => drop(server.status_once_started(self.name)),
+                result => return result,
             }
         }
-        step()
+        step(&pool)
     }
 }

@@ -148,7 +148,7 @@ impl Claim {
     }
 
     /// What the disk's file has to hold, unless it does already.
-    pub fn to_save(&mut self, boot: u128) -> Option<Saved> {
+    pub fn take_unsaved(&mut self, boot: u128) -> Option<Saved> {
         let process = |known: &Known| {
             known.handle().filter(|it| !socket::has_ended(it))?;
             Process::of(&known.writer, boot)

@@ -83,7 +83,7 @@ pub fn qemu_nbd(disk: &str, uri: &str) -> String {
 
 /// Returns the listener, and its name if it has one in the file system.
 pub fn listen(address: &Address) -> anyhow::Result<(OwnedFd, Option<SocketFile>)> {
-    Ok(match address {
+    let (listener, file) = match address {
         Address::Tcp(address) => {
             let listener = TcpListener::bind(address);
             (listener.with_context(|| format!("cannot listen on {address}"))?.into(), None)
@@ -92,7 +92,14 @@ pub fn listen(address: &Address) -> anyhow::Result<(OwnedFd, Option<SocketFile>)
             let (listener, file) = SocketFile::bind(path)?;
             (listener.into(), Some(file))
         }
-    })
+    };
+    if !vblk_keeper::has_room_for_an_endpoint(&listener) {
+        return Err(std::io::Error::from(rustix::io::Errno::MFILE)).context(format!(
+            "another endpoint would leave too few of the {} open files that `ulimit -Hn` allows",
+            vblk_os::process::handle_limit()
+        ));
+    }
+    Ok((listener, file))
 }
 
 /// Two addresses can keep each other from listening only if this is equal.

@@ -193,7 +193,7 @@ impl Disk {
 
     pub fn save_claim(&mut self) {
         if let (Some(saved), Some(path)) =
-            (self.claim.to_save(self.surroundings.boot), self.claim_file())
+            (self.claim.take_unsaved(self.surroundings.boot), self.claim_file())
         {
             let cannot = move |path: &PathBuf, error| {
                 log::warn!("{} cannot be written: {error}", path.display())

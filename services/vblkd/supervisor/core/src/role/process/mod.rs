@@ -170,10 +170,10 @@ impl Process {
             self.stop(stack);
         }
         match self.state {
-            State::Waiting { until } => {
-                if stack.can_start(node) && stack.has_come(node, until) && stack.admit(node) {
-                    self.launch(stack).unwrap_or_else(|it| self.fail(stack, format!("{it:#}")));
-                }
+            State::Waiting { until }
+                if stack.can_start(node) && stack.has_come(node, until) && stack.admit(node) =>
+            {
+                self.launch(stack).unwrap_or_else(|it| self.fail(stack, format!("{it:#}")));
             }
             State::Serving if self.mirror.needs_a_new_process(stack, node) => self.replace(stack),
             State::Serving if stack.facts[node].refresh.is_due() => self.refresh(stack),

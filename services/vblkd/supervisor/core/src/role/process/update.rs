@@ -71,7 +71,10 @@ impl Process {
                 self.given.iter_mut().for_each(|given| update.refused(given, stack, node, &reason));
                 stack.notes.push_back(Note::Refused(node, reason));
             }
-            Updated::NeedsRestart => return Ok(self.replace(stack)),
+            Updated::NeedsRestart => {
+                self.replace(stack);
+                return Ok(());
+            }
         }
         stack.refreshed(node, update.asked);
         Ok(())
