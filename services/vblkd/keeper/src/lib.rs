@@ -149,4 +149,9 @@ impl Keeper {
     pub fn has_clients(&self, endpoint: u64) -> bool {
         self.0.lock().store.has_clients(endpoint)
     }
+
+    /// Whether it has stopped looking at the workers' pulses, as it does once all of them are idle.
+    pub fn is_resting(&self) -> bool {
+        !self.0.lock().needs_ticks()
+    }
 }

@@ -113,7 +113,7 @@ impl State {
         self.router.iter_mut().flat_map(|router| &mut router.watches)
     }
 
-    fn needs_ticks(&mut self) -> bool {
+    pub(crate) fn needs_ticks(&mut self) -> bool {
         !self.store.starved.is_empty()
             || self.watches().any(|it| it.attention == Attention::Ticking)
     }

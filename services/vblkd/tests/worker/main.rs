@@ -168,6 +168,10 @@ fn stopped_router_is_left_alone_until_work_arrives() {
     rig.open_disk(WEB, &[1]);
     let ring = Connection::open(&rig.path(1), None).unwrap();
     rig.await_sleep();
+    // Until then, a stopped router may have work in hand, and counts as hung.
+    while !rig.keeper.is_resting() {
+        thread::sleep(Duration::from_millis(10));
+    }
     rig.signal(Signal::STOP);
     thread::sleep(Duration::from_secs(6));
     assert_eq!(rig.hangs.try_recv(), Err(TryRecvError::Empty));
