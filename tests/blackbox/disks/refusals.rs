@@ -52,6 +52,9 @@ fn commands_for_a_written_disk_are_refused_while_its_server_is_away() {
     fill(&stack, "web", 1);
     drop(server);
     stack.wait_for_state("far", "degraded");
+    let web = &stack.call("disk.list", json!({})).unwrap()[0];
+    assert_eq!(web["state"], "degraded");
+    assert_says(web["detail"].as_str().unwrap(), &["remote \"far\""]);
     for command in ["delete web --yes", "resize web 16M", "create db --pool pool --size 1M"] {
         assert_says(&stack.run(&format!("disk {command}")).fails(1), &["has no connection"]);
     }

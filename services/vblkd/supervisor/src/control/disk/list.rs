@@ -26,6 +26,7 @@ pub struct Listed {
     pub volume: Option<String>,
     /// What that volume maps. Only `disk.list` asks the pool for it.
     pub used: Option<u64>,
+    /// In `disk.list`, a disk that is well itself has the state of a node below it that is not.
     pub state: Health,
     pub detail: String,
     /// Its writer, for people.
@@ -68,14 +69,37 @@ fn volume_below(config: &Config, disk: &str) -> Option<String> {
     }
 }
 
+/// For each node that is not well, or is above one that is not: the uppermost such node.
+fn troubles<'a>(config: &'a Config, status: &'a Status) -> HashMap<&'a str, &'a NodeStatus> {
+    let unwell = status.nodes.iter().filter(|node| node.state != Health::Ok);
+    let mut troubles: HashMap<_, _> = unwell.map(|node| (&*node.name, node)).collect();
+    // Children come before their parents.
+    for node in &config.nodes {
+        let mut children = node.on.iter().map(|edge| &*config.nodes[edge.node].name);
+        if let Some(&trouble) = children.find_map(|child| troubles.get(child)) {
+            troubles.entry(&node.name).or_insert(trouble);
+        }
+    }
+    troubles
+}
+
 impl Server {
     /// By name.
     pub(super) fn list_disks(&self) -> Result<Vec<Listed>, Error> {
         let status = self.call("status", &Value::Null)?;
         let status = Status::deserialize(status).map_err(Error::failed)?;
         let config = self.config();
-        let disks = status.nodes.into_iter().filter(|node| node.kind == "disk");
-        let mut disks: Vec<_> = disks.map(|disk| Listed::of(&config, disk)).collect();
+        let troubles = troubles(&config, &status);
+        let describe = |node: &NodeStatus| {
+            let mut disk = Listed::of(&config, node.clone());
+            if let Some(below) = troubles.get(&*node.name).filter(|it| it.name != node.name) {
+                disk.state = below.state;
+                disk.detail = format!("{} {:?}: {}", below.kind, below.name, below.detail);
+            }
+            disk
+        };
+        let disks = status.nodes.iter().filter(|node| node.kind == "disk");
+        let mut disks: Vec<_> = disks.map(describe).collect();
         disks.sort_by(|a, b| a.name.cmp(&b.name));
 
         let pools = disks.iter().filter_map(|disk| disk.volume.as_ref()?.split('/').next());
