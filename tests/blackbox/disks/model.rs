@@ -90,6 +90,7 @@ struct World {
     disks: BTreeMap<&'static str, Disk>,
     /// By `VOLUME@NAME`.
     snapshots: BTreeMap<String, Content>,
+    kills: BTreeMap<String, u32>,
 }
 
 impl World {
@@ -157,7 +158,9 @@ impl World {
         eprintln!("kill {node}");
         self.stack.kill(node);
         wait_until("every node to be ok", || self.stack.run("status --check").code == Some(0));
-        if self.stack.restarts(node).is_multiple_of(3) {
+        let kills = self.kills.entry(node.to_owned()).or_default();
+        *kills += 1;
+        if kills.is_multiple_of(3) {
             self.call("restart", json!({"node": node}));
         }
     }
@@ -222,8 +225,8 @@ impl World {
 fn run(seed: u64) {
     eprintln!("seed {seed}");
     let rng = Rng::with_seed(seed);
-    let mut world =
-        World { stack: up(HOST), rng, disks: BTreeMap::new(), snapshots: BTreeMap::new() };
+    let (disks, snapshots, kills) = Default::default();
+    let mut world = World { stack: up(HOST), rng, disks, snapshots, kills };
     for step in 0..STEPS {
         world.step(step);
         world.check();
