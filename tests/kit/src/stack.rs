@@ -53,7 +53,14 @@ impl Stack {
     pub fn set(&self, changes: &str) {
         let mut config = self.config();
         merge(&mut config, changes.parse().expect(changes));
-        self.write("vblk.toml", config.to_string());
+        self.save(&config);
+    }
+
+    /// Replaces the config in one step, since a command may be reading it.
+    #[track_caller]
+    fn save(&self, config: &Table) {
+        self.write("vblk.toml.edited", config.to_string());
+        self.rename("vblk.toml.edited", "vblk.toml");
     }
 
     /// Takes a key out of the config: `stack.unset("file.a.size")`.
@@ -64,7 +71,7 @@ impl Stack {
         let table =
             tables.split('.').fold(&mut config, |at, name| at[name].as_table_mut().unwrap());
         table.remove(key).expect(path);
-        self.write("vblk.toml", config.to_string());
+        self.save(&config);
     }
 
     fn config(&self) -> Table {
