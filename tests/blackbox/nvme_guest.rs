@@ -127,7 +127,8 @@ fn linux_uses_ext4_over_nvme_tcp() {
     stack.set(&format!("disk.web.nvme_tcp = '{address}'"));
     let mut stack = started(stack);
     let (attach, network) = over_tcp(&mut stack, address.port());
-    linux_uses_ext4(stack, &attach, network, false);
+    // An emulated guest can take more than Linux's own 5 s to stop its queues, and is silent then.
+    linux_uses_ext4(stack, &format!("{attach} --keep-alive-tmo 60"), network, false);
 }
 
 #[test]

@@ -58,6 +58,10 @@ else
     for command in id-ns ns-descs; do report $command $disk; done
     umount /mnt
     if dmesg | grep -E 'I/O error|EXT4-fs error|timeout'; then exit 1; fi
+    # The next boot is another host, which may write only once this one has expired.
+    if grep -q tcp /sys/class/nvme/nvme0/transport; then
+        nvme set-feature /dev/nvme0 --feature-id 0x0f --value 2000
+    fi
     echo "rebooting now"
     reboot -f
 fi
