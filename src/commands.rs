@@ -12,7 +12,7 @@ use vblk_supervisor::{self as supervisor, Amendment, Job};
 use crate::client::{self, call, confirm, misuse, try_call};
 use crate::render::print;
 use crate::{
-    check, classifier, crypt, disk, format, metrics, mirror, mounts, nvme, reload, snap, status,
+    check, classifier, crypt, disk, format, metrics, mirror, mounts, nvme, reload, root, snap, status,
     top, trace, vm,
 };
 
@@ -114,6 +114,9 @@ enum Command {
     /// Find NVMe drives, take them from the kernel, and ask them
     #[command(subcommand)]
     Nvme(nvme::Command),
+    /// Put Redox's root file system on vblk, and take and roll back its snapshots
+    #[command(subcommand)]
+    Root(root::Command),
     /// Boot a guest on these disks in the system's VMM
     Vm(vm::Options),
     /// Print a script that completes commands in this shell
@@ -170,6 +173,7 @@ pub fn run(Arguments { config, command }: Arguments) -> anyhow::Result<()> {
         Command::Classifier(command) => classifier::run(command, &path?),
         // Some of them need no config.
         Command::Nvme(command) => nvme::run(command, path),
+        Command::Root(command) => root::run(command),
         Command::Vm(options) => vm::run(&options, &path?),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -16,6 +16,7 @@ mod nvme;
 mod progress;
 mod reload;
 mod render;
+mod root;
 mod snap;
 mod status;
 mod top;

@@ -16,6 +16,8 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, compiler_fenc
 use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::shm::len_of;
+
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// QEMU's virtio-mem gives a file of far more huge pages than exist. Without `NORESERVE`, mapping
@@ -55,6 +57,14 @@ impl Mapping {
         // SAFETY: the kernel picks an address that overlaps nothing.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, SHARED, file, offset) }?;
         Ok(Self { base, len, origin: None })
+    }
+
+    /// Makes the system bring in the page that has this offset.
+    #[cfg(target_os = "redox")]
+    pub fn touch(&self, offset: usize) {
+        assert!(offset < self.len);
+        // SAFETY: the byte is inside a live mapping, and its value is not used.
+        unsafe { self.base.cast::<u8>().add(offset).read_volatile() };
     }
 }
 
@@ -239,18 +249,14 @@ pub fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC | ETOOMANYREFS))
 }
 
-fn len_of(memory: impl AsFd) -> io::Result<usize> {
-    rustix::fs::fstat(memory)?.st_size.try_into().map_err(io::Error::other)
-}
-
 /// Maps the whole of it.
 pub fn map_whole(memory: impl AsFd) -> io::Result<Slice> {
-    Slice::map(&memory, 0, len_of(&memory)?)
+    Slice::map(&memory, 0, len_of(memory.as_fd())?)
 }
 
 /// Maps the whole of memory that may be lent to a driver.
 pub fn map_whole_lendable(memory: OwnedFd) -> io::Result<Slice> {
-    let len = len_of(&memory)?;
+    let len = len_of(memory.as_fd())?;
     Slice::map_lendable(memory, 0, len)
 }
 

@@ -15,6 +15,10 @@ pub fn is_served(_name: &str) -> bool {
     false
 }
 
+pub fn open_stream(_path: &Path) -> Option<io::Result<(File, File)>> {
+    None
+}
+
 /// Asks a disk for a ring. The handle, if any, must be kept for as long as the link.
 pub fn connect(path: &Path, _exports: Option<&str>) -> io::Result<(Link, Option<OwnedFd>)> {
     Ok((Link::adopt(UnixStream::connect(path)?.into())?, None))

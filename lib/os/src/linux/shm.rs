@@ -20,9 +20,11 @@ pub fn create_contiguous(name: &str, len: usize) -> io::Result<OwnedFd> {
     create(name, len)
 }
 
-/// What a child needs for [`adopt_source`], if it is to make memory of its own. Here: nothing.
-pub fn source() -> io::Result<Option<BorrowedFd<'static>>> {
-    Ok(None)
+/// A handle to the same memory, for a process that is not trusted. The seals make any handle safe.
+pub fn for_untrusted(memory: BorrowedFd) -> io::Result<OwnedFd> {
+    memory.try_clone_to_owned()
 }
 
-pub fn adopt_source(_source: OwnedFd) {}
+pub(crate) fn len_of(memory: BorrowedFd) -> io::Result<usize> {
+    fs::fstat(memory)?.st_size.try_into().map_err(io::Error::other)
+}

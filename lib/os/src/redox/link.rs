@@ -47,7 +47,7 @@ fn receive_handle(pipe: impl AsFd) -> io::Result<OwnedFd> {
         return Err(ErrorKind::UnexpectedEof.into());
     }
     let upper = libredox::Fd::new(upper);
-    own(call::fcntl(upper.raw(), syscall::F_DUPFD, 0))
+    own(call::fcntl(upper.raw(), libc::F_DUPFD as usize, 0))
 }
 
 impl Link {
@@ -104,6 +104,18 @@ impl Link {
         (&self.input).read_exact(&mut body)?;
         let handles: Vec<_> = (0..count).map(|_| receive_handle(&self.input)).collect();
         Ok((json::parse(&body)?, handles.into_iter().collect()))
+    }
+
+    /// Makes sending wait for as long as the peer lives.
+    pub fn never_time_out(&self) -> io::Result<()> {
+        let flags = rustix::fs::fcntl_getfl(&self.output)?;
+        Ok(rustix::fs::fcntl_setfl(&self.output, flags - rustix::fs::OFlags::NONBLOCK)?)
+    }
+
+    /// The pipe to read and the pipe to write, for a protocol of the caller's own. Both block.
+    pub(super) fn into_pipes(self) -> io::Result<(File, File)> {
+        self.never_time_out()?;
+        Ok((self.input, self.output))
     }
 
     /// A pipe cannot be shut down, so here a link ends only when its peer has closed it.

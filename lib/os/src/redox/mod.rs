@@ -4,7 +4,6 @@ pub mod file;
 mod file_io;
 mod link;
 mod listener;
-mod memory_server;
 pub mod pci;
 mod poll;
 pub mod process;
@@ -34,6 +33,15 @@ fn own(number: libredox::error::Result<usize>) -> io::Result<OwnedFd> {
     let handle = unsafe { OwnedFd::from_raw_fd(number) };
     rustix::io::fcntl_setfd(&handle, rustix::io::FdFlags::CLOEXEC)?;
     Ok(handle)
+}
+
+/// The C library's handle to the calling thread.
+#[allow(unsafe_code)]
+fn this_thread() -> usize {
+    unsafe extern "C" {
+        safe fn redox_cur_thrfd_v0() -> usize;
+    }
+    redox_cur_thrfd_v0()
 }
 
 /// Opens what the scheme calls `name`, by way of another of its handles.

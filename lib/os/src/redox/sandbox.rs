@@ -11,8 +11,10 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 
 use libredox::call;
+use syscall::{CallFlags, FileTableVerb};
+use zerocopy::IntoBytes;
 
-use super::{number, own};
+use super::{number, own, this_thread};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
@@ -29,14 +31,13 @@ const FIRST_USER: u32 = 1 << 30;
 /// Lets go of whatever was inherited by mistake. Call it before receiving any handle, and before
 /// starting any thread.
 pub fn isolate() -> io::Result<()> {
-    // SAFETY: both only return a number.
-    let (process, thread) = unsafe { (redox_cur_procfd_v0(), redox_cur_thrfd_v0()) };
+    let (process, thread) = (redox_cur_procfd_v0(), this_thread());
     let mut table = File::from(own(call::dup(thread, "filetable-binary"))?);
     let (mut open, keep) = (Vec::new(), [process, thread, call::getns()?, number(&table)]);
     table.read_to_end(&mut open)?;
     for handle in open.as_chunks().0.iter().map(|bytes| usize::from_ne_bytes(*bytes)) {
         // All of our own are closed on exec, and those that came through one are not.
-        let inherited = call::fcntl(handle, syscall::F_GETFD, 0).is_ok_and(|flags| flags == 0);
+        let inherited = call::fcntl(handle, libc::F_GETFD as usize, 0).is_ok_and(|flags| flags == 0);
         if !inherited || handle < 3 || keep.contains(&handle) {
             continue;
         }
@@ -46,7 +47,8 @@ pub fn isolate() -> io::Result<()> {
         } else {
             // Among our parent's handles to itself is one to our own table, which the C library
             // needs and does not name. So each of them becomes that.
-            call::dup2(number(&table), handle, [])?;
+            let (from_to, verb) = ([number(&table), handle], FileTableVerb::Dup2 as u64);
+            call::call_wo(number(&table), from_to.as_bytes(), CallFlags::empty(), &[verb])?;
         }
     }
     Ok(())
@@ -57,14 +59,13 @@ fn check(result: i32) -> io::Result<()> {
 }
 
 unsafe extern "C" {
-    fn redox_cur_procfd_v0() -> usize;
-    fn redox_cur_thrfd_v0() -> usize;
+    safe fn redox_cur_procfd_v0() -> usize;
     fn setresuid(real: u32, effective: u32, saved: u32) -> i32;
     fn setresgid(real: u32, effective: u32, saved: u32) -> i32;
 }
 
 /// From here on nothing can be opened, and the process is not root. Covers all its threads.
-pub fn filter(policy: Policy) -> io::Result<()> {
+pub fn filter(_policy: Policy) -> io::Result<()> {
     // Both open the generator on first use, and keep it.
     super::process::prepare_random()?;
     let _ = RandomState::new();
@@ -74,10 +75,7 @@ pub fn filter(policy: Policy) -> io::Result<()> {
     // SAFETY: it takes a handle that is open, and makes its own copy.
     check(unsafe { libc::fchdir(nowhere.as_raw_fd()) })?;
 
-    // The router makes the links and doorbells of ring clients.
-    let pipe = [ioslice::IoSlice::new(b"pipe")];
-    let namespace = call::mkns(if policy == Policy::Router { &pipe } else { &[] })?;
-    call::close(call::setns(namespace)?)?;
+    call::close(call::setns(call::mkns(&[])?)?)?;
 
     if call::geteuid()? == 0 {
         let user = FIRST_USER + std::process::id();

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use libredox::flag::{O_ASYNC, O_DIRECTORY, O_RDONLY, O_RDWR};
 use redox_scheme::Socket;
+use syscall::{CallFlags, StdFsCallKind, data::StdFsCallMeta};
 
 use super::{derive, open};
 use crate::Link;
@@ -28,9 +29,47 @@ pub fn create(name: &str, root: usize) -> io::Result<Socket> {
         return Err(io::Error::other(format!("another process serves /scheme/{name}")));
     }
     let socket = Socket::nonblock().map_err(error)?;
-    let _ = syscall::unlinkat(libredox::call::getns()?, format!("/scheme/{name}"), 0);
+    remove(name)?;
     redox_scheme::scheme::register_scheme_inner(&socket, name, root).map_err(error)?;
     Ok(socket)
+}
+
+/// Takes a name out of the namespace, if it is there. Handles that are open stay as they are.
+pub fn remove(name: &str) -> io::Result<()> {
+    let (namespace, path) = (libredox::call::getns()?, format!("/scheme/{name}"));
+    let unlink = StdFsCallMeta::new(StdFsCallKind::Unlinkat, 0, 0);
+    let removed = match libredox::call::call_wo(namespace, path.as_bytes(), CallFlags::STD_FS, &unlink) {
+        Err(error) if error.errno() == libc::EOPNOTSUPP => unlink_by_system_call(namespace, &path),
+        other => other.map(drop).map_err(Into::into),
+    };
+    removed.or_else(|error| if error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) })
+}
+
+/// For a system that does not yet take an unlink as a file system call. There libredox's `unlinkat`
+/// does not link, and the C library's cannot reach the namespace.
+#[allow(unsafe_code)]
+fn unlink_by_system_call(folder: usize, path: &str) -> io::Result<()> {
+    const UNLINKAT: usize = syscall::SYS_CLASS_PATH | 263;
+    // SAFETY: the kernel only reads `path`, which outlives the call.
+    let result = unsafe { syscall::syscall4(UNLINKAT, folder, path.as_ptr().addr(), path.len(), 0) };
+    result.map(drop).map_err(|error| io::Error::from_raw_os_error(error.errno))
+}
+
+/// Makes a byte stream each way. Returns the pipe that we read and the pipe that we write, and
+/// the handle to answer a client's [`open_stream`] with.
+pub fn stream() -> io::Result<((File, File), OwnedFd)> {
+    let (ours, theirs) = Link::pair()?;
+    Ok((ours.into_pipes()?, theirs))
+}
+
+/// Opens a name that a scheme answers with a [`stream`]. Returns `None` if the path is not in one
+/// of our schemes.
+pub fn open_stream(path: &Path) -> Option<io::Result<(File, File)>> {
+    let path = path.to_str().filter(|path| path.starts_with("/scheme/disk."))?;
+    Some(match open(path, O_RDWR) {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Err(ErrorKind::NotFound.into()),
+        opened => opened.and_then(|handle| Link::adopt(handle)?.into_pipes()),
+    })
 }
 
 #[allow(unsafe_code)]

@@ -16,7 +16,6 @@ use std::ptr::null;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, setpgid, waitpid};
 
-use super::memory_server;
 use crate::process::{Spawned, USER_ROLE, spawn};
 
 const ROLE: &str = "VBLK_CHILD";
@@ -120,14 +119,9 @@ pub fn spawn_users(executable: &Executable, node: &str) -> io::Result<Spawned> {
     spawn(Some(executable), USER_ROLE, node)
 }
 
-/// Does not return if this process is the one that keeps shared memory.
 pub fn role() -> Option<String> {
     let role = std::env::var(ROLE).ok()?;
     // A group of its own, so that Ctrl-C reaches only the supervisor.
     let _ = setpgid(None, None);
-    if role == memory_server::ROLE {
-        let result = memory_server::run().inspect_err(|error| log::error!("{error}"));
-        std::process::exit(result.is_err().into());
-    }
     Some(role)
 }

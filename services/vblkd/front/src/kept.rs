@@ -17,8 +17,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Client, Port, Ticket};
 
-/// Whether a new router inherits connections and deposits. Where disks are schemes, it does not yet.
-pub const CLIENTS_OUTLIVE_THE_ROUTER: bool = !vblk_os::scheme::SUPPORTED;
+/// Whether a new router inherits connections and deposits. On Redox only the clients of schemes
+/// outlive it, because a router that is killed there cannot leave word of how much a socket moved.
+pub const SOCKETS_OUTLIVE_THE_ROUTER: bool = !vblk_os::scheme::SUPPORTED;
 
 /// Names something that the keeper holds for an endpoint: a connection, or a numbered part of a
 /// connection or of the endpoint itself. A later connection has a larger key.
@@ -100,7 +101,7 @@ const SELECTOR_BYTES: usize = 8;
 impl Kept {
     /// Makes zeroed memory, and deposits it under `key`. Pages cost nothing until they are touched.
     pub fn create(port: &dyn Port, key: Key, len: usize) -> io::Result<Self> {
-        if !CLIENTS_OUTLIVE_THE_ROUTER {
+        if !SOCKETS_OUTLIVE_THE_ROUTER {
             return Slice::anonymous(len).map(Self);
         }
         let handle = shm::create("kept", len)?;

@@ -36,12 +36,12 @@ use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
 
 pub use kept::{
-    Accepted, CLIENTS_OUTLIVE_THE_ROUTER, Deposit, Deposits, Inherited, Kept, Key, Survivor,
+    Accepted, SOCKETS_OUTLIVE_THE_ROUTER, Deposit, Deposits, Inherited, Kept, Key, Survivor,
 };
 pub use nbd::Nbd;
 pub use nvme::nqn;
 pub use nvme_tcp::NvmeTcp;
-pub use vdisk::{Schemes, VdiskSocket};
+pub use vdisk::{VdiskSocket, schemes};
 #[cfg(target_os = "linux")]
 pub use vfio_user::VfioUser;
 #[cfg(target_os = "linux")]
@@ -94,9 +94,6 @@ pub trait Port {
     fn submit_to(&mut self, _disk: usize, request: Request, data: &mut Vec<Slice>) {
         self.submit(request, data);
     }
-
-    /// Puts a question to the supervisor. [`News::Answer`] has its number.
-    fn ask(&mut self, _question: usize, _method: &str) {}
 
     /// Asks the supervisor about a client that has connected over loopback. Returns the number that
     /// [`News::Identified`] will have, or `None` if there is nobody to ask.
@@ -176,7 +173,6 @@ pub enum News {
     Changed(usize, Disk, Vec<IpNet>),
     /// Nothing more may be acknowledged on this disk.
     Closed(usize),
-    Answer(usize, Result<String, String>),
     /// The client's process if that is known, or why the client is refused.
     Identified(u64, Result<Option<u32>, String>),
     /// Some [`Ticket`]s may have been evicted.
@@ -248,11 +244,6 @@ pub trait FrontEnd {
 
     /// Whether anyone is attached to the disk with this number.
     fn has_clients(&self, disk: usize) -> bool;
-
-    /// Describes the clients that would not outlive the router, if there are any.
-    fn stranded(&self) -> Option<String> {
-        None
-    }
 
     /// Hangs up on every client and leaves the poller. No other call follows.
     fn close(&mut self, port: &mut dyn Port);

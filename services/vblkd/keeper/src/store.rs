@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::net::{Shutdown, shutdown};
-use vblk_front::{CLIENTS_OUTLIVE_THE_ROUTER, Key, Standing};
+use vblk_front::{SOCKETS_OUTLIVE_THE_ROUTER, Key, Standing};
 use vblk_protocol::keeper::{Introduction, ToWorker};
 
 use crate::links::Outboxes;
@@ -220,7 +220,7 @@ impl Store {
         for number in self.endpoints.keys().copied().collect::<Vec<_>>() {
             let endpoint = &self.endpoints[&number];
             let mut clients = endpoint.connections.values().flat_map(|it| &it.introduction);
-            if !CLIENTS_OUTLIVE_THE_ROUTER
+            if !SOCKETS_OUTLIVE_THE_ROUTER
                 || endpoint.has_lost_a_part(Key::ENDPOINT)
                 || clients.any(|it| blamed.contains(&it.disk))
             {

@@ -15,25 +15,19 @@ use vblk_router::{Edge, Event, Share};
 /// Processes of two releases work together only if this is equal. It stands for all that passes
 /// between them, on links and rings, in keeps and in front ends' deposits, so it moves on with any change to that which
 /// an older process would not understand.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The first message to a router. It comes with the memory of the counters and of traces, then a link for
-/// each worker after the first, then each worker's link to the keeper, and then the source of shared memory if the system has one.
+/// each worker after the first, then each worker's link to the keeper, and then what the first worker needs to serve the schemes, if there are any.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Boot {
     pub workers: usize,
-    /// The schemes under which the first worker serves every disk.
-    pub schemes: Vec<String>,
+    /// The disks are the namespaces and partitions of one drive.
     pub of_a_drive: bool,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Order {
-    /// Answers [`Notice::Question`].
-    Answer {
-        question: usize,
-        answer: Result<String, String>,
-    },
     /// Comes with the file, and its fence if it has one. `alignment` is set for direct I/O.
     AddFile {
         node: usize,
@@ -225,11 +219,6 @@ pub enum Notice {
         question: u64,
         here: SocketAddr,
         peer: SocketAddr,
-    },
-    /// A client of a drive's scheme wants to know.
-    Question {
-        question: usize,
-        method: String,
     },
     /// For the driver to map, if it comes with memory and a range in it, or else to unmap.
     Region {

@@ -1,15 +1,15 @@
 //! Opening, changing and closing a worker's disks, and their front ends.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::Context as _;
 use ipnet::IpNet;
 use vblk_front::{
-    Disk, FrontEnd, Inherited, Nbd, News, NvmeTcp, Port, Schemes, Survivor, Ticket, VdiskSocket,
+    Disk, FrontEnd, Inherited, Nbd, News, NvmeTcp, Port, Survivor, Ticket, VdiskSocket,
 };
+use vblk_front::schemes::Schemes;
 use vblk_protocol::keeper::ToKeeper;
-use vblk_protocol::{Boot, Endpoint, Notice};
+use vblk_protocol::{Endpoint, Notice};
 use vblk_router::Client;
 
 use super::port::{DiskPort, Place};
@@ -77,9 +77,10 @@ impl Worker {
         Ok(())
     }
 
-    pub(super) fn open_schemes(&mut self, boot: &Boot) -> anyhow::Result<()> {
-        let open = |port: &mut dyn Port| Schemes::open(&boot.schemes, boot.of_a_drive, port);
-        self.add_front(None, None, Inherited::default(), open).context("its schemes cannot be made")
+    pub(super) fn open_schemes(&mut self, handles: Vec<OwnedFd>, of_a_drive: bool) -> io::Result<()> {
+        self.add_front(None, None, Inherited::default(), |port| {
+            Ok(Box::new(Schemes::open(handles, of_a_drive, port)?))
+        })
     }
 
     /// Tells the schemes, and the front ends of this disk.

@@ -59,15 +59,15 @@ pub fn run() -> anyhow::Result<()> {
     process::raise_handle_limit();
     sandbox::isolate().context("the sandbox could not be set up")?;
     let (boot, mut handles) = first.receive::<Boot>()?;
-    handles.split_off(2 * boot.workers + 1).into_iter().for_each(shm::adopt_source);
+    let schemes = handles.split_off(2 * boot.workers + 1);
     let mut to_keeper = handles.split_off(boot.workers + 1).into_iter();
     let others = handles.split_off(2);
     let (built, confined) = (Barrier::new(boot.workers), Barrier::new(boot.workers));
-    let work = |link, keeper, number: usize| {
+    let work = |link, keeper, number: usize, schemes: Vec<OwnedFd>| {
         let is_first = number == 0;
         let result = Worker::new(number, &boot, link, keeper, &handles).and_then(|mut worker| {
-            if is_first && !boot.schemes.is_empty() {
-                worker.open_schemes(&boot)?;
+            if !schemes.is_empty() {
+                worker.open_schemes(schemes, boot.of_a_drive).context("the schemes are gone")?;
             }
             built.wait();
             if is_first {
@@ -84,9 +84,9 @@ pub fn run() -> anyhow::Result<()> {
     let first_to_keeper = to_keeper.next().context("a handle is missing")?;
     std::thread::scope(|scope| {
         for ((link, keeper), number) in others.into_iter().zip(to_keeper).zip(1..) {
-            scope.spawn(move || work(Link::adopt(link), keeper, number));
+            scope.spawn(move || work(Link::adopt(link), keeper, number, Vec::new()));
         }
-        work(Ok(first), first_to_keeper, 0)
+        work(Ok(first), first_to_keeper, 0, schemes)
     })
 }
 

@@ -122,9 +122,6 @@ impl Worker {
             Order::Identified { node, question, answer } => {
                 self.announce(Some(node), &News::Identified(question, answer))
             }
-            Order::Answer { question, answer } => {
-                self.announce(None, &News::Answer(question, answer))
-            }
             Order::Survey { question, seal } => self.seal(question, seal),
             Order::Unseal { question } => self.unseal(question),
         }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
-use vblk_front::{CLIENTS_OUTLIVE_THE_ROUTER, Inherited, Key, Port, Request, Writers};
+use vblk_front::{SOCKETS_OUTLIVE_THE_ROUTER, Inherited, Key, Port, Request, Writers};
 use vblk_os::{FileIo, Poller, Slice};
 use vblk_protocol::Notice;
 use vblk_protocol::keeper::{Introduction, ToKeeper};
@@ -174,10 +174,6 @@ impl Port for DiskPort<'_> {
         }
     }
 
-    fn ask(&mut self, question: usize, method: &str) {
-        self.core.notices.push(Notice::Question { question, method: method.into() });
-    }
-
     fn identify(&mut self, here: SocketAddr, peer: SocketAddr) -> Option<u64> {
         self.core.identified += 1;
         let (node, question) = (self.place.disk?, self.core.identified);
@@ -210,7 +206,7 @@ impl Port for DiskPort<'_> {
     }
 
     fn keep_noted(&self, key: Key, note: &[u8], handles: &[BorrowedFd]) -> io::Result<()> {
-        match self.place.endpoint.filter(|_| CLIENTS_OUTLIVE_THE_ROUTER) {
+        match self.place.endpoint.filter(|_| SOCKETS_OUTLIVE_THE_ROUTER) {
             Some(endpoint) => {
                 self.core.keeper.send(&ToKeeper::Keep { endpoint, key, note: note.into() }, handles)
             }

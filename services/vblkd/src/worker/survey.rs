@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use vblk_front::CLIENTS_OUTLIVE_THE_ROUTER;
+use vblk_front::SOCKETS_OUTLIVE_THE_ROUTER;
 use vblk_protocol::{Clients, Notice};
 
 use super::Worker;
@@ -99,15 +99,12 @@ impl Worker {
 
     /// Describes a front end's clients that would not outlive the router.
     fn stranded(&self, front: &Front) -> Option<String> {
-        let is_endangered = |endpoint| self.core.keeper.is_endangered(endpoint);
-        front.front_end.stranded().or_else(|| {
-            if !front.has_clients() {
-                None
-            } else if front.place.endpoint.is_some_and(is_endangered) {
-                Some("a client for which the supervisor has too few handles".into())
-            } else {
-                (!CLIENTS_OUTLIVE_THE_ROUTER).then(|| "a client".into())
-            }
-        })
+        // The schemes have no endpoint, and their clients always outlive the router.
+        let endpoint = front.place.endpoint.filter(|_| front.has_clients())?;
+        if self.core.keeper.is_endangered(endpoint) {
+            Some("a client for which the supervisor has too few handles".into())
+        } else {
+            (!SOCKETS_OUTLIVE_THE_ROUTER).then(|| "a client".into())
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! What pcid-spawner starts for each NVMe drive on Redox: a small stack of nvmed and a router,
 //! with a disk for every namespace and partition, under the scheme that Redox expects.
 //!
-//! The router holds the calls, so a file system on the drive does not notice nvmed's death. It
+//! The supervisor holds the calls, so a file system on the drive notices the death of neither. It
 //! needs no root file system, and so has no config file, run directory or control socket.
 
 use vblk_config::{Config, Disk, Edge, Kind, Node, Nvme};
@@ -40,10 +40,10 @@ pub fn run() -> anyhow::Result<()> {
     let (pci, scheme) = host::assigned()?;
     let identity = open_for(
         |server| Ok(server.command("nvme", &pci, "identify", serde_json::Value::Null)?),
-        |server| run_bare(config(&pci, Vec::new()), Job::Ask { node: 0, key: None, server }),
+        |server| run_bare(config(&pci, Vec::new()), Job::Ask { node: 0, key: None, server }, None),
     )?;
     let parts = parts(&serde_json::from_value(identity)?);
-    run_bare(config(&pci, parts), Job::ServeDrive { scheme })
+    run_bare(config(&pci, parts), Job::ServeDrive { scheme }, None)
 }
 
 #[cfg(test)]

@@ -21,6 +21,8 @@ use crate::{control, record};
 /// The scheme that file systems look for disks in, and the one for VMMs. Both have every disk.
 const DISK_SCHEME: &str = "disk.vblk";
 pub const HYPERVISOR_SCHEME: &str = "vdisk";
+/// The scheme of the stack below the root file system.
+pub const ROOT_SCHEME: &str = "disk.vblk-root";
 
 /// How many workers a router has. One thread serves a scheme, and so every disk in it.
 pub(crate) static WORKERS: LazyLock<usize> = LazyLock::new(|| {
@@ -35,6 +37,11 @@ pub enum Job {
     Serve,
     /// Serve the parts of the drive that is the first node, under this scheme.
     ServeDrive { scheme: String },
+    /// Serve the disk of Redox's root file system, for as long as the machine runs.
+    ServeRoot,
+    /// Serve the disks without a control socket, send `server` the means to call the stack, and
+    /// wait to be stopped.
+    Fill { server: Sender<control::Server> },
     /// Make these nodes anew, and stop.
     Format(Vec<usize>),
     /// Declare a mirror's leg to be right, and stop. If the config's mirror does not write, this
@@ -61,13 +68,14 @@ impl Job {
         match self {
             Self::Serve if scheme::SUPPORTED => vec![DISK_SCHEME.into(), HYPERVISOR_SCHEME.into()],
             Self::ServeDrive { scheme } => vec![scheme.clone()],
+            Self::ServeRoot => vec![ROOT_SCHEME.into()],
             _ => Vec::new(),
         }
     }
 
     fn purpose(&self) -> Purpose {
         match self.clone() {
-            Self::Serve => Purpose::Serve,
+            Self::Serve | Self::ServeRoot | Self::Fill { .. } => Purpose::Serve,
             Self::ServeDrive { .. } => Purpose::ServeDrive,
             Self::Format(nodes) => Purpose::Format(nodes),
             Self::Force { mirror, leg } => Purpose::Force { mirror, leg },
@@ -109,7 +117,7 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
         let lost = nodes.iter().flat_map(|node| above(&config, *node));
         executor::check_no_vm_returns(&config, lost)?;
     }
-    let executor = prepare(config, job)?;
+    let executor = prepare(config, job, None)?;
     let socket = serves.then(|| control::listen(executor.server())).transpose()?;
     let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let handle = executor.handle();
@@ -126,9 +134,10 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     result_of(outcome)
 }
 
-/// Runs a stack that has no run directory and takes no signals.
-pub(crate) fn run_bare(config: Config, job: Job) -> anyhow::Result<()> {
-    result_of(prepare(config, job)?.run().0)
+/// Runs a stack that has no run directory and takes no signals. A node that would ask for a
+/// passphrase on the terminal gets `passphrase`, if there is one.
+pub fn run_bare(config: Config, job: Job, passphrase: Option<Passphrase>) -> anyhow::Result<()> {
+    result_of(prepare(config, job, passphrase)?.run().0)
 }
 
 fn result_of(Outcome { errors, preview }: Outcome) -> anyhow::Result<()> {
@@ -138,13 +147,13 @@ fn result_of(Outcome { errors, preview }: Outcome) -> anyhow::Result<()> {
 }
 
 /// Writes the record before anything starts, which also finds out whether that works.
-fn prepare(config: Config, job: Job) -> anyhow::Result<Executor> {
+fn prepare(config: Config, job: Job, passphrase: Option<Passphrase>) -> anyhow::Result<Executor> {
     let core = new_core(&config, &job)?;
     // `mirror force` looks at the legs before it asks, and that must decide nothing.
     let is_preview = matches!(job, Job::Force { mirror, .. } if !config.nodes[mirror].writes);
     let record_path = config.record_path().filter(|_| !is_preview);
     let recorded = record_path.as_ref().map(|path| record::write(path, core.record().clone()));
-    Executor::new(core, Arc::new(config), job, record_path, recorded)
+    Executor::new(core, Arc::new(config), job, record_path, recorded, passphrase)
 }
 
 fn new_core(config: &Config, job: &Job) -> anyhow::Result<Supervisor> {

@@ -101,7 +101,7 @@ impl Rig {
             shm::create("traces", Traces::bytes_for(1)).unwrap(),
         ];
         handles.extend(self.keeper.new_router(self.generation, 1).unwrap());
-        let boot = Boot { workers: 1, schemes: Vec::new(), of_a_drive: false };
+        let boot = Boot { workers: 1, of_a_drive: false };
         link.send(&boot, &handles.iter().map(AsFd::as_fd).collect::<Vec<_>>()).unwrap();
         let (link, (sender, notices)) = (Arc::new(link), mpsc::channel());
         let reader = link.clone();

@@ -1,7 +1,7 @@
 //! Finding a driver's memory for its device. Without an IOMMU that means physical addresses.
 //!
-//! Pages of shared memory neither move nor go for as long as anyone holds its handle. The
-//! supervisor does, until the device is known to have let go.
+//! Once a page of shared memory has been touched, it neither moves nor goes for as long as anyone
+//! holds that memory's handle. The supervisor does, until the device is known to have let go.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -51,12 +51,14 @@ impl Iommu {
     /// our own address space.
     pub fn map(&mut self, memory: impl AsFd, offset: u64, len: u64) -> io::Result<DmaMap> {
         let mapping = Mapping::shared(memory, offset, len.try_into().map_err(io::Error::other)?)?;
-        let pages = (mapping.base.addr()..).step_by(syscall::PAGE_SIZE);
-        let translate = |mut page: usize| {
+        let translate = |at: usize| {
+            // Only a page that has been touched has an address.
+            mapping.touch(at);
+            let mut page = mapping.base.addr() + at;
             libredox::call::call_rw(number(&self.0), page.as_mut_bytes(), CallFlags::empty(), &[])?;
             Ok(page as u64)
         };
-        let pages = pages.take(mapping.len.div_ceil(syscall::PAGE_SIZE)).map(translate);
+        let pages = (0..mapping.len).step_by(syscall::PAGE_SIZE).map(translate);
         pages.collect::<io::Result<_>>().map(DmaMap)
     }
 

@@ -35,11 +35,13 @@ impl Claim {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub enum Denial {
     NoSuchDisk,
     ReadOnly,
     InUse,
+    /// A reload is about to change it.
+    Changing,
 }
 
 struct Entry {
@@ -75,19 +77,15 @@ impl Directory {
         self.entries.contains_key(&number)
     }
 
-    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
-        self.entries.values().map(|entry| &*entry.disk)
-    }
-
-    pub fn claim(&mut self, name: &str, writes: bool) -> Result<Claim, Denial> {
+    pub fn claim(&mut self, number: usize, writes: bool) -> Result<Claim, Denial> {
+        let name = &self.entries.get(&number).ok_or(Denial::NoSuchDisk)?.disk.name;
         let has =
             |outer: &str, inner: &str| self.of_a_drive && inner.split('p').next() == Some(outer);
         let taken = self.entries.values().any(|Entry { disk, writer, .. }| {
             writer.strong_count() > 0
-                && (disk.name == name || has(&disk.name, name) || has(name, &disk.name))
+                && (disk.name == *name || has(&disk.name, name) || has(name, &disk.name))
         });
-        let found = self.entries.iter_mut().find(|(_, entry)| entry.disk.name == name);
-        let (&number, entry) = found.ok_or(Denial::NoSuchDisk)?;
+        let entry = self.entries.get_mut(&number).ok_or(Denial::NoSuchDisk)?;
         let writer = match writes {
             true if entry.disk.read_only => return Err(Denial::ReadOnly),
             true if taken => return Err(Denial::InUse),
@@ -103,62 +101,45 @@ impl Directory {
         })
     }
 
-    /// Claims a disk for writing that has other endpoints too. `join` is given its number.
+    /// Claims a disk for writing that has other endpoints too.
     pub fn claim_among_writers(
         &mut self,
-        name: &str,
-        join: impl FnOnce(usize) -> Option<Ticket>,
+        number: usize,
+        join: impl FnOnce() -> Option<Ticket>,
     ) -> Result<Claim, Denial> {
-        let reader = self.claim(name, false)?;
+        let reader = self.claim(number, false)?;
         if reader.disk.read_only {
             return Err(Denial::ReadOnly);
         }
-        let ticket = join(reader.number).filter(|it| it.claim() == Verdict::Granted);
+        let ticket = join().filter(|it| it.claim() == Verdict::Granted);
         let ticket = ticket.ok_or(Denial::InUse)?;
         let claim = match ticket.is_shared() {
             true => Claim { writer: Some(Rc::new(())), ..reader },
-            false => self.claim(name, true)?,
+            false => self.claim(number, true)?,
         };
         Ok(Claim { ticket: Some(Rc::new(ticket)), ..claim })
     }
 
-    /// Claims what [`vblk_vdisk::Connection::open`] lists. A drive's disks have those names as
-    /// their serial numbers. Only a clash fails them all.
-    pub fn claim_exports(&mut self, exports: &str) -> Result<Vec<Result<Claim, String>>, Denial> {
-        let claim = |word: &str| {
-            let (writes, serial) = (word.starts_with('w'), word.get(1..).unwrap_or_default());
-            let found = self.disks().find(|disk| disk.serial == serial);
-            let Some((name, read_only)) = found.map(|disk| (disk.name.clone(), disk.read_only))
-            else {
-                return Ok(Err(format!("the drive serves no namespace or partition {serial}")));
-            };
-            self.claim(&name, writes && !read_only).map(Ok)
-        };
-        exports.split_whitespace().map(claim).collect()
-    }
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+mod tests {
     use super::*;
 
-    /// Each disk is its name and serial number.
-    pub fn directory(disks: &[(&str, &str)], size: u64, block_size: u32) -> Directory {
+    fn directory(names: &[&str]) -> Directory {
         let mut directory = Directory::default();
-        for (number, (name, serial)) in disks.iter().enumerate() {
-            let (name, serial, read_only) = ((*name).into(), (*serial).into(), *name == "ro");
-            let (granularity, queues, unmaps, zero_copy) = (4096, 1, true, false);
+        for (number, name) in names.iter().enumerate() {
             let disk = Disk {
-                name,
-                size,
-                block_size,
-                granularity,
-                read_only,
+                name: (*name).into(),
+                size: 512,
+                block_size: 512,
+                granularity: 4096,
+                read_only: *name == "ro",
                 uuid: 1,
-                serial,
-                queues,
-                unmaps,
-                zero_copy,
+                serial: String::new(),
+                queues: 1,
+                unmaps: true,
+                zero_copy: false,
             };
             directory.add(number, disk);
         }
@@ -167,32 +148,26 @@ pub(super) mod tests {
 
     #[test]
     fn disk_has_one_writer_until_its_last_request_ends_and_any_readers() {
-        let mut directory = directory(&[("web", ""), ("webp", ""), ("ro", "")], 512, 512);
-        let in_flight = directory.claim("web", true).unwrap().clone();
-        assert_eq!(directory.claim("web", true).err(), Some(Denial::InUse));
-        assert!(!directory.claim("web", false).unwrap().writes());
-        assert!(directory.claim("webp", true).is_ok());
+        let mut directory = directory(&["web", "webp", "ro"]);
+        let in_flight = directory.claim(0, true).unwrap().clone();
+        assert_eq!(directory.claim(0, true).err(), Some(Denial::InUse));
+        assert!(!directory.claim(0, false).unwrap().writes());
+        assert!(directory.claim(1, true).is_ok());
         drop(in_flight);
-        assert!(directory.claim("web", true).is_ok());
-        assert_eq!(directory.claim("ro", true).err(), Some(Denial::ReadOnly));
+        assert!(directory.claim(0, true).is_ok());
+        assert_eq!(directory.claim(2, true).err(), Some(Denial::ReadOnly));
         directory.remove(0);
-        assert_eq!(directory.claim("web", false).err(), Some(Denial::NoSuchDisk));
+        assert_eq!(directory.claim(0, false).err(), Some(Denial::NoSuchDisk));
     }
 
     #[test]
     fn namespace_and_its_partitions_keep_each_other_out() {
-        let disks = [("1", "1"), ("1p0", "1p2"), ("1p1", "1p5"), ("11", "11")];
-        let mut directory = Directory { of_a_drive: true, ..directory(&disks, 512, 512) };
-        let ring = directory.claim_exports("w1p5 r1 w1p9").unwrap();
-        let names: Vec<_> =
-            ring.iter().map(|it| it.as_ref().ok().map(|it| &*it.disk.name)).collect();
-        assert_eq!(names, [Some("1p1"), Some("1"), None]);
-        let free =
-            |directory: &mut Directory| disks.map(|(name, _)| directory.claim(name, true).is_ok());
+        let mut directory = Directory { of_a_drive: true, ..directory(&["1", "1p0", "1p1", "11"]) };
+        let free = |directory: &mut Directory| [0, 1, 2, 3].map(|it| directory.claim(it, true).is_ok());
+        let partition = directory.claim(2, true).unwrap();
         assert_eq!(free(&mut directory), [false, true, false, true]);
-        assert_eq!(directory.claim_exports("w11 w1").err(), Some(Denial::InUse));
-        drop(ring);
-        let _whole = directory.claim("1", true).unwrap();
+        drop(partition);
+        let _whole = directory.claim(0, true).unwrap();
         assert_eq!(free(&mut directory), [false, false, false, true]);
     }
 }

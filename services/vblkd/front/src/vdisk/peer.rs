@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use vblk_os::{Doorbell, Interrupt, Link, Slice, Words, shm};
 use vblk_ring::{CHANNEL_BYTES, Channel, Fault, Segment, Side, Status, ToDriver, ToRouter};
@@ -20,9 +20,6 @@ const JOURNAL: u16 = 2;
 const SHARED: u16 = 3;
 
 pub struct Peer {
-    pub link: Link,
-    /// `None` if the keeper does not hold the link.
-    pub key: Option<Key>,
     pub heard: OwnedFd,
     client: Interrupt,
     channel: Channel<Words>,
@@ -34,81 +31,106 @@ pub struct Peer {
     backlog: VecDeque<(u16, Status)>,
 }
 
-/// The memory and doorbells of a ring that has no client yet.
-pub struct Parts {
-    shared: [OwnedFd; 4],
-    journal: Slice,
-    /// `None` once the client has been greeted.
-    clients_bells: Option<[OwnedFd; 2]>,
+/// All that a router needs to serve a ring whose client is the scheme server's: the doorbell that it
+/// waits for, the one that it rings, the ring, the pool and the journal.
+pub struct RingHandles([OwnedFd; 5]);
+
+impl RingHandles {
+    /// Also returns the doorbell that the client waits for, and the one that it rings.
+    pub fn create() -> io::Result<(Self, [OwnedFd; 2])> {
+        let ([heard, client, ring, pool], clients_bells) = create_shared()?;
+        let journal = shm::create("vdisk-journal", journal::BYTES)?;
+        Ok((Self([heard, client, ring, pool, journal]), clients_bells))
+    }
+
+    pub fn received(handles: Vec<OwnedFd>) -> io::Result<Self> {
+        Ok(Self(handles.try_into().map_err(|_| io::ErrorKind::InvalidData)?))
+    }
+
+    pub fn all(&self) -> &[OwnedFd] {
+        &self.0
+    }
+
+    /// The ring and the pool.
+    pub fn memory(&self) -> [BorrowedFd<'_>; 2] {
+        [self.0[2].as_fd(), self.0[3].as_fd()]
+    }
 }
 
-impl Parts {
-    /// Makes a new ring, and deposits it if the keeper holds its client's connection.
-    pub fn create(key: Option<Key>, port: &dyn Port) -> io::Result<Self> {
-        let [[heard, client], clients_bells] = Doorbell::between()?;
-        let ring = shm::create("vdisk-ring", CHANNEL_BYTES)?;
-        let shared = [heard, client, ring, shm::create("vdisk-pool", POOL_BYTES)?];
-        let journal = match key {
-            None => Slice::anonymous(journal::BYTES)?,
-            Some(key) => {
-                port.keep(key.part(CLIENTS_BELLS), &clients_bells.each_ref().map(AsFd::as_fd))?;
-                let journal = Kept::create(port, key.part(JOURNAL), journal::BYTES)?;
-                port.keep(key.part(SHARED), &shared.each_ref().map(AsFd::as_fd))?;
-                Slice::clone(&journal)
-            }
-        };
-        Ok(Self { shared, journal, clients_bells: Some(clients_bells) })
-    }
+/// Makes our ends of the doorbells, the ring and the pool; and the client's ends of the doorbells.
+fn create_shared() -> io::Result<([OwnedFd; 4], [OwnedFd; 2])> {
+    let [[heard, client], clients_bells] = Doorbell::between()?;
+    let ring = shm::create("vdisk-ring", CHANNEL_BYTES)?;
+    Ok(([heard, client, ring, shm::create("vdisk-pool", POOL_BYTES)?], clients_bells))
+}
 
-    /// Takes the ring that the last router made, or makes one if it had not got that far.
-    pub fn inherit(key: Key, mut deposits: Deposits, port: &dyn Port) -> io::Result<Self> {
-        let Some(shared) = deposits.remove(&SHARED) else { return Self::create(Some(key), port) };
-        let journal = Kept::adopt(deposits.remove(&JOURNAL).unwrap_or_default(), journal::BYTES)?;
-        Ok(Self {
-            shared: shared.handles.try_into().map_err(|_| io::ErrorKind::InvalidData)?,
-            journal: Slice::clone(&journal),
-            clients_bells: deposits
-                .remove(&CLIENTS_BELLS)
-                .and_then(|it| it.handles.try_into().ok()),
-        })
-    }
+/// Whether drivers may use a pool in place. They may not if it holds the data of several disks.
+#[derive(Clone, Copy)]
+pub enum Lending {
+    Allowed,
+    Forbidden,
 }
 
 impl Peer {
-    /// Maps a ring, and greets its client unless that is known to have been done. A kill right
-    /// after the greeting thus has it sent twice. On failure the link comes back.
-    pub fn open(
-        link: Link,
-        key: Option<Key>,
-        parts: io::Result<Parts>,
+    fn map(shared: [OwnedFd; 4], journal: Slice, lending: Lending) -> io::Result<Self> {
+        let [heard, client, ring, pool] = shared;
+        let (journal, found) = Journal::open(journal);
+        let memory = shm::map(&ring)?.into_words();
+        let channel = Channel::resume(memory, Side::Function, found.produced, found.consumed);
+        let client = Interrupt(client);
+        // The last router may have died between an answer and its doorbell.
+        if found.produced > 0 {
+            client.ring();
+        }
+        Ok(Self {
+            heard,
+            client,
+            channel: channel.map_err(io::Error::other)?,
+            pool: match lending {
+                Lending::Allowed => shm::map_lendable(pool)?,
+                Lending::Forbidden => shm::map(pool)?,
+            },
+            journal,
+            to_repeat: found.unanswered,
+            backlog: VecDeque::new(),
+        })
+    }
+
+    /// Takes up a ring that the scheme server has made, where the last router left it.
+    pub fn of_a_scheme(handles: RingHandles, lending: Lending) -> io::Result<Self> {
+        let RingHandles([heard, client, ring, pool, journal]) = handles;
+        Self::map([heard, client, ring, pool], shm::map(journal)?, lending)
+    }
+
+    /// Takes up the ring that the last router made for a connection, or makes and deposits one if it
+    /// had not got that far. Greets the client unless that is known to have been done, so a kill
+    /// right after the greeting has it sent twice.
+    pub fn of_a_socket(
+        link: &Link,
+        key: Key,
+        mut deposits: Deposits,
         greeting: &Greeting,
         port: &dyn Port,
-    ) -> Result<Self, (Link, io::Error)> {
-        let map = || {
-            let Parts { shared: [heard, client, ring, pool], journal, clients_bells } = parts?;
-            let (journal, found) = Journal::open(journal);
-            let memory = shm::map(&ring)?.into_words();
-            let channel = Channel::resume(memory, Side::Function, found.produced, found.consumed)
-                .map_err(io::Error::other)?;
-            // Only this client's data is ever in it, so a driver may use it in place.
-            let mapped = shm::map_lendable(pool.try_clone()?)?;
-            let client = Interrupt(client);
-            if let Some(bells) = clients_bells {
-                link.send(greeting, &[&bells[0], &bells[1], &ring, &pool].map(AsFd::as_fd))?;
-                key.iter().for_each(|key| port.release(key.part(CLIENTS_BELLS)));
-            } else {
-                // The last router may have died between an answer and its doorbell.
-                client.ring();
-            }
-            Ok((heard, client, channel, mapped, journal, found.unanswered))
+    ) -> io::Result<Self> {
+        let (shared, journal, clients_bells) = if let Some(shared) = deposits.remove(&SHARED) {
+            let journal = deposits.remove(&JOURNAL).unwrap_or_default();
+            let bells = deposits.remove(&CLIENTS_BELLS).and_then(|it| it.handles.try_into().ok());
+            let shared = shared.handles.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+            (shared, Kept::adopt(journal, journal::BYTES)?, bells)
+        } else {
+            let (shared, bells) = create_shared()?;
+            port.keep(key.part(CLIENTS_BELLS), &bells.each_ref().map(AsFd::as_fd))?;
+            let journal = Kept::create(port, key.part(JOURNAL), journal::BYTES)?;
+            port.keep(key.part(SHARED), &shared.each_ref().map(AsFd::as_fd))?;
+            (shared, journal, Some(bells))
         };
-        match map() {
-            Ok((heard, client, channel, pool, journal, to_repeat)) => {
-                let backlog = VecDeque::new();
-                Ok(Self { link, key, heard, client, channel, pool, journal, to_repeat, backlog })
-            }
-            Err(error) => Err((link, error)),
+        let [ring, pool] = [shared[2].try_clone()?, shared[3].try_clone()?];
+        let peer = Self::map(shared, Slice::clone(&journal), Lending::Allowed)?;
+        if let Some([heard, rung]) = clients_bells {
+            link.send(greeting, &[&heard, &rung, &ring, &pool].map(AsFd::as_fd))?;
+            port.release(key.part(CLIENTS_BELLS));
         }
+        Ok(peer)
     }
 
     /// Takes one entry: a command that the last router left unanswered, or else the ring's next.
@@ -168,10 +190,12 @@ impl Peer {
         {
             self.backlog.pop_front();
         }
+        self.channel.echo();
         if self.channel.publish() {
             self.client.ring();
         }
     }
+
 
     pub fn prepare_to_sleep(&mut self) -> bool {
         self.to_repeat.is_empty()

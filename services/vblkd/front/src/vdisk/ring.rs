@@ -10,23 +10,35 @@ use vblk_ring::{Fault, Status, ToDriver};
 use vblk_vdisk::{Geometry, Greeting, Refusal, VERSION};
 
 use super::directory::Claim;
-use super::peer::{Parts, Peer};
+use super::peer::{Lending, Peer, RingHandles};
+use super::schemes::SeatId;
 use crate::warnings::Warnings;
-use crate::{Deposits, Key, Port, Request};
+use crate::{Deposits, Disk, Key, Port, Request};
 
-const MAX_RINGS: usize = 64;
+const MAX_RINGS: usize = 1024;
 const BATCH: usize = 64;
 
 /// The ids of poller events. Those below are the owner's.
 const BELL: u32 = 15;
 const FIRST_LINK: u32 = 16;
 
-/// Where a client's link comes from.
-pub enum Origin {
-    /// A connection that the keeper holds, with what earlier routers deposited for it.
-    Socket(Key, Deposits),
-    /// The scheme handle with this number.
-    Scheme(usize),
+/// Whose a ring is.
+enum Origin {
+    /// A connection that the keeper holds under this key.
+    Socket(Link, Key),
+    /// A client of a scheme.
+    Seat(SeatId),
+    /// The scheme server, which passes on the plain calls of all seats. These are its commands in
+    /// flight, by slot.
+    Server(Vec<Option<PlainCommand>>),
+}
+
+/// The server's ring outlives its seats, so each command keeps its seat's claim.
+struct PlainCommand {
+    tag: u32,
+    /// `None` once its disk has closed.
+    claim: Option<Claim>,
+    is_given_up: bool,
 }
 
 struct Ring {
@@ -35,8 +47,7 @@ struct Ring {
     /// `None` once the client has gone. The rest stays until its requests have finished.
     peer: Option<Peer>,
     in_flight: usize,
-    /// The scheme handle that it was made from.
-    handle: Option<usize>,
+    origin: Origin,
 }
 
 impl Ring {
@@ -50,7 +61,7 @@ impl Ring {
         let Some(peer) = &mut self.peer else { return Ok(false) };
         for taken in 0..BATCH {
             let Some((message, slot)) = peer.take()? else { return Ok(taken > 0) };
-            let ToDriver::Command { op, extent, last, .. } = message else { continue };
+            let ToDriver::Command { tag, op, extent, last } = message else { continue };
             let is_sound = peer.gather(slot, last, data).is_some() && !op.is_query();
             let claim = self.claims.get(usize::from(extent.export)).and_then(Option::as_ref);
             match claim.filter(|_| is_sound) {
@@ -65,6 +76,10 @@ impl Ring {
                         Request { token, op, offset, len, write_through: false, volatile: true };
                     port.submit_to(claim.number, request, data);
                     self.in_flight += 1;
+                    if let Origin::Server(commands) = &mut self.origin {
+                        let command = PlainCommand { tag, claim: Some(claim.clone()), is_given_up: false };
+                        *grown(commands, slot) = Some(command);
+                    }
                 }
             }
             data.clear();
@@ -72,85 +87,133 @@ impl Ring {
         Ok(true)
     }
 
-    fn hang_up(&mut self, port: &dyn Port) {
-        if let Some(peer) = self.peer.take() {
-            port.poller().remove(&peer.heard);
-            match peer.key {
-                Some(key) => port.hang_up(key, peer.link.as_fd()),
-                None => port.poller().remove(&peer.link),
+    /// Adds the ring's seat, if it has one, to `ended_seats`.
+    fn hang_up(&mut self, ended_seats: &mut Vec<SeatId>, port: &dyn Port) {
+        let Some(peer) = self.peer.take() else { return };
+        port.poller().remove(&peer.heard);
+        match &self.origin {
+            Origin::Socket(link, key) => {
+                port.hang_up(*key, link.as_fd());
+                self.claims.iter().flatten().flat_map(|it| &it.ticket).for_each(|it| it.hang_up());
             }
-        }
-        // A scheme's handle keeps its claim when its ring ends.
-        if self.handle.is_none() {
-            self.claims.iter().flatten().flat_map(|it| &it.ticket).for_each(|it| it.hang_up());
+            // A seat keeps its claim when its ring ends.
+            Origin::Seat(seat) => ended_seats.push(*seat),
+            Origin::Server(_) => {}
         }
     }
+
+    fn is_a_clients(&self) -> bool {
+        !matches!(self.origin, Origin::Server(_))
+    }
+}
+
+fn grown<T>(list: &mut Vec<Option<T>>, index: u16) -> &mut Option<T> {
+    let index = usize::from(index);
+    list.resize_with(list.len().max(index + 1), || None);
+    &mut list[index]
 }
 
 pub struct Rings {
     all: Slab<Ring>,
     data: Vec<Slice>,
     pub warnings: Warnings,
+    /// For the owner to drain: the seats whose rings have been hung up on.
+    pub ended_seats: Vec<SeatId>,
 }
 
-fn greeting(refusal: Option<Refusal>, claims: &[Result<Claim, String>]) -> Greeting {
-    let geometry = |claim: &Claim| {
-        let crate::Disk { size, block_size, granularity, unmaps, .. } = *claim.disk;
-        Geometry { size, block_size, granularity, read_only: !claim.writes(), unmaps }
-    };
-    let disks = claims.iter().map(|claim| claim.as_ref().map(geometry).map_err(String::clone));
-    Greeting { version: VERSION, refusal, disks: disks.collect() }
+/// What a ring's client is told of a disk.
+pub fn geometry(disk: &Disk, writes: bool) -> Geometry {
+    let Disk { size, block_size, granularity, unmaps, .. } = *disk;
+    Geometry { size, block_size, granularity, read_only: !writes, unmaps }
 }
 
 /// Tells a client why it gets no ring, and hangs up.
-pub fn refuse(link: Link, key: Option<Key>, refusal: Refusal, port: &dyn Port) {
-    let _ = link.send(&greeting(Some(refusal), &[]), &[]);
-    key.into_iter().for_each(|key| port.hang_up(key, link.as_fd()));
+pub fn refuse(link: Link, key: Key, refusal: Refusal, port: &dyn Port) {
+    let _ = link.send(&Greeting { version: VERSION, refusal: Some(refusal), disks: Vec::new() }, &[]);
+    port.hang_up(key, link.as_fd());
 }
 
 impl Rings {
     pub fn new(warnings: Warnings) -> Self {
-        Self { all: Slab::new(), data: Vec::new(), warnings }
+        Self { all: Slab::new(), data: Vec::new(), warnings, ended_seats: Vec::new() }
     }
 
-    /// Makes a ring for a link and greets its client, or carries on with the ring that it had.
-    pub fn attach(
+    fn ensure_room(&self) -> io::Result<()> {
+        (self.all.len() < MAX_RINGS).then_some(()).ok_or_else(|| io::Error::other("there are too many rings"))
+    }
+
+    fn insert(
         &mut self,
-        link: Link,
-        claims: Vec<Result<Claim, String>>,
+        peer: Peer,
+        claims: Vec<Option<Claim>>,
         origin: Origin,
         port: &dyn Port,
-    ) {
-        let (key, handle) = match origin {
-            Origin::Socket(key, _) => (Some(key), None),
-            Origin::Scheme(handle) => (None, Some(handle)),
-        };
-        let parts = match origin {
-            _ if self.all.len() == MAX_RINGS => Err(io::Error::other("there are too many rings")),
-            Origin::Socket(key, deposits) => Parts::inherit(key, deposits, port),
-            Origin::Scheme(_) => Parts::create(None, port),
-        };
-        let peer = match Peer::open(link, key, parts, &greeting(None, &claims), port) {
-            Ok(peer) => peer,
-            Err((link, error)) => {
-                self.warnings.warn(format_args!("a client gets no ring: {error}"));
-                return refuse(link, key, Refusal::Other(error.to_string()), port);
+    ) -> io::Result<()> {
+        let mut watched = port.poller().add(&peer.heard, port.key(BELL), Interest::Bell);
+        if let Origin::Socket(link, _) = &origin {
+            let id = FIRST_LINK + u32::try_from(self.all.vacant_key()).unwrap_or_default();
+            watched = watched.and_then(|()| port.poller().add(link, port.key(id), Interest::Level));
+        }
+        let index = self.all.insert(Ring { claims, peer: Some(peer), in_flight: 0, origin });
+        watched.inspect_err(|_| self.hang_up(port, |other, _| other == index))
+    }
+
+    /// Makes a ring for a connection and greets its client, or carries on with the ring that it had.
+    pub fn attach_socket(&mut self, link: Link, key: Key, deposits: Deposits, claim: Claim, port: &dyn Port) {
+        let disks = vec![Ok(geometry(&claim.disk, claim.writes()))];
+        let greeting = Greeting { version: VERSION, refusal: None, disks };
+        let peer = self.ensure_room().and_then(|()| Peer::of_a_socket(&link, key, deposits, &greeting, port));
+        let attached = match peer {
+            Ok(peer) => self.insert(peer, vec![Some(claim)], Origin::Socket(link, key), port),
+            Err(error) => {
+                refuse(link, key, Refusal::Other(error.to_string()), port);
+                Err(error)
             }
         };
-        let id = FIRST_LINK + u32::try_from(self.all.vacant_key()).unwrap_or_default();
-        let watched = (port.poller().add(&peer.heard, port.key(BELL), Interest::Bell))
-            .and_then(|()| port.poller().add(&peer.link, port.key(id), Interest::Level));
-        let claims = claims.into_iter().map(Result::ok).collect();
-        let index = self.all.insert(Ring { claims, peer: Some(peer), in_flight: 0, handle });
-        if watched.is_err() {
-            self.hang_up(port, |other, _| other == index);
+        if let Err(error) = attached {
+            self.warnings.warn(format_args!("a client gets no ring: {error}"));
         }
+    }
+
+    pub fn attach_seat(
+        &mut self,
+        seat: SeatId,
+        handles: RingHandles,
+        claims: Vec<Option<Claim>>,
+        port: &dyn Port,
+    ) -> io::Result<()> {
+        self.ensure_room()?;
+        self.insert(Peer::of_a_scheme(handles, Lending::Allowed)?, claims, Origin::Seat(seat), port)
+    }
+
+    /// The server's ring must be the first.
+    pub fn attach_server(&mut self, handles: RingHandles, port: &dyn Port) -> io::Result<()> {
+        let peer = Peer::of_a_scheme(handles, Lending::Forbidden)?;
+        self.insert(peer, Vec::new(), Origin::Server(Vec::new()), port)
+    }
+
+    /// The claims of the server's ring by seat, and its commands.
+    fn server(&mut self) -> Option<(&mut Vec<Option<Claim>>, impl Iterator<Item = &mut PlainCommand>)> {
+        let Ring { claims, origin: Origin::Server(commands), .. } = self.all.get_mut(0)? else { return None };
+        Some((claims, commands.iter_mut().flatten()))
+    }
+
+    /// Says where a seat's plain calls go from now on.
+    pub fn set_plain_claim(&mut self, seat: u16, claim: Option<Claim>) {
+        if let Some((claims, _)) = self.server() {
+            *grown(claims, seat) = claim;
+        }
+    }
+
+    pub fn give_up(&mut self, tag: u32) {
+        let commands = self.server().into_iter().flat_map(|(_, commands)| commands);
+        commands.for_each(|command| command.is_given_up |= command.tag == tag);
     }
 
     fn hang_up(&mut self, port: &dyn Port, picks: impl Fn(usize, &Ring) -> bool) {
         self.all.retain(|index, ring| {
             if picks(index, ring) {
-                ring.hang_up(port);
+                ring.hang_up(&mut self.ended_seats, port);
             }
             ring.peer.is_some() || ring.in_flight > 0
         });
@@ -164,16 +227,21 @@ impl Rings {
     }
 
     pub fn hang_up_on_the_evicted(&mut self, port: &dyn Port) {
-        self.hang_up(port, |_, ring| ring.claims.iter().flatten().any(Claim::is_evicted));
+        self.hang_up(port, |_, ring| ring.is_a_clients() && ring.claims.iter().flatten().any(Claim::is_evicted));
     }
 
-    pub fn close_handle(&mut self, handle: usize, port: &dyn Port) {
-        self.hang_up(port, |_, ring| ring.handle == Some(handle));
+    pub fn close_seat(&mut self, seat: SeatId, port: &dyn Port) {
+        self.hang_up(port, |_, ring| matches!(ring.origin, Origin::Seat(it) if it == seat));
     }
 
-    /// Hangs up on the clients of one disk, or of all.
+    /// Hangs up on the clients of one disk, or of all. Nothing more is acknowledged to them.
     pub fn close(&mut self, disk: Option<usize>, port: &dyn Port) {
         let is_on = |claim: &Claim| disk.is_none_or(|number| number == claim.number);
+        if let Some((claims, commands)) = self.server() {
+            for claim in claims.iter_mut().chain(commands.map(|command| &mut command.claim)) {
+                claim.take_if(|claim| is_on(claim));
+            }
+        }
         self.hang_up(port, |_, ring| ring.claims.iter().flatten().any(is_on));
     }
 
@@ -182,7 +250,7 @@ impl Rings {
         self.all.retain(|index, ring| {
             worked |= ring.take(index, &mut self.data, port).unwrap_or_else(|fault| {
                 self.warnings.warn(format_args!("hanging up on a client: {fault}"));
-                ring.hang_up(port);
+                ring.hang_up(&mut self.ended_seats, port);
                 true
             });
             ring.peer.is_some() || ring.in_flight > 0
@@ -194,11 +262,17 @@ impl Rings {
         (token >> 32).try_into().unwrap_or(usize::MAX)
     }
 
-    pub fn complete(&mut self, token: u64, status: Status) {
+    pub fn complete(&mut self, token: u64, mut status: Status) {
         let Some(ring) = self.all.get_mut(Self::index(token)) else { return };
+        let slot = (token & 0xffff) as u16;
         ring.in_flight -= 1;
+        if let Origin::Server(commands) = &mut ring.origin
+            && grown(commands, slot).take().is_none_or(|command| command.claim.is_none())
+        {
+            status = Status::Io;
+        }
         match &mut ring.peer {
-            Some(peer) => peer.answer((token & 0xffff) as u16, status),
+            Some(peer) => peer.answer(slot, status),
             None if ring.in_flight == 0 => drop(self.all.remove(Self::index(token))),
             None => {}
         }
@@ -209,7 +283,13 @@ impl Rings {
     }
 
     pub fn is_abandoned(&self, token: u64) -> bool {
-        self.all.get(Self::index(token)).is_none_or(|ring| ring.peer.is_none())
+        match self.all.get(Self::index(token)) {
+            Some(Ring { origin: Origin::Server(commands), .. }) => {
+                let command = commands.get((token & 0xffff) as usize).and_then(Option::as_ref);
+                command.is_none_or(|it| it.is_given_up || it.claim.as_ref().is_none_or(Claim::is_evicted))
+            }
+            ring => ring.is_none_or(|ring| ring.peer.is_none()),
+        }
     }
 
     fn peers(&mut self) -> impl Iterator<Item = &mut Peer> {

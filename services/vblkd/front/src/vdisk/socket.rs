@@ -7,7 +7,7 @@ use vblk_ring::Status;
 use vblk_vdisk::Refusal;
 
 use super::directory::Directory;
-use super::ring::{self, Origin, Rings};
+use super::ring::{self, Rings};
 use crate::claiming::{Admission, ClaimingListener};
 use crate::warnings::Warnings;
 use crate::{ARRIVAL, Accepted, Deposits, Disk, FrontEnd, News, Port, Survivor, Ticket};
@@ -17,6 +17,7 @@ const PROTOCOL: &str = "vdisk";
 pub struct VdiskSocket {
     listener: ClaimingListener,
     directory: Directory,
+    number: usize,
     disk: Disk,
     rings: Rings,
 }
@@ -27,7 +28,7 @@ impl VdiskSocket {
         let mut directory = Directory::default();
         directory.add(number, disk.clone());
         let rings = Rings::new(Warnings::new(&disk.name, PROTOCOL));
-        let mut this = Self { listener: ClaimingListener::open(PROTOCOL), directory, disk, rings };
+        let mut this = Self { listener: ClaimingListener::open(PROTOCOL), directory, number, disk, rings };
         for Survivor { accepted, ticket, deposits } in port.inherit().clients {
             this.serve(accepted, ticket, deposits, port);
         }
@@ -54,14 +55,12 @@ impl VdiskSocket {
         let Accepted { key, socket, .. } = accepted;
         let Ok(link) = Link::adopt(socket) else { return port.release(key) };
         let claim = ticket.and_then(|ticket| match self.disk.read_only {
-            true => self.directory.claim(&self.disk.name, false).ok(),
-            false => self.directory.claim_among_writers(&self.disk.name, |_| Some(ticket)).ok(),
+            true => self.directory.claim(self.number, false).ok(),
+            false => self.directory.claim_among_writers(self.number, || Some(ticket)).ok(),
         });
         match claim {
-            Some(claim) => {
-                self.rings.attach(link, vec![Ok(claim)], Origin::Socket(key, deposits), port)
-            }
-            None => ring::refuse(link, Some(key), Refusal::InUse, port),
+            Some(claim) => self.rings.attach_socket(link, key, deposits, claim, port),
+            None => ring::refuse(link, key, Refusal::InUse, port),
         }
     }
 }

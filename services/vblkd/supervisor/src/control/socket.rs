@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
+use vblk_os::scheme;
 
 use super::{BUSY, Error, INVALID_REQUEST, PARSE_ERROR, Server};
 use crate::socket_file::SocketFile;
@@ -24,11 +25,18 @@ const MAX_CLIENTS: usize = 512;
 const BUSY_PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(100);
 
-fn connect(socket: &Path) -> anyhow::Result<Option<UnixStream>> {
+/// The two directions of a connection.
+type Connection = (Box<dyn Read>, Box<dyn Write>);
+
+fn connect(socket: &Path) -> anyhow::Result<Option<Connection>> {
     if vblk_os::is_abandoned(socket) {
         return Ok(None);
     }
-    match UnixStream::connect(socket) {
+    let connected: io::Result<Connection> = match scheme::open_stream(socket) {
+        Some(pipes) => pipes.map(|(input, output)| (Box::new(input) as _, Box::new(output) as _)),
+        None => UnixStream::connect(socket).and_then(|it| Ok((Box::new(it.try_clone()?) as _, Box::new(it) as _))),
+    };
+    match connected {
         Err(error)
             if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
         {
@@ -48,11 +56,11 @@ pub fn call(socket: &Path, method: &str, params: Value) -> anyhow::Result<Option
     let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
     let began = Instant::now();
     loop {
-        let Some(stream) = connect(socket)? else { return Ok(None) };
+        let Some((input, mut output)) = connect(socket)? else { return Ok(None) };
         // A stack that is busy answers and hangs up without reading, so a write may fail.
-        let written = (&stream).write_all(format!("{request}\n").as_bytes());
+        let written = output.write_all(format!("{request}\n").as_bytes());
         let mut line = String::new();
-        let read = BufReader::new(&stream).read_line(&mut line);
+        let read = BufReader::new(input).read_line(&mut line);
         let mut reply: Value = match serde_json::from_str(&line) {
             Ok(reply) => reply,
             Err(_) => {
@@ -95,7 +103,7 @@ fn admit(server: &Arc<Server>, stream: Arc<UnixStream>) {
         format!("the control socket has {MAX_CLIENTS} clients, which is its limit")
     } else {
         let (server, stream) = (server.clone(), stream.clone());
-        match std::thread::Builder::new().spawn(move || server.serve(&stream)) {
+        match std::thread::Builder::new().spawn(move || server.serve_lines(&*stream, &*stream, Some(&stream))) {
             Ok(_) => return,
             Err(error) => format!("the stack cannot start a thread: {error}"),
         }
@@ -110,7 +118,7 @@ fn admit(server: &Arc<Server>, stream: Arc<UnixStream>) {
 /// Who has asked.
 #[derive(Default)]
 pub(super) struct Caller<'a> {
-    /// `None` for one in this process.
+    /// `None` for one in this process, or of a scheme.
     stream: Option<&'a UnixStream>,
     /// Held until the reply is written: a supervisor that is stopping waits for that.
     pub telling: Vec<Sender<()>>,
@@ -136,30 +144,31 @@ fn parse_line(line: &[u8]) -> Result<Value, Error> {
 }
 
 impl Server {
-    fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
-        let mut lines = BufReader::new(stream);
+    /// Answers one client until it hangs up. `socket` is what it has connected by, if that is one.
+    pub(crate) fn serve_lines(&self, input: impl Read, mut output: impl Write, socket: Option<&UnixStream>) -> io::Result<()> {
+        let mut lines = BufReader::new(input);
         loop {
             let mut line = Vec::new();
             if lines.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? == 0 {
                 return Ok(());
             }
-            let mut caller = Caller { stream: Some(stream), telling: Vec::new() };
+            let mut caller = Caller { stream: socket, telling: Vec::new() };
             let reply = match parse_line(&line) {
                 Ok(Value::Array(batch)) if !batch.is_empty() => {
                     // One by one, as each may be far longer than its request.
                     let mut begun = false;
                     for reply in batch.into_iter().filter_map(|it| self.reply(it, &mut caller)) {
                         let mark = if std::mem::replace(&mut begun, true) { ',' } else { '[' };
-                        stream.write_all(format!("{mark}{reply}").as_bytes())?;
+                        output.write_all(format!("{mark}{reply}").as_bytes())?;
                     }
-                    stream.write_all(if begun { b"]\n" } else { b"" })?;
+                    output.write_all(if begun { b"]\n" } else { b"" })?;
                     None
                 }
                 Ok(request) => self.reply(request, &mut caller),
                 Err(error) => Some(json!({"jsonrpc": "2.0", "id": null, "error": error})),
             };
             if let Some(reply) = reply {
-                stream.write_all(format!("{reply}\n").as_bytes())?;
+                output.write_all(format!("{reply}\n").as_bytes())?;
             }
             if !line.ends_with(b"\n") {
                 return Ok(());

@@ -15,6 +15,7 @@ mod programs;
 mod queries;
 mod questions;
 mod router;
+mod schemes;
 mod threads;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -23,11 +24,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use anyhow::Context as _;
 use vblk_config::{Config, Kind};
 use vblk_keeper::Keeper;
 use vblk_os::shm;
 use vblk_protocol::{Boot, Order};
 use vblk_router::Counters;
+use vblk_schemes::SchemeServer;
 use vblk_supervisor_core::{
     Effect, Event, MAX_IDS, NodeEvent, NodeId, Now, Outcome, RecordFailure, Request, Spec,
     Supervisor, Ticket,
@@ -52,6 +55,7 @@ use self::questions::{Question, Questions};
 use self::router::Router;
 use crate::console::say;
 use crate::control::Server;
+use crate::keys::Passphrase;
 use crate::run::{Job, WORKERS};
 use crate::{keys, record};
 
@@ -106,6 +110,7 @@ pub struct Executor {
     counters: (Shared, Counters),
     record_path: Option<PathBuf>,
 
+    schemes: Option<SchemeServer>,
     router: Option<Router>,
     nodes: BTreeMap<NodeId, Node>,
     questions: Questions,
@@ -124,6 +129,7 @@ impl Executor {
         job: Job,
         record_path: Option<PathBuf>,
         recorded: Option<Result<(), RecordFailure>>,
+        passphrase: Option<Passphrase>,
     ) -> anyhow::Result<Self> {
         threads::prepare()?;
         let (handle, calls) = Handle::new();
@@ -139,10 +145,12 @@ impl Executor {
             })?,
             boot: vblk_os::process::boot_id()?,
         };
+        let server = Server::new(config, handle.clone())?;
+        let schemes = schemes::start(&job, handle.clone(), server.clone());
         let mut executor = Self {
             core,
             events: VecDeque::new(),
-            server: Server::new(config, handle.clone())?,
+            server,
             handle,
             calls,
             started: Instant::now(),
@@ -150,9 +158,10 @@ impl Executor {
             surroundings: surroundings.into(),
             counters: (memory.into(), counters),
             record_path,
+            schemes: schemes.context("the schemes cannot be made")?,
             router: None,
             nodes: BTreeMap::new(),
-            questions: Questions::default(),
+            questions: Questions::new(passphrase),
             answers: BTreeMap::new(),
             last_number: 0,
             stoppers: Vec::new(),
@@ -203,6 +212,7 @@ impl Executor {
 
     fn close(self) -> Vec<Stopper> {
         drop((self.calls, self.questions));
+        self.schemes.iter().for_each(SchemeServer::stop);
         let (done, all_done) = mpsc::channel::<()>();
         self.router.into_iter().for_each(|router| router.close(done.clone()));
         for node in self.nodes.into_values() {
@@ -221,6 +231,9 @@ impl Executor {
     }
 
     pub fn stop(&mut self, stopper: Stopper) {
+        if matches!(self.job, Job::ServeRoot) {
+            return drop(stopper.0.send(Err("the root file system is on this stack".into())));
+        }
         self.stoppers.push(stopper);
         self.events.push_back(Event::Down);
     }
@@ -243,17 +256,19 @@ impl Executor {
     fn carry_out(&mut self, effect: Effect) -> Option<()> {
         match effect {
             Effect::Answer(ticket, result) => drop(self.answers.remove(&ticket)?.send(result)),
+            // A disk that is only being filled has no endpoint that a user should know of.
+            Effect::Print(_) if matches!(self.job, Job::Fill { .. }) => {}
             Effect::Print(line) => say(&line),
             Effect::Ready => self.announce_ready(),
             Effect::Exit(outcome) => self.outcome = Some(outcome),
 
             Effect::LaunchRouter(generation, program) => {
                 let of_a_drive = matches!(self.job, Job::ServeDrive { .. });
-                let boot = Boot { workers: *WORKERS, schemes: self.job.schemes(), of_a_drive };
+                let boot = Boot { workers: *WORKERS, of_a_drive };
                 let memory = vec![self.counters.0.clone(), self.server.tracer.memory.clone()];
                 router::launch(
                     self.handle(),
-                    self.surroundings.keeper.clone(),
+                    (self.surroundings.keeper.clone(), self.schemes.clone()),
                     generation,
                     program,
                     boot,
@@ -263,6 +278,7 @@ impl Executor {
             Effect::KillRouter => self.router.as_mut()?.kill(),
             Effect::TellWorker(worker, mut order) => {
                 let handles = self.complete(&mut order)?;
+                self.tell_schemes(&order);
                 self.router.as_ref()?.tell(worker, order, handles);
             }
             Effect::EquipDisk { node, worker } => {
@@ -274,6 +290,7 @@ impl Executor {
             Effect::Release(node) => {
                 let handle = self.handle();
                 self.questions.withdraw(node);
+                self.schemes.iter().for_each(|schemes| schemes.remove_disk(node));
                 self.nodes
                     .remove(&node)?
                     .close(move || handle.send(Event::Node(node, NodeEvent::Released)));
@@ -312,7 +329,10 @@ impl Executor {
                 self.disk(node)?.0.prepare(spec, on, uuid, worker)
             }
             Effect::CommitDisk(node) => self.disk(node)?.0.commit(),
-            Effect::CloseEndpoints(node) => self.disk(node)?.0.close_endpoints(|| ()),
+            Effect::CloseEndpoints(node) => {
+                self.schemes.iter().for_each(|schemes| schemes.remove_disk(node));
+                self.disk(node)?.0.close_endpoints(|| ());
+            }
 
             Effect::MakeKeyFile { node, path, made_with } => {
                 let address = self.nodes.get(&node)?.address().clone();
@@ -358,7 +378,10 @@ impl Executor {
         let handles = match spec.kind {
             Kind::File(_) => Node::File(File::new(address, spec.title())),
             Kind::Disk(_) => Node::Disk(Disk::new(address, spec, self.surroundings.clone()).into()),
-            _ => Node::Process(Process::new(address, &spec).into()),
+            _ => {
+                let serves_schemes = matches!(self.job, Job::ServeDrive { .. });
+                Node::Process(Process::new(address, &spec, serves_schemes).into())
+            }
         };
         self.nodes.insert(node, handles);
     }
@@ -384,7 +407,7 @@ impl Executor {
     fn announce_ready(&self) {
         let server = self.server();
         let serves = self.serves();
-        if let Job::Ask { server: asker, .. } = &self.job {
+        if let Job::Ask { server: asker, .. } | Job::Fill { server: asker } = &self.job {
             return drop(asker.send(server));
         }
         let (done, is_done) = mpsc::channel::<()>();

@@ -4,11 +4,11 @@
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use vblk_config::{Kind, Remote, Target};
 use vblk_os::socket;
 use vblk_protocol::{Notice, Order};
-use vblk_supervisor_core::{Death, Event, Generation, NodeId, Request, RouterEvent};
+use vblk_supervisor_core::{Death, Event, Generation, NodeId, RouterEvent};
 
 use super::disk::loopback::Policy;
 use super::router::Router;
@@ -97,9 +97,6 @@ impl Executor {
             Notice::Identify { node, question, here, peer } => {
                 self.identify(generation, node, question, [here, peer])?
             }
-            Notice::Question { question, method } => {
-                self.answer_for_drive(generation, question, method)
-            }
             notice => {
                 if let Notice::Closed { node, .. } = notice {
                     self.log_usage(node);
@@ -159,19 +156,5 @@ impl Executor {
             });
         });
         Some(())
-    }
-
-    /// Answers a client of a drive's scheme, whose first node is the drive.
-    fn answer_for_drive(&self, router: Generation, question: usize, method: String) {
-        let (handle, name) = (self.handle(), self.core.graph().spec(0).name.clone());
-        threads::run(move || {
-            let answer = match &*method {
-                "status" => handle.query(|executor| Ok(json!(executor.status(false)))),
-                _ => handle.request(Request::Command { name, method, params: Value::Null }),
-            };
-            let order = Order::Answer { question, answer: answer.map(|it| format!("{it:#}\n")) };
-            handle
-                .call(move |it| it.with_router(router, |router| router.tell(0, order, Vec::new())));
-        });
     }
 }

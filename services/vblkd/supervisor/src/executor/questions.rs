@@ -7,6 +7,7 @@ use vblk_supervisor_core::{Event, NoPassphrase, NodeEvent, NodeId};
 
 use super::handle::Address;
 use super::threads;
+use crate::keys::Passphrase;
 use crate::terminal::{self, Hidden, Interrupted};
 
 pub struct Question {
@@ -17,8 +18,9 @@ pub struct Question {
     pub is_again: bool,
 }
 
-#[derive(Default)]
 pub struct Questions {
+    /// It answers every question in place of the terminal.
+    given: Option<Passphrase>,
     waiting: VecDeque<Question>,
     /// The node that has the terminal, and the number of its question.
     asking: Option<(NodeId, u64, Hidden)>,
@@ -26,6 +28,10 @@ pub struct Questions {
 }
 
 impl Questions {
+    pub fn new(given: Option<Passphrase>) -> Self {
+        Self { given, waiting: VecDeque::new(), asking: None, asked: 0 }
+    }
+
     pub fn add(&mut self, question: Question) {
         // A wrong passphrase is asked for again before another node has its turn.
         match question.is_again {
@@ -45,6 +51,18 @@ impl Questions {
             self.asking.is_none().then(|| self.waiting.pop_front())??;
         let node = address.node;
         let answered = move |result| Event::Node(node, NodeEvent::PassphraseTyped(result));
+        if let Some(given) = self.given.clone() {
+            if is_again {
+                return Some(answered(Err(NoPassphrase::Failed(format!("{} opens no key slot", given.name)))));
+            }
+            threads::run(move || {
+                address.process(move |process| {
+                    process.typed = Some(given.bytes);
+                    vec![answered(Ok(()))]
+                })
+            });
+            return None;
+        }
         let (hidden, prompt) = match terminal::open() {
             Ok(opened) => opened,
             Err(error) => {

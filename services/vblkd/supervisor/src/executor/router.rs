@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use vblk_keeper::Keeper;
-use vblk_os::{Link, shm};
+use vblk_os::Link;
 use vblk_protocol::{Boot, Notice, Order};
+use vblk_schemes::SchemeServer;
 use vblk_supervisor_core::{Death, Event, Generation, Program, RouterEvent};
 
 use super::child::{self, Child, Outbox, Shared};
@@ -34,17 +35,20 @@ pub struct Router {
     pub is_overdue: bool,
 }
 
+/// What keeps the clients while there is no router.
+type ClientHolders = (Keeper, Option<SchemeServer>);
+
 /// Starts a router on another thread. `memory` is that of the counters and of traces.
 pub fn launch(
     handle: Handle,
-    keeper: Keeper,
+    holders: ClientHolders,
     generation: Generation,
     program: Program,
     boot: Boot,
     memory: Vec<Shared>,
 ) {
     threads::run_as_parent(move || {
-        let spawned = spawn(&keeper, generation, &program, boot.workers, memory);
+        let spawned = spawn(&holders, generation, &program, boot.workers, memory);
         let to_executor = handle.clone();
         to_executor.call(move |executor| {
             let started = spawned.and_then(|it| Router::start(handle, generation, it, boot));
@@ -64,7 +68,7 @@ pub fn launch(
 type Spawned = (Child, Vec<Arc<Link>>, Vec<Shared>);
 
 fn spawn(
-    keeper: &Keeper,
+    (keeper, schemes): &ClientHolders,
     generation: Generation,
     program: &Program,
     workers: usize,
@@ -78,9 +82,9 @@ fn spawn(
         handles.push(theirs.into());
     }
     handles.extend(keeper.new_router(generation, workers)?.into_iter().map(Arc::new));
-    handles.extend(
-        shm::source()?.map(|source| source.try_clone_to_owned()).transpose()?.map(Arc::new),
-    );
+    if let Some(schemes) = schemes {
+        handles.extend(schemes.new_router(generation)?.into_iter().map(Arc::new));
+    }
     Ok((child, links, handles))
 }
 

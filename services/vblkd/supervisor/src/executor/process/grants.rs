@@ -46,6 +46,11 @@ fn memory(name: &str, len: usize) -> io::Result<Shared> {
     shm::create(name, len).map(Arc::new)
 }
 
+/// The handles by which a function or a driver gets memory that a device may be using.
+pub fn for_untrusted(memory: impl IntoIterator<Item = Shared>) -> io::Result<Vec<Shared>> {
+    memory.into_iter().map(|it| shm::for_untrusted(it.as_fd()).map(Arc::new)).collect()
+}
+
 /// The two doorbells of the process, and those of the router.
 fn doorbells() -> io::Result<[Vec<Shared>; 2]> {
     Ok(Doorbell::between()?.map(|pair| pair.map(Arc::new).into()))
@@ -109,7 +114,7 @@ pub fn grant(
         }
         Launched::Drive { start, workers, .. } => {
             process.drive.device = process.drive.device.take().or(extras.device);
-            let rings = workers.len();
+            let rings = workers.len() + usize::from(process.serves_schemes);
             // A device that is still running keeps to the old queues.
             let queues = shm::create_contiguous("vblk-queues", vblk_nvmed::memory_bytes(rings))?;
             let mut handles = vec![keep(process, DRIVE_KEEP_BYTES)?, queues.into()];
@@ -146,9 +151,9 @@ fn function(
     routers.extend(rings.iter().chain([&lower]).chain(&upper).cloned());
     process.for_router = vec![routers];
 
-    handles.extend(rings.into_iter().chain([keep]));
+    handles.extend(for_untrusted(rings)?.into_iter().chain([keep]));
     // One that only maps addresses gets no data: its lower buffers are for the router's copies.
-    handles.extend(upper.map(|upper| [upper, lower]).into_iter().flatten());
+    handles.extend(for_untrusted(upper.map(|upper| [upper, lower]).into_iter().flatten())?);
     handles.extend(key.into_iter().map(Arc::new));
     let changes_data = start.transforms;
     Ok(Grant {

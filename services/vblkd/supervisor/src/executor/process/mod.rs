@@ -54,6 +54,8 @@ pub struct Process {
     state: State,
     /// By ring: what the router is given with its order to attach the process.
     pub for_router: Vec<Vec<Shared>>,
+    /// The process is a drive's nvmed, which gets one more ring, for the scheme server.
+    serves_schemes: bool,
     /// Memory that only this node's processes map.
     keep: Option<Shared>,
     /// Holds the keep, and so a volume key, out of swap, also between two processes.
@@ -65,7 +67,7 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(address: Address, spec: &Spec) -> Self {
+    pub fn new(address: Address, spec: &Spec, serves_schemes: bool) -> Self {
         Self {
             address,
             name: spec.name.clone(),
@@ -73,6 +75,7 @@ impl Process {
             generation: 0,
             state: State::None,
             for_router: Vec::new(),
+            serves_schemes,
             keep: None,
             resident: None,
             typed: None,
@@ -99,6 +102,7 @@ impl Process {
             keys,
             typed: self.typed.clone(),
             has_device: self.drive.device.is_some(),
+            serves_schemes: self.serves_schemes,
             is_cancelled: is_cancelled.clone(),
         };
         let address = self.address.clone();
@@ -148,11 +152,7 @@ impl Process {
         // If it is only dead, its last reports are still to be read, and then its link ends.
         let outbox = Outbox::new(child.link.clone(), move |_| {
             for_failure.process(move |process| {
-                if let (State::Running { child, .. }, true) =
-                    (&mut process.state, process.generation == generation)
-                {
-                    child.kill();
-                }
+                process.kill_if_hung(generation);
                 Vec::new()
             })
         });
@@ -229,6 +229,20 @@ impl Process {
         Vec::new()
     }
 
+    /// Takes the scheme server's side of its ring to the present process, with that one's generation.
+    pub fn ring_for_schemes(&mut self) -> Option<(Generation, [OwnedFd; 4])> {
+        let shared = std::mem::take(self.for_router.last_mut()?);
+        let handles: Vec<_> = shared.iter().filter_map(|it| it.try_clone().ok()).collect();
+        Some((self.generation, handles.try_into().ok()?))
+    }
+
+    /// The end of its link then says the rest.
+    pub fn kill_if_hung(&mut self, generation: Generation) {
+        if let (State::Running { child, .. }, true) = (&mut self.state, self.generation == generation) {
+            child.kill();
+        }
+    }
+
     /// Returns the answer, if there is no process to give one.
     pub fn tell(&self, order: DriverOrder, handles: Vec<Shared>) -> Option<Event> {
         let report = match (&self.state, order) {
@@ -267,6 +281,8 @@ impl Process {
         if seat.serial == self.generation && self.pid().is_some() {
             let memory: Vec<_> = memory.into_iter().map(Arc::new).collect();
             self.drive.lent.insert((seat.ring, region), memory.clone());
+            // Without handles the driver refuses the region, and the router copies instead.
+            let memory = grants::for_untrusted(memory).unwrap_or_default();
             self.tell(DriverOrder::Region { ring: seat.ring, region, range }, memory);
         }
     }

@@ -19,7 +19,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(5);
 /// A server that is starting again has a controller to reset.
 const COMEBACK: Duration = Duration::from_secs(60);
 /// A call that has taken this long was with a server that died.
-const ATTEMPT: Duration = Duration::from_secs(10);
+const ATTEMPT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(50);
 
 /// `usage` says of each export whether it is written, and whether it has been served.

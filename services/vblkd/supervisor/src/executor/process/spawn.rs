@@ -39,6 +39,7 @@ pub struct Spawning {
     pub typed: Option<Arc<Zeroizing<Vec<u8>>>>,
     /// An earlier process has had the drive, which is still open.
     pub has_device: bool,
+    pub serves_schemes: bool,
     pub is_cancelled: Arc<AtomicBool>,
 }
 
@@ -97,7 +98,8 @@ impl Spawning {
                 }
                 if !self.has_device {
                     // The kernel takes a moment to reset a drive that a killed stack has left.
-                    extras.device = Some(match Device::open(&drive.pci, workers.len() + 1) {
+                    let rings = workers.len() + usize::from(self.serves_schemes);
+                    extras.device = Some(match Device::open(&drive.pci, rings + 1) {
                         Err(error) if error.kind() == ErrorKind::WouldBlock => {
                             return Err(taken(&format!("{}, or its IOMMU group,", drive.pci)));
                         }

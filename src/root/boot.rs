@@ -1,0 +1,192 @@
+//! Opens the root from the initfs. There is no shell yet, so every failure is explained on the
+//! console, and then it all starts again.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context as _, bail, ensure};
+use serde_json::json;
+use vblk_config::Config;
+use vblk_nvmed::Identity;
+use vblk_os::pci::host;
+use vblk_supervisor::{self as supervisor, Job, Passphrase, ROOT_SCHEME, control};
+
+use super::console::Console;
+use super::{ABOVE_THE_POOL, CONFIG, OF_THE_MARKER, OF_THE_ROOT, Pool};
+use crate::client::Call;
+use crate::mirror::{preview, quietly};
+
+/// Where a RedoxFS has its UUID.
+const UUID_OFFSET: u64 = 16;
+
+/// A partition that is a leg of the root's mirror.
+struct Leg {
+    pci: String,
+    /// Its drive's model and serial number.
+    label: String,
+    /// As in `1p4`.
+    export: String,
+}
+
+/// A leg is the partition that follows a copy of the file system that the machine has booted from.
+fn legs_of_drive(pci: &str, uuid: &str) -> anyhow::Result<Vec<Leg>> {
+    let scheme = host::scheme_of(pci).context("it has no driver")?;
+    let identity: Identity = serde_json::from_slice(&fs::read(scheme.join("identify"))?)?;
+    let label = format!("{} {} at {pci}", identity.model, identity.serial).replace(char::is_control, " ");
+    let mut legs = Vec::new();
+    for namespace in &identity.namespaces {
+        for (boot, leg) in namespace.partitions.iter().skip(1).enumerate() {
+            let mut found = [0; 16];
+            let boot = File::open(scheme.join(format!("{}p{boot}", namespace.id)));
+            if boot.and_then(|it| it.read_exact_at(&mut found, UUID_OFFSET)).is_ok()
+                && format!("{:032x}", u128::from_be_bytes(found)) == uuid.replace('-', "")
+            {
+                let export = format!("{}p{}", namespace.id, leg.number);
+                legs.push(Leg { pci: pci.into(), label: label.clone(), export });
+            }
+        }
+    }
+    Ok(legs)
+}
+
+fn find_legs(uuid: &str) -> Vec<Leg> {
+    let legs = host::list().into_iter().flat_map(|drive| {
+        let legs = legs_of_drive(&drive.pci, uuid);
+        legs.inspect_err(|why| log::warn!("the drive at {} cannot be read: {why:#}", drive.pci)).unwrap_or_default()
+    });
+    legs.collect()
+}
+
+fn write_config(legs: &[Leg]) -> anyhow::Result<Config> {
+    let mut text = format!("# Written at each boot.\nrun_dir = \"/scheme/{ROOT_SCHEME}\"\n");
+    let (mut drives, mut on) = (Vec::new(), Vec::new());
+    for Leg { pci, export, .. } in legs {
+        if drives.last() != Some(&pci) {
+            drives.push(pci);
+            text += &format!("\n[nvme.drive{}]\npci = \"{pci}\"\n", drives.len());
+        }
+        on.push(format!("drive{}/{export}", drives.len()));
+    }
+    // A mirror would take a leg that is left out of its config for one that has been dropped for good.
+    if legs.len() == 1 {
+        text += "\n[file.missing]\npath = \"the-other-drive\"\n";
+        on.push("missing".into());
+    }
+    text += &format!("\n[mirror.drives]\non = {on:?}\n\n[snap.pool]\non = \"drives\"\n{ABOVE_THE_POOL}");
+    fs::write(CONFIG, text).with_context(|| format!("{CONFIG} cannot be written"))?;
+    let config = Config::load(CONFIG.as_ref(), vblk_kinds::ALL)?;
+    // An earlier attempt may have seen other drives.
+    config.record_path().filter(|it| it.exists()).map(fs::remove_file).transpose()?;
+    Ok(config)
+}
+
+/// Starts a node and those below it, for just as long as `talk` calls them.
+fn with_node<T: Send>(
+    config: &Config,
+    kind: &str,
+    name: &str,
+    talk: impl FnOnce(Call) -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
+    let node = control::find(config, name, kind)?;
+    supervisor::open_for(
+        |server| talk(&|method, params| Ok(server.call(method, &params)?)),
+        |server| supervisor::run_bare(config.clone(), Job::Ask { node, key: None, server }, None),
+    )
+}
+
+/// Asks which drive to go on from, when the mirror cannot tell.
+fn choose_leg(config: &Config, legs: &[Leg], console: &mut Console) -> anyhow::Result<()> {
+    let mirror = control::find(config, "drives", "mirror")?;
+    let name = |leg: usize| config.edge_name(config.nodes[mirror].on[leg]);
+    let run = |config, job| supervisor::run_bare(config, job, None);
+    let mut costs = Vec::new();
+    for (index, leg) in legs.iter().enumerate() {
+        if let Ok(cost) = preview(config.clone(), mirror, &name(index), run) {
+            log::info!("{}: {}. {cost}", index + 1, leg.label);
+            costs.push(index);
+        }
+    }
+    ensure!(!costs.is_empty(), "no drive has a whole copy of the root");
+    let chosen = if let [Leg { label, .. }] = legs {
+        let question = format!(
+            "One of the root's drives is missing, and it may have newer data than {label}. Going on \
+             discards whatever only the missing drive has. Type yes to go on without it:"
+        );
+        console.ask(&question)?.eq_ignore_ascii_case("yes").then_some(0)
+    } else {
+        let question = "The root's drives disagree. Type the number of the one to keep; the other is overwritten:";
+        console.ask(question)?.parse::<usize>().ok().and_then(|it| it.checked_sub(1))
+    };
+    let Some(chosen) = chosen.filter(|it| costs.contains(it)) else { bail!("no drive was chosen, and nothing was changed") };
+    run(config.clone(), Job::Force { mirror, leg: name(chosen) })
+}
+
+fn roll_back(call: Call, name: &str) -> anyhow::Result<()> {
+    call("snap.rollback", json!({"snapshot": format!("{OF_THE_ROOT}{name}")}))?;
+    log::info!("The root has been rolled back to {name}.");
+    Ok(())
+}
+
+/// Returns the root's snapshots. A power cut before the mark is gone only repeats the rollback.
+fn roll_back_if_marked(call: Call) -> anyhow::Result<Vec<String>> {
+    let pool = Pool::list(call)?;
+    for name in pool.names_after(OF_THE_MARKER) {
+        match pool.snapshots().contains(&name) {
+            true => roll_back(call, name)?,
+            false => log::warn!("the root is not rolled back to {name}, which has been deleted"),
+        }
+    }
+    pool.unmark(call)?;
+    Ok(pool.snapshots().into_iter().map(Into::into).collect())
+}
+
+/// For a system that an upgrade has left unable to run `vblk root rollback`.
+fn offer_rollback(config: &Config, snapshots: &[String], console: &mut Console) -> anyhow::Result<()> {
+    let name = console.ask(&format!(
+        "The root's snapshots are: {}. Type one's name to discard all that has been written since, \
+         or nothing to go back:",
+        snapshots.join(", ")
+    ))?;
+    if snapshots.contains(&name) {
+        with_node(config, "snap", "pool", |call| roll_back(call, &name))?;
+    } else if !name.is_empty() {
+        log::info!("There is no such snapshot.");
+    }
+    Ok(())
+}
+
+/// Returns only if the root does not open.
+fn open(uuid: &str, console: &mut Console) -> anyhow::Result<()> {
+    let legs = find_legs(uuid);
+    ensure!(!legs.is_empty(), "no NVMe drive has a partition after the RedoxFS {uuid}, which was booted from");
+    let config = write_config(&legs)?;
+    let open_pool = || with_node(&config, "snap", "pool", roll_back_if_marked);
+    let snapshots = open_pool().or_else(|error| {
+        if quietly(|| with_node(&config, "mirror", "drives", |_| Ok(()))).is_ok() {
+            return Err(error);
+        }
+        choose_leg(&config, &legs, console)?;
+        open_pool()
+    })?;
+    let hint = if snapshots.is_empty() { "" } else { " (or only Enter, to roll back)" };
+    loop {
+        let typed = console.ask_secret(&format!("Passphrase for the root{hint}:"))?;
+        if !typed.is_empty() {
+            let passphrase = Passphrase { name: "that passphrase".into(), bytes: typed.into() };
+            return supervisor::run_bare(config, Job::ServeRoot, Some(passphrase));
+        } else if !snapshots.is_empty() {
+            offer_rollback(&config, &snapshots, console)?;
+        }
+    }
+}
+
+pub fn run(uuid: &str) -> anyhow::Result<()> {
+    // Starting a process opens the working directory, which must not wait for the root.
+    std::env::set_current_dir("/scheme/initfs")?;
+    let mut console = Console::open().context("the console cannot be opened")?;
+    loop {
+        let error = open(uuid, &mut console).err().context("the root's stack has stopped")?;
+        log::error!("the root cannot be opened: {error:#}");
+        console.ask("Press Enter to try again.")?;
+    }
+}
