@@ -14,9 +14,12 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! [`Client::read_at`] and its neighbours take any range of bytes, and wait for the answer.
 
 #![forbid(unsafe_code)]
 
+mod blocking;
 mod handshake;
 
 use std::io::{self, ErrorKind};
@@ -26,6 +29,7 @@ use std::time::Duration;
 use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, Ready, Words, shm};
 use vblk_ring::{Channel, Extent, Segment, Side, ToDriver, ToRouter};
 
+pub use blocking::{SCRATCH_OFFSET, status_to_result};
 pub use handshake::{Connection, Geometry, Greeting, POOL_BYTES, Refusal, VERSION};
 pub use vblk_os::Slice;
 pub use vblk_ring::{Op, Status};
@@ -56,6 +60,10 @@ impl Request {
     }
 }
 
+fn hung_up() -> io::Error {
+    io::Error::new(ErrorKind::BrokenPipe, "the disk's server has gone")
+}
+
 /// The disk's only writer, for as long as it lasts.
 pub struct Client {
     geometry: Geometry,
@@ -63,6 +71,8 @@ pub struct Client {
     pool: Slice,
     server: Doorbell,
     in_flight: usize,
+    /// `wait` has found that the server is gone.
+    is_hung_up: bool,
     pacer: Pacer,
     poller: Poller,
     ready: Vec<Ready>,
@@ -86,6 +96,7 @@ impl Client {
             pool: shm::map(pool)?,
             server: rung.try_clone()?.into(),
             in_flight: 0,
+            is_hung_up: false,
             pacer: Pacer::default(),
             poller,
             ready: Vec::new(),
@@ -141,8 +152,8 @@ impl Client {
     }
 
     /// Like `poll`, but waits for an answer if any request is in flight. Fails with `BrokenPipe`
-    /// if the server has hung up: open the disk again, and repeat what was not answered. On Linux
-    /// the death of the server's router is only a pause.
+    /// if the server has hung up: open the disk again, and repeat what was not answered. The death
+    /// of the server's router is only a pause.
     pub fn wait(&mut self, mut done: impl FnMut(u32, Status)) -> io::Result<usize> {
         loop {
             self.pacer.begin();
@@ -152,10 +163,8 @@ impl Client {
                 return Ok(answered);
             } else if self.ready.iter().any(|event| event.key == LINK) {
                 if !self.connection.take_repeated_greeting() {
-                    return Err(io::Error::new(
-                        ErrorKind::BrokenPipe,
-                        "the disk's server has gone",
-                    ));
+                    self.is_hung_up = true;
+                    return Err(hung_up());
                 }
                 self.ready.clear();
             } else if pace == Pace::Sleep {
