@@ -19,6 +19,9 @@ use crate::client::{find, misuse, status};
 use crate::render::print;
 
 const QEMU: &str = "qemu-system-x86_64";
+/// RVVM's library with the vdisk ring for its disks. Plain `rvvm` is no substitute: it tells its
+/// guest that a flush or a trim has succeeded, whatever became of it.
+const RVVM: &str = "vblk-rvvm";
 const DEFAULT_RAM: u64 = 2 << 30;
 /// How long the status may go on showing a client that has left.
 const STATUS_LAG: Duration = Duration::from_secs(1);
@@ -76,7 +79,10 @@ fn ensure_free(NodeStatus { name, client, .. }: &NodeStatus, path: &Path) -> any
 }
 
 fn not_installed(program: &str) -> String {
-    format!("{program} has to be installed, and cannot be started")
+    match program {
+        RVVM => format!("{RVVM} cannot be started; it comes with the package {RVVM}"),
+        _ => format!("{program} has to be installed, and cannot be started"),
+    }
 }
 
 fn rvvm(Options { disks, args, .. }: &Options) -> anyhow::Result<Command> {
@@ -84,10 +90,10 @@ fn rvvm(Options { disks, args, .. }: &Options) -> anyhow::Result<Command> {
         let example = format!("vblk vm {} -- fw_jump.bin -k u-boot.bin", disks.join(" "));
         return Err(misuse(format!("RVVM needs the guest's firmware, as in `{example}`")));
     }
-    let mut rvvm = Command::new("rvvm");
+    let mut rvvm = Command::new(RVVM);
     rvvm.args(args);
     for name in disks {
-        rvvm.arg("-i").arg(format!("/scheme/{HYPERVISOR_SCHEME}/{name}"));
+        rvvm.arg("-vdisk").arg(format!("/scheme/{HYPERVISOR_SCHEME}/{name}"));
     }
     Ok(rvvm)
 }

@@ -46,6 +46,7 @@ mod takeover_vmm;
 mod tmpfs;
 mod upgrade;
 mod vdisk;
+mod vdisk_c;
 mod watching;
 
 use vblk_testkit::{MIB, Stack, assert_same, noise};
