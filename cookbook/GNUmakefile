@@ -5,6 +5,9 @@ include Makefile
 # file of the package `base`. So vblk is added to it in the finished image, if the config's name
 # starts with "vblk".
 ifneq ($(filter vblk%,$(CONFIG_NAME)),)
+# vblk-rvvm links RVVM's library, which RVVM's own build makes only if it is asked to.
+export USE_LIB_STATIC = 1
+
 all qemu-deps: $(BUILD)/vblk-initfs.tag
 
 $(BUILD)/vblk-initfs.tag: $(BUILD)/harddrive.img

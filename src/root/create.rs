@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, anyhow, bail, ensure};
 use clap::Subcommand;
 use serde_json::{Value, json};
 use vblk_config::{Config, format_size, parse_size};
@@ -155,13 +155,13 @@ fn write_config(folder: &Path, drives: &[PathBuf], leg: Range<u64>, volume: u64)
 }
 
 fn copy(image: &File, system: Range<u64>, socket: &Path) -> anyhow::Result<()> {
-    let (mut disk, mut bytes) = (Client::open(socket)?, vec![0; 8 << 20]);
-    let mut carry_out = |request, data: &[u8]| -> anyhow::Result<()> {
+    let (mut disk, mut bytes) = (Client::open(socket)?, vec![0u8; 8 << 20]);
+    let mut carry_out = |request: Request, data: &[u8]| -> anyhow::Result<()> {
         let mut status = vblk_vdisk::Status::Ok;
         disk.pool().write(0, data);
         disk.submit(request)?;
         disk.wait(|_, answer| status = answer)?;
-        status.result().or_else(|status| bail!("the drives cannot be written: {status}"))
+        status.result().map_err(|status| anyhow!("the drives cannot be written: {status}"))
     };
     for at in system.clone().step_by(bytes.len()) {
         bytes.truncate((system.end - at).try_into().unwrap_or(usize::MAX));

@@ -1,7 +1,8 @@
 //! Our nvmed against Redox's own, on two emulated drives that are alike. The sides take turns.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -51,7 +52,50 @@ fn by_ring(client: &mut Client, len: usize, depth: usize) -> f64 {
     }
 }
 
+/// Sorts the rounds, and returns their median with a table's cell for them.
+fn summary(mut rounds: [f64; ROUNDS]) -> (f64, String) {
+    rounds.sort_by(f64::total_cmp);
+    let [low, _, median, _, high] = rounds;
+    (median, format!("{median:.0} ({low:.0}–{high:.0})"))
+}
+
+/// Prints a row with each side's rate, and the others' ratios to the first. The sides take turns.
+fn compare(title: &str, mut measure: impl FnMut(usize) -> f64) {
+    let mut sides = [[0.0; ROUNDS]; 3];
+    for round in 0..ROUNDS {
+        (0..).zip(&mut sides).for_each(|(side, rates)| rates[round] = measure(side));
+    }
+    let [(stock, first), (one, second), (two, third)] = sides.map(summary);
+    println!("| {title} | {first} | {second} | {third} | {:.2}, {:.2} |", one / stock, two / stock);
+}
+
+/// Files a second that are made, written, read and deleted.
+fn small_files(folder: &str) -> f64 {
+    const FILES: u32 = 40;
+    let (start, paths) = (Instant::now(), || (0..FILES).map(|it| format!("{folder}/{it}")));
+    paths().for_each(|path| fs::write(path, [7; 5000]).unwrap());
+    paths().for_each(|path| assert_eq!(fs::read(path).unwrap(), [7; 5000]));
+    paths().for_each(|path| fs::remove_file(path).unwrap());
+    f64::from(FILES) / start.elapsed().as_secs_f64()
+}
+
+/// Redox's own driver never flushes, so it is as durable as ours is without write-through.
+fn file_systems() {
+    let disks = [format!("{STOCK}/1"), format!("{A}/3+async"), format!("{A}/4")];
+    for (side, disk) in disks.iter().enumerate() {
+        super::system::run(&format!("redoxfs-mkfs {disk}"));
+        assert!(Command::new("redoxfs").args([disk, &format!("side{side}")]).status().unwrap().success());
+    }
+    println!("\n| RedoxFS | Redox's nvmed | Ours, +async | Ours, write-through | Ratios |\n|---|--:|--:|--:|--:|");
+    compare("Small files a second", |side| small_files(&format!("/scheme/side{side}")));
+}
+
 pub fn run() {
+    reads();
+    file_systems();
+}
+
+fn reads() {
     let ours = format!("{A}/3");
     let [stock, disk] = [&format!("{STOCK}/1"), &ours].map(|path| File::open(path).unwrap());
     let mut client = Client::open(ours.as_ref()).unwrap();
@@ -60,20 +104,10 @@ pub fn run() {
     );
     println!("|---|--:|--:|--:|--:|");
     for (len, depth) in [(4096, 1), (4096, 32), (1 << 20, 1), (1 << 20, 32)] {
-        let mut sides = [[0.0; ROUNDS]; 3];
-        for round in 0..ROUNDS {
-            let rates = [
-                plain(&stock, len, depth),
-                plain(&disk, len, depth),
-                by_ring(&mut client, len, depth),
-            ];
-            sides.iter_mut().zip(rates).for_each(|(side, rate)| side[round] = rate);
-        }
-        sides.iter_mut().for_each(|side| side.sort_by(f64::total_cmp));
-        let cells = sides
-            .map(|[low, _, median, _, high]| format!("{median:.0} ({low:.0}–{high:.0})"))
-            .join(" | ");
-        let [plain, ring] = [1, 2].map(|side| sides[side][2] / sides[0][2]);
-        println!("| {} KiB, depth {depth} | {cells} | {plain:.2}, {ring:.2} |", len >> 10);
+        compare(&format!("{} KiB, depth {depth}", len >> 10), |side| match side {
+            0 => plain(&stock, len, depth),
+            1 => plain(&disk, len, depth),
+            _ => by_ring(&mut client, len, depth),
+        });
     }
 }

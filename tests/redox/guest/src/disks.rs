@@ -26,7 +26,7 @@ fn files() -> impl Iterator<Item = (String, Vec<u8>)> {
     (0..12).map(|seed| (format!("/scheme/test/{seed}"), noise(seed, 77 << seed)))
 }
 
-fn mount() {
+pub fn mount() {
     assert!(
         Command::new("redoxfs").args(["/scheme/disk.vblk/fs", "test"]).status().unwrap().success()
     );
@@ -62,6 +62,7 @@ fn the_default_stack() {
     drop(disk);
     assert_eq!(Client::open("/scheme/vdisk/guest".as_ref()).unwrap().geometry().size, 32 << 20);
     refused("vblk up", "in use");
+    show("vblk status --check");
     follow_the_manual();
     run("vblk down");
     ok("init starts the default stack; a vdisk takes any byte range, and has one writer");
@@ -69,26 +70,27 @@ fn the_default_stack() {
 
 fn the_drives() {
     // The host has made partitions 2 and 3, and written to the second.
-    assert_eq!(list(A), ["1", "2", "2p0", "2p1", "3"]);
+    assert_eq!(list(A), ["1", "2", "2p0", "2p1", "3", "4"]);
     assert!(fs::read(format!("{A}/2p1")).unwrap() == noise(2, 2 * MIB));
     let partition = open_to_write(&format!("{A}/2p0")).unwrap();
     assert_eq!(open_to_write(&format!("{A}/2")).unwrap_err().raw_os_error(), Some(NO_LOCK));
     assert_eq!(partition.write_at(&[1; 1024], MIB as u64 - 512).unwrap(), 512);
     partition.sync_all().unwrap();
-    assert_eq!(show("vblk nvme list").matches(" vblk ").count(), 2);
+    assert_eq!(show("vblk nvme list").matches(" vblk ").count(), 3);
     assert!(show("vblk nvme identify a").contains("a/2p3"));
     assert!(run("vblk nvme health b").contains("temperature"));
-    ok("pcid-spawner starts nvmed, which serves namespaces and partitions");
+    assert_eq!(open_to_write(&format!("{BOOT_DRIVE}/1p2")).unwrap_err().raw_os_error(), Some(NO_LOCK));
+    ok("pcid-spawner starts nvmed, which serves namespaces, partitions and the root");
 }
 
 pub fn make() {
     the_default_stack();
     configure("");
     the_drives();
-    run("vblk format safe --yes");
     up();
-    wait_for("the mirror's first resync", || node("", "safe").filter(|it| it["state"] == "ok"));
-    show("vblk status");
+    show("vblk status --check");
+    assert!(fs::read("/scheme/vdisk/plain").unwrap() == noise(9, 8 * MIB));
+    ok("a stack that was formatted on Linux opens, and has what Linux wrote");
     assert!(fs::read("/scheme/vdisk/part").unwrap() == noise(2, 2 * MIB));
     assert_eq!(open_to_write(&format!("{A}/1")).unwrap_err().raw_os_error(), Some(NO_LOCK));
     fs::write("/scheme/vdisk/other", noise(3, MIB + 7)).unwrap();

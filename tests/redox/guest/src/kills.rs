@@ -1,99 +1,127 @@
-//! Killing each process under verifying loads, one by ring and one by plain calls.
+//! Killing and stopping each process, under mounted file systems and other verifying loads.
 
-use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::thread;
+use std::fs;
+use std::sync::Arc;
+use std::time::Instant;
 
-use fastrand::Rng;
+use rustix::process::Signal;
 use serde_json::json;
-use vblk_redox_guest::{noise, ring_load};
-use vblk_vdisk::{Client, Request};
 
+use crate::lab::signal;
+use crate::load::{Load, advance, check_files};
 use crate::system::*;
+use crate::{disks, vm};
 
-/// Not a multiple of the block size, so that neighbours share a block.
-const LANE: usize = 200_001;
+const MOUNTED: &str = "/scheme/test/load";
+const ON_THE_ROOT: &str = "/test/load";
 
-fn plain_load(disk: &File, lane: usize, mut go_on: impl FnMut() -> bool) {
-    let (mut rng, mut model) = (Rng::with_seed(lane as u64), noise(lane as u64, LANE));
-    let at = |offset| (lane * LANE + offset) as u64;
-    let check = |model: &[u8], start, len| {
-        let mut got = vec![0; len];
-        disk.read_exact_at(&mut got, at(start)).unwrap();
-        assert!(got == model[start..][..len], "wrong bytes at {}", at(start));
-    };
-    disk.write_all_at(&model, at(0)).unwrap();
-    while go_on() {
-        let len = rng.usize(1..9000);
-        let start = [0, LANE - len, rng.usize(..LANE - len)][rng.usize(..3)];
-        check(&model, start, len);
-        rng.fill(&mut model[start..][..len]);
-        disk.write_all_at(&model[start..][..len], at(start)).unwrap();
-    }
-    check(&model, 0, LANE);
+fn writer(disk: &str) -> Arc<fs::File> {
+    open_to_write(&format!("/scheme/vdisk/{disk}")).unwrap().into()
 }
 
 pub fn run() {
-    let (stop, counts) = (AtomicBool::new(false), [(); 3].map(|()| AtomicU64::new(0)));
-    let go_on = |load: usize| (counts[load].fetch_add(1, Relaxed), !stop.load(Relaxed)).1;
-    let advance = || {
-        let goals = counts.each_ref().map(|count| count.load(Relaxed) + 20);
-        wait_for("the loads", || {
-            counts.iter().zip(goals).all(|(it, goal)| it.load(Relaxed) >= goal).then_some(())
-        });
-    };
-    let [plain, other] =
-        ["plain", "other"].map(|it| open_to_write(&format!("/scheme/vdisk/{it}")).unwrap());
-    let open_ring = || Client::open("/scheme/vdisk/ring".as_ref());
-    let model = thread::scope(|scope| {
-        let by_ring = scope.spawn(|| ring_load(&mut open_ring().unwrap(), 1, || go_on(0)));
-        for (disk, load, lane) in [(&plain, 1, 0), (&plain, 1, 1), (&plain, 1, 2), (&other, 2, 0)] {
-            scope.spawn(move || plain_load(disk, lane, || go_on(load)));
-        }
-        let victims = [
-            ("", "ring-key"),
-            ("", "plain-key"),
-            ("", "pool"),
-            ("", "safe"),
-            ("", "c"),
-            (A, "nvmed"),
-            (B, "nvmed"),
-            (A, "router"),
-        ];
-        for (round, (of, name)) in victims.into_iter().cycle().take(2 * victims.len()).enumerate() {
-            advance();
-            // After a snapshot every write allocates again, so snap too dies with work in hand.
-            call("snap.create", json!({"snapshots": [format!("pool/ring@{round}")]}));
-            kill(of, name);
-        }
-        advance();
-        stop.store(true, Relaxed);
-        by_ring.join().unwrap()
-    });
-    wait_for("the mirror", || node("", "safe").filter(|it| it["state"] == "ok"));
+    disks::mount();
+    let (plain, other) = (writer("plain"), writer("other"));
+    let loads = [
+        Load::on_files(MOUNTED),
+        Load::on_files(ON_THE_ROOT),
+        Load::by_ring("/scheme/vdisk/ring"),
+        Load::plain(&plain, 0),
+        Load::plain(&plain, 1),
+        Load::plain(&other, 0),
+    ];
+    let victims = [
+        (MAIN, "fs-key"),
+        (MAIN, "ring-key"),
+        (MAIN, "pool"),
+        (MAIN, "safe"),
+        (MAIN, "c"),
+        (MAIN, "router"),
+        (A, "nvmed"),
+        (B, "nvmed"),
+        (A, "router"),
+        (BOOT_DRIVE, "nvmed"),
+        (BOOT_DRIVE, "router"),
+    ];
+    for (round, (of, name)) in victims.into_iter().cycle().take(2 * victims.len()).enumerate() {
+        advance(&loads);
+        // After a snapshot every write allocates again, so snap too dies with work in hand.
+        call(MAIN, "snap.create", json!({"snapshots": [format!("pool/ring@{round}")]}));
+        let start = Instant::now();
+        kill(of, name);
+        advance(&loads);
+        ok(&format!("RedoxFS goes on {:.1?} after the death of {}", start.elapsed(), title(of, name)));
+        call(MAIN, "snap.delete", json!({"snapshot": format!("pool/ring@{round}")}));
+    }
+    assert_eq!(open_to_write("/scheme/vdisk/fs").unwrap_err().raw_os_error(), Some(NO_LOCK));
+    call(MAIN, "restart", json!({"node": "router"}));
+    advance(&loads);
+    let [mounted, root, ring, plain @ ..] = loads.map(Load::finish);
+    wait_for("the mirror", || node(MAIN, "safe").filter(|it| it["state"] == "ok"));
     show("vblk status");
-    let [by_ring, plain_calls, other_calls] = counts.map(AtomicU64::into_inner);
-    ok(&format!(
-        "crypt, snap, mirror, remote, nvmed and a drive's router are each killed twice: \
-         no error in {by_ring} requests by ring and {} plain writes",
-        plain_calls + other_calls
-    ));
+    let plain: u64 = plain.iter().sum();
+    ok(&format!("no error in {mounted} files on the stack, {root} on the root, {ring} requests by ring and {plain} plain writes"));
 
-    let mut client = open_ring().unwrap();
-    kill("", "router");
-    client.submit(Request::flush(0)).unwrap();
-    assert_eq!(client.wait(|_, _| ()).unwrap_err().kind(), ErrorKind::BrokenPipe);
-    assert!(plain.read_at(&mut [0], 0).is_err());
-    drop(client);
-    assert!(wait_for("the disk", || fs::read("/scheme/vdisk/ring").ok()).starts_with(&model));
-    // Once a process has had a dead scheme's handle, the programs that it starts crash.
-    call("down", json!({}));
-    assert!(
-        fs::read(format!("{A}/1")).unwrap()[1 << 20..]
-            == fs::read(format!("{B}/1")).unwrap()[1 << 20..]
-    );
-    ok("after the router's death clients open the disk again, and the legs are identical");
+    call(MAIN, "down", json!({}));
+    assert!(fs::read(format!("{A}/1")).unwrap()[1 << 20..] == fs::read(format!("{B}/1")).unwrap()[1 << 20..]);
+    ok("the legs are identical");
+}
+
+/// Stops a process. Its supervisor has to replace it.
+fn hang(of: &str, name: &str, loads: &[Load]) {
+    let old = pid(of, name);
+    signal(old, Signal::STOP);
+    wait_for("its successor", || node(of, name).filter(|it| it["pid"].is_u64() && it["pid"] != old));
+    advance(loads);
+    ok(&format!("{} is replaced when it hangs", title(of, name)));
+}
+
+fn pid_of_the_stock_driver() -> u64 {
+    let all = fs::read_to_string("/scheme/sys/context").unwrap();
+    let line = all.lines().find(|line| line.ends_with("/drivers/nvmed")).expect(&all);
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Follows [`run`], after a power cut.
+pub fn hangs() {
+    disks::check_files_and_snapshot();
+    [MOUNTED, ON_THE_ROOT].into_iter().for_each(check_files);
+    ok("the files that were written during the kills are there after a power cut");
+
+    let (loads, other) = ([Load::on_files(MOUNTED), Load::on_files(ON_THE_ROOT)], writer("other"));
+    let stuck: Vec<_> = (0..20).map(|lane| Load::plain(&other, lane)).collect();
+    advance(&stuck);
+    let stock = pid_of_the_stock_driver();
+    signal(stock, Signal::STOP);
+    advance(&loads);
+    // The next router's remote has to open the hung driver's disk again.
+    kill(MAIN, "router");
+    advance(&loads);
+    let before: Vec<_> = stuck.iter().map(Load::rounds).collect();
+    assert_eq!(fs::read("/scheme/vdisk/part").unwrap().len(), 2 << 20);
+    call(MAIN, "snap.create", json!({"snapshots": ["pool/fs@hung"]}));
+    assert_ne!(node(MAIN, "c").unwrap()["state"], "ok");
+    assert_eq!(stuck.iter().map(Load::rounds).collect::<Vec<_>>(), before);
+    signal(stock, Signal::CONT);
+    advance(&stuck);
+    stuck.into_iter().for_each(|load| drop(load.finish()));
+    ok("while Redox's own nvmed hangs only its disk waits, across a router's death too");
+
+    hang(MAIN, "router", &loads);
+    hang(BOOT_DRIVE, "nvmed", &loads);
+    loads.into_iter().for_each(|load| drop(load.finish()));
+}
+
+pub fn under_a_guest() {
+    let victims = [(MAIN, "plain-key"), (MAIN, "pool"), (MAIN, "safe"), (MAIN, "router"), (A, "nvmed"), (A, "router")];
+    vm::run_linux("plain", || {
+        for (of, name) in victims {
+            kill(of, name);
+            let served = || call(MAIN, "metrics", json!({})).to_string();
+            let before = served();
+            wait_for("the guest's next request", || (served() != before).then_some(()));
+            println!("killed {}", title(of, name));
+        }
+    });
+    ok("a Linux guest under RVVM outlives crypt, snap, mirror, nvmed and both routers");
 }

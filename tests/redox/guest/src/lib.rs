@@ -7,6 +7,11 @@ use vblk_vdisk::{Client, Op, Request, Status};
 
 pub const MIB: usize = 1 << 20;
 
+/// The tests in the machine print this, and then read a phase's name from the console.
+pub const WHICH_PHASE: &str = "Which phase?";
+/// Where the machine reaches an NBD server.
+pub const NBD_SERVER: &str = "10.0.2.100:10809";
+
 /// The test's stack, from the mirror `safe` up. `fs` is for RedoxFS.
 pub const STACK: &str = r#"
 snap.pool = { on = "safe", volumes = { fs = "40M", plain = "8M", ring = "8M" } }

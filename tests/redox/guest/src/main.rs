@@ -1,28 +1,31 @@
-//! Init starts this last. In each boot it runs the next phase that `/test/phases` lists, prints
-//! how that went, and cuts the power without stopping anything.
+//! Init starts this last. It asks on the console which phase to run, prints how that went, and cuts
+//! the power without stopping anything.
 
 mod bench;
 mod disks;
 mod kills;
 mod lab;
+mod load;
+mod network;
 mod no_rdrand;
 mod operating;
 mod record;
+mod root;
 mod sandbox;
 mod system;
 mod vm;
 mod writers;
 
+use std::io::{BufRead, BufReader};
 use std::{fs, panic, thread};
 
 fn main() {
     if vblk_os::process::role().is_some() {
         return sandbox::probe();
     }
-    let phases = fs::read_to_string("/test/phases").unwrap();
-    let (phase, rest) = phases.split_once('\n').unwrap();
-    fs::write("/test/phases", rest).unwrap();
-    let run: fn() = match phase {
+    let console = fs::File::open("/scheme/debug").unwrap();
+    println!("{}", vblk_redox_guest::WHICH_PHASE);
+    let run: fn() = match BufReader::new(console).lines().next().unwrap().unwrap().trim() {
         "make" => disks::make,
         "reboot" => disks::after_a_reboot,
         "linux" => disks::after_linux,
@@ -31,7 +34,16 @@ fn main() {
         "writers" => writers::run_all,
         "no-rdrand" => no_rdrand::run_all,
         "kills" => kills::run,
+        "hangs" => kills::hangs,
+        "network" => network::run_all,
         "vm" => vm::run,
+        "vm-kills" => kills::under_a_guest,
+        "root-upgrade" => root::upgrade,
+        "root-degraded" => root::degraded,
+        "root-resynced" => root::resynced,
+        "root-rolled-back" => root::rolled_back,
+        "root-chosen" => root::chosen,
+        "root-replaced" => root::replaced,
         "bench" => bench::run,
         other => panic!("there is no phase {other}"),
     };

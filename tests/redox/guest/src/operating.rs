@@ -18,7 +18,7 @@ fn classifier() {
     show("vblk classifier set plain ranges 0 0 1M");
     let written = || [0, 1 << 20].map(|at| disk.write_all_at(&[1; 4096], at).is_ok());
     assert_eq!(written(), [false, true]);
-    kill("", "plain-key");
+    kill(MAIN, "plain-key");
     assert_eq!(written(), [false, true]);
     assert_eq!(show("vblk classifier get plain refused 0").trim(), "2");
     assert!(
@@ -57,7 +57,7 @@ fn watching() {
     assert!(run("vblk metrics").contains("vblk_disk_request_duration_seconds_count"));
     let disk = open_to_write(DISK).unwrap();
     let trace = thread::scope(|scope| {
-        let trace = scope.spawn(|| call("trace", json!({"disk": "plain", "seconds": 3})));
+        let trace = scope.spawn(|| call(MAIN, "trace", json!({"disk": "plain", "seconds": 3})));
         while !trace.is_finished() {
             disk.read_exact_at(&mut [0; 4096], 0).unwrap();
         }

@@ -49,7 +49,7 @@ pub fn check() {
     let [users, handles] =
         ["context", "iostat"].map(|it| fs::read_to_string(format!("/scheme/sys/{it}")).unwrap());
     let processes =
-        [("", "router"), ("", "fs-key"), ("", "pool"), ("", "safe"), (A, "nvmed"), (B, "nvmed")];
+        [(MAIN, "router"), (MAIN, "fs-key"), (MAIN, "pool"), (MAIN, "safe"), (A, "nvmed"), (B, "nvmed")];
     for (of, name) in processes {
         let pid = pid(of, name);
         let user = ((1 << 30) + pid).to_string();
@@ -59,7 +59,7 @@ pub fn check() {
             !threads.is_empty() && threads.iter().all(|it| it.starts_with(&user)),
             "{threads:?}"
         );
-        if of.is_empty() && name != "router" {
+        if of == MAIN && name != "router" {
             check_handles(&handles, pid);
         }
         println!("{name}: pid {pid}, user {user}");

@@ -1,7 +1,7 @@
 //! Running programs, and looking at the stack.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::thread;
@@ -10,7 +10,12 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-/// The schemes of the two drives that vblk drives, and of the one that Redox's own nvmed does.
+/// The control sockets of the stack of `/etc/vblk.toml`, and of the root's.
+pub const MAIN: &str = "/run/vblk/vblk/control.sock";
+pub const ROOT: &str = "/scheme/disk.vblk-root/control.sock";
+
+/// The schemes of the three drives that vblk drives, and of the one that Redox's own nvmed does.
+pub const BOOT_DRIVE: &str = "/scheme/disk.pci-0000-00-03.0-nvme";
 pub const A: &str = "/scheme/disk.pci-0000-00-04.0-nvme";
 pub const B: &str = "/scheme/disk.pci-0000-00-05.0-nvme";
 pub const STOCK: &str = "/scheme/disk.pci-0000-00-06.0-nvme";
@@ -75,19 +80,31 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 }
 
 /// Uses the control socket. A program whose threads may be waiting cannot fork on Redox.
-pub fn call(method: &str, params: Value) -> Value {
-    let mut socket = UnixStream::connect("/run/vblk/vblk/control.sock").unwrap();
+pub fn call(socket: &str, method: &str, params: Value) -> Value {
+    fn exchange(input: impl Read, mut output: impl Write, request: &Value) -> Value {
+        output.write_all(format!("{request}\n").as_bytes()).unwrap();
+        BufReader::new(input).lines().next().unwrap().unwrap().parse().unwrap()
+    }
     let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
-    socket.write_all(format!("{request}\n").as_bytes()).unwrap();
-    let mut reply: Value = BufReader::new(socket).lines().next().unwrap().unwrap().parse().unwrap();
+    let mut reply = match vblk_os::scheme::open_stream(socket.as_ref()) {
+        Some(pipes) => pipes.map(|(input, output)| exchange(input, output, &request)).unwrap(),
+        None => UnixStream::connect(socket).map(|it| exchange(&it, &it, &request)).unwrap(),
+    };
     assert!(reply.get("result").is_some(), "{reply}");
     reply["result"].take()
 }
 
-/// A node's status, or the router's. `of` is a drive's scheme, or empty for the main stack.
+pub fn title(of: &str, name: &str) -> String {
+    match of {
+        MAIN | ROOT => name.into(),
+        _ => format!("{name} of {of}"),
+    }
+}
+
+/// A node's status, or the router's. `of` is a control socket, or a drive's scheme.
 pub fn node(of: &str, name: &str) -> Option<Value> {
     let mut status = match of {
-        "" => call("status", json!({})),
+        MAIN | ROOT => call(of, "status", json!({})),
         _ => fs::read_to_string(format!("{of}/status")).ok()?.parse().unwrap(),
     };
     let mut nodes = status["nodes"].as_array()?.iter();
@@ -106,8 +123,6 @@ pub fn pid(of: &str, name: &str) -> u64 {
 pub fn kill(of: &str, name: &str) {
     let old = pid(of, name);
     kill_process(Pid::from_raw(old.try_into().unwrap()).unwrap(), Signal::KILL).unwrap();
-    // A call that its scheme's server has in hand when it dies never returns.
-    thread::sleep(Duration::from_millis(300));
     wait_for("its successor", || {
         node(of, name)
             .filter(|it| it["pid"].is_u64() && it["pid"] != old && it["state"] != "restarting")

@@ -109,10 +109,12 @@ fn death_of_the_router(lab: &mut Lab) {
     assert_eq!(lock().unwrap_err().kind(), ErrorKind::WouldBlock);
 
     refused(MKFS, MKFS_REFUSAL);
-    assert!(show(&lab.vblk("status")).contains("has yet to reconnect"));
+    fs::write("/scheme/web/note", "kept").unwrap();
     run(&lab.vblk("disk evict web"));
+    run(&lab.vblk("restart router"));
+    assert!(fs::write("/scheme/web/note", "lost").is_err());
     run(MKFS);
-    ok("a new router keeps the disk for its last writer, until that is evicted");
+    ok("a writer keeps its disk from one router to the next, and so does an eviction");
 
     lab.down();
     lock().unwrap();

@@ -1,0 +1,78 @@
+//! The machine that Redox's `make qemu` gives without KVM, and its console.
+
+use std::path::Path;
+
+use vblk_redox_guest::{NBD_SERVER, WHICH_PHASE};
+use vblk_testkit::{Process, tool};
+
+/// It has neither AES-NI nor RDRAND.
+pub const OLD_CPU: &str = "core2duo";
+
+/// An NVMe drive: its serial number, its other options, and the file of each namespace.
+pub struct Drive {
+    pub name: &'static str,
+    pub options: &'static str,
+    pub namespaces: Vec<String>,
+}
+
+pub struct Machine {
+    qemu: Process,
+    /// All that the console has shown.
+    pub lines: Vec<String>,
+}
+
+impl Machine {
+    /// `dir` has the drives' files, and `net.img` for the NBD server.
+    pub fn start(dir: &Path, cpu: &str, drives: &[Drive]) -> Self {
+        // With a display, the boot loader waits for a key.
+        let mut qemu = tool(dir, "qemu-system-x86_64 -accel tcg -machine q35 -smp 4 -m 2G -no-reboot")
+            .args(&format!("-cpu {cpu} -bios /usr/share/ovmf/OVMF.fd"))
+            .args("-vga none -display none -monitor none -serial stdio -device e1000,netdev=net,romfile=,addr=2")
+            .arg("-netdev")
+            .arg(format!("user,id=net,restrict=on,guestfwd=tcp:{NBD_SERVER}-cmd:nbdkit -s --log=null file net.img"));
+        for Drive { name, options, namespaces } in drives {
+            qemu = qemu.args(&format!("-device nvme,id={name},serial={name},{options}"));
+            for (file, id) in namespaces.iter().zip(1..) {
+                qemu = qemu.args(&format!(
+                    "-drive file={file},id={name}{id},format=raw,if=none,cache=unsafe \
+                     -device nvme-ns,bus={name},drive={name}{id},nsid={id}"
+                ));
+            }
+        }
+        Self { qemu: qemu.spawn(), lines: Vec::new() }
+    }
+
+    /// Shows the console's next line. Returns `None` if the machine has stopped.
+    fn next_line(&mut self) -> Option<&str> {
+        let line = self.qemu.line(self.lines.len())?;
+        // The firmware's escape sequences would clear our own terminal.
+        let line = line.replace(|it: char| it.is_control() && it != '\t', "");
+        println!("{line}");
+        self.lines.push(line);
+        self.lines.last().map(String::as_str)
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, text: &str) {
+        while !self.next_line().unwrap_or_else(|| panic!("the console never said {text:?}")).contains(text) {}
+    }
+
+    /// Waits for a question, and types a line.
+    #[track_caller]
+    pub fn answer(&mut self, question: &str, line: &str) {
+        self.expect(question);
+        self.qemu.tell(line);
+    }
+
+    pub fn has_said(&self, text: &str) -> bool {
+        self.lines.iter().any(|line| line.contains(text))
+    }
+
+    /// Has the tests in the machine run a phase, at whose end they cut the power.
+    #[track_caller]
+    pub fn run_phase(&mut self, phase: &str) {
+        self.answer(WHICH_PHASE, phase);
+        while self.next_line().is_some() {}
+        assert!(self.lines.iter().any(|line| line == "phase passed"), "the phase did not pass");
+    }
+}
