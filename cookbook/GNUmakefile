@@ -5,8 +5,10 @@ include Makefile
 # file of the package `base`. So vblk is added to it in the finished image, if the config's name
 # starts with "vblk".
 ifneq ($(filter vblk%,$(CONFIG_NAME)),)
-# vblk-rvvm links RVVM's library, which RVVM's own build makes only if it is asked to.
+# vblk-rvvm links RVVM's library, which RVVM's own build makes only if it is asked to. With LTO, the
+# cookbook's `strip` would empty it.
 export USE_LIB_STATIC = 1
+export USE_LTO = 0
 
 all qemu-deps: $(BUILD)/vblk-initfs.tag
 

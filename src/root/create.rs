@@ -192,7 +192,7 @@ fn create(image: &Path, paths: &[PathBuf], size: Option<u64>, key_file: Option<&
     let source = File::open(image)?;
     let system = drive::system_partition(&source)?;
     let volume = LUKS_HEADER + system.end - system.start;
-    let size_for = |copies| boot.overhead() + LEG_OVERHEAD + (copies * (volume + volume / 32 + 8 * MIB)).next_multiple_of(MIB);
+    let size_for = |copies: u64| boot.overhead() + LEG_OVERHEAD + (copies * (volume + volume / 32 + 8 * MIB)).next_multiple_of(MIB);
     let size = size.unwrap_or_else(|| size_for(DEFAULT_SNAPSHOTS + 1)) / MIB * MIB;
     let drives = [Drive::find(&paths[0], size)?, Drive::find(&paths[1], size)?];
     for Drive { path, size, .. } in &drives {

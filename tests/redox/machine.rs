@@ -21,6 +21,15 @@ pub struct Machine {
     pub lines: Vec<String>,
 }
 
+/// A line without its colours, and without what a carriage return has overwritten.
+fn as_shown(line: &str) -> String {
+    let last = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default();
+    let mut parts = last.split("\x1b[");
+    let first = parts.next().unwrap_or_default();
+    let rest = parts.map(|it| it.split_once(|end: char| end.is_ascii_alphabetic()).map_or("", |it| it.1));
+    [first].into_iter().chain(rest).collect()
+}
+
 impl Machine {
     /// `dir` has the drives' files, and `net.img` for the NBD server.
     pub fn start(dir: &Path, cpu: &str, drives: &[Drive]) -> Self {
@@ -45,9 +54,9 @@ impl Machine {
     /// Shows the console's next line. Returns `None` if the machine has stopped.
     fn next_line(&mut self) -> Option<&str> {
         let line = self.qemu.line(self.lines.len())?;
-        // The firmware's escape sequences would clear our own terminal.
-        let line = line.replace(|it: char| it.is_control() && it != '\t', "");
+        let line = as_shown(&line);
         println!("{line}");
+        assert!(!line.contains("not able to mount uuid"), "the machine has found no root");
         self.lines.push(line);
         self.lines.last().map(String::as_str)
     }

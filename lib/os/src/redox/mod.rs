@@ -46,7 +46,15 @@ fn this_thread() -> usize {
 
 /// Opens what the scheme calls `name`, by way of another of its handles.
 fn derive(handle: impl AsFd, name: &str) -> io::Result<OwnedFd> {
-    own(libredox::call::dup(number(handle), name))
+    own(libredox::call::dup(number(&handle), name))
+}
+
+/// The names in a folder, sorted. There are none if it cannot be read.
+fn names(folder: &str) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
+    names.sort();
+    names
 }
 
 /// Opens a path without the flags and checks that the standard library adds.

@@ -10,7 +10,7 @@ use libredox::flag::{O_ASYNC, O_DIRECTORY, O_RDONLY, O_RDWR};
 use redox_scheme::Socket;
 use syscall::{CallFlags, StdFsCallKind, data::StdFsCallMeta};
 
-use super::{derive, open};
+use super::{derive, names, open};
 use crate::Link;
 
 /// Whether disks appear as schemes.
@@ -29,20 +29,21 @@ pub fn create(name: &str, root: usize) -> io::Result<Socket> {
         return Err(io::Error::other(format!("another process serves /scheme/{name}")));
     }
     let socket = Socket::nonblock().map_err(error)?;
-    remove(name)?;
+    if names("/scheme").iter().any(|taken| taken == name) {
+        remove(name)?;
+    }
     redox_scheme::scheme::register_scheme_inner(&socket, name, root).map_err(error)?;
     Ok(socket)
 }
 
-/// Takes a name out of the namespace, if it is there. Handles that are open stay as they are.
+/// Takes a name out of the namespace. Handles that are open stay as they are.
 pub fn remove(name: &str) -> io::Result<()> {
     let (namespace, path) = (libredox::call::getns()?, format!("/scheme/{name}"));
     let unlink = StdFsCallMeta::new(StdFsCallKind::Unlinkat, 0, 0);
-    let removed = match libredox::call::call_wo(namespace, path.as_bytes(), CallFlags::STD_FS, &unlink) {
+    match libredox::call::call_wo(namespace, path.as_bytes(), CallFlags::STD_FS, &unlink) {
         Err(error) if error.errno() == libc::EOPNOTSUPP => unlink_by_system_call(namespace, &path),
         other => other.map(drop).map_err(Into::into),
-    };
-    removed.or_else(|error| if error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) })
+    }
 }
 
 /// For a system that does not yet take an unlink as a file system call. There libredox's `unlinkat`

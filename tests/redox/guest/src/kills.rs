@@ -104,12 +104,12 @@ pub fn hangs() {
     assert_eq!(stuck.iter().map(Load::rounds).collect::<Vec<_>>(), before);
     signal(stock, Signal::CONT);
     advance(&stuck);
-    stuck.into_iter().for_each(|load| drop(load.finish()));
+    Load::finish_all(stuck);
     ok("while Redox's own nvmed hangs only its disk waits, across a router's death too");
 
     hang(MAIN, "router", &loads);
     hang(BOOT_DRIVE, "nvmed", &loads);
-    loads.into_iter().for_each(|load| drop(load.finish()));
+    Load::finish_all(loads);
 }
 
 pub fn under_a_guest() {

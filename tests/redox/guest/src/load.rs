@@ -90,6 +90,12 @@ impl Load {
         self.progress.rounds.load(Relaxed)
     }
 
+    pub fn finish_all(loads: impl IntoIterator<Item = Self>) {
+        for load in loads {
+            load.finish();
+        }
+    }
+
     /// Returns how many rounds it has done.
     pub fn finish(self) -> u64 {
         self.progress.is_stopped.store(true, Relaxed);

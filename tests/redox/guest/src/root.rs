@@ -44,7 +44,7 @@ pub fn upgrade() {
         advance(&loads);
         ok(&format!("the root goes on after the death of {}", title(of, name)));
     }
-    loads.into_iter().for_each(|load| drop(load.finish()));
+    Load::finish_all(loads);
     wait_for("the mirror", || (mirror_state() == "ok").then_some(()));
 }
 

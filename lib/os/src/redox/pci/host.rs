@@ -4,17 +4,11 @@ use std::fs;
 use std::io;
 use std::path::PathBuf;
 
+use super::super::names;
 use super::{Drive, channel};
 
 fn scheme_name(address: &str) -> String {
     format!("disk.pci-{}-nvme", address.replace(':', "-"))
-}
-
-fn names(folder: &str) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
-    names.sort();
-    names
 }
 
 /// The scheme under which another process serves this drive, or did until it died.
