@@ -35,7 +35,7 @@ pub fn run_all() {
     ok("a user's function serves a network disk, and both are restarted under load");
 
     configure("disk.whole.on = 'net'");
-    run("vblk reload");
+    show("vblk reload");
     fs::write("/scheme/vdisk/whole", noise(11, 4 * MIB)).unwrap();
     fs::write("/etc/vblk.toml", before).unwrap();
 }

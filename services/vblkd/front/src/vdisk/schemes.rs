@@ -189,9 +189,8 @@ impl Schemes {
 
 impl FrontEnd for Schemes {
     fn event(&mut self, id: u32, _: Ready, port: &mut dyn Port) {
-        if id == LINK && let Err(error) = self.take_message(port) {
-            // Only a new router gets a new link.
-            log::error!("the scheme server has gone: {error}");
+        if id == LINK && self.take_message(port).is_err() {
+            // The stack is stopping, or else the server has logged why. Only a new router gets a link.
             std::process::exit(1);
         }
     }

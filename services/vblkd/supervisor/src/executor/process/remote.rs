@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt;
 use vblk_config::{Place, Remote, Target};
 use vblk_function::control::DriverOrder;
@@ -44,6 +45,12 @@ fn connect(place: &Place, timeout: Duration, gives_up: bool) -> io::Result<Owned
                     result.or_else(|_: io::Error| TcpStream::connect_timeout(&address, timeout));
             }
             let stream = result?;
+            // On Redox `connect` returns before the server has answered, and until then a read
+            // finds the end of the stream.
+            let (mut waits, timeout_spec) = ([PollFd::new(&stream, PollFlags::OUT)], timeout.try_into().ok());
+            if rustix::io::retry_on_intr(|| poll(&mut waits, timeout_spec.as_ref()))? == 0 {
+                return Err(ErrorKind::TimedOut.into());
+            }
             stream.set_nodelay(true)?;
             // What has not been sent when the last holder closes it, or is killed, must never be.
             sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
