@@ -1,6 +1,7 @@
 //! The machine that Redox's `make qemu` gives without KVM, and its console.
 
 use std::path::Path;
+use std::time::Instant;
 
 use vblk_redox_guest::{NBD_SERVER, WHICH_PHASE};
 use vblk_testkit::{Process, tool};
@@ -17,6 +18,7 @@ pub struct Drive {
 
 pub struct Machine {
     qemu: Process,
+    started: Instant,
     /// All that the console has shown.
     pub lines: Vec<String>,
 }
@@ -48,14 +50,14 @@ impl Machine {
                 ));
             }
         }
-        Self { qemu: qemu.spawn(), lines: Vec::new() }
+        Self { qemu: qemu.spawn(), started: Instant::now(), lines: Vec::new() }
     }
 
     /// Shows the console's next line. Returns `None` if the machine has stopped.
     fn next_line(&mut self) -> Option<&str> {
         let line = self.qemu.line(self.lines.len())?;
         let line = as_shown(&line);
-        println!("{line}");
+        println!("{:5.1} {line}", self.started.elapsed().as_secs_f32());
         assert!(!line.contains("not able to mount uuid"), "the machine has found no root");
         self.lines.push(line);
         self.lines.last().map(String::as_str)

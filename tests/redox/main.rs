@@ -108,7 +108,7 @@ fn main() {
             _ => {}
         }
         console = boot(&stack, &drives, phase);
-        assert!(phase != "network" || stack.read("net.img") == noise(11, 4 * MIB));
+        assert!(phase != "network" || stack.read("net.img").starts_with(&noise(11, MIB)));
     }
     println!("\nAll of {phases:?} passed.");
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::sync::Arc;
+use std::time::Instant;
 
 use vblk_redox_guest::{MIB, NBD_SERVER, noise};
 
@@ -36,6 +37,9 @@ pub fn run_all() {
 
     configure("disk.whole.on = 'net'");
     show("vblk reload");
-    fs::write("/scheme/vdisk/whole", noise(11, 4 * MIB)).unwrap();
+    // Redox's TCP loses a packet of every large burst, and waits a second for it.
+    let start = Instant::now();
+    fs::write("/scheme/vdisk/whole", noise(11, MIB)).unwrap();
+    ok(&format!("a network disk takes 1 MiB in {:.1?}", start.elapsed()));
     fs::write("/etc/vblk.toml", before).unwrap();
 }
