@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use vblk_image::{FileSystem, INITFS, Initfs};
-use vblk_testkit::{MIB, copy_modules, noise, tool};
+use vblk_testkit::{MIB, copy_modules, tool};
 
 const TARGET: &str = "x86_64-unknown-redox";
 const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
@@ -70,7 +70,7 @@ fn add_riscv(riscv: &Path, dir: &Path, system: &mut FileSystem) {
     }
 }
 
-/// Makes [`IMAGE`] in `dir`, which has `protect.o`. With `is_rebuilt`, the vblk of this source takes
+/// Makes [`IMAGE`] in `dir`, which has `protect.o` and the keys. With `is_rebuilt`, the vblk of this source takes
 /// the place of the one that the cookbook has built.
 pub fn make(redox: &Path, dir: &Path, has_guests: bool, is_rebuilt: bool) {
     let programs = build(redox, if is_rebuilt { &["vblk-redox-guest", "vblk"] } else { &["vblk-redox-guest"] });
@@ -87,7 +87,8 @@ pub fn make(redox: &Path, dir: &Path, has_guests: bool, is_rebuilt: bool) {
         (INITFS, initfs.into_bytes().unwrap()),
         ("usr/bin/vblk-redox-guest", program("vblk-redox-guest")),
         ("usr/lib/init.d/99_tests.service", SERVICE.into()),
-        ("etc/test.key", noise(99, 64)),
+        ("etc/test.key", fs::read(dir.join("test.key")).unwrap()),
+        ("etc/luks.key", fs::read(dir.join("luks.key")).unwrap()),
         ("test/scatter", program("scatter")),
         ("test/protect.o", fs::read(dir.join("protect.o")).unwrap()),
     ];

@@ -91,14 +91,14 @@ fn main() {
     let phases: Vec<_> = PHASES.into_iter().filter(|it| chosen.is_empty() || chosen.iter().any(|other| other == it)).collect();
     let mut stack = Stack::new(env!("CARGO_BIN_EXE_vblk"), "");
     vblk_testkit::classifier::example(&stack, "protect");
+    let (drives, mut console) = (make_drives(&stack), Vec::new());
+    format_on_linux(&mut stack);
     let has_guests = phases.iter().any(|phase| phase.starts_with("vm"));
     image::make(&Path::new(redox).canonicalize().expect(redox), stack.dir(), has_guests, is_rebuilt);
     // The root's drives are made from the image as it is before any boot.
     std::fs::copy(stack.path(image::IMAGE), stack.path("unused.img")).unwrap();
-    let (drives, mut console) = (make_drives(&stack), Vec::new());
     for &phase in &phases {
         match phase {
-            "make" => format_on_linux(&mut stack),
             "linux" => visit_linux(&mut stack, &console),
             "root" => {
                 stack.rename("unused.img", image::IMAGE);

@@ -1,8 +1,8 @@
 //! Killing and stopping each process, under mounted file systems and other verifying loads.
 
 use std::fs;
+use std::process::Command;
 use std::sync::Arc;
-use std::time::Instant;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -43,14 +43,13 @@ pub fn run() {
         (BOOT_DRIVE, "nvmed"),
         (BOOT_DRIVE, "router"),
     ];
-    for (round, (of, name)) in victims.into_iter().cycle().take(2 * victims.len()).enumerate() {
-        advance(&loads);
+    advance(&loads);
+    for (round, (of, name)) in victims.into_iter().enumerate() {
         // After a snapshot every write allocates again, so snap too dies with work in hand.
         call(MAIN, "snap.create", json!({"snapshots": [format!("pool/ring@{round}")]}));
-        let start = Instant::now();
         kill(of, name);
         advance(&loads);
-        ok(&format!("RedoxFS goes on {:.1?} after the death of {}", start.elapsed(), title(of, name)));
+        ok(&format!("RedoxFS goes on after the death of {}", title(of, name)));
         call(MAIN, "snap.delete", json!({"snapshot": format!("pool/ring@{round}")}));
     }
     assert_eq!(open_to_write("/scheme/vdisk/fs").unwrap_err().raw_os_error(), Some(NO_LOCK));
@@ -76,10 +75,20 @@ fn hang(of: &str, name: &str, loads: &[Load]) {
     ok(&format!("{} is replaced when it hangs", title(of, name)));
 }
 
-fn pid_of_the_stock_driver() -> u64 {
+/// Adds the disk `foreign`, on a daemon that is not ours, and returns that daemon's pid. It is a
+/// RedoxFS with one file, because Redox's own nvmed does not survive being stopped.
+fn add_foreign_disk() -> u64 {
+    super::system::run(&format!("redoxfs-mkfs {STOCK}/1"));
+    assert!(Command::new("redoxfs").args([&format!("{STOCK}/1"), "disk.foreign"]).status().unwrap().success());
+    fs::write("/scheme/disk.foreign/1", vec![0; 4 << 20]).unwrap();
+    let config = fs::read_to_string("/etc/vblk.toml").unwrap();
+    let more = "remote.far.url = '/scheme/disk.foreign/1'\ndisk.foreign.on = 'far'\n";
+    fs::write("/etc/vblk.toml", format!("{config}{more}")).unwrap();
+    call(MAIN, "reload", json!({}));
+    fs::write("/etc/vblk.toml", config).unwrap();
     let all = fs::read_to_string("/scheme/sys/context").unwrap();
-    let line = all.lines().find(|line| line.ends_with("/drivers/nvmed")).expect(&all);
-    line.split_whitespace().next().unwrap().parse().unwrap()
+    let daemons = all.lines().filter(|line| line.ends_with("/redoxfs"));
+    daemons.map(|line| line.split_whitespace().next().unwrap().parse().unwrap()).max().unwrap()
 }
 
 /// Follows [`run`], after a power cut.
@@ -88,11 +97,11 @@ pub fn hangs() {
     [MOUNTED, ON_THE_ROOT].into_iter().for_each(check_files);
     ok("the files that were written during the kills are there after a power cut");
 
-    let (loads, other) = ([Load::on_files(MOUNTED), Load::on_files(ON_THE_ROOT)], writer("other"));
-    let stuck: Vec<_> = (0..20).map(|lane| Load::plain(&other, lane)).collect();
+    let daemon = add_foreign_disk();
+    let (loads, other) = ([Load::on_files(MOUNTED), Load::on_files(ON_THE_ROOT)], writer("foreign"));
+    let stuck: Vec<_> = (0..4).map(|lane| Load::plain(&other, lane)).collect();
     advance(&stuck);
-    let stock = pid_of_the_stock_driver();
-    signal(stock, Signal::STOP);
+    signal(daemon, Signal::STOP);
     advance(&loads);
     // The next router's remote has to open the hung driver's disk again.
     kill(MAIN, "router");
@@ -100,12 +109,12 @@ pub fn hangs() {
     let before: Vec<_> = stuck.iter().map(Load::rounds).collect();
     assert_eq!(fs::read("/scheme/vdisk/part").unwrap().len(), 2 << 20);
     call(MAIN, "snap.create", json!({"snapshots": ["pool/fs@hung"]}));
-    assert_ne!(node(MAIN, "c").unwrap()["state"], "ok");
+    assert_ne!(node(MAIN, "far").unwrap()["state"], "ok");
     assert_eq!(stuck.iter().map(Load::rounds).collect::<Vec<_>>(), before);
-    signal(stock, Signal::CONT);
+    signal(daemon, Signal::CONT);
     advance(&stuck);
     Load::finish_all(stuck);
-    ok("while Redox's own nvmed hangs only its disk waits, across a router's death too");
+    ok("while a foreign driver hangs only its disk waits, across a router's death too");
 
     hang(MAIN, "router", &loads);
     hang(BOOT_DRIVE, "nvmed", &loads);

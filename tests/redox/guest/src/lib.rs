@@ -15,7 +15,7 @@ pub const NBD_SERVER: &str = "10.0.2.100:10809";
 /// The test's stack, from the mirror `safe` up. `fs` is for RedoxFS.
 pub const STACK: &str = r#"
 snap.pool = { on = "safe", volumes = { fs = "40M", plain = "8M", ring = "8M" } }
-crypt.fs-key = { on = "pool/fs", key_file = "test.key", pbkdf = "pbkdf2" }
+crypt.fs-key = { on = "pool/fs", key_file = "luks.key" }
 crypt.plain-key = { on = "pool/plain", key_file = "test.key", format = "plain" }
 crypt.ring-key = { on = "pool/ring", key_file = "test.key", format = "plain", allow_discards = true }
 disk.fs = { on = "fs-key", nbd = "fs.nbd" }
@@ -25,7 +25,7 @@ disk.ring = { on = "ring-key", nbd = "ring.nbd" }
 
 /// A disk on the snapshot that the first boot takes.
 pub const SNAPSHOT: &str = r#"
-crypt.then-key = { on = "pool/fs@then", key_file = "test.key" }
+crypt.then-key = { on = "pool/fs@then", key_file = "luks.key" }
 disk.then = { on = "then-key", nbd = "then.nbd" }
 "#;
 

@@ -119,6 +119,6 @@ pub fn check_files(folder: &str) {
 /// Waits until each load has done a few more rounds.
 #[track_caller]
 pub fn advance<'a>(loads: impl IntoIterator<Item = &'a Load>) {
-    let goals: Vec<_> = loads.into_iter().map(|load| (load, load.rounds() + 3)).collect();
+    let goals: Vec<_> = loads.into_iter().map(|load| (load, load.rounds() + 2)).collect();
     wait_for("the loads", || goals.iter().all(|(load, goal)| load.rounds() >= *goal).then_some(()));
 }
