@@ -1,6 +1,7 @@
 //! Opens the root from the initfs. There is no shell yet, so every failure is explained on the
 //! console, and then it all starts again.
 
+use std::convert::Infallible;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
@@ -74,10 +75,7 @@ fn write_config(legs: &[Leg]) -> anyhow::Result<Config> {
     }
     text += &format!("\n[mirror.drives]\non = {on:?}\n\n[snap.pool]\non = \"drives\"\n{ABOVE_THE_POOL}");
     fs::write(CONFIG, text).with_context(|| format!("{CONFIG} cannot be written"))?;
-    let config = Config::load(CONFIG.as_ref(), vblk_kinds::ALL)?;
-    // An earlier attempt may have seen other drives.
-    config.record_path().filter(|it| it.exists()).map(fs::remove_file).transpose()?;
-    Ok(config)
+    Ok(Config::load(CONFIG.as_ref(), vblk_kinds::ALL)?)
 }
 
 /// Starts a node and those below it, for just as long as `talk` calls them.
@@ -156,7 +154,7 @@ fn offer_rollback(config: &Config, snapshots: &[String], console: &mut Console) 
 }
 
 /// Returns only if the root does not open.
-fn open(uuid: &str, console: &mut Console) -> anyhow::Result<()> {
+fn open(uuid: &str, console: &mut Console) -> anyhow::Result<Infallible> {
     let legs = find_legs(uuid);
     ensure!(!legs.is_empty(), "no NVMe drive has a partition after the RedoxFS {uuid}, which was booted from");
     let config = write_config(&legs)?;
@@ -173,7 +171,9 @@ fn open(uuid: &str, console: &mut Console) -> anyhow::Result<()> {
         let typed = console.ask_secret(&format!("Passphrase for the root{hint}:"))?;
         if !typed.is_empty() {
             let passphrase = Passphrase { name: "that passphrase".into(), bytes: typed.into() };
-            return supervisor::run_bare(config, Job::ServeRoot, Some(passphrase));
+            let served = supervisor::run_bare(config.clone(), Job::ServeRoot, Some(passphrase));
+            // The stack has logged the cause.
+            served.err().context("the root's stack has stopped")?;
         } else if !snapshots.is_empty() {
             offer_rollback(&config, &snapshots, console)?;
         }
@@ -185,8 +185,9 @@ pub fn run(uuid: &str) -> anyhow::Result<()> {
     std::env::set_current_dir("/scheme/initfs")?;
     let mut console = Console::open().context("the console cannot be opened")?;
     loop {
-        let error = open(uuid, &mut console).err().context("the root's stack has stopped")?;
+        let Err(error) = open(uuid, &mut console);
         log::error!("the root cannot be opened: {error:#}");
-        console.ask("Press Enter to try again.")?;
+        // What is typed here may be meant as the passphrase.
+        console.ask_secret("Press Enter to try again.")?;
     }
 }

@@ -1,7 +1,7 @@
 //! The root file system on vblk: a pair of drives through a life of failures. What the booted
 //! system does is in `guest/src/root.rs`.
 
-use vblk_testkit::{MIB, Stack};
+use vblk_testkit::{MIB, Process, Stack};
 
 use crate::image::IMAGE;
 use crate::machine::{Drive, Machine, OLD_CPU};
@@ -26,18 +26,21 @@ fn unlock_and_run(mut machine: Machine, phase: &str) -> Machine {
     machine
 }
 
+fn vblk(stack: &Stack, args: &str) {
+    print!("$ vblk {args}\n{}", Process::spawn(stack.command(args).current_dir(stack.dir())).wait().ok());
+}
+
 fn has(stack: &Stack, file: &str, text: &str) -> bool {
     memchr::memmem::find(&stack.read(file), text.as_bytes()).is_some()
 }
 
 pub fn run(stack: &Stack) {
     stack.write("passphrase", format!("{PASSPHRASE}\n"));
-    print!("{}", stack.run(&format!("root create {IMAGE} left.img right.img --key-file passphrase")).ok());
+    vblk(stack, &format!("root create {IMAGE} left.img right.img --key-file passphrase"));
 
     let mut machine = start(stack, "both drives", &["left", "right"]);
     machine.answer(ASKS_FOR_PASSPHRASE, "wrong");
     machine.expect("that passphrase opens no key slot");
-    machine.answer(ASKS_TO_RETRY, "");
     unlock_and_run(machine, "root-upgrade");
     assert!(has(stack, IMAGE, "Redox OS 0.") && !has(stack, "left.img", "Redox OS 0."));
 
@@ -67,7 +70,7 @@ pub fn run(stack: &Stack) {
     machine.expect("The root has been rolled back to degraded.");
     unlock_and_run(machine, "root-chosen");
 
-    print!("{}", stack.run("root add-drive right.img new.img").ok());
+    vblk(stack, "root add-drive right.img new.img");
     let mut machine = start(stack, "a new drive in the place of a lost one", &["new", "right"]);
     machine.answer("Type the number of the one to keep", "2");
     unlock_and_run(machine, "root-replaced");

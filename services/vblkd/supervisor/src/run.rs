@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::num::NonZero;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -117,7 +118,8 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
         let lost = nodes.iter().flat_map(|node| above(&config, *node));
         executor::check_no_vm_returns(&config, lost)?;
     }
-    let executor = prepare(config, job, None)?;
+    let record_path = config.record_path();
+    let executor = prepare(config, job, record_path, None)?;
     let socket = serves.then(|| control::listen(executor.server())).transpose()?;
     let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let handle = executor.handle();
@@ -134,10 +136,10 @@ pub fn run(config: Config, job: Job) -> anyhow::Result<()> {
     result_of(outcome)
 }
 
-/// Runs a stack that has no run directory and takes no signals. A node that would ask for a
+/// Runs a stack that has no run directory and no record, and takes no signals. A node that would ask for a
 /// passphrase on the terminal gets `passphrase`, if there is one.
 pub fn run_bare(config: Config, job: Job, passphrase: Option<Passphrase>) -> anyhow::Result<()> {
-    result_of(prepare(config, job, passphrase)?.run().0)
+    result_of(prepare(config, job, None, passphrase)?.run().0)
 }
 
 fn result_of(Outcome { errors, preview }: Outcome) -> anyhow::Result<()> {
@@ -147,18 +149,17 @@ fn result_of(Outcome { errors, preview }: Outcome) -> anyhow::Result<()> {
 }
 
 /// Writes the record before anything starts, which also finds out whether that works.
-fn prepare(config: Config, job: Job, passphrase: Option<Passphrase>) -> anyhow::Result<Executor> {
-    let core = new_core(&config, &job)?;
+fn prepare(config: Config, job: Job, record_path: Option<PathBuf>, passphrase: Option<Passphrase>) -> anyhow::Result<Executor> {
+    let core = new_core(&config, &job, record_path.as_deref())?;
     // `mirror force` looks at the legs before it asks, and that must decide nothing.
     let is_preview = matches!(job, Job::Force { mirror, .. } if !config.nodes[mirror].writes);
-    let record_path = config.record_path().filter(|_| !is_preview);
+    let record_path = record_path.filter(|_| !is_preview);
     let recorded = record_path.as_ref().map(|path| record::write(path, core.record().clone()));
     Executor::new(core, Arc::new(config), job, record_path, recorded, passphrase)
 }
 
-fn new_core(config: &Config, job: &Job) -> anyhow::Result<Supervisor> {
-    let record_path = config.record_path();
-    let is_new = record_path.as_ref().filter(|path| !path.exists());
+fn new_core(config: &Config, job: &Job, record_path: Option<&Path>) -> anyhow::Result<Supervisor> {
+    let is_new = record_path.filter(|path| !path.exists());
     let ids = ["/etc/machine-id", "/etc/hostname"].map(|it| std::fs::read(it).unwrap_or_default());
     let machine = ids.iter().find(|id| !id.is_empty()).map_or(&[][..], |id| id.trim_ascii());
     let real_path = config.path.canonicalize().unwrap_or_else(|_| config.path.clone());
@@ -179,8 +180,8 @@ fn new_core(config: &Config, job: &Job) -> anyhow::Result<Supervisor> {
         },
         path: config.path.clone(),
         nodes: Edits::between(None, config, true, executor::classifier_reader()),
-        neighbours: is_new.map(|path| record::neighbours(path)).unwrap_or_default(),
-        record: record_path.as_deref().map(record::read).transpose()?.unwrap_or_default(),
+        neighbours: is_new.map(record::neighbours).unwrap_or_default(),
+        record: record_path.map(record::read).transpose()?.unwrap_or_default(),
     })
 }
 
@@ -188,7 +189,7 @@ fn new_core(config: &Config, job: &Job) -> anyhow::Result<Supervisor> {
 pub fn amend(config: &Config, node: usize, amendment: Amendment) -> anyhow::Result<()> {
     let _lock = lock_run_dir(config)?;
     let path = config.record_path().context("the stack has no record")?;
-    let mut record = new_core(config, &Job::Serve)?.record().clone();
+    let mut record = new_core(config, &Job::Serve, Some(&path))?.record().clone();
     names_above(config, node).iter().for_each(|name| record.amend(amendment, name));
     record::write(&path, record).or_else(|failure| bail!(failure.message))
 }
