@@ -116,12 +116,14 @@ fn choose_leg(config: &Config, legs: &[Leg], console: &mut Console) -> anyhow::R
         console.ask(question)?.parse::<usize>().ok().and_then(|it| it.checked_sub(1))
     };
     let Some(chosen) = chosen.filter(|it| costs.contains(it)) else { bail!("no drive was chosen, and nothing was changed") };
-    run(config.clone(), Job::Force { mirror, leg: name(chosen) })
+    let force = || run(config.clone(), Job::Force { mirror, leg: name(chosen) });
+    quietly(force).or_else(|_| force())
 }
 
 fn roll_back(call: Call, name: &str) -> anyhow::Result<()> {
     call("snap.rollback", json!({"snapshot": format!("{OF_THE_ROOT}{name}")}))?;
-    log::info!("The root has been rolled back to {name}.");
+    // The log may be off.
+    eprintln!("The root has been rolled back to {name}.");
     Ok(())
 }
 
@@ -131,7 +133,7 @@ fn roll_back_if_marked(call: Call) -> anyhow::Result<Vec<String>> {
     for name in pool.names_after(OF_THE_MARKER) {
         match pool.snapshots().contains(&name) {
             true => roll_back(call, name)?,
-            false => log::warn!("the root is not rolled back to {name}, which has been deleted"),
+            false => eprintln!("The root is not rolled back to {name}, which has been deleted."),
         }
     }
     pool.unmark(call)?;
@@ -159,13 +161,16 @@ fn open(uuid: &str, console: &mut Console) -> anyhow::Result<Infallible> {
     ensure!(!legs.is_empty(), "no NVMe drive has a partition after the RedoxFS {uuid}, which was booted from");
     let config = write_config(&legs)?;
     let open_pool = || with_node(&config, "snap", "pool", roll_back_if_marked);
-    let snapshots = open_pool().or_else(|error| {
-        if quietly(|| with_node(&config, "mirror", "drives", |_| Ok(()))).is_ok() {
-            return Err(error);
+    // The stack's own advice is for a user who has a shell, so it is shown only as a last resort.
+    let snapshots = quietly(open_pool).or_else(|_| {
+        if quietly(|| with_node(&config, "mirror", "drives", |_| Ok(()))).is_err() {
+            choose_leg(&config, &legs, console)?;
         }
-        choose_leg(&config, &legs, console)?;
-        open_pool()
+        quietly(open_pool).or_else(|_| open_pool())
     })?;
+    if let [Leg { label, .. }] = &legs[..] {
+        log::warn!("the root has only one drive: {label}");
+    }
     let hint = if snapshots.is_empty() { "" } else { " (or only Enter, to roll back)" };
     loop {
         let typed = console.ask_secret(&format!("Passphrase for the root{hint}:"))?;
