@@ -33,6 +33,7 @@ mod nvme_guest;
 mod orders;
 mod passphrases;
 mod record;
+mod redox_image;
 mod reload;
 mod remote;
 mod requests;

@@ -58,7 +58,7 @@ pub fn run(stack: &Stack) {
     machine.expect("The root has been rolled back to before.");
     unlock_and_run(machine, "root-rolled-back");
 
-    // The left drive is known to be the newer now, so it is not asked about again.
+    // Each drive has then gone on without the other.
     let mut machine = start(stack, "the older drive alone", &["right"]);
     machine.answer(ASKS_TO_GO_ON, "yes");
     machine.expect(ASKS_FOR_PASSPHRASE);

@@ -45,7 +45,7 @@ impl Stack {
     pub fn configure(&self, config: &str) {
         let has_own = config.trim_start().starts_with("run_dir");
         let run_dir = if has_own { "" } else { "run_dir = \"run\"\n" };
-        self.write("vblk.toml", format!("{run_dir}{config}"));
+        self.save(&format!("{run_dir}{config}"));
     }
 
     /// Merges TOML into the config: `stack.set("file.a.direct = true")`.
@@ -58,7 +58,7 @@ impl Stack {
 
     /// Replaces the config in one step, since a command may be reading it.
     #[track_caller]
-    fn save(&self, config: &Table) {
+    fn save(&self, config: &impl ToString) {
         self.write("vblk.toml.edited", config.to_string());
         self.rename("vblk.toml.edited", "vblk.toml");
     }

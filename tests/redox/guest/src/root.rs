@@ -23,7 +23,6 @@ fn mirror_state() -> String {
 
 fn wait_for_the_resync() {
     show(&format!("{VBLK} mirror wait drives"));
-    assert!(show(&format!("{VBLK} mirror scrub drives")).contains("identical"));
 }
 
 pub fn upgrade() {
@@ -58,7 +57,7 @@ pub fn degraded() {
     run("vblk root snapshot third");
     refused("vblk root snapshot fourth", "room for 3 snapshots");
     run(&format!("{VBLK} snap delete pool/root@third"));
-    // Neither of these may outlast the other.
+    // The next boot has to find no mark.
     run("vblk root rollback before --yes");
     run("vblk root rollback --cancel");
     fs::write(VERSION, "newest").unwrap();
@@ -68,6 +67,7 @@ pub fn degraded() {
 pub fn resynced() {
     assert_version("newest");
     wait_for_the_resync();
+    assert!(show(&format!("{VBLK} mirror scrub drives")).contains("identical"));
     refused("vblk root rollback never --yes", "it has: before, degraded");
     show("vblk root rollback before --yes");
     ok("the drive that is back is brought up to date");
