@@ -148,7 +148,7 @@ fn offer_rollback(config: &Config, snapshots: &[String], console: &mut Console) 
         snapshots.join(", ")
     ))?;
     if snapshots.contains(&name) {
-        with_node(config, "snap", "pool", |call| roll_back(call, &name))?;
+        quietly(|| with_node(config, "snap", "pool", |call| roll_back(call, &name)))?;
     } else if !name.is_empty() {
         log::info!("There is no such snapshot.");
     }

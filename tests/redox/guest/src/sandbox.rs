@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::AsFd;
 
 use rustix::process::{Pid, test_kill_process};
-use vblk_os::process;
+use serde_json::json;
+use vblk_os::{Slice, process, shm};
 use vblk_os::sandbox::{self, Policy};
 
 use crate::system::*;
@@ -65,6 +68,25 @@ pub fn check() {
         println!("{name}: pid {pid}, user {user}");
     }
     ok("nvmed, mirror, snap and crypt are separate processes, each of a user of its own");
+
+    let status = call(MAIN, "status", json!({}));
+    let nodes = status["nodes"].as_array().unwrap().iter().filter(|it| it["pid"].is_u64()).count();
+    let threads = users.lines().filter(|line| line.ends_with(" /usr/bin/vblk"));
+    let processes: BTreeSet<_> = threads.map(|line| line.split_whitespace().next()).collect();
+    assert_eq!(processes.len(), nodes + ["supervisor", "router"].len(), "{users}");
+    check_shared_memory();
+    ok("no process keeps the shared memory, and a function cannot take it from under a device");
+}
+
+/// Unmaps a piece of shared memory by way of the handle that a function would get.
+fn check_shared_memory() {
+    const UNMAP: usize = 1;
+    let memory = shm::create("test", 5000).unwrap();
+    let mut theirs = File::from(shm::for_untrusted(memory.as_fd()).unwrap());
+    shm::map(&theirs).unwrap().write(4999, &[7]);
+    theirs.write_all(&[UNMAP, 0, 8192].map(usize::to_ne_bytes).concat()).unwrap();
+    assert!(Slice::map(&theirs, 0, 4096).is_err());
+    assert_eq!(shm::map(&memory).map(|it| (it.len(), it.load::<u8>(4999))).unwrap(), (5000, 7));
 }
 
 /// A function has pipes, event queues, random bytes, its empty namespace, and handles to itself.
