@@ -12,8 +12,8 @@ use vblk_supervisor::{self as supervisor, Amendment, Job};
 use crate::client::{self, call, confirm, misuse, try_call};
 use crate::render::print;
 use crate::{
-    check, classifier, crypt, disk, format, metrics, mirror, mounts, nvme, reload, root, snap, status,
-    top, trace, vm,
+    check, classifier, crypt, disk, format, metrics, mirror, mounts, nvme, reload, root, snap,
+    status, top, trace, vm,
 };
 
 const EXIT_STATUS: &str =

@@ -33,7 +33,8 @@ struct Leg {
 fn legs_of_drive(pci: &str, uuid: &str) -> anyhow::Result<Vec<Leg>> {
     let scheme = host::scheme_of(pci).context("it has no driver")?;
     let identity: Identity = serde_json::from_slice(&fs::read(scheme.join("identify"))?)?;
-    let label = format!("{} {} at {pci}", identity.model, identity.serial).replace(char::is_control, " ");
+    let label =
+        format!("{} {} at {pci}", identity.model, identity.serial).replace(char::is_control, " ");
     let mut legs = Vec::new();
     for namespace in &identity.namespaces {
         for (boot, leg) in namespace.partitions.iter().skip(1).enumerate() {
@@ -53,7 +54,8 @@ fn legs_of_drive(pci: &str, uuid: &str) -> anyhow::Result<Vec<Leg>> {
 fn find_legs(uuid: &str) -> Vec<Leg> {
     let legs = host::list().into_iter().flat_map(|drive| {
         let legs = legs_of_drive(&drive.pci, uuid);
-        legs.inspect_err(|why| log::warn!("the drive at {} cannot be read: {why:#}", drive.pci)).unwrap_or_default()
+        legs.inspect_err(|why| log::warn!("the drive at {} cannot be read: {why:#}", drive.pci))
+            .unwrap_or_default()
     });
     legs.collect()
 }
@@ -73,7 +75,9 @@ fn write_config(legs: &[Leg]) -> anyhow::Result<Config> {
         text += "\n[file.missing]\npath = \"the-other-drive\"\n";
         on.push("missing".into());
     }
-    text += &format!("\n[mirror.drives]\non = {on:?}\n\n[snap.pool]\non = \"drives\"\n{ABOVE_THE_POOL}");
+    text += &format!(
+        "\n[mirror.drives]\non = {on:?}\n\n[snap.pool]\non = \"drives\"\n{ABOVE_THE_POOL}"
+    );
     fs::write(CONFIG, text).with_context(|| format!("{CONFIG} cannot be written"))?;
     Ok(Config::load(CONFIG.as_ref(), vblk_kinds::ALL)?)
 }
@@ -112,10 +116,13 @@ fn choose_leg(config: &Config, legs: &[Leg], console: &mut Console) -> anyhow::R
         );
         console.ask(&question)?.eq_ignore_ascii_case("yes").then_some(0)
     } else {
-        let question = "The root's drives disagree. Type the number of the one to keep; the other is overwritten:";
+        let question =
+            "The root's drives disagree, or one is new. Type the number of the one to keep:";
         console.ask(question)?.parse::<usize>().ok().and_then(|it| it.checked_sub(1))
     };
-    let Some(chosen) = chosen.filter(|it| costs.contains(it)) else { bail!("no drive was chosen, and nothing was changed") };
+    let Some(chosen) = chosen.filter(|it| costs.contains(it)) else {
+        bail!("no drive was chosen, and nothing was changed")
+    };
     let force = || run(config.clone(), Job::Force { mirror, leg: name(chosen) });
     quietly(force).or_else(|_| force())
 }
@@ -141,7 +148,11 @@ fn roll_back_if_marked(call: Call) -> anyhow::Result<Vec<String>> {
 }
 
 /// For a system that an upgrade has left unable to run `vblk root rollback`.
-fn offer_rollback(config: &Config, snapshots: &[String], console: &mut Console) -> anyhow::Result<()> {
+fn offer_rollback(
+    config: &Config,
+    snapshots: &[String],
+    console: &mut Console,
+) -> anyhow::Result<()> {
     let name = console.ask(&format!(
         "The root's snapshots are: {}. Type one's name to discard all that has been written since, \
          or nothing to go back:",
@@ -158,7 +169,10 @@ fn offer_rollback(config: &Config, snapshots: &[String], console: &mut Console) 
 /// Returns only if the root does not open.
 fn open(uuid: &str, console: &mut Console) -> anyhow::Result<Infallible> {
     let legs = find_legs(uuid);
-    ensure!(!legs.is_empty(), "no NVMe drive has a partition after the RedoxFS {uuid}, which was booted from");
+    ensure!(
+        !legs.is_empty(),
+        "no NVMe drive has a partition after the RedoxFS {uuid}, which was booted from"
+    );
     let config = write_config(&legs)?;
     let open_pool = || with_node(&config, "snap", "pool", roll_back_if_marked);
     // The stack's own advice is for a user who has a shell, so it is shown only as a last resort.
@@ -166,7 +180,7 @@ fn open(uuid: &str, console: &mut Console) -> anyhow::Result<Infallible> {
         if quietly(|| with_node(&config, "mirror", "drives", |_| Ok(()))).is_err() {
             choose_leg(&config, &legs, console)?;
         }
-        quietly(open_pool).or_else(|_| open_pool())
+        quietly(open_pool).or_else(|_| open_pool()).context("its pool does not open")
     })?;
     if let [Leg { label, .. }] = &legs[..] {
         log::warn!("the root has only one drive: {label}");

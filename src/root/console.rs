@@ -38,7 +38,8 @@ impl<D: Read + Write> Console<D> {
 
     fn read_line(&mut self, question: &str, echoes: bool) -> io::Result<Zeroizing<Vec<u8>>> {
         log::info!("{question}");
-        let (mut line, mut byte) = (Zeroizing::new(Vec::with_capacity(MAX_LINE)), Zeroizing::new([0]));
+        let (mut line, mut byte) =
+            (Zeroizing::new(Vec::with_capacity(MAX_LINE)), Zeroizing::new([0]));
         loop {
             self.device.read_exact(&mut *byte)?;
             let is_after_return = std::mem::replace(&mut self.is_after_return, byte[0] == b'\r');

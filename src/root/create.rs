@@ -75,11 +75,16 @@ impl<'a> Drive<'a> {
         let find = || {
             if !fs::exists(path)? {
                 ensure!(!path.starts_with("/dev"), "there is no such device");
-                ensure!(std::path::absolute(path)?.parent().is_some_and(Path::is_dir), "its folder does not exist");
+                ensure!(
+                    std::path::absolute(path)?.parent().is_some_and(Path::is_dir),
+                    "its folder does not exist"
+                );
                 return Ok(Self { path, file: None, size: size_if_new });
             }
             let mut pinned = vblk_os::file::pin(path)?;
-            let size = vblk_os::file::open(&mut pinned, true).context("it is in use, or cannot be written")?.size;
+            let size = vblk_os::file::open(&mut pinned, true)
+                .context("it is in use, or cannot be written")?
+                .size;
             Ok(Self { path, file: Some(File::options().read(true).write(true).open(path)?), size })
         };
         named(path, find())
@@ -88,7 +93,12 @@ impl<'a> Drive<'a> {
     fn write(self, boot: &Boot, leg_len: u64) -> anyhow::Result<()> {
         let write = || {
             let make = || {
-                let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(self.path)?;
+                let file = File::options()
+                    .read(true)
+                    .write(true)
+                    .create_new(true)
+                    .mode(0o600)
+                    .open(self.path)?;
                 file.set_len(self.size).map(|()| file)
             };
             boot.write(&self.file.map_or_else(make, Ok)?, leg_len)
@@ -101,7 +111,11 @@ fn ensure_distinct(paths: &[&Path]) -> anyhow::Result<()> {
     let identity = |path: &Path| match path.metadata() {
         Ok(it) if it.rdev() != 0 => Ok((it.rdev(), 0)),
         Ok(it) => Ok((it.dev(), it.ino())),
-        Err(_) => Err(path.with_file_name(".").canonicalize().unwrap_or_default().join(path.file_name().unwrap_or_default())),
+        Err(_) => Err(path
+            .with_file_name(".")
+            .canonicalize()
+            .unwrap_or_default()
+            .join(path.file_name().unwrap_or_default())),
     };
     for (index, path) in paths.iter().enumerate() {
         if let Some(other) = paths[..index].iter().find(|other| identity(other) == identity(path)) {
@@ -114,7 +128,13 @@ fn ensure_distinct(paths: &[&Path]) -> anyhow::Result<()> {
 fn confirm_erasing(drives: &[Drive], yes: bool) -> anyhow::Result<()> {
     let mut existing = drives.iter().filter(|drive| drive.file.is_some()).peekable();
     let is_harmless = existing.peek().is_none();
-    existing.for_each(|it| eprintln!("This destroys all that is stored on {} ({}).", it.path.display(), format_size(it.size)));
+    existing.for_each(|it| {
+        eprintln!(
+            "This destroys all that is stored on {} ({}).",
+            it.path.display(),
+            format_size(it.size)
+        )
+    });
     confirm(yes || is_harmless)
 }
 
@@ -123,14 +143,16 @@ fn passphrase(key_file: Option<&Path>) -> anyhow::Result<Passphrase> {
     let mut bytes = match key_file {
         Some(path) => Zeroizing::new(named(path, fs::read(path).map_err(Into::into))?),
         None => {
-            let (_hidden, prompt) = terminal::open().context("without a terminal, give --key-file")?;
+            let (_hidden, prompt) =
+                terminal::open().context("without a terminal, give --key-file")?;
             prompt.ask_new("New passphrase for the root")?
         }
     };
     for end in [b'\n', b'\r'] {
         bytes.pop_if(|last| *last == end);
     }
-    let can_be_typed = str::from_utf8(&bytes).is_ok_and(|it| !it.contains(char::is_control) && !it.starts_with('\u{feff}'));
+    let can_be_typed = str::from_utf8(&bytes)
+        .is_ok_and(|it| !it.contains(char::is_control) && !it.starts_with('\u{feff}'));
     ensure!(
         can_be_typed && (1..=4096).contains(&bytes.len()),
         "the passphrase will be typed at each boot, so it must be one line of UTF-8, without tabs or a byte order mark"
@@ -138,13 +160,20 @@ fn passphrase(key_file: Option<&Path>) -> anyhow::Result<Passphrase> {
     Ok(Passphrase { name: "the passphrase".into(), bytes: bytes.into() })
 }
 
-fn write_config(folder: &Path, drives: &[PathBuf], leg: Range<u64>, volume: u64) -> anyhow::Result<Config> {
+fn write_config(
+    folder: &Path,
+    drives: &[PathBuf],
+    leg: Range<u64>,
+    volume: u64,
+) -> anyhow::Result<Config> {
     let mut text = String::new();
     for (path, name) in drives.iter().zip(["a", "b"]) {
         // By a link, so that the config needs no quoting.
         std::os::unix::fs::symlink(std::path::absolute(path)?, folder.join(name))?;
         let (offset, size) = (leg.start, leg.end - leg.start);
-        text += &format!("file.{name}.path = '{name}'\nslice.leg-{name} = {{ on = '{name}', offset = {offset}, size = {size} }}\n");
+        text += &format!(
+            "file.{name}.path = '{name}'\nslice.leg-{name} = {{ on = '{name}', offset = {offset}, size = {size} }}\n"
+        );
     }
     text += &format!(
         "mirror.drives.on = ['leg-a', 'leg-b']\n[snap.pool]\non = 'drives'\n\
@@ -166,7 +195,16 @@ fn copy(image: &File, system: Range<u64>, socket: &Path) -> anyhow::Result<()> {
     for at in system.clone().step_by(bytes.len()) {
         bytes.truncate((system.end - at).try_into().unwrap_or(usize::MAX));
         image.read_exact_at(&mut bytes, at)?;
-        carry_out(Request { tag: 0, op: Op::Write, offset: at - system.start, len: bytes.len() as u64, buffer: 0 }, &bytes)?;
+        carry_out(
+            Request {
+                tag: 0,
+                op: Op::Write,
+                offset: at - system.start,
+                len: bytes.len() as u64,
+                buffer: 0,
+            },
+            &bytes,
+        )?;
     }
     carry_out(Request::flush(0), &[])
 }
@@ -186,25 +224,40 @@ fn wait_for_the_mirror(server: &control::Server) -> anyhow::Result<()> {
     }
 }
 
-fn create(image: &Path, paths: &[PathBuf], size: Option<u64>, key_file: Option<&Path>, yes: bool) -> anyhow::Result<()> {
+fn create(
+    image: &Path,
+    paths: &[PathBuf],
+    size: Option<u64>,
+    key_file: Option<&Path>,
+    yes: bool,
+) -> anyhow::Result<()> {
     ensure_distinct(&[image, &paths[0], &paths[1]])?;
     let boot = named(image, Boot::of_image(image))?;
     let source = File::open(image)?;
     let system = drive::system_partition(&source)?;
     let volume = LUKS_HEADER + system.end - system.start;
-    let size_for = |copies: u64| boot.overhead() + LEG_OVERHEAD + (copies * (volume + volume / 32 + 8 * MIB)).next_multiple_of(MIB);
+    let size_for = |copies: u64| {
+        boot.overhead()
+            + LEG_OVERHEAD
+            + (copies * (volume + volume / 32 + 8 * MIB)).next_multiple_of(MIB)
+    };
     let size = size.unwrap_or_else(|| size_for(DEFAULT_SNAPSHOTS + 1)) / MIB * MIB;
     let drives = [Drive::find(&paths[0], size)?, Drive::find(&paths[1], size)?];
     for Drive { path, size, .. } in &drives {
         let [size_text, least] = [*size, size_for(1)].map(format_size);
-        ensure!(*size >= size_for(1), "{} has {size_text}, and this image needs {least}", path.display());
+        ensure!(
+            *size >= size_for(1),
+            "{} has {size_text}, and this image needs {least}",
+            path.display()
+        );
     }
     let leg_len = (drives[0].size.min(drives[1].size) - boot.overhead()) / MIB * MIB;
     confirm_erasing(&drives, yes)?;
     let passphrase = Some(passphrase(key_file)?);
 
     let folder = tempfile::tempdir()?;
-    let config = write_config(folder.path(), paths, boot.leg_start()..boot.leg_start() + leg_len, volume)?;
+    let config =
+        write_config(folder.path(), paths, boot.leg_start()..boot.leg_start() + leg_len, volume)?;
     drives.into_iter().try_for_each(|drive| drive.write(&boot, leg_len))?;
     let stores = ["drives", "pool", "secret"].iter().filter_map(|name| config.find(name)).collect();
     log::set_max_level(log::LevelFilter::Warn);
@@ -214,26 +267,37 @@ fn create(image: &Path, paths: &[PathBuf], size: Option<u64>, key_file: Option<&
         wait_for_the_mirror(server)?;
         Ok(server.call("snap.list", &json!({"pool": "pool"}))?[0]["capacity"].as_u64().unwrap_or(0))
     };
-    let capacity = supervisor::open_for(fill, |server| supervisor::run_bare(config, Job::Fill { server }, passphrase))?;
+    let capacity = supervisor::open_for(fill, |server| {
+        supervisor::run_bare(config, Job::Fill { server }, passphrase)
+    })?;
     let snapshots = copies_that_fit(capacity, volume).saturating_sub(1);
-    print(&format!("{} and {} are ready to boot, with room for {snapshots} snapshots\n", paths[0].display(), paths[1].display()))
+    print(&format!(
+        "{} and {} are ready to boot, with room for {snapshots} snapshots\n",
+        paths[0].display(),
+        paths[1].display()
+    ))
 }
 
 fn add_drive(good: &Path, new: &Path, yes: bool) -> anyhow::Result<()> {
     ensure_distinct(&[good, new])?;
-    let (boot, leg_len) = named(good, File::open(good).map_err(Into::into).and_then(|it| Boot::of_drive(&it)))?;
+    let (boot, leg_len) =
+        named(good, File::open(good).map_err(Into::into).and_then(|it| Boot::of_drive(&it)))?;
     let needed = boot.overhead() + leg_len;
     let drive = [Drive::find(new, needed)?];
     let [size, least] = [drive[0].size, needed].map(format_size);
     ensure!(drive[0].size >= needed, "{} has {size}, and needs {least}", new.display());
     confirm_erasing(&drive, yes)?;
     drive.into_iter().try_for_each(|drive| drive.write(&boot, leg_len))?;
-    print(&format!("boot with both drives; `vblk -c {CONFIG} status` then says how to fill the new one\n"))
+    print(&format!(
+        "boot with both drives; `vblk -c {CONFIG} status` then says how to fill the new one\n"
+    ))
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Create { image, drives, size, key_file, yes } => create(&image, &drives, size, key_file.as_deref(), yes),
+        Command::Create { image, drives, size, key_file, yes } => {
+            create(&image, &drives, size, key_file.as_deref(), yes)
+        }
         Command::AddDrive { good, new, yes } => add_drive(&good, &new, yes),
     }
 }

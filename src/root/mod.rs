@@ -93,7 +93,8 @@ impl Pool {
     }
 
     fn unmark(&self, call: Call) -> anyhow::Result<()> {
-        let delete = |name| call("snap.delete", json!({"snapshot": format!("{OF_THE_MARKER}{name}")}));
+        let delete =
+            |name| call("snap.delete", json!({"snapshot": format!("{OF_THE_MARKER}{name}")}));
         self.names_after(OF_THE_MARKER).into_iter().try_for_each(|name| delete(name).map(drop))
     }
 }
@@ -111,7 +112,13 @@ fn create_snapshot(call: Call, prefix: &str, name: &str) -> anyhow::Result<Value
 /// If the pool filled, the root would hang, and with it every command that could make room.
 fn snapshot(call: Call, name: &str) -> anyhow::Result<()> {
     let pool = Pool::list(call)?;
-    let size = pool.0.volumes.iter().find(|it| it.name == "pool/root").context("the pool has no root")?.size;
+    let size = pool
+        .0
+        .volumes
+        .iter()
+        .find(|it| it.name == "pool/root")
+        .context("the pool has no root")?
+        .size;
     let most = copies_that_fit(pool.0.capacity, size).saturating_sub(1);
     ensure!(
         (pool.snapshots().len() as u64) < most,
@@ -126,7 +133,10 @@ fn snapshot(call: Call, name: &str) -> anyhow::Result<()> {
 fn mark(call: Call, name: &str, yes: bool) -> anyhow::Result<()> {
     let pool = Pool::list(call)?;
     if !pool.snapshots().contains(&name) {
-        return Err(misuse(format!("the root has no snapshot {name}; it has: {}", pool.snapshots().join(", "))));
+        return Err(misuse(format!(
+            "the root has no snapshot {name}; it has: {}",
+            pool.snapshots().join(", ")
+        )));
     }
     if !yes {
         eprintln!("The next boot will discard all that has been written to the root since {name}.");
@@ -134,5 +144,7 @@ fn mark(call: Call, name: &str, yes: bool) -> anyhow::Result<()> {
     confirm(yes)?;
     pool.unmark(call)?;
     create_snapshot(call, OF_THE_MARKER, name)?;
-    print(&format!("the next boot starts from {name}; `vblk root rollback --cancel` prevents that\n"))
+    print(&format!(
+        "the next boot starts from {name}; `vblk root rollback --cancel` prevents that\n"
+    ))
 }

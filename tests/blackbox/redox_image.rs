@@ -45,7 +45,8 @@ fn initfs_gains_vblk_once_and_keeps_all_that_it_had() {
     let stack = with_image(&OF_BASE);
     let image = stack.path("redox.img");
     vblk_image::add_driver(&image).unwrap();
-    let initfs = Initfs::parse(FileSystem::open(&image, false).unwrap().read(INITFS).unwrap()).unwrap();
+    let initfs =
+        Initfs::parse(FileSystem::open(&image, false).unwrap().read(INITFS).unwrap()).unwrap();
     assert_eq!(initfs.read("bin/vblk").unwrap(), Some(&program()[..]));
     assert!(initfs.has("lib/pcid.d/10_vblk.toml").unwrap());
     OF_BASE.iter().for_each(|path| assert_eq!(initfs.read(path).unwrap(), Some(path.as_bytes())));
@@ -55,7 +56,8 @@ fn initfs_gains_vblk_once_and_keeps_all_that_it_had() {
 #[test]
 fn redox_that_has_changed_is_refused_and_left_alone() {
     let stack = with_image(&OF_BASE[1..]);
-    let error = stack.unchanged_by(|| vblk_image::add_driver(&stack.path("redox.img"))).unwrap_err();
+    let error =
+        stack.unchanged_by(|| vblk_image::add_driver(&stack.path("redox.img"))).unwrap_err();
     assert!(error.to_string().contains("has no bin/pcid-spawner"), "{error}");
 
     let whole = Initfs::with_folders(&["bin"]).unwrap().into_bytes().unwrap();
@@ -79,7 +81,8 @@ fn either_drive_of_a_root_has_the_whole_file_system_under_its_passphrase() {
     vblk(&stack, "root add-drive b.img new.img").ok();
     let (boot, size) = Boot::of_drive(&stack.open("a.img")).unwrap();
     let offset = boot.leg_start();
-    let boot_part = |drive| stack.read_at(drive, 2 * MIB, usize::try_from(offset).unwrap() - 2 * MIB);
+    let boot_part =
+        |drive| stack.read_at(drive, 2 * MIB, usize::try_from(offset).unwrap() - 2 * MIB);
     assert_same(&boot_part("new.img"), &boot_part("a.img"), "the boot file system");
     assert!(memchr::memmem::find(&boot_part("a.img"), b"RedoxFS\0") == Some(0));
 
@@ -122,7 +125,11 @@ fn root_that_cannot_be_made_changes_no_drive() {
     ];
     for (args, phrase) in cases {
         let outcome = stack.unchanged_by(|| vblk(&stack, &format!("root create {args}")));
-        assert!(outcome.code != Some(0) && outcome.stderr.contains(phrase), "{args}: {}", outcome.stderr);
+        assert!(
+            outcome.code != Some(0) && outcome.stderr.contains(phrase),
+            "{args}: {}",
+            outcome.stderr
+        );
     }
 }
 
@@ -130,7 +137,12 @@ fn root_that_cannot_be_made_changes_no_drive() {
 #[ignore = "needs git"]
 fn install_script_fills_a_redox_checkout_and_refuses_another_folder() {
     let stack = Stack::new(VBLK, "");
-    let install = || Process::spawn(std::process::Command::new(Path::new(SOURCE).join("cookbook/install")).arg(stack.dir())).wait();
+    let install = || {
+        Process::spawn(
+            std::process::Command::new(Path::new(SOURCE).join("cookbook/install")).arg(stack.dir()),
+        )
+        .wait()
+    };
     assert!(stack.unchanged_by(install).fails(1).contains("is no Redox checkout"));
 
     ["mk", "config"].into_iter().for_each(|folder| fs::create_dir(stack.path(folder)).unwrap());

@@ -34,7 +34,10 @@ fn build(redox: &Path, packages: &[&str]) -> PathBuf {
     cargo.args(packages.iter().flat_map(|package| ["-p", package]));
     // The host's gcc links, with Redox's libraries and start files ahead of its own.
     cargo.arg("--config").arg(format!("target.{TARGET}.linker = 'gcc'"));
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", format!("-Clink-arg=-B{}", redox.join("sysroot/lib").display()));
+    cargo.env(
+        "CARGO_ENCODED_RUSTFLAGS",
+        format!("-Clink-arg=-B{}", redox.join("sysroot/lib").display()),
+    );
     cargo.env("RUSTC_BOOTSTRAP", "redox_scheme").current_dir(SOURCE);
     assert!(cargo.status().unwrap().success(), "the build for Redox failed");
     target.join(TARGET).join("redox-test")
@@ -59,21 +62,28 @@ fn add_riscv(riscv: &Path, dir: &Path, system: &mut FileSystem) {
     copy_modules(riscv, &["nvme"], &ramfs);
     tool(&ramfs, "sh -c").arg("find . | cpio -o -H newc >../initramfs").ok();
 
-    let (mut kernel, archive) = (fs::read(riscv.join("vmlinux")).unwrap(), fs::read(dir.join("initramfs")).unwrap());
+    let (mut kernel, archive) =
+        (fs::read(riscv.join("vmlinux")).unwrap(), fs::read(dir.join("initramfs")).unwrap());
     assert!(kernel.len() < GAP);
     kernel.resize(GAP, 0);
-    let arguments = format!("console=ttyS0 quiet initrd={:#x},{}", KERNEL_ADDRESS + GAP, archive.len());
+    let arguments =
+        format!("console=ttyS0 quiet initrd={:#x},{}", KERNEL_ADDRESS + GAP, archive.len());
     system.write("test/linux.bin", &[kernel, archive].concat()).unwrap();
     system.write("test/cmdline", arguments.as_bytes()).unwrap();
     for firmware in ["fw_jump.bin", "u-boot.bin"] {
-        system.write(&format!("test/{firmware}"), &fs::read(riscv.join(firmware)).unwrap()).unwrap();
+        system
+            .write(&format!("test/{firmware}"), &fs::read(riscv.join(firmware)).unwrap())
+            .unwrap();
     }
 }
 
 /// Makes [`IMAGE`] in `dir`, which has `protect.o` and the keys. With `is_rebuilt`, the vblk of this source takes
 /// the place of the one that the cookbook has built.
 pub fn make(redox: &Path, dir: &Path, has_guests: bool, is_rebuilt: bool) {
-    let programs = build(redox, if is_rebuilt { &["vblk-redox-guest", "vblk"] } else { &["vblk-redox-guest"] });
+    let programs = build(
+        redox,
+        if is_rebuilt { &["vblk-redox-guest", "vblk"] } else { &["vblk-redox-guest"] },
+    );
     let (image, program) = (dir.join(IMAGE), |name: &str| fs::read(programs.join(name)).unwrap());
     tool(dir, "cp --sparse=always").arg(redox.join("harddrive.img")).arg(&image).ok();
     if is_rebuilt {

@@ -28,7 +28,8 @@ fn as_shown(line: &str) -> String {
     let last = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default();
     let mut parts = last.split("\x1b[");
     let first = parts.next().unwrap_or_default();
-    let rest = parts.map(|it| it.split_once(|end: char| end.is_ascii_alphabetic()).map_or("", |it| it.1));
+    let rest =
+        parts.map(|it| it.split_once(|end: char| end.is_ascii_alphabetic()).map_or("", |it| it.1));
     [first].into_iter().chain(rest).collect()
 }
 
@@ -65,7 +66,11 @@ impl Machine {
 
     #[track_caller]
     pub fn expect(&mut self, text: &str) {
-        while !self.next_line().unwrap_or_else(|| panic!("the console never said {text:?}")).contains(text) {}
+        while !self
+            .next_line()
+            .unwrap_or_else(|| panic!("the console never said {text:?}"))
+            .contains(text)
+        {}
     }
 
     /// Waits for a question, and types a line.

@@ -16,7 +16,20 @@ use vblk_testkit::{MIB, Stack, noise};
 
 /// `make` sets up what most of the others need, and `linux` needs `reboot` too.
 const PHASES: [&str; 14] = [
-    "make", "reboot", "linux", "operate", "network", "record", "writers", "no-rdrand", "kills", "hangs", "vm", "vm-kills", "bench", "root",
+    "make",
+    "reboot",
+    "linux",
+    "operate",
+    "network",
+    "record",
+    "writers",
+    "no-rdrand",
+    "kills",
+    "hangs",
+    "vm",
+    "vm-kills",
+    "bench",
+    "root",
 ];
 
 /// Each drive's name, options, and the MiB of its namespaces.
@@ -27,17 +40,23 @@ const DRIVES: [(&str, &str, &[u64]); 3] = [
 ];
 
 fn make_drives(stack: &Stack) -> Vec<Drive> {
-    let mut drives = vec![Drive { name: "root", options: "addr=3", namespaces: vec![image::IMAGE.into()] }];
+    let mut drives =
+        vec![Drive { name: "root", options: "addr=3", namespaces: vec![image::IMAGE.into()] }];
     for (name, options, sizes) in DRIVES {
         let namespaces: Vec<_> = (1..=sizes.len()).map(|id| format!("{name}{id}")).collect();
-        namespaces.iter().zip(sizes).for_each(|(file, mib)| drop(image::sparse(&stack.path(file), *mib)));
+        namespaces
+            .iter()
+            .zip(sizes)
+            .for_each(|(file, mib)| drop(image::sparse(&stack.path(file), *mib)));
         drives.push(Drive { name, options, namespaces });
     }
     let mut sfdisk = stack.tool("sfdisk -q a2").spawn();
     sfdisk.tell("label: gpt\na2p2: start=1M, size=1M\na2p3: start=2M, size=2M");
     sfdisk.wait().ok();
     stack.open("a2").write_all_at(&noise(2, 2 * MIB), 2 << 20).unwrap();
-    ["a3", "a4", "c1"].into_iter().for_each(|benchmarked| stack.write(benchmarked, noise(0, 64 * MIB)));
+    ["a3", "a4", "c1"]
+        .into_iter()
+        .for_each(|benchmarked| stack.write(benchmarked, noise(0, 64 * MIB)));
     stack.write("net.img", noise(10, 4 * MIB));
     drives
 }
@@ -73,7 +92,8 @@ fn visit_linux(stack: &mut Stack, console: &[String]) {
 fn boot(stack: &Stack, drives: &[Drive], phase: &str) -> Vec<String> {
     println!("\n=== {phase}");
     // That phase makes keys, which takes RDRAND.
-    let mut machine = Machine::start(stack.dir(), if phase == "record" { "max" } else { OLD_CPU }, drives);
+    let mut machine =
+        Machine::start(stack.dir(), if phase == "record" { "max" } else { OLD_CPU }, drives);
     machine.run_phase(phase);
     // The drives' stacks start before the root file system, in a folder that they cannot read.
     let mut early = machine.lines.iter().take_while(|line| !line.contains("switchroot to /usr"));
@@ -84,17 +104,29 @@ fn boot(stack: &Stack, drives: &[Drive], phase: &str) -> Vec<String> {
 fn main() {
     let mut args: Vec<_> = std::env::args().skip(1).collect();
     let is_rebuilt = args.extract_if(.., |it| it == "--rebuild").count() > 0;
-    let Some((redox, chosen)) = args.split_first().filter(|it| it.1.iter().all(|it| PHASES.contains(&&**it))) else {
-        eprintln!("usage: scripts/test-redox REDOX [--rebuild] [PHASE…], with phases of {PHASES:?}");
+    let Some((redox, chosen)) =
+        args.split_first().filter(|it| it.1.iter().all(|it| PHASES.contains(&&**it)))
+    else {
+        eprintln!(
+            "usage: scripts/test-redox REDOX [--rebuild] [PHASE…], with phases of {PHASES:?}"
+        );
         std::process::exit(2);
     };
-    let phases: Vec<_> = PHASES.into_iter().filter(|it| chosen.is_empty() || chosen.iter().any(|other| other == it)).collect();
+    let phases: Vec<_> = PHASES
+        .into_iter()
+        .filter(|it| chosen.is_empty() || chosen.iter().any(|other| other == it))
+        .collect();
     let mut stack = Stack::new(env!("CARGO_BIN_EXE_vblk"), "");
     vblk_testkit::classifier::example(&stack, "protect");
     let (drives, mut console) = (make_drives(&stack), Vec::new());
     format_on_linux(&mut stack);
     let has_guests = phases.iter().any(|phase| phase.starts_with("vm"));
-    image::make(&Path::new(redox).canonicalize().expect(redox), stack.dir(), has_guests, is_rebuilt);
+    image::make(
+        &Path::new(redox).canonicalize().expect(redox),
+        stack.dir(),
+        has_guests,
+        is_rebuilt,
+    );
     // The root's drives are made from the image as it is before any boot.
     std::fs::copy(stack.path(image::IMAGE), stack.path("unused.img")).unwrap();
     for &phase in &phases {

@@ -15,7 +15,11 @@ const ASKS_TO_RETRY: &str = "Press Enter to try again";
 fn start(stack: &Stack, title: &str, names: &[&'static str]) -> Machine {
     println!("\n=== root: {title}");
     let drives = names.iter().zip(["addr=3", "addr=4"]);
-    let drives = drives.map(|(name, options)| Drive { name, options, namespaces: vec![format!("{name}.img")] });
+    let drives = drives.map(|(name, options)| Drive {
+        name,
+        options,
+        namespaces: vec![format!("{name}.img")],
+    });
     Machine::start(stack.dir(), OLD_CPU, &drives.collect::<Vec<_>>())
 }
 
@@ -27,7 +31,10 @@ fn unlock_and_run(mut machine: Machine, phase: &str) -> Machine {
 }
 
 fn vblk(stack: &Stack, args: &str) {
-    print!("$ vblk {args}\n{}", Process::spawn(stack.command(args).current_dir(stack.dir())).wait().ok());
+    print!(
+        "$ vblk {args}\n{}",
+        Process::spawn(stack.command(args).current_dir(stack.dir())).wait().ok()
+    );
 }
 
 fn has(stack: &Stack, file: &str, text: &str) -> bool {
@@ -50,7 +57,8 @@ pub fn run(stack: &Stack) {
     machine.answer(ASKS_TO_GO_ON, "yes");
     unlock_and_run(machine, "root-degraded");
 
-    let machine = unlock_and_run(start(stack, "the drive is back", &["right", "left"]), "root-resynced");
+    let machine =
+        unlock_and_run(start(stack, "the drive is back", &["right", "left"]), "root-resynced");
     assert!(!machine.has_said(ASKS_TO_GO_ON));
 
     let mut machine = start(stack, "without the second drive, rolled back", &["left"]);
@@ -63,7 +71,8 @@ pub fn run(stack: &Stack) {
     machine.answer(ASKS_TO_GO_ON, "yes");
     machine.expect(ASKS_FOR_PASSPHRASE);
     drop(machine);
-    let mut machine = start(stack, "drives that disagree, and a rollback on the console", &["right", "left"]);
+    let mut machine =
+        start(stack, "drives that disagree, and a rollback on the console", &["right", "left"]);
     machine.answer("Type the number of the one to keep", "2");
     machine.answer(ASKS_FOR_PASSPHRASE, "");
     machine.answer("The root's snapshots are: before, degraded", "degraded");

@@ -21,7 +21,8 @@ const TABLE_END: u64 = 34 * SECTOR;
 
 fn partitions(drive: &File) -> anyhow::Result<Vec<Range<u64>>> {
     let table = GptConfig::new().writable(false).open_from_device(drive);
-    let table = table.ok().context("it has no GPT with 512-byte sectors, as Redox's installer makes")?;
+    let table =
+        table.ok().context("it has no GPT with 512-byte sectors, as Redox's installer makes")?;
     let bytes = |it: &gpt::partition::Partition| it.first_lba * SECTOR..(it.last_lba + 1) * SECTOR;
     Ok(table.partitions().values().map(bytes).collect())
 }
@@ -50,7 +51,11 @@ pub struct Boot {
 impl Boot {
     fn with_loaders_of(drive: &File, file_system: Vec<u8>) -> anyhow::Result<Self> {
         let found = partitions(drive)?;
-        Ok(Self { loaders: read(drive, 0..found[2].start)?, efi_start: found[1].start, file_system })
+        Ok(Self {
+            loaders: read(drive, 0..found[2].start)?,
+            efi_start: found[1].start,
+            file_system,
+        })
     }
 
     /// For a root that is to be a copy of an installer's image.
@@ -62,7 +67,9 @@ impl Boot {
     /// Reads it from a drive of a root. Returns the length of that drive's leg too.
     pub fn of_drive(drive: &File) -> anyhow::Result<(Self, u64)> {
         let found = partitions(drive)?;
-        let [_, _, boot, leg] = &found[..] else { anyhow::bail!("`vblk root create` did not make it") };
+        let [_, _, boot, leg] = &found[..] else {
+            anyhow::bail!("`vblk root create` did not make it")
+        };
         Ok((Self::with_loaders_of(drive, read(drive, boot.clone())?)?, leg.end - leg.start))
     }
 
@@ -82,7 +89,8 @@ impl Boot {
         drive.write_all_at(&self.file_system, efi_end)?;
         drive.write_all_at(&vec![0; leg_len.min(MIB).try_into()?], leg_start)?;
         let sectors = drive.seek(SeekFrom::End(0))? / SECTOR;
-        ProtectiveMBR::with_lb_size((sectors - 1).try_into().unwrap_or(u32::MAX)).update_conservative(&mut drive)?;
+        ProtectiveMBR::with_lb_size((sectors - 1).try_into().unwrap_or(u32::MAX))
+            .update_conservative(&mut drive)?;
         let mut table = GptConfig::new().writable(true).create_from_device(drive, None)?;
         let parts = [
             ("BIOS", BIOS, TABLE_END..self.efi_start),
@@ -91,7 +99,14 @@ impl Boot {
             ("VBLK", LINUX_RAID, leg_start..leg_start + leg_len),
         ];
         for ((name, kind, range), id) in parts.into_iter().filter(|it| !it.2.is_empty()).zip(1..) {
-            table.add_partition_at(name, id, range.start / SECTOR, (range.end - range.start) / SECTOR, kind, 0)?;
+            table.add_partition_at(
+                name,
+                id,
+                range.start / SECTOR,
+                (range.end - range.start) / SECTOR,
+                kind,
+                0,
+            )?;
         }
         Ok(table.write()?.sync_all()?)
     }

@@ -23,7 +23,10 @@ impl FileSystem {
         let start = drive::system_partition(&file)?.start;
         let opened = redoxfs::FileSystem::open(file.into(), None, Some(start / BLOCK_SIZE), false);
         Ok(Self(opened.map_err(|error| {
-            anyhow!("its third partition is encrypted, or is no RedoxFS of version {} ({error})", redoxfs::VERSION)
+            anyhow!(
+                "its third partition is encrypted, or is no RedoxFS of version {} ({error})",
+                redoxfs::VERSION
+            )
         })?))
     }
 
@@ -45,7 +48,11 @@ impl FileSystem {
     }
 }
 
-fn write<D: Disk>(system: &mut redoxfs::FileSystem<D>, path: &str, content: &[u8]) -> anyhow::Result<()> {
+fn write<D: Disk>(
+    system: &mut redoxfs::FileSystem<D>,
+    path: &str,
+    content: &[u8],
+) -> anyhow::Result<()> {
     let written = system.tx(|files| {
         let (mut node, mut names) = (TreePtr::root(), path.split('/').peekable());
         while let Some(name) = names.next() {
@@ -56,7 +63,9 @@ fn write<D: Disk>(system: &mut redoxfs::FileSystem<D>, path: &str, content: &[u8
         files.truncate_node(node, 0, now(), 0)?;
         files.write_node(node, 0, content, now(), 0)
     });
-    written.map_err(|error| io::Error::from_raw_os_error(error.errno)).with_context(|| format!("/{path} cannot be written"))?;
+    written
+        .map_err(|error| io::Error::from_raw_os_error(error.errno))
+        .with_context(|| format!("/{path} cannot be written"))?;
     Ok(())
 }
 

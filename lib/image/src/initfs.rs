@@ -51,7 +51,9 @@ pub struct Initfs {
 impl Initfs {
     pub fn parse(bytes: Vec<u8>) -> anyhow::Result<Self> {
         let (header, _) = Header::read_from_prefix(&bytes).ok().context(UNKNOWN)?;
-        let is_known = header.magic == MAGIC && header.size.get() == bytes.len() as u64 && header.page_size.get().is_power_of_two();
+        let is_known = header.magic == MAGIC
+            && header.size.get() == bytes.len() as u64
+            && header.page_size.get().is_power_of_two();
         ensure!(is_known, UNKNOWN);
         let table = bytes.get(header.inodes_offset.get() as usize..).context(UNKNOWN)?;
         let inodes = <[Inode]>::ref_from_prefix_with_elems(table, header.inode_count.into());
@@ -70,13 +72,17 @@ impl Initfs {
             inode_count: 0.into(),
         };
         let root = Inode { kind: FOLDER.into(), len: 0.into(), offset: 0.into() };
-        let mut this = Self { bytes: header.as_bytes().into(), header, inodes: vec![root], has_changed: true };
+        let mut this =
+            Self { bytes: header.as_bytes().into(), header, inodes: vec![root], has_changed: true };
         folders.iter().try_for_each(|folder| this.put(folder, FOLDER, &[]))?;
         Ok(this)
     }
 
     fn range(&self, offset: U32, len: u32) -> anyhow::Result<&[u8]> {
-        self.bytes.get(offset.get() as usize..).and_then(|it| it.get(..len as usize)).context(UNKNOWN)
+        self.bytes
+            .get(offset.get() as usize..)
+            .and_then(|it| it.get(..len as usize))
+            .context(UNKNOWN)
     }
 
     fn content(&self, inode: usize) -> anyhow::Result<&[u8]> {
@@ -92,7 +98,9 @@ impl Initfs {
     fn find(&self, path: &str) -> anyhow::Result<Option<usize>> {
         let mut inode = usize::from(self.header.root);
         for name in path.split('/').filter(|name| !name.is_empty()) {
-            let is_it = |it: &&Entry| self.range(it.name_offset, it.name_len.into()).is_ok_and(|it| it == name.as_bytes());
+            let is_it = |it: &&Entry| {
+                self.range(it.name_offset, it.name_len.into()).is_ok_and(|it| it == name.as_bytes())
+            };
             let Some(entry) = self.entries(inode)?.iter().find(is_it) else { return Ok(None) };
             inode = entry.inode.into();
         }
@@ -118,7 +126,11 @@ impl Initfs {
     }
 
     fn new_inode(&mut self, kind: u32, content: &[u8]) -> anyhow::Result<Inode> {
-        Ok(Inode { kind: kind.into(), offset: self.append(content)?, len: u32::try_from(content.len())?.into() })
+        Ok(Inode {
+            kind: kind.into(),
+            offset: self.append(content)?,
+            len: u32::try_from(content.len())?.into(),
+        })
     }
 
     /// Makes or replaces a file, in a folder that exists. It can be run if it is an ELF file.
@@ -136,7 +148,8 @@ impl Initfs {
             return Ok(());
         }
         let (folder_path, name) = path.rsplit_once('/').unwrap_or(("", path));
-        let folder = self.find(folder_path)?.with_context(|| format!("its initfs has no {folder_path}"))?;
+        let folder =
+            self.find(folder_path)?.with_context(|| format!("its initfs has no {folder_path}"))?;
         let mut entries = self.entries(folder)?.to_vec();
         entries.push(Entry {
             inode: u16::try_from(self.inodes.len())?.into(),

@@ -22,7 +22,10 @@ pub const INITFS: &str = "usr/lib/boot/initfs";
 /// Fails unless the initfs has all of these files of `base`, which ours rely on.
 fn expect(initfs: &Initfs, paths: &[&str]) -> anyhow::Result<()> {
     paths.iter().try_for_each(|path| {
-        ensure!(initfs.has(path)?, "its initfs has no {path}, so this vblk does not fit this Redox");
+        ensure!(
+            initfs.has(path)?,
+            "its initfs has no {path}, so this vblk does not fit this Redox"
+        );
         Ok(())
     })
 }
@@ -33,7 +36,8 @@ fn initfs_with_driver(system: &mut FileSystem) -> anyhow::Result<Initfs> {
     let mut initfs = Initfs::parse(system.read(INITFS)?)?;
     expect(&initfs, &["bin/pcid-spawner", "lib/pcid.d/initfs.toml"])?;
     initfs.add("bin/vblk", &program)?;
-    initfs.add("lib/pcid.d/10_vblk.toml", include_bytes!("../../../cookbook/initfs/10_vblk.toml"))?;
+    initfs
+        .add("lib/pcid.d/10_vblk.toml", include_bytes!("../../../cookbook/initfs/10_vblk.toml"))?;
     Ok(initfs)
 }
 
@@ -51,10 +55,20 @@ pub fn add_driver(image: &Path) -> anyhow::Result<()> {
 pub fn boot_file_system(image: &Path) -> anyhow::Result<Vec<u8>> {
     let mut system = FileSystem::open(image, false)?;
     let mut initfs = initfs_with_driver(&mut system)?;
-    let units = ["lib/init.d/40_drivers.target", "lib/init.d/50_rootfs.service", "lib/init.d/ramfs@.service"];
+    let units = [
+        "lib/init.d/40_drivers.target",
+        "lib/init.d/50_rootfs.service",
+        "lib/init.d/ramfs@.service",
+    ];
     expect(&initfs, &[&units[..], &["bin/redoxfs"]].concat())?;
-    initfs.add("lib/init.d/45_vblk-root.service", include_bytes!("../../../cookbook/initfs/45_vblk-root.service"))?;
-    initfs.add("lib/init.d/50_rootfs.service", include_bytes!("../../../cookbook/initfs/50_rootfs.service"))?;
+    initfs.add(
+        "lib/init.d/45_vblk-root.service",
+        include_bytes!("../../../cookbook/initfs/45_vblk-root.service"),
+    )?;
+    initfs.add(
+        "lib/init.d/50_rootfs.service",
+        include_bytes!("../../../cookbook/initfs/50_rootfs.service"),
+    )?;
     file_system::with_files(&[(KERNEL, &system.read(KERNEL)?), (INITFS, &initfs.into_bytes()?)], 0)
 }
 

@@ -7,5 +7,6 @@ use anyhow::Context as _;
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<_> = std::env::args_os().skip(1).map(PathBuf::from).collect();
     let [image] = &arguments[..] else { anyhow::bail!("usage: vblk-image IMAGE") };
-    vblk_image::add_driver(image).with_context(|| format!("vblk cannot be added to {}", image.display()))
+    vblk_image::add_driver(image)
+        .with_context(|| format!("vblk cannot be added to {}", image.display()))
 }

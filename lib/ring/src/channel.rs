@@ -138,6 +138,11 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
         true
     }
 
+    /// Whether the peer has published an entry that [`Self::pop`] has yet to take.
+    pub fn has_entry(&self) -> bool {
+        self.word(self.theirs + PRODUCED).load(Ordering::Relaxed) != self.consumed
+    }
+
     /// Takes a private copy of the peer's next entry.
     pub fn pop(&mut self) -> Result<Option<Entry>, Fault> {
         if self.consumed == self.peer_produced {

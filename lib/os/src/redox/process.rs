@@ -24,7 +24,8 @@ pub(super) fn inherited(variable: &'static str) -> Option<File> {
         std::env::var(variable).ok()?.parse().ok().filter(|_| !taken.contains(&variable))?;
     taken.push(variable);
     // A variable that has come down from an ancestor may name anything, or nothing.
-    let passed = libredox::call::fcntl(number, libc::F_GETFD as usize, 0).is_ok_and(|flags| flags == 0);
+    let passed =
+        libredox::call::fcntl(number, libc::F_GETFD as usize, 0).is_ok_and(|flags| flags == 0);
     (passed && number > 2).then(|| own(Ok(number)).ok()).flatten().map(File::from)
 }
 

@@ -37,7 +37,8 @@ pub fn isolate() -> io::Result<()> {
     table.read_to_end(&mut open)?;
     for handle in open.as_chunks().0.iter().map(|bytes| usize::from_ne_bytes(*bytes)) {
         // All of our own are closed on exec, and those that came through one are not.
-        let inherited = call::fcntl(handle, libc::F_GETFD as usize, 0).is_ok_and(|flags| flags == 0);
+        let inherited =
+            call::fcntl(handle, libc::F_GETFD as usize, 0).is_ok_and(|flags| flags == 0);
         if !inherited || handle < 3 || keep.contains(&handle) {
             continue;
         }

@@ -52,7 +52,8 @@ pub fn remove(name: &str) -> io::Result<()> {
 fn unlink_by_system_call(folder: usize, path: &str) -> io::Result<()> {
     const UNLINKAT: usize = syscall::SYS_CLASS_PATH | 263;
     // SAFETY: the kernel only reads `path`, which outlives the call.
-    let result = unsafe { syscall::syscall4(UNLINKAT, folder, path.as_ptr().addr(), path.len(), 0) };
+    let result =
+        unsafe { syscall::syscall4(UNLINKAT, folder, path.as_ptr().addr(), path.len(), 0) };
     result.map(drop).map_err(|error| io::Error::from_raw_os_error(error.errno))
 }
 

@@ -36,7 +36,7 @@ use vblk_os::{Poller, Ready, Slice};
 use vblk_ring::{Op, Status};
 
 pub use kept::{
-    Accepted, SOCKETS_OUTLIVE_THE_ROUTER, Deposit, Deposits, Inherited, Kept, Key, Survivor,
+    Accepted, Deposit, Deposits, Inherited, Kept, Key, SOCKETS_OUTLIVE_THE_ROUTER, Survivor,
 };
 pub use nbd::Nbd;
 pub use nvme::nqn;

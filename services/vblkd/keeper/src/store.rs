@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::net::{Shutdown, shutdown};
-use vblk_front::{SOCKETS_OUTLIVE_THE_ROUTER, Key, Standing};
+use vblk_front::{Key, SOCKETS_OUTLIVE_THE_ROUTER, Standing};
 use vblk_protocol::keeper::{Introduction, ToWorker};
 
 use crate::links::Outboxes;

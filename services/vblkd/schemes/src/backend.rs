@@ -10,6 +10,9 @@ use vblk_ring::{Channel, Side, Status, ToDriver, ToRouter};
 /// a slow file system that long.
 const PATIENCE: u32 = 30;
 
+/// How often the core is offered to the backend before its doorbell is asked for.
+const YIELDS: u32 = 3;
+
 pub struct Backend {
     pub generation: u64,
     pub heard: OwnedFd,
@@ -34,7 +37,9 @@ impl Backend {
     /// The next answer's tag and status.
     pub fn pop(&mut self) -> Option<(u32, Status)> {
         loop {
-            if let Ok(ToRouter::Answer { tag, status }) = ToRouter::decode(self.channel.pop().ok()??) {
+            if let Ok(ToRouter::Answer { tag, status }) =
+                ToRouter::decode(self.channel.pop().ok()??)
+            {
                 return Some((tag, status));
             }
         }
@@ -46,9 +51,14 @@ impl Backend {
         }
     }
 
-    /// Asks for the doorbell. Returns false if there is an answer already.
-    pub fn prepare_to_sleep(&mut self) -> bool {
-        self.channel.prepare_to_sleep(false)
+    /// Asks for the doorbell. Returns false if there is an answer already. One that `is_awaited`
+    /// often comes while the backend has this core, which spares both sides the doorbell.
+    pub fn prepare_to_sleep(&mut self, is_awaited: bool) -> bool {
+        let comes_soon = (0..YIELDS).take_while(|_| is_awaited).any(|_| {
+            std::thread::yield_now();
+            self.channel.has_entry()
+        });
+        !comes_soon && self.channel.prepare_to_sleep(false)
     }
 
     pub fn awake(&mut self) {

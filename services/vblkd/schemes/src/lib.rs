@@ -63,8 +63,16 @@ pub struct Listed {
 enum Order {
     AddDisk(usize, Listed),
     RemoveDisk(usize),
-    Router { generation: u64, link: Link, ring: [OwnedFd; 4] },
-    Driver { generation: u64, ring: [OwnedFd; 4], barred: Vec<u16> },
+    Router {
+        generation: u64,
+        link: Link,
+        ring: [OwnedFd; 4],
+    },
+    Driver {
+        generation: u64,
+        ring: [OwnedFd; 4],
+        barred: Vec<u16>,
+    },
     DriverFailed,
     Answer(usize, Result<String, String>),
     /// A second has passed, with commands in flight.
@@ -82,7 +90,11 @@ pub struct SchemeServer {
 
 impl SchemeServer {
     /// Makes the schemes, which list no disk yet.
-    pub fn start(names: Vec<String>, owner: Owner, supervisor: Box<dyn Supervisor>) -> io::Result<Self> {
+    pub fn start(
+        names: Vec<String>,
+        owner: Owner,
+        supervisor: Box<dyn Supervisor>,
+    ) -> io::Result<Self> {
         #[cfg(target_os = "redox")]
         return redox::start(names, owner, supervisor);
         #[cfg(not(target_os = "redox"))]

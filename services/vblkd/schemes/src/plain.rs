@@ -178,19 +178,25 @@ impl<C: Caller> Plain<C> {
     }
 
     fn may_start(&self, call: &Call<C>) -> bool {
-        let of_its_disk = || self.active.iter().filter(|it| it.call.target.disk == call.target.disk);
+        let of_its_disk =
+            || self.active.iter().filter(|it| it.call.target.disk == call.target.disk);
         let writes = || of_its_disk().filter(|it| it.call.op == Op::Write).count();
         match of_its_disk().count() {
             0 => true,
             SLOTS_OF_A_DISK.. => false,
-            _ => self.free_slots.len() > RESERVED_SLOTS && (call.op != Op::Write || writes() < WRITE_SLOTS_OF_A_DISK),
+            _ => {
+                self.free_slots.len() > RESERVED_SLOTS
+                    && (call.op != Op::Write || writes() < WRITE_SLOTS_OF_A_DISK)
+            }
         }
     }
 
     fn admit_the_waiting(&mut self) {
         let mut position = 0;
         while let (Some(call), Some(&slot)) = (self.waiting.get(position), self.free_slots.last()) {
-            if self.may_start(call) && let Some(call) = self.waiting.remove(position) {
+            if self.may_start(call)
+                && let Some(call) = self.waiting.remove(position)
+            {
                 let stage = if call.op == Op::Flush { Stage::Written } else { Stage::Ready };
                 self.free_slots.pop();
                 self.active.push(Active { call, slot, tag: 0, done: 0, stage });
@@ -201,13 +207,19 @@ impl<C: Caller> Plain<C> {
     }
 
     /// Gives `send` the command of each step that can start. It returns false if it has no room.
-    pub fn advance<'a>(&mut self, route: impl Fn(&Target) -> Route<'a>, mut send: impl FnMut(&ToDriver) -> bool) {
+    pub fn advance<'a>(
+        &mut self,
+        route: impl Fn(&Target) -> Route<'a>,
+        mut send: impl FnMut(&ToDriver) -> bool,
+    ) {
         let mut index = 0;
         self.admit_the_waiting();
         while let Some(active) = self.active.get(index) {
             let has_failed = !active.is_in_flight()
                 && match route(&active.call.target) {
-                    Route::Export(export, pool) => self.start_step(index, export, pool).is_some_and(|it| !send(&it)),
+                    Route::Export(export, pool) => {
+                        self.start_step(index, export, pool).is_some_and(|it| !send(&it))
+                    }
                     Route::Wait => false,
                     Route::Fail => true,
                 };
@@ -236,7 +248,8 @@ impl<C: Caller> Plain<C> {
             call.caller.provide(active.done, &active.buffer(pool, &part));
         }
         let (offset, len) = if op == Op::Flush { (0, 0) } else { (blocks.start, len) };
-        let last = Segment { region: 0, len: len.try_into().ok()?, offset: active.buffer_offset() as u64 };
+        let last =
+            Segment { region: 0, len: len.try_into().ok()?, offset: active.buffer_offset() as u64 };
         let (tag, active) = (self.last_tag.wrapping_add(1), &mut self.active[index]);
         self.last_tag = tag;
         active.tag = tag;
@@ -247,7 +260,10 @@ impl<C: Caller> Plain<C> {
 
     /// Takes the answer to a command. `pool` has what it has read.
     pub fn complete(&mut self, tag: u32, status: Status, pool: &Slice) {
-        let Some(index) = self.active.iter().position(|it| it.tag == tag && it.is_in_flight()) else { return };
+        let Some(index) = self.active.iter().position(|it| it.tag == tag && it.is_in_flight())
+        else {
+            return;
+        };
         let active = &mut self.active[index];
         match active.stage {
             Stage::Fetching if status == Status::Ok => active.stage = Stage::Fetched,

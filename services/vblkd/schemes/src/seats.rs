@@ -82,7 +82,10 @@ impl Seats {
 
     fn ask_to_join(&self, seat: &Seat) {
         let (disks, is_again) = (seat.wanted.clone(), seat.standing == Standing::Rejoining);
-        self.send(ToRouter::Join(Join { seat: seat.id, process: seat.process, disks, is_again }), None);
+        self.send(
+            ToRouter::Join(Join { seat: seat.id, process: seat.process, disks, is_again }),
+            None,
+        );
     }
 
     fn pass_on_ring(&self, seat: &Seat) {
@@ -110,8 +113,17 @@ impl Seats {
     /// Returns the new seat's number, which will be among [`Self::decided`]. It has one user.
     pub fn open(&mut self, process: u32, wanted: Vec<Option<Access>>) -> Option<usize> {
         self.last_serial += 1;
-        let id = SeatId { number: self.all.vacant_key().try_into().ok()?, serial: self.last_serial };
-        let seat = Seat { id, process, wanted, disks: Vec::new(), standing: Standing::New, ring: None, users: 1 };
+        let id =
+            SeatId { number: self.all.vacant_key().try_into().ok()?, serial: self.last_serial };
+        let seat = Seat {
+            id,
+            process,
+            wanted,
+            disks: Vec::new(),
+            standing: Standing::New,
+            ring: None,
+            users: 1,
+        };
         self.ask_to_join(&seat);
         Some(self.all.insert(seat))
     }
@@ -141,20 +153,29 @@ impl Seats {
         let seat = &self.all[number];
         let (disk, access) = (seat.disks.first()?.as_ref()?, (*seat.wanted.first()?)?);
         let (size, block_size) = (disk.size, disk.block_size);
-        Some((disk, Target { seat: number, disk: access.disk, size, block_size, writes: access.writes }))
+        Some((
+            disk,
+            Target { seat: number, disk: access.disk, size, block_size, writes: access.writes },
+        ))
     }
 
     /// Makes a seat's own ring, and returns its client's end of the link that has the greeting.
     /// `missing` says why the export with this number has no disk.
-    pub fn make_ring(&mut self, number: usize, missing: impl Fn(usize) -> String) -> io::Result<OwnedFd> {
+    pub fn make_ring(
+        &mut self,
+        number: usize,
+        missing: impl Fn(usize) -> String,
+    ) -> io::Result<OwnedFd> {
         let seat = &mut self.all[number];
         if seat.standing == Standing::Gone || seat.ring.is_some() {
             return Err(io::ErrorKind::ResourceBusy.into());
         }
-        let disks = seat.disks.iter().zip(&seat.wanted).enumerate().map(|(export, (disk, access))| {
-            let geometry = disk.as_ref().zip(*access).map(|(disk, it)| schemes::geometry(disk, it.writes));
-            geometry.ok_or_else(|| missing(export))
-        });
+        let disks =
+            seat.disks.iter().zip(&seat.wanted).enumerate().map(|(export, (disk, access))| {
+                let geometry =
+                    disk.as_ref().zip(*access).map(|(disk, it)| schemes::geometry(disk, it.writes));
+                geometry.ok_or_else(|| missing(export))
+            });
         let greeting = Greeting { version: VERSION, refusal: None, disks: disks.collect() };
         let ((link, theirs), (handles, [heard, rung])) = (Link::pair()?, RingHandles::create()?);
         let [ring, pool] = handles.memory();
@@ -174,8 +195,11 @@ impl Seats {
 
     /// Dismisses the seats of one disk, or all.
     pub fn remove_disk(&mut self, disk: Option<usize>) {
-        let is_on_it = |seat: &Seat| disk.is_none_or(|disk| seat.wanted.iter().flatten().any(|it| it.disk == disk));
-        let numbers: Vec<_> = self.all.iter().filter(|(_, it)| is_on_it(it)).map(|it| it.0).collect();
+        let is_on_it = |seat: &Seat| {
+            disk.is_none_or(|disk| seat.wanted.iter().flatten().any(|it| it.disk == disk))
+        };
+        let numbers: Vec<_> =
+            self.all.iter().filter(|(_, it)| is_on_it(it)).map(|it| it.0).collect();
         numbers.into_iter().for_each(|number| self.dismiss(number, Denial::NoSuchDisk));
     }
 

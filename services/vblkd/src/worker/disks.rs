@@ -4,10 +4,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use ipnet::IpNet;
+use vblk_front::schemes::Schemes;
 use vblk_front::{
     Disk, FrontEnd, Inherited, Nbd, News, NvmeTcp, Port, Survivor, Ticket, VdiskSocket,
 };
-use vblk_front::schemes::Schemes;
 use vblk_protocol::keeper::ToKeeper;
 use vblk_protocol::{Endpoint, Notice};
 use vblk_router::Client;
@@ -77,7 +77,11 @@ impl Worker {
         Ok(())
     }
 
-    pub(super) fn open_schemes(&mut self, handles: Vec<OwnedFd>, of_a_drive: bool) -> io::Result<()> {
+    pub(super) fn open_schemes(
+        &mut self,
+        handles: Vec<OwnedFd>,
+        of_a_drive: bool,
+    ) -> io::Result<()> {
         self.add_front(None, None, Inherited::default(), |port| {
             Ok(Box::new(Schemes::open(handles, of_a_drive, port)?))
         })

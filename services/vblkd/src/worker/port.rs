@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
-use vblk_front::{SOCKETS_OUTLIVE_THE_ROUTER, Inherited, Key, Port, Request, Writers};
+use vblk_front::{Inherited, Key, Port, Request, SOCKETS_OUTLIVE_THE_ROUTER, Writers};
 use vblk_os::{FileIo, Poller, Slice};
 use vblk_protocol::Notice;
 use vblk_protocol::keeper::{Introduction, ToKeeper};

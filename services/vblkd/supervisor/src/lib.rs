@@ -18,7 +18,9 @@ pub mod terminal;
 
 pub use executor::{check_classifiers, probe, qemu_nbd, qemu_vfio_user, qemu_vhost_user, quoted};
 pub use keys::Passphrase;
-pub use run::{HYPERVISOR_SCHEME, Job, Preview, ROOT_SCHEME, above, amend, open_for, run, run_bare};
+pub use run::{
+    HYPERVISOR_SCHEME, Job, Preview, ROOT_SCHEME, above, amend, open_for, run, run_bare,
+};
 pub use vblk_supervisor_core::{
     Amendment, Changes, Endpoints, Face, NodeStatus, ProcessStatus, Status,
 };

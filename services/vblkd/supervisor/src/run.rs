@@ -149,7 +149,12 @@ fn result_of(Outcome { errors, preview }: Outcome) -> anyhow::Result<()> {
 }
 
 /// Writes the record before anything starts, which also finds out whether that works.
-fn prepare(config: Config, job: Job, record_path: Option<PathBuf>, passphrase: Option<Passphrase>) -> anyhow::Result<Executor> {
+fn prepare(
+    config: Config,
+    job: Job,
+    record_path: Option<PathBuf>,
+    passphrase: Option<Passphrase>,
+) -> anyhow::Result<Executor> {
     let core = new_core(&config, &job, record_path.as_deref())?;
     // `mirror force` looks at the legs before it asks, and that must decide nothing.
     let is_preview = matches!(job, Job::Force { mirror, .. } if !config.nodes[mirror].writes);

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::TryRecvError;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Trial};
 use rustix::process::Signal;
@@ -169,7 +169,9 @@ fn stopped_router_is_left_alone_until_work_arrives() {
     let ring = Connection::open(&rig.path(1), None).unwrap();
     rig.await_sleep();
     // Until then, a stopped router may have work in hand, and counts as hung.
+    let start = Instant::now();
     while !rig.keeper.is_resting() {
+        assert!(start.elapsed() < PATIENCE, "the keeper does not rest");
         thread::sleep(Duration::from_millis(10));
     }
     rig.signal(Signal::STOP);

@@ -84,9 +84,17 @@ fn file_systems() {
     let disks = [format!("{STOCK}/1"), format!("{A}/3+async"), format!("{A}/4")];
     for (side, disk) in disks.iter().enumerate() {
         super::system::run(&format!("redoxfs-mkfs {disk}"));
-        assert!(Command::new("redoxfs").args([disk, &format!("side{side}")]).status().unwrap().success());
+        assert!(
+            Command::new("redoxfs")
+                .args([disk, &format!("side{side}")])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
-    println!("\n| RedoxFS | Redox's nvmed | Ours, +async | Ours, write-through | Ratios |\n|---|--:|--:|--:|--:|");
+    println!(
+        "\n| RedoxFS | Redox's nvmed | Ours, +async | Ours, write-through | Ratios |\n|---|--:|--:|--:|--:|"
+    );
     compare("Small files a second", |side| small_files(&format!("/scheme/side{side}")));
 }
 

@@ -79,7 +79,10 @@ fn the_drives() {
     assert_eq!(show("vblk nvme list").matches(" vblk ").count(), 3);
     assert!(show("vblk nvme identify a").contains("a/2p3"));
     assert!(run("vblk nvme health b").contains("temperature"));
-    assert_eq!(open_to_write(&format!("{BOOT_DRIVE}/1p2")).unwrap_err().raw_os_error(), Some(NO_LOCK));
+    assert_eq!(
+        open_to_write(&format!("{BOOT_DRIVE}/1p2")).unwrap_err().raw_os_error(),
+        Some(NO_LOCK)
+    );
     ok("pcid-spawner starts nvmed, which serves namespaces, partitions and the root");
 }
 

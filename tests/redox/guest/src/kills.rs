@@ -59,10 +59,15 @@ pub fn run() {
     wait_for("the mirror", || node(MAIN, "safe").filter(|it| it["state"] == "ok"));
     show("vblk status");
     let plain: u64 = plain.iter().sum();
-    ok(&format!("no error in {mounted} files on the stack, {root} on the root, {ring} requests by ring and {plain} plain writes"));
+    ok(&format!(
+        "no error in {mounted} files on the stack, {root} on the root, {ring} requests by ring and {plain} plain writes"
+    ));
 
     call(MAIN, "down", json!({}));
-    assert!(fs::read(format!("{A}/1")).unwrap()[1 << 20..] == fs::read(format!("{B}/1")).unwrap()[1 << 20..]);
+    assert!(
+        fs::read(format!("{A}/1")).unwrap()[1 << 20..]
+            == fs::read(format!("{B}/1")).unwrap()[1 << 20..]
+    );
     ok("the legs are identical");
 }
 
@@ -70,7 +75,9 @@ pub fn run() {
 fn hang(of: &str, name: &str, loads: &[Load]) {
     let old = pid(of, name);
     signal(old, Signal::STOP);
-    wait_for("its successor", || node(of, name).filter(|it| it["pid"].is_u64() && it["pid"] != old));
+    wait_for("its successor", || {
+        node(of, name).filter(|it| it["pid"].is_u64() && it["pid"] != old)
+    });
     advance(loads);
     ok(&format!("{} is replaced when it hangs", title(of, name)));
 }
@@ -79,7 +86,13 @@ fn hang(of: &str, name: &str, loads: &[Load]) {
 /// RedoxFS with one file, because Redox's own nvmed does not survive being stopped.
 fn add_foreign_disk() -> u64 {
     super::system::run(&format!("redoxfs-mkfs {STOCK}/1"));
-    assert!(Command::new("redoxfs").args([&format!("{STOCK}/1"), "disk.foreign"]).status().unwrap().success());
+    assert!(
+        Command::new("redoxfs")
+            .args([&format!("{STOCK}/1"), "disk.foreign"])
+            .status()
+            .unwrap()
+            .success()
+    );
     fs::write("/scheme/disk.foreign/1", vec![0; 4 << 20]).unwrap();
     let config = fs::read_to_string("/etc/vblk.toml").unwrap();
     let more = "remote.far.url = '/scheme/disk.foreign/1'\ndisk.foreign.on = 'far'\n";
@@ -98,7 +111,8 @@ pub fn hangs() {
     ok("the files that were written during the kills are there after a power cut");
 
     let daemon = add_foreign_disk();
-    let (loads, other) = ([Load::on_files(MOUNTED), Load::on_files(ON_THE_ROOT)], writer("foreign"));
+    let (loads, other) =
+        ([Load::on_files(MOUNTED), Load::on_files(ON_THE_ROOT)], writer("foreign"));
     let stuck: Vec<_> = (0..4).map(|lane| Load::plain(&other, lane)).collect();
     advance(&stuck);
     signal(daemon, Signal::STOP);
@@ -122,7 +136,14 @@ pub fn hangs() {
 }
 
 pub fn under_a_guest() {
-    let victims = [(MAIN, "plain-key"), (MAIN, "pool"), (MAIN, "safe"), (MAIN, "router"), (A, "nvmed"), (A, "router")];
+    let victims = [
+        (MAIN, "plain-key"),
+        (MAIN, "pool"),
+        (MAIN, "safe"),
+        (MAIN, "router"),
+        (A, "nvmed"),
+        (A, "router"),
+    ];
     vm::run_linux("plain", || {
         for (of, name) in victims {
             kill(of, name);

@@ -44,7 +44,8 @@ impl Load {
 
     pub fn by_ring(path: &'static str) -> Self {
         Self::start(move |progress| {
-            let model = ring_load(&mut Client::open(path.as_ref()).unwrap(), 1, || progress.go_on());
+            let model =
+                ring_load(&mut Client::open(path.as_ref()).unwrap(), 1, || progress.go_on());
             assert!(fs::read(path).unwrap().starts_with(&model));
         })
     }

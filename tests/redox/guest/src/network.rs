@@ -19,11 +19,19 @@ fn configure(disk: &str) {
 pub fn run_all() {
     let before = fs::read("/etc/vblk.toml").unwrap();
     run("vblk down");
-    configure(&format!("function.map = {{ on = 'net', exec = '/test/scatter', args = ['{CLUSTERS}'] }}\ndisk.mapped.on = 'map'"));
+    configure(&format!(
+        "function.map = {{ on = 'net', exec = '/test/scatter', args = ['{CLUSTERS}'] }}\ndisk.mapped.on = 'map'"
+    ));
     up();
     let (stored, shown) = (noise(10, 4 * MIB), fs::read("/scheme/vdisk/mapped").unwrap());
     let place = |cluster: usize| cluster * 40_503 % CLUSTERS * CLUSTER;
-    assert!(shown == (0..CLUSTERS).flat_map(|it| &stored[place(it)..][..CLUSTER]).copied().collect::<Vec<_>>());
+    assert!(
+        shown
+            == (0..CLUSTERS)
+                .flat_map(|it| &stored[place(it)..][..CLUSTER])
+                .copied()
+                .collect::<Vec<_>>()
+    );
     show("vblk status");
     let disk = Arc::new(open_to_write("/scheme/vdisk/mapped").unwrap());
     let loads = [Load::plain(&disk, 0)];

@@ -36,7 +36,14 @@ pub fn upgrade() {
     show("vblk root snapshot before");
     fs::write(VERSION, "new").unwrap();
     let loads = [Load::on_files(FILES)];
-    let victims = [(ROOT, "secret"), (ROOT, "pool"), (ROOT, "drives"), (ROOT, "router"), (BOOT_DRIVE, "nvmed"), (A, "router")];
+    let victims = [
+        (ROOT, "secret"),
+        (ROOT, "pool"),
+        (ROOT, "drives"),
+        (ROOT, "router"),
+        (BOOT_DRIVE, "nvmed"),
+        (A, "router"),
+    ];
     for (of, name) in victims {
         advance(&loads);
         kill(of, name);

@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 
 use rustix::process::{Pid, test_kill_process};
 use serde_json::json;
-use vblk_os::{Slice, process, shm};
 use vblk_os::sandbox::{self, Policy};
+use vblk_os::{Slice, process, shm};
 
 use crate::system::*;
 
@@ -51,8 +51,14 @@ pub fn check() {
 
     let [users, handles] =
         ["context", "iostat"].map(|it| fs::read_to_string(format!("/scheme/sys/{it}")).unwrap());
-    let processes =
-        [(MAIN, "router"), (MAIN, "fs-key"), (MAIN, "pool"), (MAIN, "safe"), (A, "nvmed"), (B, "nvmed")];
+    let processes = [
+        (MAIN, "router"),
+        (MAIN, "fs-key"),
+        (MAIN, "pool"),
+        (MAIN, "safe"),
+        (A, "nvmed"),
+        (B, "nvmed"),
+    ];
     for (of, name) in processes {
         let pid = pid(of, name);
         let user = ((1 << 30) + pid).to_string();

@@ -119,7 +119,6 @@ impl Directory {
         };
         Ok(Claim { ticket: Some(Rc::new(ticket)), ..claim })
     }
-
 }
 
 #[cfg(test)]
@@ -163,7 +162,8 @@ mod tests {
     #[test]
     fn namespace_and_its_partitions_keep_each_other_out() {
         let mut directory = Directory { of_a_drive: true, ..directory(&["1", "1p0", "1p1", "11"]) };
-        let free = |directory: &mut Directory| [0, 1, 2, 3].map(|it| directory.claim(it, true).is_ok());
+        let free =
+            |directory: &mut Directory| [0, 1, 2, 3].map(|it| directory.claim(it, true).is_ok());
         let partition = directory.claim(2, true).unwrap();
         assert_eq!(free(&mut directory), [false, true, false, true]);
         drop(partition);

@@ -196,7 +196,6 @@ impl Peer {
         }
     }
 
-
     pub fn prepare_to_sleep(&mut self) -> bool {
         self.to_repeat.is_empty()
             && self.channel.prepare_to_wait(self.journal.has_room(), !self.backlog.is_empty())

@@ -77,7 +77,8 @@ impl Ring {
                     port.submit_to(claim.number, request, data);
                     self.in_flight += 1;
                     if let Origin::Server(commands) = &mut self.origin {
-                        let command = PlainCommand { tag, claim: Some(claim.clone()), is_given_up: false };
+                        let command =
+                            PlainCommand { tag, claim: Some(claim.clone()), is_given_up: false };
                         *grown(commands, slot) = Some(command);
                     }
                 }
@@ -129,7 +130,8 @@ pub fn geometry(disk: &Disk, writes: bool) -> Geometry {
 
 /// Tells a client why it gets no ring, and hangs up.
 pub fn refuse(link: Link, key: Key, refusal: Refusal, port: &dyn Port) {
-    let _ = link.send(&Greeting { version: VERSION, refusal: Some(refusal), disks: Vec::new() }, &[]);
+    let _ =
+        link.send(&Greeting { version: VERSION, refusal: Some(refusal), disks: Vec::new() }, &[]);
     port.hang_up(key, link.as_fd());
 }
 
@@ -139,7 +141,9 @@ impl Rings {
     }
 
     fn ensure_room(&self) -> io::Result<()> {
-        (self.all.len() < MAX_RINGS).then_some(()).ok_or_else(|| io::Error::other("there are too many rings"))
+        (self.all.len() < MAX_RINGS)
+            .then_some(())
+            .ok_or_else(|| io::Error::other("there are too many rings"))
     }
 
     fn insert(
@@ -159,10 +163,19 @@ impl Rings {
     }
 
     /// Makes a ring for a connection and greets its client, or carries on with the ring that it had.
-    pub fn attach_socket(&mut self, link: Link, key: Key, deposits: Deposits, claim: Claim, port: &dyn Port) {
+    pub fn attach_socket(
+        &mut self,
+        link: Link,
+        key: Key,
+        deposits: Deposits,
+        claim: Claim,
+        port: &dyn Port,
+    ) {
         let disks = vec![Ok(geometry(&claim.disk, claim.writes()))];
         let greeting = Greeting { version: VERSION, refusal: None, disks };
-        let peer = self.ensure_room().and_then(|()| Peer::of_a_socket(&link, key, deposits, &greeting, port));
+        let peer = self
+            .ensure_room()
+            .and_then(|()| Peer::of_a_socket(&link, key, deposits, &greeting, port));
         let attached = match peer {
             Ok(peer) => self.insert(peer, vec![Some(claim)], Origin::Socket(link, key), port),
             Err(error) => {
@@ -193,8 +206,12 @@ impl Rings {
     }
 
     /// The claims of the server's ring by seat, and its commands.
-    fn server(&mut self) -> Option<(&mut Vec<Option<Claim>>, impl Iterator<Item = &mut PlainCommand>)> {
-        let Ring { claims, origin: Origin::Server(commands), .. } = self.all.get_mut(0)? else { return None };
+    fn server(
+        &mut self,
+    ) -> Option<(&mut Vec<Option<Claim>>, impl Iterator<Item = &mut PlainCommand>)> {
+        let Ring { claims, origin: Origin::Server(commands), .. } = self.all.get_mut(0)? else {
+            return None;
+        };
         Some((claims, commands.iter_mut().flatten()))
     }
 
@@ -227,7 +244,9 @@ impl Rings {
     }
 
     pub fn hang_up_on_the_evicted(&mut self, port: &dyn Port) {
-        self.hang_up(port, |_, ring| ring.is_a_clients() && ring.claims.iter().flatten().any(Claim::is_evicted));
+        self.hang_up(port, |_, ring| {
+            ring.is_a_clients() && ring.claims.iter().flatten().any(Claim::is_evicted)
+        });
     }
 
     pub fn close_seat(&mut self, seat: SeatId, port: &dyn Port) {
@@ -286,7 +305,9 @@ impl Rings {
         match self.all.get(Self::index(token)) {
             Some(Ring { origin: Origin::Server(commands), .. }) => {
                 let command = commands.get((token & 0xffff) as usize).and_then(Option::as_ref);
-                command.is_none_or(|it| it.is_given_up || it.claim.as_ref().is_none_or(Claim::is_evicted))
+                command.is_none_or(|it| {
+                    it.is_given_up || it.claim.as_ref().is_none_or(Claim::is_evicted)
+                })
             }
             ring => ring.is_none_or(|ring| ring.peer.is_none()),
         }

@@ -18,8 +18,8 @@ use vblk_ring::Status;
 pub use super::directory::Denial;
 use super::directory::{Claim, Directory};
 pub use super::peer::RingHandles;
-pub use super::ring::geometry;
 use super::ring::Rings;
+pub use super::ring::geometry;
 use crate::warnings::Warnings;
 use crate::{Client, Disk, FrontEnd, News, Port};
 
@@ -129,7 +129,8 @@ impl Schemes {
     fn admit_the_waiting(&mut self, port: &dyn Port) {
         let mut is_blocked = false;
         for join in std::mem::take(&mut self.waiting) {
-            if is_blocked || join.disks.iter().flatten().any(|it| !self.directory.is_open(it.disk)) {
+            if is_blocked || join.disks.iter().flatten().any(|it| !self.directory.is_open(it.disk))
+            {
                 is_blocked = self.directory.of_a_drive;
                 self.waiting.push_back(join);
             } else {
@@ -145,7 +146,8 @@ impl Schemes {
             claims = self.claim_all(join, false, port);
         }
         let disks = claims.map(|claims| {
-            let disks = claims.iter().map(|it| it.as_ref().map(|it| Disk::clone(&it.disk))).collect();
+            let disks =
+                claims.iter().map(|it| it.as_ref().map(|it| Disk::clone(&it.disk))).collect();
             self.rings.set_plain_claim(join.seat.number, claims.first().cloned().flatten());
             self.seats.insert(join.seat.number, (join.seat, claims));
             disks
@@ -203,7 +205,8 @@ impl FrontEnd for Schemes {
             }
             News::Closed(number) => {
                 self.directory.remove(number);
-                self.seats.retain(|_, (_, claims)| claims.iter().flatten().all(|it| it.number != number));
+                self.seats
+                    .retain(|_, (_, claims)| claims.iter().flatten().all(|it| it.number != number));
                 self.rings.close(Some(number), port);
             }
             News::Evicted => self.demote_the_evicted(port),

@@ -28,7 +28,8 @@ impl VdiskSocket {
         let mut directory = Directory::default();
         directory.add(number, disk.clone());
         let rings = Rings::new(Warnings::new(&disk.name, PROTOCOL));
-        let mut this = Self { listener: ClaimingListener::open(PROTOCOL), directory, number, disk, rings };
+        let mut this =
+            Self { listener: ClaimingListener::open(PROTOCOL), directory, number, disk, rings };
         for Survivor { accepted, ticket, deposits } in port.inherit().clients {
             this.serve(accepted, ticket, deposits, port);
         }

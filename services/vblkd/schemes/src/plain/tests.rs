@@ -75,7 +75,12 @@ impl Rig {
 
     /// Makes all of these calls at once, and waits for them. Each write that goes through must be
     /// durable at the moment of its answer.
-    fn run(&mut self, op: Op, write_through: bool, callers: Vec<Buffer>) -> Vec<(Buffer, Result<usize, Status>)> {
+    fn run(
+        &mut self,
+        op: Op,
+        write_through: bool,
+        callers: Vec<Buffer>,
+    ) -> Vec<(Buffer, Result<usize, Status>)> {
         let (mut plain, count, mut finished) = (Plain::new(), callers.len(), Vec::new());
         callers.into_iter().for_each(|it| plain.start(call(self.target, op, it, write_through)));
         loop {
@@ -105,7 +110,13 @@ impl Rig {
 #[test]
 fn calls_that_never_finish_leave_room_for_a_read_and_for_other_disks() {
     let (mut rig, mut plain) = (Rig::new(0, true), Plain::new());
-    let calls = [(0, Op::Write, 100), (0, Op::Read, 1), (1, Op::Read, 100), (2, Op::Read, 100), (3, Op::Write, 1)];
+    let calls = [
+        (0, Op::Write, 100),
+        (0, Op::Read, 1),
+        (1, Op::Read, 100),
+        (2, Op::Read, 100),
+        (3, Op::Write, 1),
+    ];
     for (disk, op, count) in calls {
         let target = Target { disk, ..rig.target };
         (0..count).for_each(|at| plain.start(call(target, op, (at * 4096, vec![0; 4096]), true)));
@@ -162,7 +173,10 @@ fn write_back_is_durable_after_a_flush() {
 fn end_of_the_disk_rights_and_errors_are_those_of_a_file() {
     let once = |rig: &mut Rig, op, offset| rig.run(op, true, vec![(offset, vec![1; 100])])[0].1;
     let rig = &mut Rig::new(1, true);
-    assert_eq!([SIZE - 7, SIZE, usize::MAX].map(|at| once(rig, Op::Read, at)), [Ok(7), Ok(0), Ok(0)]);
+    assert_eq!(
+        [SIZE - 7, SIZE, usize::MAX].map(|at| once(rig, Op::Read, at)),
+        [Ok(7), Ok(0), Ok(0)]
+    );
     assert_eq!([SIZE - 7, SIZE].map(|at| once(rig, Op::Write, at)), [Ok(7), Err(Status::NoSpace)]);
     assert_eq!(once(&mut Rig::new(1, false), Op::Write, 0), Err(Status::ReadOnly));
     // A block that cannot be read is not written with half of it made up.

@@ -5,7 +5,9 @@ use std::io;
 use std::os::fd::{IntoRawFd, OwnedFd};
 
 use redox_scheme::scheme::{IntoTag, Op as SchemeOp, OpRead, OpWrite};
-use redox_scheme::{CallRequest, Id, OpenResult, Request, RequestKind, Response, SignalBehavior, Tag};
+use redox_scheme::{
+    CallRequest, Id, OpenResult, Request, RequestKind, Response, SignalBehavior, Tag,
+};
 use syscall::{
     EACCES, EBUSY, EINVAL, EIO, EMFILE, ENOENT, ENOLCK, ENOSPC, ENOSYS, EOPNOTSUPP, EROFS, Error,
     O_ASYNC, O_DIRECTORY, O_STAT, O_WRONLY, Result, StdFsCallKind,
@@ -33,9 +35,16 @@ pub struct Reply {
 
 /// A call that waits for a new seat.
 pub enum Opening {
-    Disk { reply: Reply, is_async: bool },
+    Disk {
+        reply: Reply,
+        is_async: bool,
+    },
     /// A ring to several parts of a drive, which was asked for on this handle of its folder.
-    Ring { reply: Reply, folder: usize, names: Vec<String> },
+    Ring {
+        reply: Reply,
+        folder: usize,
+        names: Vec<String>,
+    },
 }
 
 enum Waiting {
@@ -82,7 +91,8 @@ fn refusal(denial: Denial) -> Error {
 
 /// Answers an open or a `dup` with a handle of ours, which becomes the caller's.
 fn give_away(handle: io::Result<OwnedFd>) -> Result<OpenResult> {
-    let busy = |error: io::Error| if error.kind() == io::ErrorKind::ResourceBusy { EBUSY } else { EIO };
+    let busy =
+        |error: io::Error| if error.kind() == io::ErrorKind::ResourceBusy { EBUSY } else { EIO };
     let handle = handle.map_err(|error| Error::new(busy(error)))?;
     Ok(OpenResult::OtherScheme { fd: handle.into_raw_fd().try_into().or(Err(Error::new(EIO)))? })
 }
@@ -92,7 +102,8 @@ impl Server {
         let mut requests = std::mem::take(&mut self.requests);
         loop {
             // It fails if there are none.
-            let _ = self.schemes[scheme].socket.read_requests(&mut requests, SignalBehavior::Restart);
+            let _ =
+                self.schemes[scheme].socket.read_requests(&mut requests, SignalBehavior::Restart);
             let may_have_more = requests.len() == requests.capacity();
             for request in requests.drain(..) {
                 let response = self.take(scheme, request);
@@ -109,9 +120,13 @@ impl Server {
             RequestKind::Call(call) => return self.call(scheme, call),
             RequestKind::SendFd(request) => return Some(Response::err(EOPNOTSUPP, request)),
             RequestKind::RecvFd(request) => return Some(Response::err(EOPNOTSUPP, request)),
-            RequestKind::Cancellation(cancel) => self.plain.give_up(|call| call.caller.id() == (scheme, cancel.id)),
+            RequestKind::Cancellation(cancel) => {
+                self.plain.give_up(|call| call.caller.id() == (scheme, cancel.id))
+            }
             RequestKind::OnClose { id } => {
-                if let Some(Handle::Disk { seat, .. } | Handle::Folder { seat: Some(seat) }) = self.handles.try_remove(id) {
+                if let Some(Handle::Disk { seat, .. } | Handle::Folder { seat: Some(seat) }) =
+                    self.handles.try_remove(id)
+                {
                     // The kernel cancels nothing for a caller that is killed.
                     self.plain.give_up(|call| call.target.seat == seat);
                     self.seats.remove_user(seat);
@@ -130,21 +145,36 @@ impl Server {
         };
         let (id, process) = (call.file_id(), caller.pid.try_into().unwrap_or(u32::MAX));
         let (disk, is_folder) = match id.and_then(|id| self.handles.get(id)) {
-            Some(&Handle::Disk { seat, is_async }) => (self.seats.disk(seat).map(|it| (it.1, is_async)), false),
+            Some(&Handle::Disk { seat, is_async }) => {
+                (self.seats.disk(seat).map(|it| (it.1, is_async)), false)
+            }
             other => (None, matches!(other, Some(Handle::Root | Handle::Folder { .. }))),
         };
         let ((target, is_async), op, offset, len, flags, waiting) = match (call, disk) {
-            (SchemeOp::Read(mut it), Some(disk)) => (disk, Op::Read, it.offset, it.buf().len(), 0, Waiting::Read(it)),
-            (SchemeOp::Write(it), Some(disk)) => (disk, Op::Write, it.offset, it.buf().len(), it.flags, Waiting::Write(it)),
-            (SchemeOp::Fsync { req, .. }, Some(disk)) => (disk, Op::Flush, 0, 0, 0, Waiting::Flush(req)),
-            (SchemeOp::StdFsCall(it), Some(disk)) if it.metadata()[0] == StdFsCallKind::Fsync as u64 => {
+            (SchemeOp::Read(mut it), Some(disk)) => {
+                (disk, Op::Read, it.offset, it.buf().len(), 0, Waiting::Read(it))
+            }
+            (SchemeOp::Write(it), Some(disk)) => {
+                (disk, Op::Write, it.offset, it.buf().len(), it.flags, Waiting::Write(it))
+            }
+            (SchemeOp::Fsync { req, .. }, Some(disk)) => {
+                (disk, Op::Flush, 0, 0, 0, Waiting::Flush(req))
+            }
+            (SchemeOp::StdFsCall(it), Some(disk))
+                if it.metadata()[0] == StdFsCallKind::Fsync as u64 =>
+            {
                 (disk, Op::Flush, 0, 0, 0, Waiting::Flush(it.into_tag()))
             }
-            (SchemeOp::OpenAt(open), _) if caller.uid != 0 => return Some(Response::err(EACCES, open)),
+            (SchemeOp::OpenAt(open), _) if caller.uid != 0 => {
+                return Some(Response::err(EACCES, open));
+            }
             (SchemeOp::OpenAt(open), _)
-                if is_folder && open.flags() & (O_STAT | O_DIRECTORY) == 0 && !handles::is_the_folder(open.path()) =>
+                if is_folder
+                    && open.flags() & (O_STAT | O_DIRECTORY) == 0
+                    && !handles::is_the_folder(open.path()) =>
             {
-                let (name, writes) = (open.path().trim_matches('/').to_owned(), open.flags() & O_WRONLY != 0);
+                let (name, writes) =
+                    (open.path().trim_matches('/').to_owned(), open.flags() & O_WRONLY != 0);
                 self.open_file(Reply { scheme, tag: open.into_tag() }, &name, writes, process);
                 return None;
             }
@@ -156,12 +186,25 @@ impl Server {
             (call, _) => {
                 let Self { schemes, handles, disks, seats, .. } = self;
                 let super::Scheme { name, state, .. } = &mut schemes[scheme];
-                return Some(call.handle_sync(caller, &mut View { scheme: name, handles, disks, seats }, state));
+                return Some(call.handle_sync(
+                    caller,
+                    &mut View { scheme: name, handles, disks, seats },
+                    state,
+                ));
             }
         };
-        let (caller, write_through) = (Pending(scheme, waiting), !is_async && flags as usize & O_ASYNC == 0);
+        let (caller, write_through) =
+            (Pending(scheme, waiting), !is_async && flags as usize & O_ASYNC == 0);
         self.seats.add_user(target.seat);
-        self.plain.start(Call { caller, target, op, offset, len, write_through, is_impatient: false });
+        self.plain.start(Call {
+            caller,
+            target,
+            op,
+            offset,
+            len,
+            write_through,
+            is_impatient: false,
+        });
         None
     }
 
@@ -172,14 +215,22 @@ impl Server {
     fn open_file(&mut self, reply: Reply, name: &str, writes: bool, process: u32) {
         if self.owner == Owner::Drive && QUESTIONS.contains(&name) {
             let (question, this) = (self.questions.insert(reply), self.this.clone());
-            return self.supervisor.ask(name.into(), Box::new(move |it| this.send(Order::Answer(question, it))));
+            return self
+                .supervisor
+                .ask(name.into(), Box::new(move |it| this.send(Order::Answer(question, it))));
         } else if self.owner == Owner::Root && name == CONTROL_SOCKET {
-            let theirs = scheme::stream().map(|(ours, theirs)| (self.supervisor.serve_control(ours), theirs).1);
+            let theirs = scheme::stream()
+                .map(|(ours, theirs)| (self.supervisor.serve_control(ours), theirs).1);
             return self.reply(reply, give_away(theirs));
         }
-        let (name, is_async) = name.strip_suffix(ASYNC_SUFFIX).map_or((name, false), |it| (it, true));
+        let (name, is_async) =
+            name.strip_suffix(ASYNC_SUFFIX).map_or((name, false), |it| (it, true));
         match self.disks.iter().find(|(_, it)| it.disk.name == name) {
-            Some((&disk, _)) => self.open_seat(Opening::Disk { reply, is_async }, process, vec![Some(Access { disk, writes })]),
+            Some((&disk, _)) => self.open_seat(
+                Opening::Disk { reply, is_async },
+                process,
+                vec![Some(Access { disk, writes })],
+            ),
             None => self.reply(reply, Err(Error::new(ENOENT))),
         }
     }
@@ -193,9 +244,14 @@ impl Server {
                 self.reply(reply, give_away(ring));
             }
             Some(Handle::Folder { seat: None }) if self.owner == Owner::Drive => {
-                let words = || exports.split_whitespace().map(|word| (word.starts_with('w'), word.get(1..).unwrap_or_default()));
+                let words = || {
+                    exports
+                        .split_whitespace()
+                        .map(|word| (word.starts_with('w'), word.get(1..).unwrap_or_default()))
+                };
                 let wanted = words().map(|(writes, name)| {
-                    let (&disk, found) = self.disks.iter().find(|(_, it)| it.disk.serial == name)?;
+                    let (&disk, found) =
+                        self.disks.iter().find(|(_, it)| it.disk.serial == name)?;
                     Some(Access { disk, writes: writes && !found.disk.read_only })
                 });
                 let (wanted, names) = (wanted.collect(), words().map(|it| it.1.into()).collect());
@@ -208,7 +264,9 @@ impl Server {
     fn open_seat(&mut self, opening: Opening, process: u32, wanted: Vec<Option<Access>>) {
         match (self.seats.open(process, wanted), opening) {
             (Some(seat), opening) => drop(self.openings.insert(seat, opening)),
-            (None, Opening::Disk { reply, .. } | Opening::Ring { reply, .. }) => self.reply(reply, Err(Error::new(EMFILE))),
+            (None, Opening::Disk { reply, .. } | Opening::Ring { reply, .. }) => {
+                self.reply(reply, Err(Error::new(EMFILE)))
+            }
         }
     }
 
@@ -216,9 +274,12 @@ impl Server {
         while let Some((seat, verdict)) = self.seats.decided.pop() {
             let verdict = verdict.map_err(refusal);
             let (reply, result) = match self.openings.remove(&seat).expect("a new seat has one") {
-                Opening::Disk { reply, is_async } => {
-                    (reply, verdict.and_then(|()| handles::insert(&mut self.handles, Handle::Disk { seat, is_async })))
-                }
+                Opening::Disk { reply, is_async } => (
+                    reply,
+                    verdict.and_then(|()| {
+                        handles::insert(&mut self.handles, Handle::Disk { seat, is_async })
+                    }),
+                ),
                 Opening::Ring { reply, folder, names } => {
                     (reply, verdict.and_then(|()| self.give_ring_to_folder(folder, seat, &names)))
                 }
@@ -231,15 +292,25 @@ impl Server {
     }
 
     /// The seat lasts for as long as the folder's handle.
-    fn give_ring_to_folder(&mut self, folder: usize, seat: usize, names: &[String]) -> Result<OpenResult> {
+    fn give_ring_to_folder(
+        &mut self,
+        folder: usize,
+        seat: usize,
+        names: &[String],
+    ) -> Result<OpenResult> {
         let Some(Handle::Folder { seat: place @ None }) = self.handles.get_mut(folder) else {
             return Err(Error::new(EBUSY));
         };
-        let missing = |export: usize| format!("the drive serves no namespace or partition {}", names[export]);
+        let missing =
+            |export: usize| format!("the drive serves no namespace or partition {}", names[export]);
         give_away(self.seats.make_ring(seat, missing)).inspect(|_| *place = Some(seat))
     }
 
-    pub(super) fn answer_question(&mut self, question: usize, answer: std::result::Result<String, String>) {
+    pub(super) fn answer_question(
+        &mut self,
+        question: usize,
+        answer: std::result::Result<String, String>,
+    ) {
         let Some(reply) = self.questions.try_remove(question) else { return };
         let text = answer.inspect_err(|why| log::warn!("{why}")).or(Err(Error::new(EIO)));
         let opened = text.and_then(|text| handles::insert(&mut self.handles, Handle::Text(text)));
@@ -247,7 +318,9 @@ impl Server {
     }
 
     pub(super) fn answer_plain_calls(&mut self) {
-        for (Call { caller: Pending(scheme, waiting), target, .. }, result) in self.plain.finished.drain(..) {
+        for (Call { caller: Pending(scheme, waiting), target, .. }, result) in
+            self.plain.finished.drain(..)
+        {
             let result = result.map_err(|status| match status {
                 Status::NoSpace | Status::Full => Error::new(ENOSPC),
                 Status::ReadOnly => Error::new(EROFS),

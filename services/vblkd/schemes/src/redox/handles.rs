@@ -7,7 +7,10 @@ use redox_scheme::{CallerCtx, OpenResult};
 use slab::Slab;
 use syscall::dirent::{DirEntry, DirentBuf, DirentKind};
 use syscall::schemev2::NewFdFlags;
-use syscall::{EBADF, EINVAL, EISDIR, EMFILE, ENOENT, ENOTDIR, Error, MODE_DIR, MODE_FILE, O_DIRECTORY, O_STAT, Result, Stat};
+use syscall::{
+    EBADF, EINVAL, EISDIR, EMFILE, ENOENT, ENOTDIR, Error, MODE_DIR, MODE_FILE, O_DIRECTORY,
+    O_STAT, Result, Stat,
+};
 use vblk_front::Disk;
 
 use crate::Listed;
@@ -19,8 +22,13 @@ pub enum Handle {
     /// The one that the namespace holds.
     Root,
     /// It has a seat if a ring to a drive has been made from it.
-    Folder { seat: Option<usize> },
-    Disk { seat: usize, is_async: bool },
+    Folder {
+        seat: Option<usize>,
+    },
+    Disk {
+        seat: usize,
+        is_async: bool,
+    },
     /// A disk that was opened only to be looked at.
     Description(Box<Disk>),
     Text(String),
@@ -66,7 +74,9 @@ impl View<'_> {
     fn text(&self, id: usize) -> Result<String> {
         match self.get(id)? {
             Handle::Text(text) => Ok(text.clone()),
-            Handle::Folder { .. } => Ok(self.listed().map(|disk| format!("{}\n", disk.name)).collect()),
+            Handle::Folder { .. } => {
+                Ok(self.listed().map(|disk| format!("{}\n", disk.name)).collect())
+            }
             _ => Err(Error::new(EBADF)),
         }
     }
@@ -74,8 +84,17 @@ impl View<'_> {
 
 impl SchemeSync for View<'_> {
     /// Opens the folder, or a disk that is only to be looked at.
-    fn openat(&mut self, at: usize, path: &str, flags: usize, _: u32, _: &CallerCtx) -> Result<OpenResult> {
-        let (Handle::Root | Handle::Folder { .. }) = self.get(at)? else { return Err(Error::new(ENOTDIR)) };
+    fn openat(
+        &mut self,
+        at: usize,
+        path: &str,
+        flags: usize,
+        _: u32,
+        _: &CallerCtx,
+    ) -> Result<OpenResult> {
+        let (Handle::Root | Handle::Folder { .. }) = self.get(at)? else {
+            return Err(Error::new(ENOTDIR));
+        };
         let handle = match (is_the_folder(path), flags & O_STAT != 0) {
             (true, false) if flags & O_DIRECTORY == 0 => return Err(Error::new(EISDIR)),
             (true, _) => Handle::Folder { seat: None },
@@ -113,7 +132,9 @@ impl SchemeSync for View<'_> {
     }
 
     fn fsize(&mut self, id: usize, _: &CallerCtx) -> Result<u64> {
-        Ok(self.disk(id)?.map_or_else(|| self.text(id).map_or(0, |it| it.len() as u64), |it| it.size))
+        Ok(self
+            .disk(id)?
+            .map_or_else(|| self.text(id).map_or(0, |it| it.len() as u64), |it| it.size))
     }
 
     fn fstat(&mut self, id: usize, stat: &mut Stat, caller: &CallerCtx) -> Result<()> {
@@ -150,9 +171,7 @@ impl SchemeSync for View<'_> {
         let Handle::Folder { .. } = self.get(id)? else {
             return Err(Error::new(ENOTDIR));
         };
-        for (disk, next_opaque_id) in
-            self.listed().zip(1..).filter(|(_, next)| *next > from)
-        {
+        for (disk, next_opaque_id) in self.listed().zip(1..).filter(|(_, next)| *next > from) {
             let entry = DirEntry {
                 inode: next_opaque_id,
                 next_opaque_id,

@@ -14,14 +14,16 @@ use redox_scheme::{Request, Response, SignalBehavior, Socket};
 use slab::Slab;
 use vblk_os::{Doorbell, Interest, Link, Poller, scheme};
 
+use crate::backend::Backend;
 use crate::plain::{self, Plain, Route, Target};
 use crate::seats::{Seats, Standing};
-use crate::backend::Backend;
 use crate::{Listed, Order, Owner, SchemeServer, Supervisor};
 use calls::{Opening, Pending, Reply};
 use handles::Handle;
 
 const BATCH: usize = 64;
+/// While answers keep coming, new calls are looked for after this many turns.
+const LOOK_EVERY: u32 = 4;
 const TICK: Duration = Duration::from_secs(1);
 
 /// Poller keys. A scheme's is its index.
@@ -60,7 +62,11 @@ struct Server {
     tick_is_coming: bool,
 }
 
-pub fn start(names: Vec<String>, owner: Owner, supervisor: Box<dyn Supervisor>) -> io::Result<SchemeServer> {
+pub fn start(
+    names: Vec<String>,
+    owner: Owner,
+    supervisor: Box<dyn Supervisor>,
+) -> io::Result<SchemeServer> {
     let ((sender, orders), (heard, bell)) = (mpsc::channel(), Doorbell::pair()?);
     let this = SchemeServer { orders: sender, bell: bell.into() };
     let ((opened, result), for_thread) = (mpsc::channel(), this.clone());
@@ -79,12 +85,22 @@ pub fn start(names: Vec<String>, owner: Owner, supervisor: Box<dyn Supervisor>) 
 }
 
 impl Server {
-    fn open(names: Vec<String>, owner: Owner, supervisor: Box<dyn Supervisor>, this: SchemeServer) -> io::Result<Self> {
+    fn open(
+        names: Vec<String>,
+        owner: Owner,
+        supervisor: Box<dyn Supervisor>,
+        this: SchemeServer,
+    ) -> io::Result<Self> {
         let (poller, mut handles, mut schemes) = (Poller::new()?, Slab::new(), Vec::new());
         for (name, key) in names.into_iter().zip(0..) {
             let socket = scheme::create(&name, handles.insert(Handle::Root))?;
             poller.add(scheme::handle(&socket), key, Interest::Edge)?;
-            schemes.push(Scheme { name, socket, state: SchemeState::new(), responses: VecDeque::new() });
+            schemes.push(Scheme {
+                name,
+                socket,
+                state: SchemeState::new(),
+                responses: VecDeque::new(),
+            });
         }
         let ((ticker, wanted_ticks), for_ticks) = (mpsc::channel(), this.clone());
         thread::Builder::new().spawn(move || {
@@ -115,13 +131,19 @@ impl Server {
     }
 
     fn run(mut self, orders: &mpsc::Receiver<Order>) {
-        let mut ready = Vec::new();
+        let (mut ready, mut turns_without_a_look) = (Vec::new(), 0);
         loop {
-            if self.backend.as_mut().is_none_or(Backend::prepare_to_sleep)
-                && let Err(error) = self.poller.wait(&mut ready, None)
-            {
-                log::error!("the schemes cannot wait for calls: {error}");
-                thread::sleep(TICK);
+            let is_awaited = self.plain.has_commands_in_flight();
+            let may_sleep = self.backend.as_mut().is_none_or(|it| it.prepare_to_sleep(is_awaited));
+            turns_without_a_look += 1;
+            if may_sleep || turns_without_a_look == LOOK_EVERY {
+                turns_without_a_look = 0;
+                if let Err(error) =
+                    self.poller.wait(&mut ready, (!may_sleep).then_some(Duration::ZERO))
+                {
+                    log::error!("the schemes cannot wait for calls: {error}");
+                    thread::sleep(TICK);
+                }
             }
             self.backend.iter_mut().for_each(Backend::awake);
             self.take_answers();
@@ -138,7 +160,9 @@ impl Server {
             while has_orders && let Ok(order) = orders.try_recv() {
                 match order {
                     Order::Stop(stopped) => return self.stop(stopped),
-                    order => self.obey(order).unwrap_or_else(|error| log::error!("the schemes: {error}")),
+                    order => {
+                        self.obey(order).unwrap_or_else(|error| log::error!("the schemes: {error}"))
+                    }
                 }
             }
             self.advance();
@@ -233,14 +257,20 @@ impl Server {
             let export = match (self.seats.standing(target.seat), self.owner) {
                 (Standing::Gone, _) => None,
                 // Its claim stands while the router is away, as nobody else can get one then.
-                (_, Owner::Drive) => (self.disks.get(&target.disk).map(|disk| disk.export))
-                    .filter(|export| self.barred.as_ref().is_some_and(|barred| !barred.contains(export))),
+                (_, Owner::Drive) => {
+                    (self.disks.get(&target.disk).map(|disk| disk.export)).filter(|export| {
+                        self.barred.as_ref().is_some_and(|barred| !barred.contains(export))
+                    })
+                }
                 (Standing::Joined, _) => target.seat.try_into().ok(),
                 (Standing::New | Standing::Rejoining, _) => return Route::Wait,
             };
-            export.map_or(Route::Fail, |export| pool.as_ref().map_or(Route::Wait, |it| Route::Export(export, it)))
+            export.map_or(Route::Fail, |export| {
+                pool.as_ref().map_or(Route::Wait, |it| Route::Export(export, it))
+            })
         };
-        self.plain.advance(route, |command| self.backend.as_mut().is_some_and(|it| it.push(command)));
+        self.plain
+            .advance(route, |command| self.backend.as_mut().is_some_and(|it| it.push(command)));
         self.backend.iter_mut().for_each(Backend::publish);
         self.plain.given_up.drain(..).for_each(|tag| self.seats.give_up(tag));
         if !self.tick_is_coming && self.plain.has_commands_in_flight() {
@@ -265,7 +295,8 @@ impl Server {
     /// at the last moment.
     fn stop(mut self, stopped: mpsc::Sender<()>) {
         for Scheme { name, .. } in &self.schemes {
-            scheme::remove(name).unwrap_or_else(|error| log::warn!("/scheme/{name} stays: {error}"));
+            scheme::remove(name)
+                .unwrap_or_else(|error| log::warn!("/scheme/{name} stays: {error}"));
         }
         self.lose_router();
         self.lose_backend();

@@ -434,7 +434,7 @@ impl Supervisor {
             }
             Purpose::Format(nodes) => nodes.iter().any(failed).then_some("not all was formatted"),
             Purpose::Force { mirror, .. } => failed(mirror).then_some("the mirror was not forced"),
-            Purpose::Ask { node, .. } if failed(node) => Some("it could not be asked"),
+            Purpose::Ask { node, .. } if failed(node) => Some("it could not be started"),
             Purpose::Ask { .. } => return stack.effects.push(Effect::Ready),
         };
         stack.outcome.errors.extend(error.map(String::from));

@@ -34,7 +34,8 @@ fn connect(socket: &Path) -> anyhow::Result<Option<Connection>> {
     }
     let connected: io::Result<Connection> = match scheme::open_stream(socket) {
         Some(pipes) => pipes.map(|(input, output)| (Box::new(input) as _, Box::new(output) as _)),
-        None => UnixStream::connect(socket).and_then(|it| Ok((Box::new(it.try_clone()?) as _, Box::new(it) as _))),
+        None => UnixStream::connect(socket)
+            .and_then(|it| Ok((Box::new(it.try_clone()?) as _, Box::new(it) as _))),
     };
     match connected {
         Err(error)
@@ -103,7 +104,9 @@ fn admit(server: &Arc<Server>, stream: Arc<UnixStream>) {
         format!("the control socket has {MAX_CLIENTS} clients, which is its limit")
     } else {
         let (server, stream) = (server.clone(), stream.clone());
-        match std::thread::Builder::new().spawn(move || server.serve_lines(&*stream, &*stream, Some(&stream))) {
+        match std::thread::Builder::new()
+            .spawn(move || server.serve_lines(&*stream, &*stream, Some(&stream)))
+        {
             Ok(_) => return,
             Err(error) => format!("the stack cannot start a thread: {error}"),
         }
@@ -145,7 +148,12 @@ fn parse_line(line: &[u8]) -> Result<Value, Error> {
 
 impl Server {
     /// Answers one client until it hangs up. `socket` is what it has connected by, if that is one.
-    pub(crate) fn serve_lines(&self, input: impl Read, mut output: impl Write, socket: Option<&UnixStream>) -> io::Result<()> {
+    pub(crate) fn serve_lines(
+        &self,
+        input: impl Read,
+        mut output: impl Write,
+        socket: Option<&UnixStream>,
+    ) -> io::Result<()> {
         let mut lines = BufReader::new(input);
         loop {
             let mut line = Vec::new();

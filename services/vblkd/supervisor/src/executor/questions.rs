@@ -53,7 +53,10 @@ impl Questions {
         let answered = move |result| Event::Node(node, NodeEvent::PassphraseTyped(result));
         if let Some(given) = self.given.clone() {
             if is_again {
-                return Some(answered(Err(NoPassphrase::Failed(format!("{} opens no key slot", given.name)))));
+                return Some(answered(Err(NoPassphrase::Failed(format!(
+                    "{} opens no key slot",
+                    given.name
+                )))));
             }
             threads::run(move || {
                 address.process(move |process| {

@@ -44,7 +44,9 @@ impl vblk_schemes::Supervisor for Services {
         let (handle, owner) = (self.handle.clone(), self.owner);
         threads::run(move || {
             handle.call(move |executor| match owner {
-                Owner::Drive => executor.process(DRIVE).into_iter().for_each(|it| it.kill_if_hung(generation)),
+                Owner::Drive => {
+                    executor.process(DRIVE).into_iter().for_each(|it| it.kill_if_hung(generation))
+                }
                 Owner::Stack | Owner::Root => executor.router_hung(generation),
             })
         });
@@ -59,7 +61,8 @@ pub fn start(job: &Job, handle: Handle, server: Server) -> io::Result<Option<Sch
         _ => Owner::Stack,
     };
     let names = Some(job.schemes()).filter(|names| !names.is_empty());
-    let start = |names| SchemeServer::start(names, owner, Box::new(Services { handle, server, owner }));
+    let start =
+        |names| SchemeServer::start(names, owner, Box::new(Services { handle, server, owner }));
     names.map(start).transpose()
 }
 

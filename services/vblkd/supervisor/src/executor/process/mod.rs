@@ -238,7 +238,9 @@ impl Process {
 
     /// The end of its link then says the rest.
     pub fn kill_if_hung(&mut self, generation: Generation) {
-        if let (State::Running { child, .. }, true) = (&mut self.state, self.generation == generation) {
+        if let (State::Running { child, .. }, true) =
+            (&mut self.state, self.generation == generation)
+        {
             child.kill();
         }
     }

@@ -47,7 +47,8 @@ fn connect(place: &Place, timeout: Duration, gives_up: bool) -> io::Result<Owned
             let stream = result?;
             // On Redox `connect` returns before the server has answered, and until then a read
             // finds the end of the stream.
-            let (mut waits, timeout_spec) = ([PollFd::new(&stream, PollFlags::OUT)], timeout.try_into().ok());
+            let (mut waits, timeout_spec) =
+                ([PollFd::new(&stream, PollFlags::OUT)], timeout.try_into().ok());
             if rustix::io::retry_on_intr(|| poll(&mut waits, timeout_spec.as_ref()))? == 0 {
                 return Err(ErrorKind::TimedOut.into());
             }
