@@ -40,6 +40,7 @@ impl ListenerLock {
 
 impl Drop for ListenerLock {
     fn drop(&mut self) {
+        // A file that is left is not locked, and so says that the socket is abandoned.
         let _ = fs::remove_file(&self.path);
     }
 }

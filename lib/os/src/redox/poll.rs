@@ -29,6 +29,7 @@ pub fn doorbell() -> io::Result<(OwnedFd, OwnedFd)> {
 
 /// The end that is rung has flags of its own, which the client cannot change.
 pub fn ring_for_client(bell: BorrowedFd) {
+    // It fails only if the client has gone or has jammed it, and that client alone sleeps on.
     let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
 }
 
@@ -84,6 +85,7 @@ impl Poller {
     /// Must precede closing a handle.
     pub fn remove(&self, handle: impl AsFd) {
         let id = number(handle);
+        // This fails if the handle's scheme has died. `wait` then drops any event that is left.
         let _ = register(&self.queue, id, EventFlags::empty(), 0);
         self.watched().remove(&id);
     }
@@ -123,7 +125,10 @@ impl Poller {
             it.rings += u32::from(it.interest == Interest::Bell);
             if it.rings == RINGS_BETWEEN_READS {
                 it.rings = 0;
-                let _ = libredox::call::read(event.id, &mut [0; 16 * RINGS_BETWEEN_READS as usize]);
+                match libredox::call::read(event.id, &mut [0; 16 * RINGS_BETWEEN_READS as usize]) {
+                    Err(error) if !error.is_wouldblock() => return Err(error.into()),
+                    _ => {}
+                }
             }
             if !seen[..count].contains(&event.id) {
                 (seen[count], count) = (event.id, count + 1);

@@ -31,8 +31,8 @@ pub(super) fn inherited(variable: &'static str) -> Option<File> {
 
 /// Tells init, or pcid-spawner, that the stack is up.
 pub fn notify_ready() {
-    if let Some(mut pipe) = inherited("INIT_NOTIFY") {
-        let _ = pipe.write_all(&[0]);
+    if let Some(Err(error)) = inherited("INIT_NOTIFY").map(|mut pipe| pipe.write_all(&[0])) {
+        log::warn!("init cannot be told that the stack is up: {error}");
     }
 }
 

@@ -122,6 +122,8 @@ pub fn spawn_users(executable: &Executable, node: &str) -> io::Result<Spawned> {
 pub fn role() -> Option<String> {
     let role = std::env::var(ROLE).ok()?;
     // A group of its own, so that Ctrl-C reaches only the supervisor.
-    let _ = setpgid(None, None);
+    if let Err(error) = setpgid(None, None) {
+        eprintln!("WARN it has no process group of its own: {error}");
+    }
     Some(role)
 }

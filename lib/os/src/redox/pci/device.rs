@@ -35,7 +35,9 @@ pub struct Device {
 /// Reserves an interrupt on the first CPU. Returns its handle, and the message that raises it.
 fn reserve_interrupt() -> io::Result<(OwnedFd, [u32; 3])> {
     let mut cpu = [0; 8];
-    let _ = File::open("/scheme/irq/bsp")?.read(&mut cpu)?;
+    if File::open("/scheme/irq/bsp")?.read(&mut cpu)? == 0 {
+        return Err(io::Error::other("the kernel does not say which CPU is the first"));
+    }
     let reserve = |irq: u32| {
         let handle =
             open(&format!("/scheme/irq/cpu-{:02x}/{irq}", cpu[0]), O_CREAT | O_RDWR).ok()?;
@@ -103,6 +105,8 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let _ = self.set_bus_master(false);
+        if let Err(error) = self.set_bus_master(false) {
+            log::error!("a drive cannot be stopped, and may still write to memory: {error}");
+        }
     }
 }

@@ -101,9 +101,15 @@ impl Server {
     pub(super) fn take_calls(&mut self, scheme: usize) {
         let mut requests = std::mem::take(&mut self.requests);
         loop {
-            // It fails if there are none.
-            let _ =
-                self.schemes[scheme].socket.read_requests(&mut requests, SignalBehavior::Restart);
+            let socket = &self.schemes[scheme].socket;
+            if let Err(error) = socket.read_requests(&mut requests, SignalBehavior::Restart)
+                && error.errno != syscall::EAGAIN
+            {
+                log::error!(
+                    "the calls to /scheme/{} cannot be read: {error}",
+                    self.schemes[scheme].name
+                );
+            }
             let may_have_more = requests.len() == requests.capacity();
             for request in requests.drain(..) {
                 let response = self.take(scheme, request);
