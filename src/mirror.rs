@@ -118,15 +118,10 @@ pub fn quietly<T>(run: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Says what a force would cost, for a stack that is down. `run_stack` opens everything read-only.
-pub fn preview(
-    mut config: Config,
-    mirror: usize,
-    leg: &str,
-    run_stack: impl Fn(Config, Job) -> anyhow::Result<()>,
-) -> anyhow::Result<String> {
+/// Says what a force would cost, for a stack that is down. It opens everything read-only.
+fn preview(mut config: Config, mirror: usize, leg: &str) -> anyhow::Result<String> {
     config.nodes.iter_mut().for_each(|node| node.writes = false);
-    let run = || run_stack(config.clone(), Job::Force { mirror, leg: leg.to_owned() });
+    let run = || supervisor::run(config.clone(), Job::Force { mirror, leg: leg.to_owned() });
     // The mirror answers by refusing to open, which is no error to show.
     let refusal = quietly(run).err().and_then(|error| error.downcast::<Preview>().ok());
     let again = || run().err().context("the mirror has not said how stale the leg is")?.downcast();
@@ -149,7 +144,7 @@ fn force(config: Config, name: &str, leg: &str, yes: bool) -> anyhow::Result<()>
     };
     let warning = match call(true)? {
         Some(reply) => reply["warning"].as_str().unwrap_or_default().replace(char::is_control, " "),
-        None => preview(config.clone(), mirror, leg, supervisor::run)?,
+        None => preview(config.clone(), mirror, leg)?,
     };
     eprintln!("{}", warning.replace(". ", ".\n"));
     confirm(yes)?;

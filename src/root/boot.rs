@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use serde_json::json;
 use vblk_config::Config;
 use vblk_nvmed::Identity;
@@ -13,9 +13,9 @@ use vblk_os::pci::host;
 use vblk_supervisor::{self as supervisor, Job, Passphrase, ROOT_SCHEME, control};
 
 use super::console::Console;
-use super::{ABOVE_THE_POOL, CONFIG, OF_THE_MARKER, OF_THE_ROOT, Pool};
+use super::{ABOVE_THE_POOL, CONFIG, OF_THE_MARKER, OF_THE_ROOT, Pool, whole_copy_at};
 use crate::client::Call;
-use crate::mirror::{preview, quietly};
+use crate::mirror::quietly;
 
 /// Where a RedoxFS has its UUID.
 const UUID_OFFSET: u64 = 16;
@@ -27,6 +27,8 @@ struct Leg {
     label: String,
     /// As in `1p4`.
     export: String,
+    /// Whether it has all of the root, as of some time.
+    is_whole: bool,
 }
 
 /// A leg is the partition that follows a copy of the file system that the machine has booted from.
@@ -39,12 +41,13 @@ fn legs_of_drive(pci: &str, uuid: &str) -> anyhow::Result<Vec<Leg>> {
     for namespace in &identity.namespaces {
         for (boot, leg) in namespace.partitions.iter().skip(1).enumerate() {
             let mut found = [0; 16];
-            let boot = File::open(scheme.join(format!("{}p{boot}", namespace.id)));
-            if boot.and_then(|it| it.read_exact_at(&mut found, UUID_OFFSET)).is_ok()
+            let open = |index: usize| File::open(scheme.join(format!("{}p{index}", namespace.id)));
+            if open(boot).and_then(|it| it.read_exact_at(&mut found, UUID_OFFSET)).is_ok()
                 && format!("{:032x}", u128::from_be_bytes(found)) == uuid.replace('-', "")
             {
                 let export = format!("{}p{}", namespace.id, leg.number);
-                legs.push(Leg { pci: pci.into(), label: label.clone(), export });
+                let is_whole = whole_copy_at(&open(boot + 1)?, 0).is_some();
+                legs.push(Leg { pci: pci.into(), label: label.clone(), export, is_whole });
             }
         }
     }
@@ -96,34 +99,47 @@ fn with_node<T: Send>(
     )
 }
 
-/// Asks which drive to go on from, when the mirror cannot tell.
-fn choose_leg(config: &Config, legs: &[Leg], console: &mut Console) -> anyhow::Result<()> {
-    let mirror = control::find(config, "drives", "mirror")?;
-    let name = |leg: usize| config.edge_name(config.nodes[mirror].on[leg]);
-    let run = |config, job| supervisor::run_bare(config, job, None);
-    let mut costs = Vec::new();
-    for (index, leg) in legs.iter().enumerate() {
-        if let Ok(cost) = preview(config.clone(), mirror, &name(index), run) {
-            log::info!("{}: {}. {cost}", index + 1, leg.label);
-            costs.push(index);
-        }
+/// Asks which drive to go on from, when the mirror cannot tell. One that has only part of the root
+/// is never offered: once forced, it would be copied over the drive that has the rest.
+fn choose_leg(legs: &[Leg], console: &mut Console) -> anyhow::Result<Option<usize>> {
+    for (leg, number) in legs.iter().zip(1..) {
+        let has = if leg.is_whole { "a whole copy" } else { "only part, or nothing," };
+        log::info!("{number}: {} has {has} of the root.", leg.label);
     }
-    ensure!(!costs.is_empty(), "no drive has a whole copy of the root");
-    let chosen = if let [Leg { label, .. }] = legs {
+    ensure!(
+        legs.iter().any(|leg| leg.is_whole),
+        "no drive has a whole copy of the root; attach the one that was being copied from"
+    );
+    let (chosen, question) = if let [Leg { label, .. }] = legs {
         let question = format!(
             "One of the root's drives is missing, and it may have newer data than {label}. Going on \
              discards whatever only the missing drive has. Type yes to go on without it:"
         );
-        console.ask(&question)?.eq_ignore_ascii_case("yes").then_some(0)
+        (0, question)
     } else {
-        let question =
-            "The root's drives disagree, or one is new. Type the number of the one to keep:";
-        console.ask(question)?.parse::<usize>().ok().and_then(|it| it.checked_sub(1))
+        let answer = console.ask(
+            "The root's drives disagree, or one is new. To see what a whole copy holds, boot that \
+             drive alone. Type the number of the one to keep:",
+        )?;
+        let index = answer.parse::<usize>().ok().and_then(|it| it.checked_sub(1));
+        let Some(index) = index.filter(|it| legs.get(*it).is_some_and(|leg| leg.is_whole)) else {
+            return Ok(None);
+        };
+        let label = &legs[index].label;
+        (
+            index,
+            format!(
+                "What only the other drive has is then lost. Type yes to copy {label} over it:"
+            ),
+        )
     };
-    let Some(chosen) = chosen.filter(|it| costs.contains(it)) else {
-        bail!("no drive was chosen, and nothing was changed")
-    };
-    let force = || run(config.clone(), Job::Force { mirror, leg: name(chosen) });
+    Ok(console.ask(&question)?.eq_ignore_ascii_case("yes").then_some(chosen))
+}
+
+fn go_on_from(config: &Config, leg: usize) -> anyhow::Result<()> {
+    let mirror = control::find(config, "drives", "mirror")?;
+    let job = || Job::Force { mirror, leg: config.edge_name(config.nodes[mirror].on[leg]) };
+    let force = || supervisor::run_bare(config.clone(), job(), None);
     quietly(force).or_else(|_| force())
 }
 
@@ -178,7 +194,11 @@ fn open(uuid: &str, console: &mut Console) -> anyhow::Result<Infallible> {
     // The stack's own advice is for a user who has a shell, so it is shown only as a last resort.
     let snapshots = quietly(open_pool).or_else(|_| {
         if quietly(|| with_node(&config, "mirror", "drives", |_| Ok(()))).is_err() {
-            choose_leg(&config, &legs, console)?;
+            let chosen = choose_leg(&legs, console)?;
+            go_on_from(
+                &config,
+                chosen.context("no whole copy was chosen, and nothing was changed")?,
+            )?;
         }
         quietly(open_pool).or_else(|_| open_pool()).context("its pool does not open")
     })?;
@@ -189,6 +209,7 @@ fn open(uuid: &str, console: &mut Console) -> anyhow::Result<Infallible> {
     loop {
         let typed = console.ask_secret(&format!("Passphrase for the root{hint}:"))?;
         if !typed.is_empty() {
+            log::info!("Unlocking the root.");
             let passphrase = Passphrase { name: "that passphrase".into(), bytes: typed.into() };
             let served = supervisor::run_bare(config.clone(), Job::ServeRoot, Some(passphrase));
             // The stack has logged the cause.

@@ -16,7 +16,7 @@ use vblk_supervisor::{self as supervisor, Job, Passphrase, Status, control, term
 use vblk_vdisk::{Client, Op, Request};
 use zeroize::Zeroizing;
 
-use super::{ABOVE_THE_POOL, CONFIG, copies_that_fit};
+use super::{ABOVE_THE_POOL, CONFIG, copies_that_fit, whole_copy_at};
 use crate::client::{confirm, find, misuse};
 use crate::progress::Line;
 use crate::render::print;
@@ -151,10 +151,11 @@ fn passphrase(key_file: Option<&Path>) -> anyhow::Result<Passphrase> {
     for end in [b'\n', b'\r'] {
         bytes.pop_if(|last| *last == end);
     }
+    ensure!(!bytes.is_empty(), "the passphrase is empty");
     let can_be_typed = str::from_utf8(&bytes)
         .is_ok_and(|it| !it.contains(char::is_control) && !it.starts_with('\u{feff}'));
     ensure!(
-        can_be_typed && (1..=4096).contains(&bytes.len()),
+        can_be_typed && bytes.len() <= 4096,
         "the passphrase will be typed at each boot, so it must be one line of UTF-8, without tabs or a byte order mark"
     );
     Ok(Passphrase { name: "the passphrase".into(), bytes: bytes.into() })
@@ -227,7 +228,7 @@ fn wait_for_the_mirror(server: &control::Server) -> anyhow::Result<()> {
 fn create(
     image: &Path,
     paths: &[PathBuf],
-    size: Option<u64>,
+    wanted: Option<u64>,
     key_file: Option<&Path>,
     yes: bool,
 ) -> anyhow::Result<()> {
@@ -241,10 +242,15 @@ fn create(
             + LEG_OVERHEAD
             + (copies * (volume + volume / 32 + 8 * MIB)).next_multiple_of(MIB)
     };
-    let size = size.unwrap_or_else(|| size_for(DEFAULT_SNAPSHOTS + 1)) / MIB * MIB;
-    let drives = [Drive::find(&paths[0], size)?, Drive::find(&paths[1], size)?];
+    let if_new = wanted.unwrap_or_else(|| size_for(DEFAULT_SNAPSHOTS + 1)) / MIB * MIB;
+    let drives = [Drive::find(&paths[0], if_new)?, Drive::find(&paths[1], if_new)?];
     for Drive { path, size, .. } in &drives {
         let [size_text, least] = [*size, size_for(1)].map(format_size);
+        ensure!(
+            wanted.is_none() || *size >= if_new,
+            "{} exists, and has {size_text}; --size is only for a file that is to be made",
+            path.display()
+        );
         ensure!(
             *size >= size_for(1),
             "{} has {size_text}, and this image needs {least}",
@@ -280,8 +286,16 @@ fn create(
 
 fn add_drive(good: &Path, new: &Path, yes: bool) -> anyhow::Result<()> {
     ensure_distinct(&[good, new])?;
-    let (boot, leg_len) =
-        named(good, File::open(good).map_err(Into::into).and_then(|it| Boot::of_drive(&it)))?;
+    let source = named(good, File::open(good).map_err(Into::into))?;
+    let (boot, leg_len) = named(good, Boot::of_drive(&source))?;
+    let mirror = whole_copy_at(&source, boot.leg_start()).with_context(|| {
+        format!("{} has no whole copy of a root; give the drive that remains first", good.display())
+    })?;
+    ensure!(
+        File::open(new).ok().and_then(|it| whole_copy_at(&it, boot.leg_start())) != Some(mirror),
+        "{} has a whole copy of this root, which may be the newer one; boot with both drives",
+        new.display()
+    );
     let needed = boot.overhead() + leg_len;
     let drive = [Drive::find(new, needed)?];
     let [size, least] = [drive[0].size, needed].map(format_size);
@@ -289,7 +303,8 @@ fn add_drive(good: &Path, new: &Path, yes: bool) -> anyhow::Result<()> {
     confirm_erasing(&drive, yes)?;
     drive.into_iter().try_for_each(|drive| drive.write(&boot, leg_len))?;
     print(&format!(
-        "boot with both drives; `vblk -c {CONFIG} status` then says how to fill the new one\n"
+        "boot with both drives; if `vblk -c {CONFIG} status` then shows a leg of `drives` as out, \
+         run `vblk -c {CONFIG} reload --overwrite LEG`\n"
     ))
 }
 

@@ -8,12 +8,15 @@ mod console;
 #[cfg(not(target_os = "redox"))]
 mod create;
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context as _, ensure};
 use clap::Subcommand;
 use serde_json::{Value, json};
 use vblk_config::format_size;
+use vblk_function::store::Uuid;
 use vblk_snap::Listing;
 
 use crate::client::{self, Call, confirm, misuse};
@@ -75,6 +78,13 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Rollback { name: Some(name), yes, .. } => mark(&call, &name, yes),
         Command::Boot { uuid } => boot::run(&uuid),
     }
+}
+
+/// The mirror that the leg at this offset has all of.
+fn whole_copy_at(drive: &File, offset: u64) -> Option<Uuid> {
+    let mut headers = [0; vblk_mirror::HEADER_BYTES];
+    drive.read_exact_at(&mut headers, offset).ok()?;
+    vblk_mirror::whole_copy_of(&headers)
 }
 
 struct Pool(Listing);

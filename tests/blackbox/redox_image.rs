@@ -79,6 +79,12 @@ fn either_drive_of_a_root_has_the_whole_file_system_under_its_passphrase() {
     let expected = stack.read_at("redox.img", start, end - start);
 
     vblk(&stack, "root add-drive b.img new.img").ok();
+    for (args, phrase) in
+        [("new.img b.img", "new.img has no whole copy"), ("a.img b.img", "b.img has a whole copy")]
+    {
+        let outcome = stack.unchanged_by(|| vblk(&stack, &format!("root add-drive {args} --yes")));
+        assert!(outcome.fails(1).contains(phrase));
+    }
     let (boot, size) = Boot::of_drive(&stack.open("a.img")).unwrap();
     let offset = boot.leg_start();
     let boot_part =
@@ -111,7 +117,13 @@ fn root_that_cannot_be_made_changes_no_drive() {
     stack.write("used.img", noise(2, 64 * MIB));
     stack.write("small.img", noise(3, MIB));
     stack.write("lines", "two\nlines\n");
+    stack.write("empty", "\n");
+    let image = stack.read("redox.img");
+    stack.write("cut.img", &image[..image.len() - 2 * MIB]);
     let cases = [
+        ("cut.img used.img new.img --yes --key-file passphrase", "it has been cut short"),
+        ("redox.img used.img new.img --yes --key-file empty", "the passphrase is empty"),
+        ("redox.img used.img new.img --yes --size 1G", "used.img exists, and has 64 MiB"),
         ("redox.img used.img new.img --key-file passphrase", "nothing was changed"),
         ("redox.img used.img ./used.img --yes", "are the same"),
         ("redox.img new.img ./new.img --yes", "are the same"),
@@ -160,6 +172,14 @@ fn install_script_fills_a_redox_checkout_and_refuses_another_folder() {
     assert_eq!(recipes, ["recipes/wip/vblk-rvvm/recipe.toml", "recipes/wip/vblk/recipe.toml"]);
     assert!(stack.path("recipes/wip/vblk/source/Cargo.lock").exists());
 
-    stack.write("GNUmakefile", "someone else's");
+    let copy = std::process::Command::new(stack.path("recipes/wip/vblk/source/cookbook/install"));
+    let from_the_copy = stack.unchanged_by(|| Process::spawn({ copy }.arg(stack.dir())).wait());
+    assert!(from_the_copy.fails(1).contains("must be a git checkout of vblk"));
+
+    assert_eq!(stack.read("GNUmakefile"), b"include Makefile\ninclude mk/vblk.mk\n");
+    stack.write("GNUmakefile", "someone else's\n");
     assert!(install().fails(1).contains("is not ours"));
+    stack.write("GNUmakefile", "someone else's\ninclude mk/vblk.mk\n");
+    install().ok();
+    assert!(stack.read("GNUmakefile").starts_with(b"someone"));
 }

@@ -9,6 +9,8 @@ use crate::machine::{Drive, Machine, OLD_CPU};
 const PASSPHRASE: &str = "correct hörse";
 const ASKS_FOR_PASSPHRASE: &str = "Passphrase for the root";
 const ASKS_TO_GO_ON: &str = "Type yes to go on without it";
+const ASKS_WHICH: &str = "Type the number of the one to keep";
+const ASKS_TO_COPY: &str = "Type yes to copy";
 const ASKS_TO_RETRY: &str = "Press Enter to try again";
 
 /// The drives get other addresses whenever one is missing, or they are given in another order.
@@ -57,6 +59,14 @@ pub fn run(stack: &Stack) {
     machine.answer(ASKS_TO_GO_ON, "yes");
     unlock_and_run(machine, "root-degraded");
 
+    start(stack, "a power cut in the resync", &["right", "left"]).expect(ASKS_FOR_PASSPHRASE);
+    let mut machine = start(stack, "the half-filled drive alone", &["left"]);
+    machine.expect("no drive has a whole copy of the root");
+    machine.expect(ASKS_TO_RETRY);
+    assert!(!machine.has_said(ASKS_TO_GO_ON));
+    println!("ok a drive that has only part of the root is not offered");
+    drop(machine);
+
     let machine =
         unlock_and_run(start(stack, "the drive is back", &["right", "left"]), "root-resynced");
     assert!(!machine.has_said(ASKS_TO_GO_ON));
@@ -73,7 +83,11 @@ pub fn run(stack: &Stack) {
     drop(machine);
     let mut machine =
         start(stack, "drives that disagree, and a rollback on the console", &["right", "left"]);
-    machine.answer("Type the number of the one to keep", "2");
+    machine.answer(ASKS_WHICH, "1");
+    machine.answer(ASKS_TO_COPY, "no");
+    machine.answer(ASKS_TO_RETRY, "");
+    machine.answer(ASKS_WHICH, "2");
+    machine.answer(ASKS_TO_COPY, "yes");
     machine.answer(ASKS_FOR_PASSPHRASE, "");
     machine.answer("The root's snapshots are: before, degraded", "degraded");
     machine.expect("The root has been rolled back to degraded.");
@@ -81,7 +95,10 @@ pub fn run(stack: &Stack) {
 
     vblk(stack, "root add-drive right.img new.img");
     let mut machine = start(stack, "a new drive in the place of a lost one", &["new", "right"]);
-    machine.answer("Type the number of the one to keep", "2");
+    machine.answer(ASKS_WHICH, "1");
+    machine.answer(ASKS_TO_RETRY, "");
+    machine.answer(ASKS_WHICH, "2");
+    machine.answer(ASKS_TO_COPY, "yes");
     unlock_and_run(machine, "root-replaced");
 
     let leg = vblk_image::drive::Boot::of_drive(&stack.open("new.img")).unwrap().0.leg_start();

@@ -24,7 +24,13 @@ fn partitions(drive: &File) -> anyhow::Result<Vec<Range<u64>>> {
     let table =
         table.ok().context("it has no GPT with 512-byte sectors, as Redox's installer makes")?;
     let bytes = |it: &gpt::partition::Partition| it.first_lba * SECTOR..(it.last_lba + 1) * SECTOR;
-    Ok(table.partitions().values().map(bytes).collect())
+    let found: Vec<_> = table.partitions().values().map(bytes).collect();
+    let size = { drive }.seek(SeekFrom::End(0))?;
+    ensure!(
+        found.iter().all(|it| it.end <= size),
+        "it has been cut short: a partition lacks its end"
+    );
+    Ok(found)
 }
 
 /// Where the RedoxFS of an installer's image is.

@@ -77,6 +77,18 @@ impl Content {
     }
 }
 
+/// How much of the start of a leg is its two headers.
+pub const HEADER_BYTES: usize = 2 * size_of::<Block>();
+
+/// The mirror that a leg with these first bytes has all of, as of some time. A leg that was being
+/// filled has only part of one.
+pub fn whole_copy_of(first: &[u8; HEADER_BYTES]) -> Option<Uuid> {
+    let blocks: [Block; 2] = zerocopy::transmute!(*first);
+    let sound = blocks.into_iter().zip(0..).filter(|(block, _)| block.is_sound(HEADER_MAGIC));
+    let found = Found::parse(sound.max_by_key(|(block, _)| block.generation.get())?).ok()?;
+    (found.is_complete() && !store::is_marker(first)).then_some(found.mirror)
+}
+
 /// Reads a child's newer header and writes nothing, as the child may be another host's.
 pub(crate) async fn peek(cx: &Context, child: u8) -> anyhow::Result<Option<Found>> {
     let mut copies = Vec::new();

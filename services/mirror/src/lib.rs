@@ -58,6 +58,7 @@ use progress::Progress;
 use regions::Regions;
 use repair::LastScrub;
 
+pub use examine::{HEADER_BYTES, whole_copy_of};
 pub use kind::{KIND, Settings};
 pub use repair::Scrubbed;
 

@@ -1,5 +1,4 @@
-# From vblk's cookbook/install. make reads this file in place of Makefile.
-include Makefile
+# vblk's cookbook/install replaces this file at each run. GNUmakefile includes it after Makefile.
 
 # The initfs's drivers get the first pick of the devices, and no package can add to it: it is one
 # file of the package `base`. So vblk is added to it in the finished image, if the config's name
