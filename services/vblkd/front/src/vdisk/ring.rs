@@ -15,7 +15,6 @@ use super::schemes::SeatId;
 use crate::warnings::Warnings;
 use crate::{Deposits, Disk, Key, Port, Request};
 
-const MAX_RINGS: usize = 1024;
 const BATCH: usize = 64;
 
 /// The ids of poller events. Those below are the owner's.
@@ -116,6 +115,7 @@ fn grown<T>(list: &mut Vec<Option<T>>, index: u16) -> &mut Option<T> {
 
 pub struct Rings {
     all: Slab<Ring>,
+    most: usize,
     data: Vec<Slice>,
     pub warnings: Warnings,
     /// For the owner to drain: the seats whose rings have been hung up on.
@@ -136,12 +136,12 @@ pub fn refuse(link: Link, key: Key, refusal: Refusal, port: &dyn Port) {
 }
 
 impl Rings {
-    pub fn new(warnings: Warnings) -> Self {
-        Self { all: Slab::new(), data: Vec::new(), warnings, ended_seats: Vec::new() }
+    pub fn new(most: usize, warnings: Warnings) -> Self {
+        Self { all: Slab::new(), most, data: Vec::new(), warnings, ended_seats: Vec::new() }
     }
 
     fn ensure_room(&self) -> io::Result<()> {
-        (self.all.len() < MAX_RINGS)
+        (self.all.len() < self.most)
             .then_some(())
             .ok_or_else(|| io::Error::other("there are too many rings"))
     }

@@ -23,6 +23,9 @@ pub use super::ring::geometry;
 use crate::warnings::Warnings;
 use crate::{Client, Disk, FrontEnd, News, Port};
 
+/// Of all disks together.
+const MAX_RINGS: usize = 1024;
+
 /// The id of the link's events.
 const LINK: u32 = 0;
 
@@ -84,7 +87,7 @@ impl Schemes {
         let mut handles = handles.into_iter();
         let link = Link::adopt(handles.next().ok_or(io::ErrorKind::InvalidData)?)?;
         port.poller().add(&link, port.key(LINK), Interest::Level)?;
-        let mut rings = Rings::new(Warnings::new("the disks", "scheme"));
+        let mut rings = Rings::new(MAX_RINGS, Warnings::new("the disks", "scheme"));
         rings.attach_server(RingHandles::received(handles.collect())?, port)?;
         let mut directory = Directory::default();
         directory.of_a_drive = of_a_drive;

@@ -12,6 +12,7 @@ use crate::claiming::{Admission, ClaimingListener};
 use crate::warnings::Warnings;
 use crate::{ARRIVAL, Accepted, Deposits, Disk, FrontEnd, News, Port, Survivor, Ticket};
 
+const MAX_RINGS: usize = 64;
 const PROTOCOL: &str = "vdisk";
 
 pub struct VdiskSocket {
@@ -27,7 +28,7 @@ impl VdiskSocket {
     pub fn new(number: usize, disk: Disk, port: &dyn Port) -> Self {
         let mut directory = Directory::default();
         directory.add(number, disk.clone());
-        let rings = Rings::new(Warnings::new(&disk.name, PROTOCOL));
+        let rings = Rings::new(MAX_RINGS, Warnings::new(&disk.name, PROTOCOL));
         let mut this =
             Self { listener: ClaimingListener::open(PROTOCOL), directory, number, disk, rings };
         for Survivor { accepted, ticket, deposits } in port.inherit().clients {
