@@ -66,8 +66,7 @@ fn add_riscv(riscv: &Path, dir: &Path, system: &mut FileSystem) {
         (fs::read(riscv.join("vmlinux")).unwrap(), fs::read(dir.join("initramfs")).unwrap());
     assert!(kernel.len() < GAP);
     kernel.resize(GAP, 0);
-    let arguments =
-        format!("console=ttyS0 quiet initrd={:#x},{}", KERNEL_ADDRESS + GAP, archive.len());
+    let arguments = format!("console=ttyS0 initrd={:#x},{}", KERNEL_ADDRESS + GAP, archive.len());
     system.write("test/linux.bin", &[kernel, archive].concat()).unwrap();
     system.write("test/cmdline", arguments.as_bytes()).unwrap();
     for firmware in ["fw_jump.bin", "u-boot.bin"] {
