@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::{fs, thread};
 
-use vblk_testkit::{Drive, Lab, Process, Stack, assert_says, locate, tools_cache};
+use vblk_testkit::{Drive, Lab, Process, Stack, assert_says, locate, tools_cache, wait_until};
 
 use super::{example, follow, shell, stand_in};
 use crate::{CRYPT, OTHER_DISK, VBLK, assert_filled, fill, small, stack, started};
@@ -58,11 +58,13 @@ fn vm_boots_from_its_first_disk_by_any_endpoint_with_any_path() {
     stack.write("seed.img", [0; 512]);
     let stack = bootable(stack);
     let run = |script: &str| Process::spawn(&mut shell(&stack, script)).wait();
+    // It is refused until the router has seen the last VMM leave.
+    let reload = || wait_until("the reload", || stack.run("reload").code == Some(0));
     stack.unset("disk.web.vhost_user");
     stack.unset("disk.web.nbd");
     for key in ["vhost_user", "vfio_user", "nbd"] {
         stack.set(&format!(r#"disk.web.{key} = "it's a \"{key}\", é=$x%20""#));
-        stack.run("reload").ok();
+        reload();
         let printed = run("vblk vm web other --print -- -m 64").ok();
         assert_says(&printed, &[key, "size=64M", "serial=a,,b,logical_block_size=4096"]);
         for script in ["vblk vm web other -- -m 64 -drive file=seed.img,format=raw", &printed] {
@@ -71,7 +73,7 @@ fn vm_boots_from_its_first_disk_by_any_endpoint_with_any_path() {
         stack.unset(&format!("disk.web.{key}"));
     }
     stack.set("disk.web.vdisk = 'web.vdisk'");
-    stack.run("reload").ok();
+    reload();
     assert_says(&run("vblk vm web").fails(1), &["no endpoint", "vhost_user = "]);
     assert_says(&run("vblk vm a").fails(2), &["no [disk.a]; it has ", "other"]);
     assert_says(&run("vblk vm other other").fails(2), &["named twice"]);
