@@ -36,7 +36,7 @@ const FIGURES: [Figure; 9] = [
 /// The figures that functions report, with their help.
 const GAUGES: [(&str, &str); 4] = [
     ("scrub_compared_bytes", "What a mirror's last finished scrub compared."),
-    ("scrub_damaged_bytes", "Where that scrub found legs different or unreadable."),
+    ("scrub_damaged_bytes", "Where that scrub found a leg wrong or unreadable."),
     ("scrub_repaired_bytes", "How much of that it repaired."),
     ("scrub_finished_seconds", "When that scrub ended, since 1970."),
 ];
@@ -139,6 +139,10 @@ fn add_nodes(page: &mut Page, Status { router, nodes }: &Status) {
         for (node, value) in nodes.iter().filter_map(|node| Some((node, node.gauges.get(name)?))) {
             page.sample("", node, &[], value);
         }
+    }
+    page.family("mirror_healed_bytes_total", "What a leg has had wrong, and has been given again.");
+    for (node, (leg, bytes)) in nodes.iter().flat_map(|it| it.healed_bytes.iter().map(move |leg| (it, leg))) {
+        page.sample("", node, &[label("leg", leg)], bytes);
     }
     let all_flows = || nodes.iter().flat_map(|node| flows(node).map(move |flow| (node, flow)));
     page.family("node_requests_total", "Requests that reached a node, or succeeded on a disk.");

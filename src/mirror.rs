@@ -27,13 +27,13 @@ pub enum Command {
     },
     /// Wait until a resync has ended; fails if the mirror is not whole then
     Wait { name: String },
-    /// Compare the legs; fails if they differ and are not repaired
+    /// Verify all of every leg; fails if damage is found and not repaired
     Scrub {
         name: String,
-        /// Write what most legs have over the rest, and what can be read over what cannot
+        /// Write the right data over what is wrong or cannot be read
         #[arg(long)]
         repair: bool,
-        /// Where there is no majority, as with two legs, take this leg to be right
+        /// Where no checksum and no majority decides, take this leg to be right
         #[arg(long, value_name = "LEG", requires = "repair")]
         trust: Option<String>,
         /// Print JSON
@@ -59,10 +59,14 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
                 _ if found.undecided > 0 => {
                     "nothing says which is right: find that out, and name it with --repair --trust LEG"
                 }
+                _ if found.lost > 0 => {
+                    "no leg is right in places: overwrite those, or accept what a leg has with --repair --trust LEG"
+                }
                 true => "not all could be repaired",
                 false => "--repair mends that",
             };
-            ensure!(found.repaired == found.damaged, "the legs of {name} differ; {hint}");
+            let fault = if found.lost > 0 { "are damaged" } else { "differ" };
+            ensure!(found.repaired == found.damaged, "the legs of {name} {fault}; {hint}");
             Ok(())
         }
     }
@@ -93,6 +97,7 @@ fn render(found: &Scrubbed) -> String {
             fault.leg.replace(char::is_control, " "),
             match (fault.unreadable, fault.undecided) {
                 (true, _) => "unreadable",
+                (false, _) if fault.lost => "wrong, as on every leg",
                 (false, true) => "differs, and may be right",
                 (false, false) => "differs",
             },

@@ -87,8 +87,17 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
             "use the other host. To use this one again, run `vblk down`, and `vblk mirror force {name} LEG` with the leg whose data is to stay"
         ),
         ("mirror", Degraded) if is_for(Cause::ScrubFaults) => format!(
-            "`vblk mirror scrub {name}` lists the blocks; mend them with `--repair`, and `--trust LEG` where no majority decides"
+            "`vblk mirror scrub {name}` lists the blocks; mend them with `--repair`, and `--trust LEG` where nothing else decides"
         ),
+        ("mirror", Degraded) if is_for(Cause::DataLost) => format!(
+            "`vblk mirror scrub {name}` lists the blocks; restore what was in them, and scrub again"
+        ),
+        ("mirror", Degraded) if is_for(Cause::LegFailing) => format!(
+            "run `vblk mirror scrub {name} --repair`, and replace that leg; a scrub that finds nothing wrong with it clears this"
+        ),
+        ("mirror", Degraded) if is_for(Cause::LegSlow) => {
+            "see to that leg's drive or server; the leg then returns by itself".into()
+        }
         ("mirror", Degraded) if is_for(Cause::OtherHostMayRun) => return None,
         ("mirror", Degraded) if is_for(Cause::LegFull) => {
             "make room on that leg's file system; the leg then returns by itself".into()

@@ -4,6 +4,7 @@
 //! next start, or by [`Stack::reload`].
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -52,6 +53,15 @@ pub struct Node {
     pub id: Option<NodeId>,
 }
 
+/// The largest table of sums that a mirror gets.
+pub const MOST_SUMS: usize = 256 << 10;
+
+/// How long the legs of a mirror of this size are.
+pub fn leg_size(size: u64, sums_per_sector: u64) -> u64 {
+    let blocks = size.div_ceil(4096);
+    (1 << 20) + (blocks + blocks.div_ceil(8 * sums_per_sector)) * 4096
+}
+
 /// What the config calls the node at this position.
 pub fn name_of(index: usize) -> String {
     format!("node{index}")
@@ -80,7 +90,10 @@ impl Node {
                 ..layer("crypt")
             },
             Kind::Snap => Layer { volumes: Some(BTreeMap::new()), ..store("snap", Children::One) },
-            Kind::Mirror => store("mirror", Children::Copies),
+            Kind::Mirror => {
+                let sums_bytes = self.settings["sum_cache"].as_u64().map(|it| it.try_into().unwrap());
+                Layer { sums_bytes, ..store("mirror", Children::Copies) }
+            }
             Kind::Slice => {
                 let offset = self.settings["offset"].as_u64().unwrap();
                 let window = Window { offset, size: self.settings["size"].as_u64() };
@@ -125,13 +138,14 @@ impl Stack {
                 json!({"cluster_size": cluster_size, "log_blocks": log_blocks, "fail_when_full": rng.bool()})
             }
             Kind::Mirror => {
-                let legs = rng.usize(2..=3);
-                on.extend(
-                    (0..legs).map(|_| self.build(&layers[1..], size + (1 << 20), false, rng)),
-                );
+                let (legs, per_sector) = (rng.usize(2..=3), [1, 2, 5, 125][rng.usize(..4)]);
+                let each = leg_size(size, per_sector);
+                on.extend((0..legs).map(|_| self.build(&layers[1..], each, false, rng)));
+                // The smallest has four pages.
+                let sum_cache = [20 << 10, 36 << 10, MOST_SUMS][rng.usize(..3)];
                 let region_size = 32_768 << rng.u32(..4);
                 is_far = rng.u8(..4) == 0;
-                json!({"region_size": region_size})
+                json!({"region_size": region_size, "sums_per_sector": per_sector, "sum_cache": sum_cache})
             }
             Kind::Slice => {
                 let offset = 512 * rng.u64(..40);
@@ -166,6 +180,13 @@ impl Stack {
             id: None,
         });
         self.nodes.len() - 1
+    }
+
+    /// Has the mirrors wait for a leg however long it takes.
+    pub fn never_time_out(&mut self) {
+        for mirror in self.nodes.iter_mut().filter(|node| node.kind == Kind::Mirror) {
+            mirror.settings["timeout"] = json!(Duration::from_secs(1 << 20));
+        }
     }
 
     /// The top node, all that it sits on now, and the disks.

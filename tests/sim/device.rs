@@ -1,6 +1,7 @@
 //! Sparse devices with volatile write caches, whose requests finish in any order, or fail.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::ops::Range;
 
@@ -21,9 +22,17 @@ struct Cached {
     before: Option<Bytes>,
 }
 
+/// What becomes of a write that is acknowledged all the same.
+#[derive(Clone, Copy)]
+pub enum Lie {
+    Lose,
+    /// It lands from this sector on.
+    Misdirect(usize),
+}
+
 #[derive(Clone, Default)]
 pub struct Device {
-    /// What a read returns. A hole holds zeros.
+    /// What a read should return. A hole holds zeros.
     bytes: Vec<u8>,
     filled: Vec<bool>,
     /// Oldest first.
@@ -41,6 +50,13 @@ pub struct Device {
     pub copies_on_write: bool,
     /// It has just failed a request, or taken a header.
     pub is_at_a_turn: bool,
+    /// The sectors that read as something else, until they are written again. `None` is a hole.
+    pub lies: BTreeMap<usize, Option<Bytes>>,
+    pub next_lie: Option<Lie>,
+    /// It lies only about blocks whose number leaves the first remainder when divided by the second.
+    pub share: Option<(usize, usize)>,
+    /// It has failed a request, or lied.
+    pub has_been_faulty: bool,
     pub discards: u64,
     /// Otherwise it ignores half of them.
     pub honours_discards: bool,
@@ -98,6 +114,52 @@ impl Device {
     /// Flips a bit in silence.
     pub fn rot(&mut self, sector: usize) {
         self.bytes[sector * 512] ^= 1;
+        self.has_been_faulty = true;
+    }
+
+    pub fn sectors(&self) -> usize {
+        self.filled.len()
+    }
+
+    /// What a read of a sector returns, or `None` for a hole.
+    fn shown_at(&self, sector: usize) -> Option<Bytes> {
+        let truth = || self.filled[sector].then(|| self.bytes.as_chunks().0[sector]);
+        self.lies.get(&sector).copied().unwrap_or_else(truth)
+    }
+
+    pub fn shown(&self, sectors: Range<usize>) -> Vec<u8> {
+        sectors.flat_map(|sector| self.shown_at(sector).unwrap_or([0; 512])).collect()
+    }
+
+    /// No device lies about a mirror's headers, and only the first about its bitmaps.
+    fn lie(&mut self, sector: usize, bytes: Option<Bytes>) {
+        let is_its_turn = |(own, all)| if sector < 2048 { own == 0 } else { sector / 8 % all == own };
+        if (16..self.sectors()).contains(&sector) && self.share.is_some_and(is_its_turn) {
+            self.lies.insert(sector, bytes);
+            self.has_been_faulty = true;
+        }
+    }
+
+    /// Flips a bit of what a sector reads as.
+    pub fn spoil(&mut self, sector: usize, bit: usize) {
+        let mut bytes = self.shown_at(sector).unwrap_or([0; 512]);
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        self.lie(sector, Some(bytes));
+    }
+
+    /// Does a job, and then tells the lie that is due.
+    fn execute(&mut self, job: &Job, rng: &mut Rng) -> io::Result<()> {
+        let lie = self.next_lie.take_if(|_| job.op.writes());
+        let spoiled = lie.map_or(0..0, |_| sectors(&job.range));
+        let before: Vec<_> = spoiled.clone().map(|sector| self.shown_at(sector)).collect();
+        let result = self.execute_honestly(job, rng);
+        self.has_been_faulty |= result.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::Other);
+        let written: Vec<_> = spoiled.clone().map(|sector| self.shown_at(sector)).collect();
+        spoiled.zip(before).for_each(|(sector, old)| self.lie(sector, old));
+        if let Some(Lie::Misdirect(first)) = lie {
+            (first..).zip(written).for_each(|(sector, new)| self.lie(sector, new));
+        }
+        result
     }
 
     fn set(&mut self, sector: usize, bytes: Option<&Bytes>) {
@@ -107,6 +169,7 @@ impl Device {
 
     fn write(&mut self, sector: usize, bytes: Option<&Bytes>) {
         self.bad_sector.take_if(|bad| *bad == sector);
+        self.lies.remove(&sector);
         if bytes.is_some() || self.filled[sector] {
             self.serial += 1;
             let before = self.filled[sector].then(|| self.bytes.as_chunks().0[sector]);
@@ -115,7 +178,7 @@ impl Device {
         }
     }
 
-    fn execute(&mut self, job: &Job, rng: &mut Rng) -> io::Result<()> {
+    fn execute_honestly(&mut self, job: &Job, rng: &mut Rng) -> io::Result<()> {
         let failure = Err(io::ErrorKind::Other.into());
         let mut sectors = sectors(&job.range);
         let fails = job.op != Op::Flush && self.errors > 0;
@@ -132,9 +195,12 @@ impl Device {
             }
             Op::Read if fails => job.data.iter().for_each(Slice::zero),
             Op::Read => {
-                let mut at = sectors.start * 512;
+                let (mut at, mut bytes) = (0, Cow::from(self.peek(sectors.clone())));
+                for (sector, lie) in self.lies.range(sectors.clone()) {
+                    bytes.to_mut().as_chunks_mut().0[sector - sectors.start] = lie.unwrap_or([0; 512]);
+                }
                 for slice in &job.data {
-                    slice.write(0, &self.bytes[at..at + slice.len()]);
+                    slice.write(0, &bytes[at..at + slice.len()]);
                     at += slice.len();
                 }
             }
@@ -196,19 +262,25 @@ pub struct Devices {
     pub stragglers: u8,
     /// No discard finishes while this is set.
     pub holds_discards: bool,
+    /// These devices finish nothing but reads.
+    pub frozen: Vec<usize>,
     pub rng: Rng,
     jobs: Vec<Job>,
 }
 
 impl Devices {
     pub fn is_busy(&self) -> bool {
-        !self.jobs.is_empty()
+        self.jobs.iter().any(|job| !self.is_frozen(job))
+    }
+
+    fn is_frozen(&self, job: &Job) -> bool {
+        job.op != Op::Read && self.frozen.contains(&job.file)
     }
 
     /// May finish one request, chosen at random.
     pub fn finish_one(&mut self) -> Option<(u32, io::Result<()>)> {
         let index = self.rng.choice(0..self.jobs.len())?;
-        if self.holds_discards && self.jobs[index].op == Op::Discard {
+        if self.holds_discards && self.jobs[index].op == Op::Discard || self.is_frozen(&self.jobs[index]) {
             return None;
         }
         if let Some(delay) = self.jobs[index].delay.checked_sub(1) {
@@ -274,7 +346,10 @@ impl Files for Devices {
 
     fn first_hole(&mut self, file: u32, range: Range<u64>) -> Option<Range<u64>> {
         let device = Some(&self.all[file as usize]).filter(|device| !device.dead)?;
-        let filled = &device.filled[sectors(&range)];
+        let (sectors, mut filled) = (sectors(&range), Cow::from(&device.filled[sectors(&range)]));
+        for (sector, lie) in device.lies.range(sectors.clone()) {
+            filled.to_mut()[sector - sectors.start] = lie.is_some();
+        }
         let start = filled.iter().position(|it| !it)?;
         let end = start + filled[start..].iter().take_while(|it| !**it).count();
         Some(range.start + start as u64 * SECTOR..range.start + end as u64 * SECTOR)

@@ -171,6 +171,7 @@ impl World {
             Status::Io | Status::NoSpace if self.excused => return self.tally.guest_errors += 1,
             _ => panic!("{op:?} of {sectors:?}: {status}"),
         }
+        let is_steady = self.is_steady();
         let model = match target {
             Target::Volume(disk) => &mut self.models[disk],
             Target::Snapshot(index) => &mut self.snapshots.all[index].model,
@@ -182,7 +183,7 @@ impl World {
         match op {
             Op::Read => {
                 for (sector, bytes) in sectors.zip(gather(&data).as_chunks().0) {
-                    model.check(sector, bytes, self.faults == Faults::None);
+                    model.check(sector, bytes, is_steady);
                 }
             }
             Op::Holes => {
@@ -221,13 +222,18 @@ impl World {
     pub fn scribble(&mut self) {
         (0..16).for_each(|first| self.submit(Target::Volume(0), Op::Write, first..first + 20));
         self.guest.requests.values_mut().for_each(|request| request.write_through = false);
-        for _ in 0..500 {
+        self.change_buffers_for(500);
+        self.drain();
+    }
+
+    /// Changes the buffers of the requests in flight before each of this many steps.
+    pub fn change_buffers_for(&mut self, steps: u32) {
+        for _ in 0..steps {
             for slice in self.guest.requests.values().flat_map(|request| &request.data) {
                 slice.write(0, &self.clock.to_le_bytes()[..slice.len().min(8)]);
             }
             self.step();
         }
-        self.drain();
     }
 
     /// Waits for the mirror to heal, and compares the start of its legs' data, or all of it.
@@ -237,7 +243,11 @@ impl World {
         self.rest();
         self.restore_legs(mirror);
         self.rest();
-        if self.rng.u8(..4) == 0 {
+        if let Faults::Lies(_) = self.faults {
+            self.scrub_lies_away();
+        } else if self.stack.is_blaming_a_leg(mirror) {
+            self.scrub_to_the_end(false, None);
+        } else if self.rng.u8(..4) == 0 {
             self.scrub();
             self.rest();
         }

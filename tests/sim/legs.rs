@@ -2,13 +2,14 @@
 
 mod pasts;
 mod rot;
+mod sums;
 pub mod trials;
 
 use serde_json::{Value, json};
 use vblk_mirror::Scrubbed;
 use vblk_supervisor_core::Change;
 
-use crate::config::{Kind, Node, name_of};
+use crate::config::{Kind, Node, leg_size, name_of};
 use crate::stack::{RELOAD, SCRUB};
 use crate::world::{Faults, World};
 
@@ -81,8 +82,11 @@ impl World {
         self.run_until(|world| world.stack.is_settled());
         self.set_legs(mirror, all);
         self.run_until(|world| world.stack.is_settled());
-        let needed = self.stack.edge(mirror, 0).size + (1 << 20);
+        let size = self.stack.edge(mirror, 0).size;
+        let needed = leg_size(size, self.stack.nodes[mirror].settings["sums_per_sector"].as_u64().unwrap());
         let mut legs = self.stack.nodes[mirror].on.clone();
+        // A mirror without sums needs less.
+        let needed = needed.min(legs.iter().map(|leg| self.stack.edge(*leg, 0).size).max().unwrap());
         legs.retain(|leg| self.stack.edge(*leg, 0).size >= needed);
         if legs != self.stack.nodes[mirror].on {
             self.set_legs(mirror, legs);
@@ -101,7 +105,8 @@ impl World {
     pub fn judge_a_scrub(&mut self, answer: Value) {
         let found: Scrubbed = serde_json::from_value(answer).unwrap();
         let differs = found.faults.iter().any(|fault| !fault.unreadable);
-        assert!(!differs || self.faults != Faults::None, "{found:?}");
+        assert!(!differs || self.faults != Faults::None || self.stack.may_lose_data, "{found:?}");
         self.tally.scrubs += 1;
+        self.last_scrub = Some(found);
     }
 }

@@ -11,6 +11,7 @@ mod guest;
 mod keys;
 mod layers;
 mod legs;
+mod lies;
 mod losses;
 mod model;
 mod record;
@@ -58,20 +59,28 @@ impl log::Log for Narrator {
     fn flush(&self) {}
 }
 
-#[test]
-fn guests_see_only_what_they_may_whatever_fails() {
+/// Runs each seed, and fails if any does.
+fn run_seeds(run: fn(u64, Tally) -> Tally) -> Tally {
     if seeds().count() == 1 && log::set_logger(&Narrator).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
     }
     let mut tally = Tally::default();
     let fails = |&seed: &u64| {
-        let run = std::panic::catch_unwind(move || World::new(seed, tally).run());
+        let run = std::panic::catch_unwind(move || run(seed, tally));
         run.map(|sum| tally = sum).is_err()
     };
     let most = std::env::var("VBLK_FAILURES").map_or(1, |count| count.parse().unwrap());
     let failed: Vec<_> = seeds().filter(fails).take(most).collect();
     println!("{tally:?}");
     assert!(failed.is_empty(), "seeds {failed:?} failed");
+    tally
+}
+
+#[test]
+fn guests_see_only_what_they_may_whatever_fails() {
+    let tally = run_seeds(|seed, tally| World::new(seed, tally).run());
+    // Only the runs of `lies.rs` have those.
+    let tally = Tally { lies: 1, heals: 1, ..tally };
     let Range { start, end } = seeds();
     let is_wide = end >= start.max(STORES_ONLY) + 100;
     let has_gaps = format!("{tally:?}").contains(": 0");

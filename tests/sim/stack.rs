@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::Value;
-use vblk_function::control::Report;
+use vblk_function::control::{Cause, Report};
 use vblk_function::{Health, Runner};
 use vblk_os::Slice;
 use vblk_protocol::Notice;
@@ -54,6 +54,7 @@ struct Process {
     has_refused: bool,
     quick_deaths: u32,
     health: Health,
+    cause: Option<Cause>,
     memory: Memory,
 }
 
@@ -64,6 +65,7 @@ struct Memory {
     ring: Slice,
     own: Slice,
     pools: [Slice; 2],
+    sums: Slice,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +104,10 @@ pub struct Stack {
     pub replies: Vec<(Ticket, Result<Value, String>)>,
     /// How many processes the watchdog has had killed.
     pub hangs: u64,
+    /// How often a mirror has reported a leg as healed.
+    pub heals: u64,
+    /// A trial has spoiled a block on every leg.
+    pub may_lose_data: bool,
     /// A request has been failed as poison.
     poisoned: bool,
     lease_capacity: usize,
@@ -147,6 +153,8 @@ impl Stack {
             submitted_volumes: BTreeMap::new(),
             replies: Vec::new(),
             hangs: 0,
+            heals: 0,
+            may_lose_data: false,
             poisoned: false,
             lease_capacity: [0, 1, 4, 1000, 1000, 1000][rng.usize(..6)],
         }
@@ -218,6 +226,18 @@ impl Stack {
     pub fn is_healthy(&self, node: usize) -> bool {
         let is_ok = |it: &Process| Some(it.id) == self.nodes[node].id && it.health == Health::Ok;
         self.is_up(node) && self.processes.iter().any(is_ok)
+    }
+
+    /// Whether a mirror says that a leg keeps failing reads.
+    pub fn is_blaming_a_leg(&self, node: usize) -> bool {
+        self.processes.iter().any(|it| it.index == node && it.cause == Some(Cause::LegFailing))
+    }
+
+    /// The memory of a mirror's table of sums.
+    pub fn sums_of(&self, node: usize) -> Option<Slice> {
+        let len = self.nodes[node].settings["sum_cache"].as_u64()?.try_into().unwrap();
+        let process = self.processes.iter().find(|it| Some(it.id) == self.nodes[node].id)?;
+        Some(process.memory.sums.slice(0, len))
     }
 
     pub fn edge(&self, node: usize, export: usize) -> Edge {
@@ -343,7 +363,7 @@ impl Stack {
 
     /// `may_fail` says whether a node has a reason not to open, and `has_a_wound` whether any device has.
     pub fn node_turn(&mut self, index: usize, may_fail: bool, has_a_wound: bool) -> bool {
-        let (node, mut worked) = (&mut self.nodes[index], false);
+        let (node, mut worked, mut reports) = (&mut self.nodes[index], false, Vec::new());
         for process in self.processes.iter_mut().filter(|it| it.index == index && !it.is_frozen) {
             let Some(runner) = &mut process.runner else { continue };
             worked |= runner.turn(self.now).unwrap();
@@ -360,6 +380,7 @@ impl Stack {
                     Report::Updated(answer) if is_latest => {
                         node.offers.note_answer(answer, may_fail || has_a_wound)
                     }
+                    Report::Cause(cause) => process.cause = *cause,
                     Report::Health(health, _) => process.health = *health,
                     Report::Refused(why) if may_fail || process.is_on_trial => {
                         log::info!("node {index} refuses to start: {why}");
@@ -375,9 +396,11 @@ impl Stack {
                     Report::NeedsKey | Report::Locked | Report::Preview(_) => panic!("{report:?}"),
                     _ => {}
                 }
+                reports.push(report.clone());
                 self.events.push_back(process.event(ProcessEvent::Report(report)));
             }
         }
+        reports.iter().for_each(|report| self.check_for_false_alarm(index, report));
         self.deliver_events();
         worked
     }

@@ -26,7 +26,7 @@ pub struct Offers {
     /// What each export was last offered as, under this supervisor.
     last_offered: BTreeMap<String, Geometry>,
     /// The most that its first export has ever been offered with.
-    largest: u64,
+    pub largest: u64,
 }
 
 fn first_size(children: &[Child]) -> u64 {
@@ -132,7 +132,9 @@ impl World {
         let is_refused = ["mirror \"", "snap \"", "has no volume", "has no snapshot"]
             .iter()
             .any(|it| error.contains(it));
-        let has_a_cause = if error.contains("in time") { self.kills_often() } else { is_refused };
+        // The undo of a change that was refused may be late too: ticks are many and quick here.
+        let is_late = error.lines().next().is_some_and(|line| line.contains("in time"));
+        let has_a_cause = if is_late { self.kills_often() } else { is_refused };
         let may_lack_space = self.tight || self.crowded;
         assert!(has_a_cause || may_lack_space || self.excused || self.is_wounded(), "{error}");
         self.tally.failed_changes += 1;

@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use vblk_mirror::Scrubbed;
 use vblk_snap::Listing;
 use vblk_supervisor_core::Event;
 
@@ -50,6 +51,8 @@ pub struct Tally {
     pub updates: u64,
     pub failed_changes: u64,
     pub races: u64,
+    pub lies: u64,
+    pub heals: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +62,8 @@ pub enum Faults {
     OneLeg(usize),
     /// Of any device. A guest may get errors, but no wrong data, and a reboot ends them.
     Any,
+    /// This many of a mirror's legs lie: see `lies.rs`.
+    Lies(usize),
 }
 
 pub struct World {
@@ -74,6 +79,7 @@ pub struct World {
     pub pool: Option<usize>,
     pub snapshots: Snapshots,
     pub listing: Option<Listing>,
+    pub last_scrub: Option<Scrubbed>,
     /// The pool is too small for its volumes.
     pub tight: bool,
     /// Devices may run out of space for a while.
@@ -95,6 +101,11 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, tally: Tally) -> Self {
+        Self::of(seed, None, tally)
+    }
+
+    /// `chosen` are the layers from the top down, if they are not to be drawn.
+    pub fn of(seed: u64, chosen: Option<&[Kind]>, tally: Tally) -> Self {
         fastrand::seed(seed);
         let mut rng = Rng::with_seed(seed);
         let mut layers = vec![Kind::Crypt, Kind::Snap, Kind::Mirror];
@@ -103,6 +114,7 @@ impl World {
         }
         rng.shuffle(&mut layers);
         layers.truncate(rng.usize(1..=4));
+        let layers = chosen.map_or(layers, Vec::from);
         let first_of = |kinds: &[Kind]| layers.iter().copied().find(|kind| kinds.contains(kind));
         // One pool, in which a sector has the number that the guest knows it by.
         let one_pool =
@@ -126,6 +138,7 @@ impl World {
             pool: stack.nodes.iter().position(|node| node.kind == Kind::Snap).filter(|_| one_pool),
             snapshots: Snapshots::default(),
             listing: None,
+            last_scrub: None,
             tight,
             crowded: rng.u8(..4) == 0,
             faults: match rng.u8(..3) {
@@ -146,7 +159,7 @@ impl World {
         }
     }
 
-    pub fn run(mut self) -> Tally {
+    pub fn run_rounds(&mut self, rounds: usize) {
         let shape: Vec<_> = self.stack.nodes.iter().map(|node| (node.kind, &node.on)).collect();
         log::info!(
             "{shape:?}, faults {:?}, tight {}, crowded {}",
@@ -155,7 +168,7 @@ impl World {
             self.crowded
         );
         self.boot(true);
-        for _ in 0..ROUNDS {
+        for _ in 0..rounds {
             self.work();
             self.stack.router.files.all.iter_mut().for_each(|device| device.full = false);
             if self.rng.u8(..8) == 0 {
@@ -171,6 +184,18 @@ impl World {
                 self.compare_legs(false);
             }
         }
+    }
+
+    pub fn run(mut self) -> Tally {
+        // A leg that is put out for being late takes its version of a sector along, as one that fails does.
+        if self.faults != Faults::Any {
+            self.stack.never_time_out();
+        }
+        if self.seed.0 % 5 == 4 && self.faults == Faults::None {
+            self.boot(true);
+            self.go_back_to_the_first_format(self.seed.0.is_multiple_of(2));
+        }
+        self.run_rounds(ROUNDS);
         for serves_snapshots in [true, false] {
             self.crash(true);
             self.choose_exports(u8::from(serves_snapshots).into());
@@ -188,6 +213,11 @@ impl World {
         self.tally.updates += self.stack.nodes.iter().map(|it| it.offers.updates).sum::<u64>();
         self.tally.hangs += self.stack.hangs;
         self.tally
+    }
+
+    /// Whether no leg can fail, and take its version of a sector along.
+    pub fn is_steady(&self) -> bool {
+        matches!(self.faults, Faults::None | Faults::Lies(_))
     }
 
     pub fn is_wounded(&self) -> bool {
@@ -263,6 +293,7 @@ impl World {
             70..74 => self.scrub(),
             74 => self.grow_the_files(),
             75..78 => self.change_a_setting(),
+            78..110 if matches!(self.faults, Faults::Lies(_)) => self.wound_a_device(),
             _ => {}
         }
     }
@@ -296,6 +327,7 @@ impl World {
         let devices = &mut self.stack.router.files.all;
         let device = match self.faults {
             Faults::None => return,
+            Faults::Lies(liars) => return self.tell_a_lie(liars),
             Faults::OneLeg(device) => &mut devices[device],
             Faults::Any => self.rng.choice(devices).unwrap(),
         };
@@ -330,6 +362,9 @@ impl World {
             self.snapshots.lose_power();
             self.stack.boot += 1;
             (self.wounded, self.excused) = (false, false);
+        }
+        if let Faults::Lies(_) = self.faults {
+            self.take_back_uncovered_lies();
         }
     }
 

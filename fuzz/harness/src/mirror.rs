@@ -22,13 +22,13 @@ static MIRRORS: LazyLock<Vec<Vec<Image>>> = LazyLock::new(|| {
 });
 
 fn blank() -> Image {
-    Image { size: METADATA + SIZE, reserved: METADATA, ..Image::default() }
+    Image { size: METADATA + SIZE + PAGE, reserved: METADATA, ..Image::default() }
 }
 
 fn open(legs: Vec<Image>, force: Option<String>, making: Making) -> Option<Store> {
     let settings = json!({"region_size": 32 << 10});
     let force = force.map(|leg| Force { leg, is_preview: false });
-    let situation = Situation { force, ..Situation::default() };
+    let situation = Situation { force, sums_bytes: Some(64 << 10), ..Situation::default() };
     Store::open::<Mirror>(legs, Setup { settings, situation, exports: &[""], making, boot: 0 }).ok()
 }
 

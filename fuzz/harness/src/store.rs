@@ -57,6 +57,7 @@ impl Store {
         let Setup { settings, mut situation, exports, making, boot } = setup;
         situation.host.previous = Some(Whereabouts::Unknown);
         let (ring, own, lower) = (memory(CHANNEL_BYTES), memory(OWN_BYTES), memory(POOL_BYTES));
+        let sums = situation.sums_bytes.map(memory);
         RANDOM.with_borrow_mut(|rng| rng.seed((making == Making::Always).into()));
         let environment = Environment {
             remembered: Remembered { situation, ..Remembered::default() },
@@ -64,11 +65,12 @@ impl Store {
             own: own.clone(),
             pools: None,
             keep: memory(KEEP_BYTES),
+            sums: sums.clone(),
             secret: None,
             random: |bytes| RANDOM.with_borrow_mut(|rng| rng.fill(bytes)),
         };
         let attachment =
-            Attachment { ring, own, upper: None, lower, children: edges, exports: exports.len() };
+            Attachment { ring, own, upper: None, lower, sums, children: edges, exports: exports.len() };
         router.attach(node, attachment).unwrap();
         let (name, exports) = ("store".into(), exports.iter().map(ToString::to_string).collect());
         let start = Start { name, settings, children, exports, making, boot, transforms: false };

@@ -7,6 +7,7 @@ use std::cell::Cell;
 use vblk_ring::{Extent, Legs, Op, Outcome, Route, Status, ToRouter};
 
 use crate::Context;
+use crate::own_pool::{BUFFER_BYTES, OwnPool};
 
 pub struct Call {
     pub op: Op,
@@ -69,6 +70,25 @@ impl Call {
         let outcome = ticket.outcome().await;
         self.busy.set(false);
         outcome
+    }
+
+    /// Gives a read its bytes from `at` on. It still needs a reply.
+    #[doc(hidden)]
+    pub async fn supply(&self, mut at: u64, bytes: &[u8]) -> Result<(), Status> {
+        let own = self.cx.0.own.take_for(OwnPool::NO_CHILD).await?;
+        for part in bytes.chunks(BUFFER_BYTES as usize) {
+            own.bytes(part.len())?.write(0, part);
+            let (tag, len, buffer) = (self.tag, part.len() as u64, own.offset);
+            self.cx.ask(|ticket| ToRouter::Supply { ticket, tag, at, len, buffer }).await?;
+            at += len;
+        }
+        Ok(())
+    }
+
+    /// Tells an [`Op::Holes`] of a hole that begins `at` bytes into it. It still needs a reply.
+    #[doc(hidden)]
+    pub fn note_hole(&self, at: u64, len: u64) {
+        self.cx.send(ToRouter::Hole { tag: self.tag, at, len });
     }
 
     /// For a function that changes data: lends `change` the source and the target, which are

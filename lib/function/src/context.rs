@@ -9,26 +9,24 @@ use std::time::Duration;
 
 use serde_json::Value;
 use vblk_os::{Slice, Words};
-use vblk_ring::{Channel, Extent, Fault, Leg, Legs, MAX_OWN, Op, Own, Side, Status, ToRouter};
+use vblk_ring::{Channel, Delay, Extent, Fault, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Own, Side, Status, ToRouter};
 use zeroize::Zeroizing;
 
 use crate::control::{Cause, Gauge, Health, Progress, Remembered, Report, Situation, Space};
 use crate::durable::Durability;
+use crate::own_pool::{BUFFER_BYTES, OwnPool};
 use crate::task::{Scheduler, Signal, Ticket};
-
-const BUFFER_BYTES: u32 = 128 << 10;
-const BUFFERS: u32 = 64;
-/// The size of the pool for a function's own requests.
-pub const OWN_BYTES: usize = (BUFFER_BYTES * BUFFERS) as usize;
 
 /// What a function is given by whoever runs it.
 pub struct Environment {
     pub ring: Slice,
-    /// [`OWN_BYTES`] long.
+    /// [`crate::OWN_BYTES`] long.
     pub own: Slice,
     /// The upper and lower pool of a function that changes data.
     pub pools: Option<(Slice, Slice)>,
     pub keep: Slice,
+    /// A mirror's table of sums.
+    pub sums: Option<Slice>,
     /// The content of its key file.
     pub secret: Option<Zeroizing<Vec<u8>>>,
     pub random: fn(&mut [u8]),
@@ -44,10 +42,12 @@ pub(crate) struct Shared {
     pub reports: RefCell<Vec<Report>>,
     pub pools: Option<(Slice, Slice)>,
     pub durability: Option<Durability>,
-    own: Slice,
-    free_buffers: RefCell<Vec<u32>>,
-    buffer_freed: Signal,
+    /// The router's last report, until it is taken.
+    pub delays: Cell<Option<[Delay; MAX_LEGS]>>,
+    pub delayed: Signal,
+    pub own: OwnPool,
     keep: Slice,
+    sums: Option<Slice>,
     secret: Cell<Option<Zeroizing<Vec<u8>>>>,
     random: fn(&mut [u8]),
     remembered: Remembered,
@@ -60,19 +60,9 @@ pub(crate) struct Shared {
 #[derive(Clone)]
 pub struct Context(pub(crate) Rc<Shared>);
 
-/// One buffer of the own pool. Its owner awaits every request that uses it.
-struct Buffer<'a>(&'a Shared, u32);
-
-impl Drop for Buffer<'_> {
-    fn drop(&mut self) {
-        self.0.free_buffers.borrow_mut().push(self.1);
-        self.0.buffer_freed.notify();
-    }
-}
-
 impl Context {
     pub(crate) fn new(environment: Environment, tracks_durability: bool) -> Result<Self, Fault> {
-        let Environment { ring, own, pools, keep, secret, random, remembered } = environment;
+        let Environment { ring, own, pools, keep, sums, secret, random, remembered } = environment;
         let scheduler = Rc::<Scheduler>::default();
         Ok(Self(Rc::new(Shared {
             channel: RefCell::new(Channel::new(ring.into_words(), Side::Function)?),
@@ -81,11 +71,10 @@ impl Context {
             reports: RefCell::default(),
             pools,
             durability: tracks_durability.then(|| Durability::new(&keep)),
-            own,
-            free_buffers: RefCell::new(
-                (0..BUFFERS).rev().map(|index| index * BUFFER_BYTES).collect(),
-            ),
-            buffer_freed: Signal::on(scheduler.clone()),
+            delays: Cell::new(None),
+            delayed: Signal::on(scheduler.clone()),
+            own: OwnPool::new(own, Signal::on(scheduler.clone())),
+            sums,
             scheduler,
             keep,
             secret: Cell::new(secret),
@@ -141,12 +130,41 @@ impl Context {
         self.ask(|ticket| ToRouter::Revoke { ticket, extent, writes_only: true })
     }
 
+    /// Finishes as [`Self::revoke_writes`] does, but the leases stay.
+    #[doc(hidden)]
+    pub fn drain_writes(&self, extent: Extent) -> Ticket {
+        self.ask(|ticket| ToRouter::Drain { ticket, extent })
+    }
+
+    /// For a mirror: waits for the router's next report that some child is late.
+    #[doc(hidden)]
+    pub async fn delays(&self) -> [Delay; MAX_LEGS] {
+        self.0.delayed.until(|| self.0.delays.get().is_some()).await;
+        self.0.delays.take().unwrap_or_default()
+    }
+
+    /// For a mirror: fails its own requests that a child has not answered, and the routed writes and
+    /// flushes if `routed_too`. Reads and writes of that child then fail until [`Self::take_back`].
+    #[doc(hidden)]
+    pub fn abandon(&self, child: u8, routed_too: bool) {
+        self.0.own.abandon(child);
+        self.send(ToRouter::Abandon { child, routed_too });
+    }
+
+    /// Flushes an abandoned child. That fails for as long as it has not ended all that it was sent.
+    #[doc(hidden)]
+    pub async fn take_back(&self, child: u8) -> Result<(), Status> {
+        self.flush(child).await?;
+        self.0.own.take_back(child);
+        Ok(())
+    }
+
     /// Has the router try again what was answered with [`Status::Full`].
     pub fn announce_room(&self) {
         self.send(ToRouter::Room);
     }
 
-    fn ask(&self, message: impl FnOnce(u32) -> ToRouter) -> Ticket {
+    pub(crate) fn ask(&self, message: impl FnOnce(u32) -> ToRouter) -> Ticket {
         let ticket = self.0.scheduler.ticket();
         self.send(message(ticket.number()));
         ticket
@@ -173,26 +191,34 @@ impl Context {
         self.request(Op::Flush, child, 0, 0)
     }
 
-    async fn buffer(&self) -> Buffer<'_> {
-        self.0.buffer_freed.until(|| !self.0.free_buffers.borrow().is_empty()).await;
-        Buffer(&self.0, self.0.free_buffers.borrow_mut().pop().expect("a free buffer"))
+    pub async fn read(&self, child: u8, offset: u64, into: &mut [u8]) -> Result<(), Status> {
+        let len = into.len();
+        self.read_with(child, offset, len, |at, part| part.read(0, &mut into[at..][..part.len()])).await
     }
 
-    pub async fn read(&self, child: u8, mut offset: u64, into: &mut [u8]) -> Result<(), Status> {
-        let buffer = self.buffer().await;
-        for part in into.chunks_mut(BUFFER_BYTES as usize) {
-            self.own(Op::Read, child, offset, part.len() as u64, buffer.1).await?;
-            self.0.own.read(buffer.1 as usize, part);
-            offset += part.len() as u64;
+    /// Reads without a copy. `look` is shown each part as it arrives, and how far in that begins.
+    #[doc(hidden)]
+    pub async fn read_with(
+        &self,
+        child: u8,
+        offset: u64,
+        len: usize,
+        mut look: impl FnMut(usize, &Slice),
+    ) -> Result<(), Status> {
+        let buffer = self.0.own.take_for(child).await?;
+        for at in (0..len).step_by(BUFFER_BYTES as usize) {
+            let part = buffer.bytes(len - at)?;
+            self.own(Op::Read, child, offset + at as u64, part.len() as u64, buffer.offset).await?;
+            look(at, &part);
         }
         Ok(())
     }
 
     pub async fn write(&self, child: u8, mut offset: u64, from: &[u8]) -> Result<(), Status> {
-        let buffer = self.buffer().await;
+        let buffer = self.0.own.take_for(child).await?;
         for part in from.chunks(BUFFER_BYTES as usize) {
-            self.0.own.write(buffer.1 as usize, part);
-            self.own(Op::Write, child, offset, part.len() as u64, buffer.1).await?;
+            buffer.bytes(part.len())?.write(0, part);
+            self.own(Op::Write, child, offset, part.len() as u64, buffer.offset).await?;
             offset += part.len() as u64;
         }
         Ok(())
@@ -203,11 +229,11 @@ impl Context {
         if len == 0 {
             return Ok(());
         }
-        let buffer = self.buffer().await;
+        let buffer = self.0.own.take_for(to.child).await.map_err(|status| (to.child, status))?;
         for at in (0..len).step_by(BUFFER_BYTES as usize) {
             let part = (len - at).min(BUFFER_BYTES.into());
             for (op, Leg { child, offset }) in [(Op::Read, from), (Op::Write, to)] {
-                self.own(op, child, offset + at, part, buffer.1)
+                self.own(op, child, offset + at, part, buffer.offset)
                     .await
                     .map_err(|status| (child, status))?;
             }
@@ -268,6 +294,12 @@ impl Context {
         self.report(Report::Gauges(gauges.collect()));
     }
 
+    /// Says, for each leg of a mirror, how many bytes it has had wrong and has been given again.
+    #[doc(hidden)]
+    pub fn report_healed(&self, by_leg: Vec<Gauge>) {
+        self.report(Report::Healed(by_leg));
+    }
+
     /// What the stack's record had of this node when this process started.
     #[doc(hidden)]
     pub fn remembered(&self) -> &Remembered {
@@ -308,6 +340,12 @@ impl Context {
         &self.0.keep
     }
 
+    /// The memory of a mirror's table of sums. It passes from each process to the next, as the keep does.
+    #[doc(hidden)]
+    pub fn sums(&self) -> Option<Slice> {
+        self.0.sums.clone()
+    }
+
     /// The content of the node's key file, once. Only crypt has one.
     #[doc(hidden)]
     pub fn take_secret(&self) -> Option<Zeroizing<Vec<u8>>> {
@@ -321,5 +359,6 @@ impl Context {
 }
 
 fn is_own(message: &ToRouter) -> bool {
-    matches!(message, ToRouter::Own(_) | ToRouter::Revoke { .. })
+    use ToRouter::{Drain, Own, Revoke, Supply};
+    matches!(message, Own(_) | Revoke { .. } | Drain { .. } | Supply { .. })
 }

@@ -190,6 +190,12 @@ pub enum Cause {
     OtherHostMayRun,
     /// A leg is out for lack of space.
     LegFull,
+    /// A leg is out because it was too slow.
+    LegSlow,
+    /// A leg keeps returning wrong data.
+    LegFailing,
+    /// No leg has the right data for some block.
+    DataLost,
     /// A leg is out for any other reason.
     LegOut,
 }
@@ -316,6 +322,8 @@ pub enum Report {
     },
     /// Figures for `vblk metrics`, which take the place of its earlier ones of the same names.
     Gauges(Vec<Gauge>),
+    /// The bytes that a mirror has healed, by the name of the leg.
+    Healed(Vec<Gauge>),
     /// The children that each have all of its data.
     WholeChildren(Vec<String>),
     Reply {

@@ -13,6 +13,7 @@ mod call;
 mod context;
 pub mod control;
 mod durable;
+mod own_pool;
 #[doc(hidden)]
 pub mod process;
 mod runner;
@@ -25,7 +26,11 @@ use serde_json::Value;
 pub use call::{Call, Reply};
 pub use context::Context;
 #[doc(hidden)]
-pub use context::{Environment, OWN_BYTES};
+pub use context::Environment;
+#[doc(hidden)]
+pub use own_pool::OWN_BYTES;
+#[doc(hidden)]
+pub use vblk_ring::Delay;
 pub use control::{Geometry, Health, Offer, Start};
 pub use process::main;
 #[doc(hidden)]

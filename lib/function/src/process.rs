@@ -49,7 +49,7 @@ fn is_a_users() -> bool {
 ///
 /// The first message on the link is the [`Start`] and the [`Remembered`], with these handles in order: our doorbell,
 /// the router's, the ring, the own pool, the keep; the upper and the lower pool, if it changes
-/// data; and if it has a key file, or a pipe with a passphrase, that and the link of [`hashing`].
+/// data; the table of sums, if it is a mirror; and if it has a key file, or a pipe with a passphrase, that and the link of [`hashing`].
 /// A user's function asks for the message with a [`Hello`].
 pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let link = Rc::new(process::attach(role)?);
@@ -70,6 +70,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let mut map = || anyhow::Ok(shm::map(next()?)?);
     let (ring, own, keep) = (map()?, map()?, map()?);
     let pools = if start.transforms { Some((map()?, map()?)) } else { None };
+    let sums = remembered.situation.sums_bytes.map(|_| map()).transpose()?;
     let passphrase = handles.next().map(|file| read_secret(File::from(file))).transpose();
     let live_header = handles.next().map(hashing::connect).transpose()?;
 
@@ -91,7 +92,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     }
     let mut runner = Runner::new::<F>(
         start,
-        Environment { ring, own, pools, keep, secret, random, remembered },
+        Environment { ring, own, pools, keep, sums, secret, random, remembered },
     )?;
     let (mut pacer, mut ready) = (Pacer::default(), Vec::new());
     loop {

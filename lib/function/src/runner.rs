@@ -90,6 +90,10 @@ impl Runner {
                 ToFunction::Routed { ticket, outcome } => {
                     self.cx.scheduler().answer(ticket, Status::Ok, outcome)?;
                 }
+                ToFunction::Delays(delays) => {
+                    self.cx.0.delays.set(Some(delays));
+                    self.cx.0.delayed.notify();
+                }
                 ToFunction::Done { ticket, status } => {
                     self.cx.0.durability.iter().for_each(|it| it.end(ticket, status));
                     self.cx.scheduler().answer(ticket, status, Outcome::default())?;

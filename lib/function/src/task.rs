@@ -139,8 +139,10 @@ impl Signal {
             if condition() {
                 return Poll::Ready(());
             }
-            if listed.replace(self.round.get()) != Some(self.round.get()) {
-                self.waiting.borrow_mut().push(self.scheduler.current.get());
+            // One task may wait here many times over, through `join_all`.
+            let (task, mut waiting) = (self.scheduler.current.get(), self.waiting.borrow_mut());
+            if listed.replace(self.round.get()) != Some(self.round.get()) && waiting.last() != Some(&task) {
+                waiting.push(task);
             }
             Poll::Pending
         })

@@ -77,6 +77,7 @@ fn a_function_written_for_the_first_release_builds_and_opens() {
         own,
         pools: Some((upper, lower)),
         keep,
+        sums: None,
         secret: None,
         random: |_| (),
         remembered: Default::default(),

@@ -1,7 +1,7 @@
 //! Memory that another process, a guest or the kernel may change at any time.
 //!
-//! No Rust reference to its bytes is ever formed: they are copied in and out through raw
-//! pointers, or reached as atomics. A racing peer can make a copy hold garbage, and nothing
+//! Its bytes are copied in and out through raw pointers, reached as atomics, or hashed in place.
+//! A racing peer can make a copy or a hash hold garbage, and nothing
 //! worse. Every [`Slice`] keeps its mapping alive, so none can dangle.
 
 #![allow(unsafe_code)]
@@ -192,6 +192,15 @@ impl Slice {
     #[inline]
     pub fn store<T: IntoBytes + Immutable>(&self, offset: usize, value: &T) {
         self.write(offset, value.as_bytes());
+    }
+
+    /// Hashes a range without copying it. `hash` must take the same steps whatever the bytes are.
+    #[inline]
+    pub fn digest(&self, offset: usize, len: usize, hash: fn(&[u8]) -> u32) -> u32 {
+        // SAFETY: `at` checked the range, and `hash` is a plain function, so it can neither keep the
+        // reference nor reach this slice to write to it. If a peer writes meanwhile, the result is
+        // garbage as a copy would be, since no branch or address in `hash` depends on the bytes.
+        hash(unsafe { std::slice::from_raw_parts(self.at(offset, len), len) })
     }
 
     /// Copies all of `from` to `offset`.

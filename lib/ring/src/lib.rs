@@ -13,7 +13,7 @@ use core::sync::atomic::{AtomicU64, fence};
 pub use channel::{CHANNEL_BYTES, Channel, Entry, Fault, Side};
 pub use driver::{MAX_REGIONS, Segment, ToDriver};
 pub use message::{
-    Call, Extent, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Outcome, Own, Route, Status, ToFunction,
+    Call, Delay, Extent, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Outcome, Own, Route, Status, ToFunction,
     ToRouter,
 };
 pub use spin::Spin;

@@ -34,6 +34,7 @@ fn open(keep: &Slice, settings: &Value, size: u64, secret: Option<&[u8]>) -> Res
         own,
         pools: None,
         keep,
+        sums: None,
         secret,
         random: fastrand::fill,
     };

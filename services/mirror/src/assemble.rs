@@ -11,13 +11,13 @@ use vblk_function::{Context, MAX_LEGS, Start};
 
 use crate::claim::{claim, claim_early, legs_of_other_hosts};
 use crate::examine::{Access, Content, Found, examine_all};
-use crate::format::{DATA_OFFSET, Layout};
+use crate::format::Layout;
 use crate::make::make;
 use crate::members::{
     KEPT_ALIKE, KEPT_IN_SYNC, KEPT_MIRROR, KEPT_RECORDED, KEPT_TENURE, KEPT_TRIED, Member, Members,
 };
 use crate::notes::{Notes, Vouchers};
-use crate::{Briefing, Mirror, change, force, owner};
+use crate::{Briefing, Mirror, change, first_of, force, owner};
 
 /// Puts a forced header ahead of any that an absent leg holds from the same past.
 const FORCE_LEAP: u64 = 1 << 32;
@@ -58,7 +58,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
     let mut left_to_others = Vec::new();
     // Not even a header's older copy is mended before it is known whose leg that is.
     if is_shared || briefing.is_preview {
-        let contents = examine_all(&cx, start, |_| Access::ReadOnly).await;
+        let contents = examine_all(&cx, start, briefing.paging(), |_| Access::ReadOnly).await;
         if briefing.is_preview {
             let (chosen, notes) =
                 (choose(start, briefing, &contents)?, Notes::about(&cx, &contents));
@@ -69,7 +69,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
     }
     let access =
         |child| if left_to_others.contains(&child) { Access::ReadOnly } else { Access::Repair };
-    let mut contents = examine_all(&cx, start, access).await;
+    let mut contents = examine_all(&cx, start, briefing.paging(), access).await;
     claim_early(&cx, start, briefing, &contents).await?;
     let in_use = change::screen(&cx, start, briefing, &mut contents);
     if contents.iter().filter_map(Content::found).all(|found| found.generation == 0) {
@@ -89,6 +89,9 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
     }
     let layout =
         Layout { size: truth.header.size.get(), region_size: truth.header.region_size.get() };
+    // A predecessor's sums are of no use for legs that have gone back in time.
+    let inherits_sums =
+        briefing.force.is_none() && (1..=truth.generation).contains(&cx.keep().load(KEPT_RECORDED));
     let (mut members, to_fill) = enrol(&cx, start, briefing, &contents, truth, notes.as_ref())?;
     members.tenure = tenure;
     in_use.into_iter().for_each(|child| members.list[usize::from(child)].is_in_use = true);
@@ -104,18 +107,37 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         &members,
         !has_source && cx.keep().load::<u8>(KEPT_ALIKE) == 0,
     )?;
-    let mirror = Mirror::new(cx, start, briefing, truth.mirror, layout, members);
+    let mirror = Mirror::new(cx, start, briefing, truth.mirror, layout, members)?;
+    mirror.sums_at.set(Some(truth.header.sums_offset.get()).filter(|at| *at != 0));
+    mirror.covered_in_headers.set(truth.header.covered.get());
     if briefing.force.is_none() {
         let is_reload = running_mirror(&mirror.cx).is_some();
         mirror.resume_dispute(truth.header.dispute.load(), notes.as_ref(), is_reload)?;
     }
-    if let Some(notes) = notes {
-        mirror.set_last_scrub(notes.scrub);
-        mirror.noted.replace(notes);
-    }
+    notes.into_iter().for_each(|notes| mirror.resume_from(notes));
+    let ready = make_ready(&mirror, start, &contents, to_fill, takes_over, inherits_sums);
+    let watcher = async {
+        mirror.watch_for_slow_legs().await;
+        Ok(())
+    };
+    first_of(ready, watcher).await?;
+    Ok(mirror)
+}
+
+/// Reads the bitmaps, and writes all that has to be durable before a client is served.
+async fn make_ready(
+    mirror: &Mirror,
+    start: &Start,
+    contents: &[Content],
+    to_fill: Vec<u8>,
+    takes_over: bool,
+    inherits_sums: bool,
+) -> anyhow::Result<()> {
+    let (briefing, layout) = (&mirror.briefing, mirror.layout());
     mirror.read_bitmaps().await;
+    mirror.adopt_table(inherits_sums);
     if (!to_fill.is_empty() || briefing.force.is_some()) && !mirror.geometry.read_only {
-        for (child, content) in (0..).zip(&contents) {
+        for (child, content) in (0..).zip(contents) {
             if let (Content::Blank, Ok(geometry)) =
                 (content, &start.children[usize::from(child)].geometry)
             {
@@ -130,7 +152,8 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         }
         mirror.write_bitmap().await.context("the bitmap cannot be written")?;
     }
-    let has_grown = mirror.grow_on(&start.children).await?;
+    let grown = mirror.grow_on(&start.children).await;
+    let has_grown = grown.inspect_err(|why| log::warn!("it cannot grow: {why:#}")).unwrap_or(false);
     let recorded = async {
         mirror.record().await?;
         if takes_over && !mirror.geometry.read_only {
@@ -149,7 +172,7 @@ async fn assemble(cx: Context, start: &Start, briefing: &Briefing) -> anyhow::Re
         (Err(_), _) if mirror.record_is_stuck.get() => bail!(crate::STUCK_RECORD),
         (result, _) => result.context("the headers cannot be written")?,
     }
-    Ok(mirror)
+    Ok(())
 }
 
 pub fn name_of(start: &Start, child: usize) -> &str {
@@ -233,11 +256,10 @@ fn enrol(
     let (mut list, mut to_fill) = (Vec::<Member>::new(), Vec::new());
     for ((child, content), given) in (0..).zip(contents).zip(&start.children) {
         let mut member = Member::new(given.name.clone(), child);
-        let room =
-            given.geometry.as_ref().map_or(0, |geometry| geometry.size.saturating_sub(DATA_OFFSET));
+        let size = given.geometry.as_ref().map_or(0, |geometry| geometry.size);
         match content {
             Content::Foreign(why) | Content::Unusable(why) => member.child = Err(why.clone()),
-            Content::Blank if room < truth.header.size.get() => {
+            Content::Blank if size < truth.header.leg_size(briefing.paging()) => {
                 member.child = Err("it is shorter than the mirror".into())
             }
             Content::Blank => {
@@ -253,6 +275,11 @@ fn enrol(
                 member.uuid = store::new_uuid(cx);
                 member.child = Err(format!("it belongs to {}", found.header.host_name()));
             }
+            // It is from before the mirror grew.
+            Content::Leg(found) if size < truth.header.leg_size(briefing.paging()) => {
+                (member.uuid, member.known) = (found.header.leg, found.generation);
+                member.child = Err("it is shorter than the mirror".into());
+            }
             Content::Leg(found) => {
                 let twin = list.iter().find(|other| other.uuid == found.header.leg);
                 if let Some(twin) = twin {
@@ -266,6 +293,7 @@ fn enrol(
                     // An old copy of the leg: the bitmap does not go back that far.
                     Some(slot) if found.generation < slot.known.get() => to_fill.push(child),
                     Some(slot) => {
+                        member.filled = truth.header.filled_on(member.uuid);
                         member.in_sync =
                             slot.in_sync != 0 && !briefing.legs.reopened.contains(&member.name)
                     }
@@ -353,6 +381,7 @@ fn enrol(
         && to_fill.is_empty()
         && list.iter().all(|member| member.child.is_err() || member.known == truth.generation)
         && list.len() == truth.header.slots().count()
+        && list.iter().all(|member| member.filled == truth.header.filled_on(member.uuid))
         && list.iter().all(|member| {
             truth
                 .header

@@ -5,17 +5,15 @@ use vblk_function::control::{Host, Situation, Standing};
 
 use crate::Settings;
 use crate::change::ChangedLegs;
+use crate::page::{Paging, SUMS_PER_SECTOR};
 
 #[derive(Clone, Debug)]
 pub struct Briefing {
-    /// Bytes a second.
-    pub resync_rate: Option<u64>,
+    pub settings: Settings,
     /// The leg that the user has declared to be right.
     pub force: Option<String>,
     /// It is only to say what forcing that leg would cost.
     pub is_preview: bool,
-    /// For a new mirror; by default it follows from the size.
-    pub region_size: Option<u64>,
     pub legs: ChangedLegs,
     /// For each child: where it is, and who else can get at it.
     pub reach: Vec<Standing>,
@@ -32,10 +30,9 @@ impl Briefing {
             chosen.map(|(child, _)| child.name.clone()).collect()
         };
         Self {
-            resync_rate: settings.resync_rate,
+            settings,
             force: situation.force.as_ref().map(|force| force.leg.clone()),
             is_preview: situation.force.as_ref().is_some_and(|force| force.is_preview),
-            region_size: settings.region_size,
             legs: ChangedLegs {
                 new: names_of(|it| it.is_new),
                 reopened: names_of(|it| it.is_reopened),
@@ -47,6 +44,10 @@ impl Briefing {
             host: situation.host.clone(),
             now: situation.now,
         }
+    }
+
+    pub fn paging(&self) -> Paging {
+        Paging { per_sector: self.settings.sums_per_sector.clamp(1, SUMS_PER_SECTOR) }
     }
 
     pub fn reach(&self, child: u8) -> Standing {

@@ -1,9 +1,10 @@
 //! The blocks in which a scrub has found the legs to differ, and has left them so.
 //!
 //! Any leg may have the only sound copy of such a block. So until a scrub finds nothing or a leg is
-//! forced, nothing is copied over it, and its leg is not dropped. The legs' headers list them.
+//! forced, nothing is copied over it unless a sum decides, and its leg is not dropped. The legs' headers list them.
 
 use anyhow::ensure;
+use serde::{Deserialize, Serialize};
 use vblk_function::store::{BLOCK_BYTES, Uuid};
 use vblk_function::{Extent, MAX_LEGS, Status};
 use zerocopy::little_endian::U64;
@@ -14,7 +15,7 @@ use crate::notes::Notes;
 
 const MAX_RANGES: usize = 32;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Dispute {
     /// The start and the end of each, in order. They may include sound blocks.
     ranges: Vec<(u64, u64)>,
@@ -62,14 +63,15 @@ impl Dispute {
         self.legs.contains(&leg)
     }
 
-    /// Takes a block that lies after all others. With too many ranges, the closest two become one.
+    /// With too many ranges, the closest two become one.
     pub fn add(&mut self, offset: u64) {
-        match self.ranges.last_mut() {
-            Some((_, end)) if *end == offset => *end += BLOCK_BYTES,
-            _ => self.ranges.push((offset, offset + BLOCK_BYTES)),
+        let place = self.ranges.partition_point(|(start, _)| *start <= offset);
+        match self.ranges[..place].last_mut() {
+            Some((_, end)) if *end >= offset => *end = (*end).max(offset + BLOCK_BYTES),
+            _ => self.ranges.insert(place, (offset, offset + BLOCK_BYTES)),
         }
         if self.ranges.len() > MAX_RANGES {
-            let gap = |at: &usize| self.ranges[*at].0 - self.ranges[at - 1].1;
+            let gap = |at: &usize| self.ranges[*at].0.saturating_sub(self.ranges[at - 1].1);
             let closest = (1..self.ranges.len()).min_by_key(gap).unwrap_or(1);
             self.ranges[closest - 1].1 = self.ranges.remove(closest).1;
         }
@@ -77,6 +79,25 @@ impl Dispute {
 }
 
 impl Mirror {
+    pub(crate) fn uuids_of_voters(&self) -> Vec<Uuid> {
+        let members = self.members.borrow();
+        self.voters().into_iter().map(|child| members.list[usize::from(child)].uuid).collect()
+    }
+
+    /// Notes a block that gets no sum, because the legs differ in it.
+    pub(crate) fn add_to_dispute(&self, offset: u64) {
+        let legs = self.uuids_of_voters();
+        let mut dispute = self.dispute.borrow_mut();
+        dispute.add(offset);
+        dispute.legs = legs;
+        self.members.borrow_mut().changes += 1;
+    }
+
+    pub(crate) fn is_disputed_by_absent_leg(&self) -> bool {
+        let (members, dispute) = (self.members.borrow(), self.dispute.borrow());
+        members.list.iter().any(|member| !member.in_sync && dispute.involves(member.uuid))
+    }
+
     /// Goes on with a header's dispute, unless a reload would drop a leg of it unasked.
     pub(crate) fn resume_dispute(
         &self,

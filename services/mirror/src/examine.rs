@@ -6,7 +6,8 @@ use vblk_function::store::{self, BLOCK_BYTES, Block, Uuid};
 use vblk_function::{Context, Start};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header};
+use crate::format::{DATA_OFFSET, HAS_SUMS, HEADER_MAGIC, Header};
+use crate::page::Paging;
 
 /// A child's header.
 pub(crate) struct Found {
@@ -77,6 +78,12 @@ impl Content {
     }
 }
 
+/// The newer of the header's copies that are sound. Each comes with its number.
+fn newer_of(copies: impl IntoIterator<Item = (Block, u8)>) -> Option<anyhow::Result<Found>> {
+    let sound = copies.into_iter().filter(|(block, _)| block.is_sound(HEADER_MAGIC));
+    sound.max_by_key(|(block, _)| block.generation.get()).map(Found::parse)
+}
+
 /// How much of the start of a leg is its two headers.
 pub const HEADER_BYTES: usize = 2 * size_of::<Block>();
 
@@ -84,8 +91,7 @@ pub const HEADER_BYTES: usize = 2 * size_of::<Block>();
 /// filled has only part of one.
 pub fn whole_copy_of(first: &[u8; HEADER_BYTES]) -> Option<Uuid> {
     let blocks: [Block; 2] = zerocopy::transmute!(*first);
-    let sound = blocks.into_iter().zip(0..).filter(|(block, _)| block.is_sound(HEADER_MAGIC));
-    let found = Found::parse(sound.max_by_key(|(block, _)| block.generation.get())?).ok()?;
+    let found = newer_of(blocks.into_iter().zip(0..))?.ok()?;
     (found.is_complete() && !store::is_marker(first)).then_some(found.mirror)
 }
 
@@ -97,12 +103,12 @@ pub(crate) async fn peek(cx: &Context, child: u8) -> anyhow::Result<Option<Found
         let mut block = Block::new_zeroed();
         match cx.read(child, u64::from(copy) * BLOCK_BYTES, block.as_mut_bytes()).await {
             Ok(()) if store::is_marker(block.as_bytes()) => return Ok(None),
-            Ok(()) => copies.extend(block.is_sound(HEADER_MAGIC).then_some((block, copy))),
+            Ok(()) => copies.push((block, copy)),
             Err(status) => failure = Some(status),
         }
     }
-    match copies.into_iter().max_by_key(|(block, _)| block.generation.get()) {
-        Some(newer) => Found::parse(newer).map(Some),
+    match newer_of(copies) {
+        Some(newer) => newer.map(Some),
         None => failure.map_or(Ok(None), Err).context("its header cannot be read"),
     }
 }
@@ -110,6 +116,7 @@ pub(crate) async fn peek(cx: &Context, child: u8) -> anyhow::Result<Option<Found
 async fn examine(
     cx: &Context,
     start: &Start,
+    paging: Paging,
     child: u8,
     access: Access,
 ) -> anyhow::Result<Content> {
@@ -123,7 +130,7 @@ async fn examine(
         _ if start.making == Making::Always => None,
         Access::ReadOnly => peek(cx, child).await?,
         Access::Repair => {
-            store::read_header(cx, child, HEADER_MAGIC).await?.map(Found::parse).transpose()?
+            store::read_header_with(cx, child, HEADER_MAGIC, HAS_SUMS).await?.map(Found::parse).transpose()?
         }
     };
     let Some(found) = found else {
@@ -136,7 +143,7 @@ async fn examine(
         return Ok(Content::Blank);
     };
     ensure!(
-        geometry.size - DATA_OFFSET >= found.header.size.get(),
+        geometry.size >= found.header.leg_size(paging),
         "it is shorter than the mirror"
     );
     Ok(Content::Leg(Box::new(found)))
@@ -145,11 +152,12 @@ async fn examine(
 pub(crate) async fn examine_all(
     cx: &Context,
     start: &Start,
+    paging: Paging,
     access: impl Fn(u8) -> Access,
 ) -> Vec<Content> {
     let mut contents = Vec::new();
     for (child, _) in (0..).zip(&start.children) {
-        let content = examine(cx, start, child, access(child)).await;
+        let content = examine(cx, start, paging, child, access(child)).await;
         contents.push(content.unwrap_or_else(|error| Content::Unusable(format!("{error:#}"))));
     }
     contents

@@ -134,7 +134,13 @@ impl Mirror {
         if self.record_is_stuck.get() {
             Vouchers::overrule(&self.cx);
         }
-        self.set_intent(self.layout().all()).await?;
+        self.announce_writes().await?;
+        // No bit may be cleared before the other legs are marked as lacking everything.
+        self.settling.update(|count| count + 1);
+        self.regions.borrow_mut().set_all_intent(&self.layout());
+        let written = self.write_bitmap().await;
+        self.settling.update(|count| count - 1);
+        written?;
         // All at once, or a resync could begin from the old source.
         {
             let mut members = self.members.borrow_mut();
@@ -143,9 +149,14 @@ impl Mirror {
             self.dispute.replace(Dispute::default());
             members.tenure = Tenure::forced_by(members.tenure.owner, members.tenure.epoch.get());
             self.cx.keep().store(KEPT_TENURE, &members.tenure);
-            self.regions.borrow_mut().change_source(members.source());
+            let mut regions = self.regions.borrow_mut();
+            regions.change_source(members.source());
+            regions.set_all_intent(&self.layout());
+            for child in members.catching_up().chain(members.away()) {
+                regions.mark_lacking(child, 0..self.layout().regions());
+            }
         }
-        self.mark_unsynced(self.layout().all());
+        self.report();
         drop(self.cx.revoke(self.layout().all()));
         self.record().await?;
         Ok(Value::Null)

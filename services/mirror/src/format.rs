@@ -1,22 +1,25 @@
 //! What a leg holds: two copies of the header, the write-intent bitmap, the alike bitmap, and
-//! from `data_offset` on the data, byte for byte.
+//! from `data_offset` on the data, byte for byte. The sums follow that (`page.rs`).
 
 use std::ops::Range;
 
 use anyhow::ensure;
 use vblk_function::store::{BLOCK_BYTES, Block, Uuid, WORDS};
 use vblk_function::{Extent, MAX_LEGS};
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::dispute::StoredDispute;
 use crate::history::History;
+use crate::page::Paging;
 
 pub const HEADER_MAGIC: [u8; 8] = *b"vblkmirr";
 pub const BITMAP_MAGIC: [u8; 8] = *b"vblkbits";
 pub const ALIKE_MAGIC: [u8; 8] = *b"vblksame";
 /// The `generation` of a bitmap block whose block of alike bits is valid.
 pub const HAS_ALIKE: u64 = 1;
+/// The feature flag of a header whose `sums_offset` is set.
+pub const HAS_SUMS: u16 = 1;
 pub const DATA_OFFSET: u64 = 1 << 20;
 pub const REGIONS_PER_BLOCK: usize = WORDS * 64;
 const BITMAP_OFFSET: u64 = 2 * BLOCK_BYTES;
@@ -52,6 +55,13 @@ pub struct Header {
     pub place: [u8; 1024],
     pub history: History,
     pub dispute: StoredDispute,
+    /// For each slot whose leg is catching up: it has the regions below this, except the dirty ones.
+    pub filled: [U32; MAX_LEGS],
+    /// Where the sums begin, which is where the data ends unless a growth was interrupted. Zero if
+    /// the mirror has had no room for them.
+    pub sums_offset: U64,
+    /// How many bytes at the start of the data have sums.
+    pub covered: U64,
 }
 
 /// Who may write the legs: see `owner.rs`.
@@ -74,14 +84,24 @@ pub struct Slot {
     pub known: U64,
 }
 
-const _: () = assert!(size_of::<Header>() == 4000);
+const _: () = assert!(size_of::<Header>() == 4032);
 
 impl Header {
     pub fn parse(block: &Block) -> anyhow::Result<Self> {
         let header: Self = block.body();
         let (size, region) = (header.size.get(), header.region_size.get());
+        let sums_offset = header.sums_offset.get();
+        let has_sound_sums = match block.features.get() & HAS_SUMS {
+            0 => sums_offset == 0 && header.covered == 0,
+            _ => sums_offset.checked_sub(DATA_OFFSET).is_some_and(|room| {
+                (size..=region.saturating_mul(MAX_REGIONS)).contains(&room)
+                    && room % BLOCK_BYTES == 0
+                    && header.covered <= size
+                    && header.covered % BLOCK_BYTES == 0
+            }),
+        };
         ensure!(
-            header.data_offset == DATA_OFFSET
+            has_sound_sums && header.data_offset == DATA_OFFSET
                 && region.is_power_of_two()
                 && (BLOCK_BYTES..=1 << 40).contains(&region)
                 && size % BLOCK_BYTES == 0
@@ -91,6 +111,19 @@ impl Header {
             "its header makes no sense"
         );
         Ok(header)
+    }
+
+    /// How long a leg has to be.
+    pub fn leg_size(&self, paging: Paging) -> u64 {
+        match self.sums_offset.get() {
+            0 => DATA_OFFSET + self.size.get(),
+            at => at + paging.bytes_for(at - DATA_OFFSET),
+        }
+    }
+
+    pub fn filled_on(&self, leg: Uuid) -> usize {
+        let found = self.slots().zip(self.filled).find(|(slot, _)| slot.leg == leg);
+        found.map_or(0, |(_, filled)| filled.get() as usize)
     }
 
     pub fn slots(&self) -> impl Iterator<Item = &Slot> {
@@ -141,12 +174,12 @@ impl Layout {
         Self { size, region_size: region_size.unwrap_or(usual).max(least) }
     }
 
-    /// The same regions on legs that each have this much room.
-    pub fn grown_to(self, room: u64) -> Self {
-        Self {
-            size: (room - room % BLOCK_BYTES).clamp(self.size, self.region_size * MAX_REGIONS),
-            ..self
-        }
+    pub fn largest_size(&self) -> u64 {
+        self.region_size * MAX_REGIONS
+    }
+
+    pub fn grown_to(self, size: u64) -> Self {
+        Self { size: size.max(self.size), ..self }
     }
 
     pub fn all(&self) -> Extent {

@@ -3,6 +3,8 @@
 //! A bit is cleared only after a revoke and a flush of every leg, and never while a leg is out,
 //! so the bitmap is also the list of what a returning leg has missed. A second bitmap says which of
 //! those regions are alike on the legs in sync, so that no start copies them between those.
+//! A region with the first bit and not the second is *dirty*: it is being written, and after a power
+//! cut its sums may be out of date.
 
 use std::time::Duration;
 
@@ -78,8 +80,13 @@ impl Mirror {
         }
         let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
         for child in members.live().filter(|child| *child != members.source()) {
-            let lacks = if in_sync.contains(&child) { &dirty } else { &intent };
-            regions.set_lacks(child, lacks.clone());
+            let mut lacks = dirty.clone();
+            if !in_sync.contains(&child) {
+                let filled = members.list[usize::from(child)].filled;
+                lacks.extend(intent.ones().filter(|region| *region >= filled));
+                regions.claimed_filled = regions.claimed_filled.max(filled);
+            }
+            regions.set_lacks(child, lacks);
         }
         regions.alike.clone_from(&intent);
         regions.alike.difference_with(&dirty);
@@ -92,7 +99,7 @@ impl Mirror {
         {
             let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
             regions.make_dirty(self.layout().regions_of(extent));
-            for child in members.written().filter(|child| *child != members.source()) {
+            for child in members.live().chain(members.away()).filter(|it| *it != members.source()) {
                 regions.mark_lacking(child, self.layout().regions_of(extent));
             }
         }
@@ -220,6 +227,7 @@ impl Mirror {
         let (regions, members) = (self.regions.borrow(), self.members.borrow());
         let mut alike = regions.intent.clone();
         alike.difference_with(&regions.lacked_by(members.in_sync()));
+        alike.difference_with(&regions.doubtful);
         if !quiet {
             alike.difference_with(&regions.touched);
         }
@@ -229,9 +237,8 @@ impl Mirror {
             clean.clear();
         }
         alike.difference_with(&regions.alike);
-        if members.in_sync().count() == 1 {
-            alike.clear();
-        }
+        let lacked = regions.lacked_by(members.live());
+        lacked.ones().take_while(|it| *it < regions.claimed_filled).for_each(|it| alike.remove(it));
         Idle { clean, alike }
     }
 
@@ -242,6 +249,7 @@ impl Mirror {
         if idle.is_empty() || self.settling.get() > 0 {
             return Ok(());
         }
+        self.save_sums_of(&(&idle.clean | &idle.alike)).await?;
         self.on_every_leg(async |child| self.cx.flush(child).await).await?;
         // The bitmap is about to forget what an older copy of a leg lacks.
         self.move_on().await?;

@@ -1,10 +1,12 @@
-//! The mirroring function: every write goes to all legs, and reads go to one.
+//! The mirroring function: every write goes to all legs, and a read goes to one and is verified.
 //!
-//! It is called for the first write to a clean region, for flushes and for errors. What must
-//! stay true:
+//! It is called for the first write to a clean region, for sums that are not in memory, for flushes
+//! and for errors. What must stay true:
 //! - a region's intent bit is durable before a write to it is routed or leased (`intent.rs`);
 //! - a leg's failure is durable on the others before any call is answered (`members.rs`);
-//! - only the recorded source leg is read, so a sector has one value even where legs differ;
+//! - a block has one value even where legs differ: the one that its sum names (`verify.rs`), or
+//!   without a sum the recorded source leg's;
+//! - a region's sums are durable before it stops being dirty (`sums.rs`);
 //! - the record stops vouching for a leg before any header puts that leg out (`notes.rs`);
 //! - nothing is written once another host has taken a leg (`owner.rs`);
 //! - nothing is copied over a block in which a scrub has left the legs different (`dispute.rs`).
@@ -28,11 +30,18 @@ mod make;
 mod members;
 mod notes;
 mod owner;
+mod page;
 mod progress;
+mod range_lock;
+mod read;
 mod regions;
-mod repair;
 mod resync;
+mod rot;
+mod scrub;
+mod slow;
 mod space;
+mod sums;
+mod verify;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::future::poll_fn;
@@ -49,18 +58,22 @@ use vblk_function::{
     Start, Status, join_all,
 };
 
+use vblk_sums::Table;
+
 use briefing::Briefing;
 use dispute::Dispute;
 use format::{DATA_OFFSET, Layout};
 use members::Members;
 use notes::Notes;
+use page::Paging;
 use progress::Progress;
+use range_lock::RangeLock;
 use regions::Regions;
-use repair::LastScrub;
+use scrub::Scrubber;
 
 pub use examine::{HEADER_BYTES, whole_copy_of};
 pub use kind::{KIND, Settings};
-pub use repair::Scrubbed;
+pub use scrub::Scrubbed;
 
 const STUCK_RECORD: &str = "the stack's record vouches for a leg that is out, and can be neither \
     written nor removed; make it writable, or `vblk mirror force` a leg that is in sync";
@@ -77,8 +90,9 @@ pub struct Mirror {
     size_in_headers: Cell<u64>,
     /// All but its size, which [`Self::offered`] adds.
     geometry: Geometry,
-    /// Bytes a second.
-    resync_rate: Cell<Option<u64>>,
+    settings: Cell<Settings>,
+    /// By child.
+    remote_timeouts: RefCell<Vec<Option<Duration>>>,
     briefing: Briefing,
     opened_at: Duration,
     /// What this process signs its headers with: see `history.rs`.
@@ -91,16 +105,27 @@ pub struct Mirror {
     regions: RefCell<Regions>,
     /// Held while headers or the bitmap are written.
     metadata: Lock,
-    /// Notified when `regions`, `members` or `copying` change.
+    /// Notified when `regions` or `members` change.
     changed: Signal,
-    /// What is being copied or compared, by the holder of `copier`. Writes to it wait.
-    copying: Cell<Option<Extent>>,
-    copier: Lock,
+    /// Has the bytes that are being verified or copied. Writes to them wait.
+    window_lock: RangeLock,
+    /// The sums that are in memory, which the router uses.
+    table: Table,
+    paging: Paging,
+    page_lock: RangeLock,
+    evictions: Cell<usize>,
+    /// Where on the legs the sums begin, if there is room for them.
+    sums_at: Cell<Option<u64>>,
+    /// Where they are written too, while they move.
+    second_sums_at: Cell<Option<u64>>,
+    /// How many bytes the headers say have sums. The table may be ahead of that.
+    covered_in_headers: Cell<u64>,
+    /// The last block that no leg was found to have right, until a scrub finds none.
+    lost: Cell<Option<u64>>,
     resyncing: Cell<Option<Progress>>,
     /// The last block that a resync could not read from any leg.
     unreadable: Cell<Option<u64>>,
-    scrubbing: Cell<Option<Progress>>,
-    last_scrub: Cell<Option<LastScrub>>,
+    scrubber: Scrubber,
     dispute: RefCell<Dispute>,
     /// The last error that no leg could make up for, until a write succeeds again, and its time.
     trouble: Cell<Status>,
@@ -110,6 +135,7 @@ pub struct Mirror {
     /// What the record was last given, by the holder of `noting`.
     noted: RefCell<Notes>,
     noting: Lock,
+    are_notes_due: Cell<bool>,
     record_is_stuck: Cell<bool>,
     /// Why it has stopped, once another host has taken a leg.
     taken: OnceCell<String>,
@@ -127,7 +153,7 @@ impl Mirror {
         uuid: Uuid,
         layout: Layout,
         members: Members,
-    ) -> Self {
+    ) -> anyhow::Result<Self> {
         let mut geometry = Geometry {
             size: 0,
             block_size: 512,
@@ -144,7 +170,7 @@ impl Mirror {
         }
         let mut writer = [0; 8];
         cx.random(&mut writer);
-        Self {
+        Ok(Self {
             writer: u64::from_le_bytes(writer),
             has_flushed: Cell::new(false),
             is_looking: Cell::new(false),
@@ -152,7 +178,8 @@ impl Mirror {
             uuid,
             layout: Cell::new(layout),
             size_in_headers: Cell::new(layout.size),
-            resync_rate: Cell::new(briefing.resync_rate),
+            settings: Cell::new(briefing.settings),
+            remote_timeouts: RefCell::new(briefing.reach.iter().map(|it| it.timeout).collect()),
             geometry,
             name: start.name.clone(),
             briefing: briefing.clone(),
@@ -161,14 +188,21 @@ impl Mirror {
             regions: RefCell::new(Regions::new(&layout)),
             metadata: Lock::new(&cx),
             changed: Signal::new(&cx),
-            copying: Cell::new(None),
-            copier: Lock::new(&cx),
+            window_lock: RangeLock::new(&cx),
+            table: cx.sums().and_then(Table::new).context("it has no memory for its checksums")?,
+            paging: briefing.paging(),
+            page_lock: RangeLock::new(&cx),
+            evictions: Cell::new(0),
+            sums_at: Cell::new(None),
+            second_sums_at: Cell::new(None),
+            covered_in_headers: Cell::new(0),
+            lost: Cell::new(None),
+            are_notes_due: Cell::new(false),
             resyncing: Cell::new(None),
             unreadable: Cell::new(None),
-            scrubbing: Cell::new(None),
+            scrubber: Scrubber::default(),
             trouble: Cell::new(Status::Ok),
             troubled_at: Cell::default(),
-            last_scrub: Cell::new(None),
             settling: Cell::new(0),
             noted: RefCell::default(),
             noting: Lock::new(&cx),
@@ -178,8 +212,18 @@ impl Mirror {
             stopping: Cell::new(false),
             is_given_up: Cell::new(false),
             cx,
-        }
+        })
     }
+}
+
+/// The result of the future that ends first. The other is dropped.
+async fn first_of<T>(one: impl Future<Output = T>, other: impl Future<Output = T>) -> T {
+    let (mut one, mut other) = (pin!(one), pin!(other));
+    poll_fn(|cx| match one.as_mut().poll(cx) {
+        Poll::Pending => other.as_mut().poll(cx),
+        ready => ready,
+    })
+    .await
 }
 
 impl Function for Mirror {
@@ -190,7 +234,7 @@ impl Function for Mirror {
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
         let briefing = Briefing::new(&start, settings, cx.situation());
         let mirror = assemble::open(cx, &start, &briefing).await?;
-        mirror.report();
+        mirror.report_healed();
         let geometry = mirror.offered();
         let made = geometry.fresh.then(|| "a mirror".into()).into_iter().collect();
         Ok((mirror, Offer { exports: vec![Ok(geometry)], boundary: 0, size: geometry.size, made }))
@@ -198,48 +242,46 @@ impl Function for Mirror {
 
     async fn serve(&self, call: &Call) -> Reply {
         let reply = match (call.op, call.outcome) {
-            (Op::Read, Some(outcome)) => self.read_elsewhere(call, outcome).await,
+            (Op::Read, Some(outcome)) => self.read_again(call, outcome).await,
+            (_, Some(outcome)) if outcome.is_unverified() => self.write_again(call).await,
             (_, Some(outcome)) => self.conclude(call, outcome).await,
             // A discard may leave anything behind, and not the same on every leg.
             (Op::Discard, None) if !self.geometry.unmaps => Ok(Reply::Done(Status::Ok)),
             (op, None) if op.writes() => {
-                self.write(call).await.inspect_err(|status| self.set_trouble(*status))
+                self.write(call, true).await.inspect_err(|status| self.set_trouble(*status))
             }
             (Op::Flush, None) => {
                 self.has_flushed.set(true);
                 self.record().await.map(|()| Reply::Route(self.live_legs(0)))
             }
-            (_, None) => self.record_source().await.map(|()| {
-                let source = Legs::one(self.members.borrow().source(), DATA_OFFSET);
-                self.cx.lease_reads(self.layout().all(), source);
-                Reply::Route(source.shifted(call.extent.offset))
-            }),
+            (_, None) => self.read(call).await,
         };
         reply.unwrap_or_else(Reply::Done)
     }
 
     async fn background(&self) {
+        let note_takeover = async {
+            self.changed.until(|| self.taken.get().is_some()).await;
+            self.update_notes().await;
+        };
+        let mut tasks: Vec<Pin<Box<dyn Future<Output = ()>>>> = vec![
+            Box::pin(self.watch_for_slow_legs()),
+            Box::pin(self.bring_back_slow_legs()),
+            Box::pin(self.run_scrubs()),
+        ];
         if !self.geometry.read_only {
-            let note_takeover = async {
-                self.changed.until(|| self.taken.get().is_some()).await;
-                self.update_notes().await;
-            };
-            let tasks: [Pin<Box<dyn Future<Output = ()>>>; 4] = [
-                Box::pin(self.keep_legs_in_sync()),
-                Box::pin(self.sweep()),
-                Box::pin(self.wait_for_space()),
-                Box::pin(note_takeover),
-            ];
-            join_all(tasks).await;
+            tasks.push(Box::pin(self.keep_legs_in_sync()));
+            tasks.push(Box::pin(self.sweep()));
+            tasks.push(Box::pin(self.wait_for_space()));
+            tasks.push(Box::pin(self.keep_notes()));
+            tasks.push(Box::pin(note_takeover));
         }
+        join_all(tasks).await;
     }
 
     async fn command(&self, method: &str, params: Value) -> anyhow::Result<Value> {
         match method {
-            "scrub" => {
-                let found = self.scrub(params["repair"] == true, params["trust"].as_str()).await?;
-                Ok(serde_json::to_value(found)?)
-            }
+            "scrub" => self.scrub(&params).await,
             "look" => {
                 self.look_at_legs().await;
                 Ok(Value::Null)
@@ -250,6 +292,9 @@ impl Function for Mirror {
     }
 
     async fn update(&self, settings: Option<Settings>, update: Update) -> anyhow::Result<Updated> {
+        if settings.is_some_and(|new| new.sum_cache != self.settings.get().sum_cache) {
+            return Ok(Updated::NeedsRestart);
+        }
         let mut exports = Vec::new();
         if let Some(children) = &update.children {
             self.grow_on(children).await?;
@@ -257,8 +302,9 @@ impl Function for Mirror {
             self.report();
             exports.push((0, Ok(Geometry { fresh: false, ..self.offered() })));
         }
-        if let Some(settings) = settings {
-            self.resync_rate.set(settings.resync_rate);
+        settings.into_iter().for_each(|settings| self.settings.set(settings));
+        if let Some(timeouts) = update.timeouts {
+            self.remote_timeouts.replace(timeouts);
         }
         Ok(Updated::Done { exports, size: self.offered().size, made: Vec::new() })
     }
@@ -269,16 +315,19 @@ impl Function for Mirror {
             return Ok(());
         }
         self.cx.revoke_writes(self.layout().all()).await?;
-        self.clear_idle_regions(true).await?;
+        match self.save_progress().await.and(self.clear_idle_regions(true).await) {
+            // The sums may need space. Without them the next start does as after a power cut.
+            Err(status) if status.is_out_of_space() => {}
+            result => result?,
+        }
         if self.members.borrow().live().any(|child| self.briefing.reach(child).is_shared) {
             self.is_given_up.set(true);
             self.members.borrow_mut().changes += 1;
-            let (mut record, mut timeout) = (pin!(self.record()), pin!(self.cx.sleep(FAREWELL)));
-            let either = poll_fn(|cx| match record.as_mut().poll(cx) {
-                Poll::Pending => timeout.as_mut().poll(cx).map(|()| Err(Status::Io)),
-                recorded => recorded,
-            });
-            either.await?;
+            let timeout = async {
+                self.cx.sleep(FAREWELL).await;
+                Err(Status::Io)
+            };
+            first_of(self.record(), timeout).await?;
         }
         self.finish_notes().await;
         Ok(())
@@ -315,54 +364,58 @@ impl Mirror {
         self.report();
     }
 
-    /// Precedes a read. That can go on where the headers lack space, if they name its source.
-    async fn record_source(&self) -> Result<(), Status> {
-        let result = self.record().await;
-        let members = self.members.borrow();
-        match result {
-            Err(status)
-                if status.is_out_of_space() && members.recorded_source == Some(members.source) =>
-            {
-                Ok(())
-            }
-            result => result,
-        }
+    /// Takes a write that has written nothing, because the router could not verify what is beside it.
+    async fn write_again(&self, call: &Call) -> Result<Reply, Status> {
+        self.mend_for_write(call.extent).await?;
+        self.write(call, false).await
     }
 
-    async fn write(&self, call: &Call) -> Result<Reply, Status> {
+    /// `may_wait` lets it see the write through, which is how it learns that a trouble has passed.
+    async fn write(&self, call: &Call, may_wait: bool) -> Result<Reply, Status> {
         self.confirm_tenure_if_due().await?;
         let regions = self.layout().regions_of(call.extent);
-        let copied =
-            |extent| self.copying.get().is_some_and(|window: Extent| window.overlaps(&extent));
-        let may_go = || !self.stopping.get() && !copied(call.extent);
+        let is_held = |extent: Extent| self.window_lock.is_taken(&(extent.offset..extent.end()));
+        let may_go = || !self.stopping.get() && !is_held(call.extent);
         // Each wait can undo what an earlier one waited for.
         while !(may_go()
             && self.members.borrow().is_recorded()
-            && self.regions.borrow().is_durable(&regions))
+            && self.regions.borrow().is_durable(&regions)
+            && self.has_sums_for(call.extent.offset))
         {
-            self.changed.until(may_go).await;
+            self.window_lock.released.until(may_go).await;
             self.set_intent(self.foreseen(call.extent)).await?;
             self.record().await?;
+            if !self.has_sums_for(call.extent.offset) {
+                self.load(self.page_at(call.extent.offset)).await?;
+            }
         }
         self.check_not_taken()?;
         self.regions.borrow_mut().touched.insert_range(regions.clone());
-        for child in self.members.borrow().full() {
+        for child in self.members.borrow().away() {
             self.regions.borrow_mut().mark_missed(child, regions.clone());
         }
         // A full leg gets what frees space too, as the others may be waiting for that space.
         let offset = DATA_OFFSET + call.extent.offset;
-        let to_all =
-            || self.members.borrow().written().map(|child| Leg { child, offset }).collect();
+        let to_all = || {
+            let members = self.members.borrow();
+            let mut legs = members.legs(offset);
+            members.full().for_each(|child| legs.push(Leg { child, offset }));
+            legs
+        };
         let legs = match call.op {
             Op::Discard => return Ok(Reply::RouteAsZeros(to_all())),
             Op::Unmap => to_all(),
             _ => self.live_legs(call.extent.offset),
         };
-        if self.trouble.get() != Status::Ok {
-            return self.conclude(call, call.send(legs).await).await;
+        if self.trouble.get() != Status::Ok && may_wait {
+            let outcome = call.send(legs).await;
+            if outcome.is_unverified() {
+                return Box::pin(self.write_again(call)).await;
+            }
+            return self.conclude(call, outcome).await;
         }
         let whole = self.layout().extent_of(regions);
-        if !copied(whole) {
+        if !is_held(whole) {
             self.cx.lease_writes(whole, self.live_legs(whole.offset));
         }
         Ok(Reply::Route(legs))

@@ -3,7 +3,7 @@
 
 use anyhow::{Context as _, bail, ensure};
 use vblk_function::control::{Child, Making};
-use vblk_function::store::{self, BLOCK_BYTES};
+use vblk_function::store;
 use vblk_function::{Context, Op, Start, Status};
 
 use crate::examine::Content;
@@ -42,8 +42,10 @@ pub async fn make(
         legs.extend(child.geometry.clone());
     }
     ensure!(start.making != Making::Never, "no mirror was found: its legs are blank");
-    let size = legs.iter().map(|leg| leg.size - DATA_OFFSET).min().context("it has no leg")?;
-    let layout = Layout::new(size - size % BLOCK_BYTES, briefing.region_size);
+    let room = legs.iter().map(|leg| leg.size - DATA_OFFSET).min().context("it has no leg")?;
+    let size = briefing.paging().size_within(room);
+    ensure!(size > 0, "a leg is too small: its metadata takes 1 MiB and 4 KiB");
+    let layout = Layout::new(size, briefing.settings.region_size);
     let member = |(child, given): (u8, &Child)| Member {
         uuid: store::new_uuid(&cx),
         in_sync: true,
@@ -53,14 +55,19 @@ pub async fn make(
     let tenure = Tenure { owner: briefing.host.id, ..Tenure::default() };
     let members = Members { list, tenure, ..Members::default() };
     let mut mirror =
-        Mirror::new(cx.clone(), start, briefing, store::new_uuid(&cx), layout, members);
+        Mirror::new(cx.clone(), start, briefing, store::new_uuid(&cx), layout, members)?;
     mirror.geometry.fresh = true;
+    mirror.sums_at.set(Some(DATA_OFFSET + size));
     let write = async {
+        let (mut is_zeros, with_sums) = (true, size + mirror.paging.bytes_for(size));
         for (child, leg) in (0..).zip(legs) {
             store::write_marker(&cx, child, leg).await?;
-            if cx.request(Op::IsZero, child, DATA_OFFSET, layout.size).await.is_err() {
-                mirror.mark_unsynced(layout.all());
-            }
+            is_zeros &= cx.request(Op::IsZero, child, DATA_OFFSET, with_sums).await.is_ok();
+        }
+        mirror.covered_in_headers.set(if is_zeros { size } else { 0 });
+        mirror.adopt_table(false);
+        if !is_zeros {
+            mirror.mark_unsynced(layout.all());
         }
         mirror.write_bitmap().await?;
         mirror.write_headers().await?;

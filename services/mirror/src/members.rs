@@ -11,9 +11,10 @@ use vblk_function::{Leg, Legs, MAX_LEGS, Status, join_all};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Mirror;
-use crate::format::{DATA_OFFSET, HEADER_MAGIC, Header, Slot, Tenure};
+use crate::format::{DATA_OFFSET, HAS_SUMS, HEADER_MAGIC, Header, Slot, Tenure};
 use crate::history::{History, Step};
 use crate::notes::Vouchers;
+use crate::rot::Rot;
 
 pub struct Member {
     pub uuid: Uuid,
@@ -30,9 +31,14 @@ pub struct Member {
     pub tried: u64,
     /// The copy of its header that is sure to hold that.
     pub copy: u8,
-    pub repairs: u32,
+    pub failed_reads: u32,
+    pub rot: Rot,
+    /// While it catches up: it durably has the regions below this, except the dirty ones.
+    pub filled: usize,
     /// It was put out for lack of space, and has not been in sync since.
     pub was_full: bool,
+    /// The same, for having been too slow.
+    pub was_slow: bool,
     /// It is left out because another host may be running on it.
     pub is_in_use: bool,
 }
@@ -48,7 +54,10 @@ impl Member {
             known: 0,
             tried: 0,
             copy: 0,
-            repairs: 0,
+            failed_reads: 0,
+            rot: Rot::default(),
+            filled: 0,
+            was_slow: false,
             was_full: false,
             is_in_use: false,
         }
@@ -59,6 +68,8 @@ impl Member {
         self.in_sync = false;
         self.promoted = false;
         self.was_full = status.is_out_of_space();
+        self.was_slow = false;
+        self.filled = 0;
     }
 }
 
@@ -73,6 +84,8 @@ pub struct Members {
     /// How many changes there have been, and how many of them are durable.
     pub changes: u64,
     pub recorded: u64,
+    /// How many times a leg has stopped being in sync, or has been put out.
+    pub lapses: u64,
     /// Whether this process has moved the generation on for the writes that it lets through.
     pub announced: bool,
     /// The source that the headers durably name.
@@ -109,23 +122,29 @@ impl Members {
         full.map(|(child, _)| child)
     }
 
+    /// The legs that are out until they answer promptly.
+    pub fn slow(&self) -> impl Iterator<Item = u8> {
+        let slow = (0..).zip(&self.list).filter(|(_, it)| it.was_slow && it.child.is_err());
+        slow.map(|(child, _)| child)
+    }
+
+    /// The legs that are out, and that this process will take back. It notes what they miss.
+    pub fn away(&self) -> impl Iterator<Item = u8> {
+        self.full().chain(self.slow())
+    }
+
+    pub fn catching_up(&self) -> impl Iterator<Item = u8> {
+        self.live().filter(|child| !self.is_in_sync(*child))
+    }
+
     /// The legs that this process may still write to.
     pub fn written(&self) -> impl Iterator<Item = u8> {
         self.live().chain(self.full())
     }
 
-    /// Lets the full legs catch up. Returns whether there were any.
-    pub fn take_back_full_legs(&mut self) -> bool {
-        let full: Vec<_> = self.full().collect();
-        for &child in &full {
-            self.list[usize::from(child)].child = Ok(child);
-            self.changes += 1;
-        }
-        !full.is_empty()
-    }
-
+    /// The source comes first: the router reads the rest of a block from it, for a write of a part.
     pub fn legs(&self, offset: u64) -> Legs {
-        self.live().map(|child| Leg { child, offset }).collect()
+        self.in_sync().chain(self.catching_up()).map(|child| Leg { child, offset }).collect()
     }
 
     /// The source first, then the others in the order in which they would succeed it.
@@ -151,25 +170,27 @@ impl Members {
     }
 
     pub fn is_catching_up(&self) -> bool {
-        self.list.iter().any(|member| member.child.is_ok() && !member.in_sync)
+        self.catching_up().next().is_some()
     }
 
     pub fn name_of(&self, child: u8) -> String {
         self.list[usize::from(child)].name.clone()
     }
 
-    /// Returns how many that leg has needed. One that is out needs more than any.
-    pub fn count_repair(&mut self, child: u8) -> u32 {
-        let member = &mut self.list[usize::from(child)];
-        member.repairs =
-            if member.child.is_ok() { member.repairs.saturating_add(1) } else { u32::MAX };
-        member.repairs
+    /// Returns how many reads that leg has failed.
+    pub fn count_failed_read(&mut self, child: u8) -> u32 {
+        let count = &mut self.list[usize::from(child)].failed_reads;
+        *count = count.saturating_add(1);
+        *count
     }
 
     pub fn absences(&self) -> Option<String> {
         let out = self.list.iter().filter_map(|member| match &member.child {
             _ if member.was_full => {
                 Some(format!("leg {} is out of space, and returns when it has room", member.name))
+            }
+            _ if member.was_slow => {
+                Some(format!("leg {} was too slow, and returns when it keeps up", member.name))
             }
             Err(why) => Some(format!("leg {} is out: {why}", member.name)),
             Ok(_) => None,
@@ -183,6 +204,8 @@ impl Members {
             Some(Cause::OtherHostMayRun)
         } else if self.list.iter().any(|member| member.was_full) {
             Some(Cause::LegFull)
+        } else if self.list.iter().any(|member| member.was_slow) {
+            Some(Cause::LegSlow)
         } else {
             (!self.is_whole()).then_some(Cause::LegOut)
         }
@@ -204,7 +227,9 @@ impl Members {
         for (other, member) in self.list.iter_mut().enumerate() {
             member.in_sync = other == slot;
             member.promoted = false;
+            member.filled = 0;
         }
+        self.lapses += 1;
         self.source = slot;
         self.changes += 1;
     }
@@ -243,6 +268,10 @@ impl Mirror {
         for (child, status) in failed {
             members.list[usize::from(child)].put_out(status);
             members.changes += 1;
+            members.lapses += 1;
+            // It may not have the sums that are new, and nothing else says so.
+            self.regions.borrow_mut().set_intent_only(self.newly_covered());
+            self.regions.borrow_mut().mark_missed(child, self.newly_covered());
         }
         if !members.list[members.source].in_sync {
             members.source = good.into();
@@ -254,6 +283,25 @@ impl Mirror {
         drop(self.cx.revoke(self.layout().all()));
         self.report();
         result
+    }
+
+    /// The source comes first.
+    pub(crate) fn legs_in_sync(&self) -> Vec<u8> {
+        self.members.borrow().in_sync().collect()
+    }
+
+    /// Lets legs that are away catch up.
+    pub(crate) async fn take_back(&self, legs: &[u8]) {
+        for &child in legs {
+            let mut members = self.members.borrow_mut();
+            members.list[usize::from(child)].child = Ok(child);
+            members.changes += 1;
+            self.regions.borrow_mut().mark_bitmap_stale(&self.layout());
+            drop(self.cx.revoke(self.layout().all()));
+        }
+        self.report();
+        // If this fails, the leg is out again or the next request hears of it.
+        let _ = self.record().await;
     }
 
     /// Does `operation` on every live leg at once, and weighs the results.
@@ -387,6 +435,7 @@ impl Mirror {
             let slot = usize::from(child);
             block.generation = generation.into();
             header.leg = header.slots[slot].leg;
+            block.features = (if header.sums_offset == 0 { 0 } else { HAS_SUMS }).into();
             block.set_body(&header);
             let mut copy = self.members.borrow().list[slot].copy;
             let result = store::write_header(&self.cx, child, &mut block, &mut copy).await;
@@ -425,6 +474,11 @@ impl Mirror {
         header.place.iter_mut().zip(place).for_each(|(to, from)| *to = from);
         header.history = members.history.clone();
         header.dispute = self.dispute.borrow().store();
+        header.sums_offset = self.sums_at.get().unwrap_or(0).into();
+        header.covered = self.covered_in_headers.get().into();
+        for (filled, member) in header.filled.iter_mut().zip(&members.list) {
+            filled.set(member.filled.try_into().ok().filter(|_| !member.in_sync).unwrap_or(0));
+        }
         for ((slot, tried), member) in
             header.slots.iter_mut().zip(&mut header.tried).zip(&members.list)
         {

@@ -15,7 +15,8 @@ use crate::Mirror;
 use crate::examine::{Content, Found};
 use crate::format::Tenure;
 use crate::members::KEPT_VOUCHERS;
-use crate::repair::LastScrub;
+use crate::rot::Rot;
+use crate::scrub::{LastScrub, Scrub};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Notes {
@@ -30,7 +31,10 @@ pub struct Notes {
     legs: Vec<NotedLeg>,
     /// Why it has stopped, if another host has taken over.
     pub taken: Option<String>,
-    pub scrub: Option<LastScrub>,
+    scrub: Option<LastScrub>,
+    running_scrub: Option<Scrub>,
+    /// The last block that no leg was found to have right.
+    lost: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -39,6 +43,8 @@ struct NotedLeg {
     uuid: uuid::Uuid,
     is_current: bool,
     is_shared: bool,
+    #[serde(default)]
+    rot: Rot,
 }
 
 /// A leg that some version of the notes vouches for. All zeros stand for none.
@@ -154,6 +160,28 @@ impl Vouchers {
 }
 
 impl Mirror {
+    /// Goes on from what an earlier process has noted.
+    pub(crate) fn resume_from(&self, notes: Notes) {
+        self.set_last_scrub(notes.scrub);
+        if self.briefing.force.is_none() {
+            self.scrubber.is_inherited.set(notes.running_scrub.is_some());
+            self.scrubber.running.replace(notes.running_scrub.clone());
+        }
+        self.lost.set(notes.lost);
+        for member in &mut self.members.borrow_mut().list {
+            member.rot = notes.leg(member.uuid).map(|leg| leg.rot).unwrap_or_default();
+        }
+        self.noted.replace(notes);
+    }
+
+    /// Passes on to the record what no request needs to wait for.
+    pub(crate) async fn keep_notes(&self) {
+        loop {
+            self.changed.until(|| self.are_notes_due.take()).await;
+            self.update_notes().await;
+        }
+    }
+
     fn notes(&self) -> Notes {
         let members = self.members.borrow();
         let taken = self.taken.get().cloned();
@@ -163,6 +191,7 @@ impl Mirror {
             uuid: uuid::Uuid::from_bytes(member.uuid),
             is_current: member.in_sync && taken.is_none(),
             is_shared: self.briefing.reach(child).is_shared,
+            rot: member.rot,
         });
         let reached = members.list.iter().filter(|it| it.in_sync).map(|it| it.known);
         Notes {
@@ -173,7 +202,9 @@ impl Mirror {
             session: members.session,
             generation: reached.min().unwrap_or(0),
             legs: legs.collect(),
-            scrub: self.last_scrub.get(),
+            scrub: self.scrubber.last.get(),
+            running_scrub: self.scrubber.for_the_record(),
+            lost: self.lost.get(),
             taken,
         }
     }

@@ -154,7 +154,7 @@ impl Mirror {
         self.is_looking.set(false);
     }
 
-    async fn check_owner_of(&self, legs: Vec<u8>) -> Result<(), Status> {
+    pub(crate) async fn check_owner_of(&self, legs: Vec<u8>) -> Result<(), Status> {
         for child in legs {
             if let Ok(Some(found)) = peek(&self.cx, child).await
                 && found.mirror == self.uuid

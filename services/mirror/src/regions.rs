@@ -22,6 +22,10 @@ pub struct Regions {
     pub touched: FixedBitSet,
     /// For each child, what has to be copied to it from the source. A part of `intent`.
     lacks: [FixedBitSet; MAX_LEGS],
+    /// Where the sums may be older than the data, as after a power cut. Such a region is dirty.
+    pub doubtful: FixedBitSet,
+    /// A header may say that a leg has all regions below this, except the dirty ones.
+    pub claimed_filled: usize,
     /// The region that the resync is copying, unless that copy has been overtaken.
     copy: Option<usize>,
     /// Counts the times that regions were found to differ.
@@ -38,6 +42,8 @@ impl Regions {
             stale: layout.bitmap_blocks().collect(),
             touched: none.clone(),
             lacks: std::array::from_fn(|_| none.clone()),
+            doubtful: none.clone(),
+            claimed_filled: 0,
             copy: None,
             spoiled: 0,
         }
@@ -46,7 +52,8 @@ impl Regions {
     /// Adds the regions that a larger layout has, as clean ones.
     pub fn grow(&mut self, layout: &Layout) {
         let sets = [&mut self.intent, &mut self.alike, &mut self.durable, &mut self.touched];
-        sets.into_iter().chain(&mut self.lacks).for_each(|set| set.grow(layout.regions()));
+        let sets = sets.into_iter().chain([&mut self.doubtful]);
+        sets.chain(&mut self.lacks).for_each(|set| set.grow(layout.regions()));
         self.mark_bitmap_stale(layout);
     }
 
@@ -77,11 +84,29 @@ impl Regions {
 
     /// Sets every intent bit, without casting doubt on the legs that are in sync.
     pub fn set_all_intent(&mut self, layout: &Layout) {
-        let mut clean = self.intent.clone();
-        clean.toggle_range(..);
-        self.alike.union_with(&clean);
-        self.intent.insert_range(..);
+        self.set_intent_only(0..layout.regions());
         self.mark_bitmap_stale(layout);
+    }
+
+    /// The same for some regions.
+    pub fn set_intent_only(&mut self, regions: Range<usize>) {
+        for region in regions {
+            if !self.intent.put(region) {
+                self.alike.insert(region);
+                self.stale.insert(region / REGIONS_PER_BLOCK);
+            }
+        }
+    }
+
+    /// Returns the first region that a leg lacks, which a header is about to name.
+    pub fn claim_filled(&mut self, child: u8) -> usize {
+        let first = self.lacks[usize::from(child)].minimum().unwrap_or(self.intent.len());
+        self.claimed_filled = self.claimed_filled.max(first);
+        first
+    }
+
+    pub fn lacks(&self, child: u8, region: usize) -> bool {
+        self.lacks[usize::from(child)][region]
     }
 
     pub fn mark_bitmap_stale(&mut self, layout: &Layout) {
@@ -151,6 +176,7 @@ impl Regions {
     pub fn end_copy(&mut self, region: usize, targets: &[u8]) {
         if self.copy.take() == Some(region) {
             targets.iter().for_each(|child| self.lacks[usize::from(*child)].remove(region));
+            self.doubtful.remove(region);
         }
     }
 }

@@ -1,30 +1,53 @@
-//! Copies the regions that legs lack, from the source and to those legs only, and takes a leg that
-//! has caught up back in.
+//! The work in the background: copies the regions that legs lack, to those legs only, brings the sums
+//! up to date after a power cut, computes those that are missing, and takes a leg that has caught up
+//! back in.
 
 use std::time::Duration;
 
-use vblk_function::{Extent, Leg, Op, Status};
+use fixedbitset::FixedBitSet;
+use vblk_function::{Extent, Op, Status};
 
 use crate::Mirror;
 use crate::format::DATA_OFFSET;
 use crate::intent::QUIET;
 use crate::members::KEPT_ALIKE;
 use crate::progress::Progress;
+use crate::verify::{Finding, Purpose};
 
-/// Writes wait for the copy of this much, at most.
-pub const CHUNK: u64 = 256 << 10;
-const BLOCK: u16 = 4096;
 /// After this many blocks of one region, the source is more likely gone than scratched.
-const MOST_UNREADABLE: u32 = 64;
+const MOST_UNREADABLE: usize = 64;
 /// The pause before regions that were spoiled during one pass are copied in the next.
 const BETWEEN_PASSES: Duration = Duration::from_secs(1);
 /// How often a wait for a very low rate looks whether that has been changed.
 const RATE_LOOKED_AT: Duration = Duration::from_secs(1);
 
 impl Mirror {
+    /// The regions that the resync has yet to go over.
+    pub(crate) fn due_regions(&self) -> FixedBitSet {
+        let regions = self.regions.borrow();
+        let mut due = regions.lacked_by(self.members.borrow().live());
+        due.union_with(&regions.doubtful);
+        if self.can_extend() {
+            let (offset, size) = (self.table.covered(), self.size_in_headers.get());
+            due.insert_range(self.layout().regions_of(Extent { export: 0, offset, len: size - offset }));
+        }
+        due
+    }
+
+    /// Sums are computed only with every leg at hand, as any of them may have the sound copy.
+    fn can_extend(&self) -> bool {
+        self.sums_at.get().is_some()
+            && self.table.covered() < self.size_in_headers.get()
+            && self.members.borrow().is_whole()
+    }
+
     pub(crate) fn can_copy(&self) -> bool {
-        let members = self.members.borrow();
-        members.is_catching_up() || self.regions.borrow().lack_any(members.live())
+        let (members, regions) = (self.members.borrow(), self.regions.borrow());
+        members.is_catching_up()
+            || regions.lack_any(members.live())
+            || !regions.doubtful.is_clear()
+            || self.can_extend()
+            || self.table.covered() > self.covered_in_headers.get()
     }
 
     /// Sleeps for good once no leg lacks anything, or nothing can be done about it.
@@ -81,15 +104,15 @@ impl Mirror {
 
     async fn resync(&self) -> Result<(), Status> {
         self.announce_writes().await?;
-        let lacked = self.regions.borrow().lacked_by(self.members.borrow().live());
-        self.resyncing.set(Some(Progress::new(self.cx.now(), lacked.count_ones(..) as u64)));
-        let mut result = Ok(());
-        for region in lacked.ones() {
+        let due = self.due_regions();
+        self.resyncing.set(Some(Progress::new(self.cx.now(), due.count_ones(..) as u64)));
+        let (mut result, mut saved_at) = (Ok(()), self.cx.now());
+        for region in due.ones() {
+            if self.has_ended() {
+                return Ok(());
+            }
             let targets =
                 self.regions.borrow_mut().begin_copy(region, self.members.borrow().live());
-            if targets.is_empty() {
-                continue;
-            }
             if self.spare_disputed_legs(self.layout().extent_of(region..region + 1), &targets)? {
                 return self.record().await;
             }
@@ -97,12 +120,20 @@ impl Mirror {
                 Ok(()) => {
                     self.regions.borrow_mut().end_copy(region, &targets);
                     self.note_if_alike();
+                    self.note_if_current();
                     self.report();
                 }
                 // One unreadable region need not keep the rest from having two copies.
                 Err(Status::Io) if self.can_go_on() => result = Err(Status::Io),
                 Err(status) => return Err(status),
             }
+            if self.cx.now() >= saved_at + QUIET {
+                self.save_progress().await?;
+                saved_at = self.cx.now();
+            }
+        }
+        if result.is_err() || self.table.covered() > self.covered_in_headers.get() {
+            self.save_progress().await?;
         }
         result?;
         self.unreadable.set(None);
@@ -113,57 +144,133 @@ impl Mirror {
         self.can_copy() && self.taken.get().is_none()
     }
 
+    /// Has the headers say how far the sums reach, and how far each leg has been filled.
+    pub(crate) async fn save_progress(&self) -> Result<(), Status> {
+        let (covered, lapses) = (self.table.covered(), self.members.borrow().lapses);
+        let mut newly_covered = FixedBitSet::with_capacity(self.layout().regions());
+        newly_covered.insert_range(self.newly_covered());
+        let behind: Vec<_> = self.members.borrow().catching_up().collect();
+        if behind.is_empty() && newly_covered.is_clear() {
+            return Ok(());
+        }
+        let filled: Vec<_> = behind.iter().map(|it| self.regions.borrow_mut().claim_filled(*it)).collect();
+        self.save_sums_of(&newly_covered).await?;
+        self.on_every_leg(async |child| self.cx.flush(child).await).await?;
+        // It has what a leg that is out has missed of those sums.
+        self.write_bitmap().await?;
+        {
+            let mut members = self.members.borrow_mut();
+            if members.lapses == lapses {
+                for (child, filled) in behind.into_iter().zip(filled) {
+                    members.list[usize::from(child)].filled = filled;
+                }
+            }
+            members.changes += 1;
+        }
+        self.covered_in_headers.update(|old| old.max(covered));
+        self.record().await
+    }
+
     async fn copy_region(&self, region: usize, targets: &[u8]) -> Result<(), Status> {
         let whole = self.layout().extent_of(region..region + 1);
-        let (mut offset, mut unreadable) = (whole.offset, 0);
+        let is_due = !targets.is_empty() || self.regions.borrow().doubtful[region];
+        let mut offset = if is_due { whole.offset } else { self.table.covered().max(whole.offset) };
+        if (is_due || self.extends(whole, targets)) && self.skip_untouched(whole, targets).await? {
+            return Ok(());
+        }
+        let mut unreadable = 0;
         while offset < whole.end() && self.regions.borrow().is_copy_valid(region) {
-            // Thin legs stay thin, and a region that is one hole goes in one step.
-            let source = self.members.borrow().source();
-            let rest = whole.end() - offset;
-            let hole =
-                self.cx.request(Op::IsZero, source, DATA_OFFSET + offset, rest).await.is_ok();
-            let window = Extent { offset, len: if hole { rest } else { rest.min(CHUNK) }, ..whole };
-            let copied = match self.copy_alone(window, targets).await {
-                Err(Status::Io) if self.can_go_on() => {
-                    self.copy_by_blocks(window, targets, &mut unreadable).await
+            let window = self.first_window(offset, whole.end());
+            let extends = self.extends(window, targets);
+            if !is_due && !extends {
+                break;
+            }
+            self.record().await?;
+            let verdict = self.verify(window, Purpose::Resync { targets, extends }).await?;
+            verdict.result?;
+            for (index, finding) in verdict.findings.iter().enumerate() {
+                match finding {
+                    Finding::Unreadable if !targets.is_empty() => {
+                        unreadable += 1;
+                        self.unreadable.set(Some(verdict.offset_of(index)));
+                        self.report();
+                    }
+                    Finding::Undecided(_) if extends => self.add_to_dispute(verdict.offset_of(index)),
+                    _ => {}
                 }
-                result => result,
-            }?;
-            self.keep_to_rate(copied).await;
+            }
             offset = window.end();
+            if unreadable >= MOST_UNREADABLE {
+                break;
+            }
+            if offset == whole.end() || offset.is_multiple_of(self.paging.span()) {
+                self.copy_sums(window, targets).await?;
+            }
+            self.record().await?;
+            if verdict.has_data() {
+                self.keep_to_rate(window.len).await;
+            }
         }
         if unreadable == 0 { Ok(()) } else { Err(Status::Io) }
     }
 
-    pub(crate) async fn copy_alone(&self, window: Extent, targets: &[u8]) -> Result<u64, Status> {
-        self.without_writes(window, async || self.copy_window(window, targets).await).await
+    /// Whether the sums are to grow over this extent now. A leg that is catching up has no say on
+    /// them, so it must be one that is overwritten anyway.
+    fn extends(&self, extent: Extent, targets: &[u8]) -> bool {
+        self.can_extend()
+            && (extent.offset..extent.end()).contains(&self.table.covered())
+            && extent.end() <= self.size_in_headers.get()
+            && self.members.borrow().catching_up().all(|child| targets.contains(&child))
     }
 
-    /// Saves what can be read of a window, and counts the blocks that cannot.
-    async fn copy_by_blocks(
-        &self,
-        window: Extent,
-        targets: &[u8],
-        unreadable: &mut u32,
-    ) -> Result<u64, Status> {
-        for offset in (window.offset..window.end()).step_by(BLOCK.into()) {
-            let len = (window.end() - offset).min(BLOCK.into());
-            match self.copy_alone(Extent { offset, len, ..window }, targets).await {
-                Err(Status::Io) if self.can_go_on() && *unreadable < MOST_UNREADABLE => {
-                    *unreadable += 1;
-                    self.unreadable.set(Some(offset));
-                    self.report();
-                }
-                result => drop(result?),
+    /// Gives the targets the page of sums that this window has.
+    async fn copy_sums(&self, window: Extent, targets: &[u8]) -> Result<(), Status> {
+        let page = self.page_at(window.offset);
+        if self.extent_of_page(page).offset < self.table.covered() {
+            for &child in targets {
+                let status = self.copy_page_to(child, page).await?;
+                self.put_out_if(child, status, window).await?;
             }
         }
-        Ok(window.len)
+        Ok(())
+    }
+
+    async fn put_out_if(&self, child: u8, status: Status, window: Extent) -> Result<(), Status> {
+        match status {
+            Status::Ok => Ok(()),
+            _ => self.put_out_for(&[(child, status)], window).await,
+        }
+    }
+
+    /// Does a region in one step if it has never been written. Returns whether that was so.
+    async fn skip_untouched(&self, region: Extent, targets: &[u8]) -> Result<bool, Status> {
+        let in_sync = self.legs_in_sync();
+        if !self.is_untouched(region, &in_sync).await {
+            return Ok(false);
+        }
+        self.without_writes(region, async || {
+            self.record().await?;
+            let extends = self.extends(region, targets);
+            if in_sync != self.legs_in_sync() || !self.is_untouched(region, &in_sync).await {
+                return Ok(false);
+            }
+            for &child in targets.iter().filter(|child| !in_sync.contains(child)) {
+                let Ok(status) = self.blank_sums_on(child, region).await else { return Ok(false) };
+                let unmap = self.cx.request(Op::Unmap, child, DATA_OFFSET + region.offset, region.len);
+                self.put_out_if(child, status.and(unmap.await.into()), region).await?;
+            }
+            if extends && self.extends(region, targets) {
+                self.table.set_covered(region.end());
+            }
+            self.record().await.map(|()| true)
+        })
+        .await
     }
 
     /// Waits for as long as the rate allows for `moved` bytes. A new rate shortens the wait.
     pub(crate) async fn keep_to_rate(&self, moved: u64) {
         let began = self.cx.now();
-        while let Some(rate) = self.resync_rate.get() {
+        while let Some(rate) = self.settings.get().resync_rate {
             let allowed = Duration::from_nanos(moved.saturating_mul(1_000_000_000) / rate.max(1));
             let left = (began + allowed).saturating_sub(self.cx.now());
             self.cx.sleep(left.min(RATE_LOOKED_AT)).await;
@@ -171,102 +278,6 @@ impl Mirror {
                 return;
             }
         }
-    }
-
-    /// Does `work` while no write to the window is in flight.
-    pub(crate) async fn without_writes<T>(
-        &self,
-        window: Extent,
-        work: impl AsyncFnOnce() -> Result<T, Status>,
-    ) -> Result<T, Status> {
-        let _held = self.copier.take().await;
-        self.copying.set(Some(window));
-        let result = async {
-            self.cx.revoke_writes(window).await?;
-            work().await
-        }
-        .await;
-        self.copying.set(None);
-        self.changed.notify();
-        result
-    }
-
-    /// Returns how many bytes it moved.
-    async fn copy_window(&self, window: Extent, targets: &[u8]) -> Result<u64, Status> {
-        loop {
-            self.record().await?;
-            let (source, offset) = (self.members.borrow().source(), DATA_OFFSET + window.offset);
-            let hole = self.cx.request(Op::IsZero, source, offset, window.len).await.is_ok();
-            let others: Vec<_> =
-                self.members.borrow().live().filter(|child| *child != source).collect();
-            let mut results = vec![(source, Status::Ok)];
-            for child in others {
-                let (from, to) = (Leg { child: source, offset }, Leg { child, offset });
-                let is_in_sync = self.members.borrow().is_in_sync(child);
-                let is_disputed = self.dispute.borrow().overlaps(window.offset, window.len);
-                let copied = if !targets.contains(&child) {
-                    Ok(())
-                } else if is_in_sync && is_disputed {
-                    self.copy_differences(from, to, window.len).await
-                } else if hole {
-                    let unmap = self.cx.request(Op::Unmap, child, offset, window.len);
-                    unmap.await.map_err(|status| (child, status))
-                } else if is_in_sync {
-                    self.copy_differences(from, to, window.len).await
-                } else {
-                    self.cx.copy(from, to, window.len).await
-                };
-                match copied {
-                    Err((culprit, _)) if culprit == source => {
-                        // The others have not failed, so one that is in sync can take over.
-                        results[0].1 = Status::Io;
-                        results.push((child, Status::Ok));
-                    }
-                    Err((_, status)) => {
-                        self.regions
-                            .borrow_mut()
-                            .mark_lacking(child, self.layout().regions_of(window));
-                        results.push((child, status));
-                    }
-                    Ok(()) => results.push((child, Status::Ok)),
-                }
-            }
-            self.weigh(results.into_iter())?;
-            if self.members.borrow().source() == source {
-                self.record().await?;
-                return Ok(if hole { 0 } else { window.len });
-            }
-        }
-    }
-
-    /// Writes only the blocks that differ. A leg that is in sync has nearly all of them already,
-    /// and may have no space for the holes among them. It keeps those that are disputed.
-    async fn copy_differences(&self, from: Leg, to: Leg, len: u64) -> Result<(), (u8, Status)> {
-        for at in (0..len).step_by(CHUNK.try_into().unwrap_or(usize::MAX)) {
-            let mut wanted = vec![0; (len - at).min(CHUNK).try_into().unwrap_or(0)];
-            let mut held = wanted.clone();
-            let read = self.cx.read(from.child, from.offset + at, &mut wanted).await;
-            read.map_err(|status| (from.child, status))?;
-            let is_readable = self.cx.read(to.child, to.offset + at, &mut held).await.is_ok();
-            let blocks = wanted.chunks(BLOCK.into()).zip(held.chunks(BLOCK.into()));
-            let offsets = (to.offset + at - DATA_OFFSET..).step_by(BLOCK.into());
-            let is_due = |((one, other), offset)| {
-                (!is_readable || one != other)
-                    && !self.dispute.borrow().overlaps(offset, BLOCK.into())
-            };
-            let differs: Vec<_> = blocks.zip(offsets).map(is_due).collect();
-            let mut start = 0;
-            for run in differs.chunk_by(|one, next| one == next) {
-                let end = wanted.len().min(start + run.len() * usize::from(BLOCK));
-                if run[0] {
-                    let offset = to.offset + at + start as u64;
-                    let written = self.cx.write(to.child, offset, &wanted[start..end]).await;
-                    written.map_err(|status| (to.child, status))?;
-                }
-                start = end;
-            }
-        }
-        Ok(())
     }
 
     /// Takes the legs that have caught up back in.
@@ -280,7 +291,8 @@ impl Mirror {
                 && self.settling.get() == 0
                 && !self.regions.borrow().lack_any(members.live())
         };
-        if caught_up() {
+        let was_catching_up = caught_up();
+        if was_catching_up {
             self.write_bitmap().await?;
             self.on_every_leg(async |child| self.cx.flush(child).await).await?;
         }
@@ -293,6 +305,11 @@ impl Mirror {
         for member in &mut self.members.borrow_mut().list {
             member.in_sync |= std::mem::take(&mut member.promoted);
             member.was_full &= !member.in_sync;
+            member.was_slow &= !member.in_sync;
+        }
+        if was_catching_up {
+            // Reads may now spread over more legs.
+            drop(self.cx.revoke(self.layout().all()));
         }
         self.update_notes().await;
         self.report();

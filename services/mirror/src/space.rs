@@ -6,12 +6,12 @@
 
 use std::time::Duration;
 
+use vblk_function::store::BLOCK_BYTES;
 use vblk_function::{Extent, Status};
 
 use crate::Mirror;
 use crate::members::KEPT_ALIKE;
-use crate::repair::whole_blocks;
-use crate::resync::CHUNK;
+use crate::verify::{Finding, Purpose};
 
 /// The pause before a full leg is tried again doubles from the first to the last.
 const RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
@@ -25,18 +25,19 @@ impl Mirror {
     /// first `await`, and they stay marked unless it makes them alike.
     pub(crate) async fn settle_failed_write(&self, extent: Extent, status: Status) {
         self.cx.keep().store(KEPT_ALIKE, &0u8);
+        self.forget_sums(extent);
         if !status.is_out_of_space() || extent.len > MAX_SETTLED {
             self.mark_unsynced(extent);
         } else {
             // Such a write comes again and again, so it must not cost a resync of its regions.
             self.settling.update(|count| count + 1);
-            if self.copy_to_all(whole_blocks(extent)).await.is_err() {
+            if self.copy_to_all(extent.rounded_to(BLOCK_BYTES)).await.is_err() {
                 self.mark_unsynced(extent);
             }
             let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
             regions.touched.insert_range(self.layout().regions_of(extent));
             // One of these may have been put out on the way.
-            for child in members.written().filter(|child| !members.is_in_sync(*child)) {
+            for child in members.catching_up().chain(members.away()) {
                 regions.mark_lacking(child, self.layout().regions_of(extent));
             }
             self.settling.update(|count| count - 1);
@@ -47,13 +48,15 @@ impl Mirror {
 
     async fn copy_to_all(&self, extent: Extent) -> Result<(), Status> {
         let mut offset = extent.offset;
-        while offset < extent.end() && self.members.borrow().in_sync().count() > 1 {
-            let window = Extent { offset, len: CHUNK.min(extent.end() - offset), ..extent };
-            let targets: Vec<_> = self.members.borrow().in_sync().collect();
-            self.copy_alone(window, &targets).await?;
+        while offset < extent.end() {
+            let (window, targets) = (self.first_window(offset, extent.end()), &self.legs_in_sync());
+            self.record().await?;
+            let verdict = self.verify(window, Purpose::Resync { targets, extends: false }).await?;
+            verdict.result?;
+            (!verdict.findings.contains(&Finding::Unreadable)).then_some(()).ok_or(Status::Io)?;
             offset = window.end();
         }
-        Ok(())
+        self.record().await
     }
 
     fn lacks_space(&self) -> bool {
@@ -85,12 +88,7 @@ impl Mirror {
             }
             self.trouble.set(Status::Ok);
         }
-        if self.members.borrow_mut().take_back_full_legs() {
-            self.regions.borrow_mut().mark_bitmap_stale(&self.layout());
-            drop(self.cx.revoke(self.layout().all()));
-        }
-        self.report();
-        // If this fails, the leg is out again or the next request hears of it.
-        let _ = self.record().await;
+        let full: Vec<_> = self.members.borrow().full().collect();
+        self.take_back(&full).await;
     }
 }

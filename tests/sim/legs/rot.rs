@@ -1,5 +1,5 @@
-//! A block that has rotted on one of two legs. The mirror cannot know which leg is sound there, so
-//! it must keep both versions.
+//! A block that has rotted on one of two legs of a mirror without sums. That cannot know which leg is
+//! sound there, so it must keep both versions.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -25,6 +25,8 @@ impl World {
         let legs = vec![0, 1];
         assert!(self.cut_power_and_start_on(legs.clone()));
         self.finish(0, Op::Write, AREA);
+        self.go_back_to_the_first_format(true);
+        assert!(self.start_on(legs.clone()));
         self.rest();
         self.stack.router.files.all[self.rng.usize(..2)].rot(FIRST + self.rng.usize(ROTTEN));
         legs
@@ -69,6 +71,10 @@ fn both_versions_of_a_block_outlast_whatever_follows_the_scrub_that_found_them()
         world.excused = true;
         assert!(world.cut_power_and_start_on(legs.clone()));
         for _ in 0..6 {
+            // It gains sums then, but none for that block.
+            if world.rng.u8(..6) == 0 && world.stack.is_settled() {
+                world.grow_each_file_by(512 << 10);
+            }
             match world.rng.u8(..8) {
                 0 => world.stack.router.files.all[world.rng.usize(..2)].dead = true,
                 1 => world.read_across_a_bad_sector(),

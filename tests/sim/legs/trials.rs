@@ -115,6 +115,9 @@ fn filling_a_leg_writes_nothing_to_the_others_whatever_interrupts_it() {
         world.faults = Faults::None;
         let (mirror, all) = (world.top, world.stack.nodes[world.top].on.clone());
         assert!(world.cut_power_and_start_on(all[..2].to_vec()));
+        // With sums, the mirror would notice and heal what follows.
+        world.go_back_to_the_first_format(true);
+        assert!(world.start_on(all[..2].to_vec()));
         // Each leg gets other bytes here, behind the mirror's back.
         let place = FIRST + 2000..FIRST + 2008;
         let both = |world: &mut World, op, sectors: std::ops::Range<usize>| {

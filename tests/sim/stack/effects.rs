@@ -7,6 +7,7 @@
 
 use vblk_function::control::{self, DriverOrder, KEEP_BYTES, Standing, Whereabouts};
 use vblk_function::{Environment, Health, OWN_BYTES, Runner};
+use vblk_os::Slice;
 use vblk_protocol::{Clients, Notice, Order};
 use vblk_ring::CHANNEL_BYTES;
 use vblk_router::{Attachment, POOL_BYTES};
@@ -17,7 +18,7 @@ use vblk_supervisor_core::{
 use zeroize::Zeroizing;
 
 use super::{Memory, Process, Stack, Stage, memory};
-use crate::config::{Kind, Node, index_of};
+use crate::config::{Kind, MOST_SUMS, Node, index_of};
 
 impl Stack {
     fn answer(&mut self, id: NodeId, event: NodeEvent) {
@@ -31,6 +32,11 @@ impl Stack {
     fn node(&mut self, id: NodeId) -> &mut Node {
         let index = self.process(id).index;
         &mut self.nodes[index]
+    }
+
+    fn sums_for(&mut self, id: NodeId) -> Slice {
+        let len = self.node(id).settings["sum_cache"].as_u64().unwrap();
+        self.process(id).memory.sums.slice(0, len.try_into().unwrap())
     }
 
     fn length_of(&mut self, id: NodeId) -> u64 {
@@ -120,8 +126,10 @@ impl Stack {
             ring: memory(CHANNEL_BYTES),
             own: memory(OWN_BYTES),
             pools: [(); 2].map(|()| memory(POOL_BYTES)),
+            sums: memory(MOST_SUMS),
         });
         memory.keep.zero();
+        memory.sums.zero();
         self.nodes[index].id = Some(id);
         self.processes.push(Process {
             id,
@@ -133,6 +141,7 @@ impl Stack {
             has_refused: false,
             quick_deaths: 0,
             health: Health::Ok,
+            cause: None,
             memory,
         });
     }
@@ -158,12 +167,13 @@ impl Stack {
                 let device = files.count().try_into().unwrap();
                 self.router.add_file(id, device, alignment as usize, bounce);
             }
-            Order::Attach { node: id, children, exports } => {
+            Order::Attach { node: id, children, exports, has_sums } => {
+                let sums = has_sums.then(|| self.sums_for(id));
                 let changes_data = matches!(self.node(id).kind, Kind::Crypt | Kind::Cache);
                 let Memory { ring, own, pools: [lower, upper], .. } =
                     self.process(id).memory.clone();
                 let upper = changes_data.then_some(upper);
-                let attachment = Attachment { ring, own, upper, lower, children, exports };
+                let attachment = Attachment { ring, own, upper, lower, sums, children, exports };
                 self.router.attach(id, attachment).unwrap();
             }
             Order::Serve { node, boundary, barred } => {
@@ -208,12 +218,13 @@ impl Stack {
     fn check_failure_has_a_cause(&self, id: NodeId) {
         let Some(process) = self.processes.iter().find(|it| it.id == id) else { return };
         let node = &self.nodes[process.index];
-        let lacks_a_child = match node.on[..] {
+        // A mirror may still be on the legs that it had before a change.
+        let lacks_a_child = [&node.on, &node.accepted_on].iter().any(|on| match on[..] {
             [] => true,
             [child] if matches!(self.nodes[child].kind, Kind::File(_)) => !self.is_up(child),
             [child] => !self.serves(child, 1),
             _ => false,
-        };
+        });
         let status = || self.supervisor.as_ref().unwrap().status(Some(id)).pop();
         assert!(process.has_refused || lacks_a_child || node.id != Some(id), "{:?}", status());
     }
@@ -245,12 +256,17 @@ impl Stack {
         process.is_on_trial = situation.children.iter().any(|child| child.may_overwrite);
         process.has_refused = false;
         process.health = Health::Ok;
+        process.cause = None;
         process.memory.ring.zero();
-        let Memory { keep, ring, own, pools: [lower, upper] } = process.memory.clone();
+        // Requests that a mirror has abandoned may still use its predecessor's.
+        if kind == Kind::Mirror {
+            process.memory.own = memory(OWN_BYTES);
+        }
+        let Memory { keep, ring, own, pools: [lower, upper], sums } = process.memory.clone();
         let changes_data = start.transforms;
         let pools = changes_data.then_some((upper, lower));
-        let environment =
-            Environment { remembered, ring, own, pools, keep, secret, random: fastrand::fill };
+        let (sums, random) = (remembered.situation.sums_bytes.map(|len| sums.slice(0, len)), fastrand::fill);
+        let environment = Environment { remembered, ring, own, pools, keep, sums, secret, random };
         let runner = match kind {
             Kind::Crypt => Runner::new::<vblk_crypt::Crypt>(start, environment),
             Kind::Snap => Runner::new::<vblk_snap::Snap>(start, environment),

@@ -1,6 +1,7 @@
 //! What the supervisor knows at a function's start that the node's own config does not say.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,8 @@ pub struct Situation {
     pub now: u64,
     /// What messages call the node's secret, usually a file's path. None if it is typed.
     pub key_name: Option<String>,
+    /// For a mirror: the size of its table of sums.
+    pub sums_bytes: Option<usize>,
     /// For a pool: the volumes to make or grow, with their sizes.
     pub volumes: BTreeMap<String, u64>,
 }
@@ -50,6 +53,8 @@ pub struct Standing {
     pub is_shared: bool,
     /// Its driver has found that another stack writes it.
     pub is_taken: bool,
+    /// The longest `timeout` of the remotes that it is on.
+    pub timeout: Option<Duration>,
 }
 
 /// The user has declared one leg of a mirror to be right.

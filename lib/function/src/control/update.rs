@@ -1,6 +1,7 @@
 //! How a running function or driver is given new exports, settings and sizes.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,6 +26,8 @@ pub struct Update {
     pub must_exist: Vec<String>,
     /// For a pool: whether its child is on the network now.
     pub is_far: Option<bool>,
+    /// For a mirror: [`super::Standing::timeout`] of each child, if any has changed.
+    pub timeouts: Option<Vec<Option<Duration>>>,
 }
 
 /// The answer to an [`Update`].

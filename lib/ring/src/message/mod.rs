@@ -134,6 +134,14 @@ impl Extent {
         self.offset.saturating_add(self.len)
     }
 
+    /// The whole units that it touches.
+    #[inline]
+    #[must_use]
+    pub fn rounded_to(self, unit: u64) -> Self {
+        let offset = self.offset - self.offset % unit;
+        Self { offset, len: self.end().next_multiple_of(unit) - offset, ..self }
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.export == other.export && self.offset < other.end() && other.offset < self.end()
     }
@@ -224,6 +232,17 @@ impl Outcome {
         legs.take(self.count.into())
     }
 
+    /// For a mirror's request whose data the router could not verify. No leg need be at fault, and
+    /// nothing has been written.
+    pub fn unverified(legs: &Legs) -> Self {
+        // Only a query has this status otherwise.
+        Self { statuses: [Status::HasData; MAX_LEGS], ..Self::new(legs) }
+    }
+
+    pub fn is_unverified(&self) -> bool {
+        self.statuses[0] == Status::HasData
+    }
+
     /// The first error, if any.
     pub fn status(&self) -> Status {
         self.statuses.into_iter().fold(Status::Ok, Status::and)
@@ -274,6 +293,24 @@ pub enum ToFunction {
         ticket: u32,
         status: Status,
     },
+    /// For a mirror, at each tick of the watchdog at which some leg is late. By child.
+    Delays([Delay; MAX_LEGS]),
+}
+
+/// How many ticks of the watchdog a child's oldest requests have seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Delay {
+    pub of_flushes: u32,
+    pub of_others: u32,
+}
+
+impl Delay {
+    /// A request that has seen this many ticks has waited for all the time between two.
+    pub const LATE: u32 = 2;
+
+    pub fn longest(&self) -> u32 {
+        self.of_flushes.max(self.of_others)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -298,7 +335,32 @@ pub enum ToRouter {
         extent: Extent,
         writes_only: bool,
     },
+    /// Finishes when the writes that were routed to the extent have. Its leases stay.
+    Drain {
+        ticket: u32,
+        extent: Extent,
+    },
     Own(Own),
+    /// Gives a called read `len` of its bytes, from `at` on, out of the function's own pool.
+    Supply {
+        ticket: u32,
+        tag: u32,
+        at: u64,
+        len: u64,
+        buffer: u32,
+    },
+    /// A called [`Op::Holes`] has a hole, this far into it.
+    Hole {
+        tag: u32,
+        at: u64,
+        len: u64,
+    },
+    /// Fails the function's own requests that a child has not answered, and also the routed writes
+    /// and flushes if `routed_too`. The child gets no more until it has ended those.
+    Abandon {
+        child: u8,
+        routed_too: bool,
+    },
     /// What was answered with [`Status::Full`] may fit now.
     Room,
     /// For the classifier that sent this call, if it waits for it. The call still needs an answer.

@@ -6,7 +6,7 @@
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::{
-    Call, Extent, Leg, Legs, MAX_LEGS, Op, Outcome, Own, Route, Status, ToFunction, ToRouter,
+    Call, Delay, Extent, Leg, Legs, MAX_LEGS, Op, Outcome, Own, Route, Status, ToFunction, ToRouter,
 };
 use crate::{Entry, Fault};
 
@@ -101,6 +101,10 @@ impl ToFunction {
                 .with_outcome(call.outcome.unwrap_or_default()),
             Self::Routed { ticket, outcome } => Wire::new(2, 0, ticket).with_outcome(outcome),
             Self::Done { ticket, status } => Wire::new(3, status as u8, ticket),
+            Self::Delays(delays) => {
+                let words = delays.map(|it| transmute!([it.of_flushes, it.of_others]));
+                Wire { words, ..Wire::new(4, 0, 0) }
+            }
         };
         transmute!(wire)
     }
@@ -117,6 +121,10 @@ impl ToFunction {
             }),
             2 => Self::Routed { ticket: wire.tag, outcome: wire.outcome()? },
             3 => Self::Done { ticket: wire.tag, status: listed(&Status::ALL, wire.code)? },
+            4 => Self::Delays(wire.words.map(|word| {
+                let [of_flushes, of_others]: [u32; 2] = transmute!(word);
+                Delay { of_flushes, of_others }
+            })),
             _ => return Err(BAD),
         })
     }
@@ -143,6 +151,13 @@ impl ToRouter {
                 .with_buffer(own.buffer),
             Self::Room => Wire::new(21, 0, 0),
             Self::Feedback { tag, words } => Wire { words, ..Wire::new(22, 0, tag) },
+            Self::Drain { ticket, extent } => Wire::new(23, 0, ticket).with_extent(extent),
+            Self::Supply { ticket, tag, at, len, buffer } => {
+                let words = [ticket.into(), 0, 0, 0];
+                Wire { offset: at, len, words, ..Wire::new(24, 0, tag) }.with_buffer(buffer)
+            }
+            Self::Hole { tag, at, len } => Wire { offset: at, len, ..Wire::new(25, 0, tag) },
+            Self::Abandon { child, routed_too } => Wire::new(26, child, 0).with_flag(0, routed_too),
         };
         transmute!(wire)
     }
@@ -169,6 +184,16 @@ impl ToRouter {
             }),
             21 => Self::Room,
             22 => Self::Feedback { tag, words: wire.words },
+            23 => Self::Drain { ticket: tag, extent },
+            24 => Self::Supply {
+                ticket: wire.words[0].try_into().map_err(|_| BAD)?,
+                tag,
+                at: wire.offset,
+                len: wire.len,
+                buffer: wire.buffer()?,
+            },
+            25 => Self::Hole { tag, at: wire.offset, len: wire.len },
+            26 => Self::Abandon { child: wire.code, routed_too: wire.flag(0) },
             _ => return Err(BAD),
         })
     }

@@ -135,16 +135,7 @@ fn nvme(table: &Table) -> Result<Nvme, Fault> {
 fn remote(table: &Table, home: &Home) -> Result<Remote, Fault> {
     table.only(&["url", "timeout", "needs_flush", "read_only"])?;
     let entry = table.required("url", url::EXAMPLE)?;
-    let seconds = |entry: &Entry| {
-        let text =
-            entry.value.as_str().and_then(|it| it.trim().trim_end_matches('s').trim().parse().ok());
-        entry
-            .integer()
-            .or(text)
-            .filter(|it| (1..=3600).contains(it))
-            .ok_or_else(|| entry.must_be("1 to 3600 seconds, as in 5 or \"5s\""))
-    };
-    let timeout = Duration::from_secs(table.optional("timeout", seconds)?.unwrap_or(5));
+    let timeout = table.optional("timeout", Entry::timeout)?.unwrap_or(Duration::from_secs(5));
     Ok(Remote {
         url: entry.string()?.trim().into(),
         target: url::target(entry, home)?,

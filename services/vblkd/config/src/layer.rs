@@ -47,6 +47,8 @@ pub struct Layer {
     pub settings: Value,
     /// Its process sees the data of reads and writes, and so gets an upper and a lower pool.
     pub changes_data: bool,
+    /// Set if the router is to check its data: the size of the table of sums that the two share.
+    pub sums_bytes: Option<usize>,
     pub header: Header,
     pub children: Children,
     /// Where its data lies unchanged in each child, if it does.

@@ -15,7 +15,7 @@ use vblk_router::{Edge, Event, Share};
 /// Processes of two releases work together only if this is equal. It stands for all that passes
 /// between them, on links and rings, in keeps and in front ends' deposits, so it moves on with any change to that which
 /// an older process would not understand.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The first message to a router. It comes with the memory of the counters and of traces, then a link for
 /// each worker after the first, then each worker's link to the keeper, and then what the first worker needs to serve the schemes, if there are any.
@@ -34,11 +34,12 @@ pub enum Order {
         alignment: Option<u32>,
     },
     /// Comes with our doorbell, the function's, the ring, the own pool and the lower pool; and
-    /// the upper pool if it changes data.
+    /// the table of sums if it `has_sums`, or else the upper pool if it changes data.
     Attach {
         node: usize,
         children: Vec<Option<Edge>>,
         exports: usize,
+        has_sums: bool,
     },
     /// Comes with our doorbell, the driver's, the ring and its pool.
     AttachDriver {

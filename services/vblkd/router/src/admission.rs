@@ -111,11 +111,6 @@ impl<F: Files> Router<F> {
         self.start_the_admitted()
     }
 
-    /// The old name of [`Self::release_abandoned`].
-    pub fn pardon(&mut self, is_abandoned: impl FnMut(Client) -> bool) -> bool {
-        self.release_abandoned(is_abandoned)
-    }
-
     fn start_the_admitted(&mut self) -> bool {
         let any = !self.gates.admitted.is_empty();
         while let Some(id) = self.gates.admitted.pop_front() {

@@ -36,6 +36,11 @@ impl Data {
         Self { source: Source::One(slice), ..Self::default() }
     }
 
+    /// Whether it stays as it is only while the client's request lasts.
+    pub fn is_listed(&self) -> bool {
+        matches!(self.source, Source::Listed(_))
+    }
+
     pub fn skipping(&self, bytes: u64) -> Self {
         Self { skip: self.skip + bytes, ..self.clone() }
     }

@@ -5,6 +5,8 @@
 //! the function is called and answers with a status or a route; at a disk's node, its classifier
 //! is. Each leg of a route is a new request that arrives at a child. When the legs have finished,
 //! the request `end`s, unless the function has to hear of it first. Then `settle` tells its parent.
+//! At a mirror, a write's sums are taken as its legs are sent, and a read is verified when its leg
+//! has finished.
 
 use std::io;
 use std::ops::Range;
@@ -12,6 +14,7 @@ use std::ops::Range;
 use vblk_os::Slice;
 use vblk_ring::{Extent, Legs, Op, Outcome, Route, Status, ToFunction};
 
+use crate::checker::{BLOCK_BYTES, Check};
 use crate::data::Data;
 use crate::node::{Availability, Decision, Node, Progress};
 use crate::poison::Trials;
@@ -143,7 +146,10 @@ impl<F: Files> Router<F> {
                 let decision = disk.steer(request, self.turn, &self.lists);
                 self.follow(id, decision);
             }
-            Node::Function(_) => self.arrive_at_function(id, plan.lease),
+            Node::Function(_) => {
+                request.check = plan.check;
+                self.arrive_at_function(id, plan.lease);
+            }
         }
     }
 
@@ -275,14 +281,17 @@ impl<F: Files> Router<F> {
     fn read_at_once(&mut self, id: Id, legs: &Legs) -> bool {
         let request = &self.requests[id];
         let len = request.extent.len;
-        if let (Op::Read, 1, Some(leg)) = (request.op, legs.len(), legs.iter().next())
+        if let (Op::Read, Some(leg)) = (request.op, legs.iter().next())
             && !request.is_timed
+            && !matches!(request.check, Check::Part(_))
             && let Node::Function(function) = self.nodes.get(request.node)
+            && (legs.len() == 1 || function.checker.is_some())
             && !function.changes_data()
             && let Ok(edge) = function.junction.child(leg.child)
             && let Node::File(file) = self.nodes.get(edge.node)
             && edge.stops(Op::Read, leg.offset, len).is_none()
             && file.read_at_once(id, request, leg.offset, &self.lists, &mut self.files)
+            && function.checker.as_ref().is_none_or(|it| it.verifies_read(request, &self.lists))
         {
             if let Some(meters) = &self.meters {
                 meters.counters.count_arrival(edge.node, Class::Read, len, false);
@@ -304,16 +313,48 @@ impl<F: Files> Router<F> {
         self.end(id, status);
     }
 
+    /// Sends a request where its function says. A mirror's table of sums may have changed since the
+    /// call, so that the request has to be cut or called for again.
+    pub(crate) fn route_as_told(&mut self, id: Id, route: Route) {
+        let request = &mut self.requests[id];
+        if let Some(checker) = &self.nodes.get_mut(request.node).expect_function().checker {
+            let found = checker.look_up(request.op, request.extent, true);
+            match found.check.filter(|_| found.len == request.extent.len) {
+                Some(check) => request.check = check,
+                None if route.resume.is_none() => return self.arrive(id),
+                None => {
+                    request.route = route;
+                    request.outcome = Outcome::unverified(&route.legs);
+                    return self.return_to_function(id);
+                }
+            }
+        }
+        self.route(id, route);
+    }
+
     /// Sends a request where a lease, a function or a classifier says. From here on a revoke waits
     /// for it.
-    pub(crate) fn route(&mut self, id: Id, route: Route) {
+    pub(crate) fn route(&mut self, id: Id, mut route: Route) {
         let request = &mut self.requests[id];
+        let (writes, is_checked) = (request.op.writes(), request.check != Check::None);
+        let node = self.nodes.get_mut(request.node);
+        if let Node::Function(function) = node
+            && function.checker.is_some()
+            && (request.op == Op::Read || request.op.is_query())
+            && let Some(mut leg) = { route.legs.iter().next() }
+        {
+            // Only the sums make sure that each of a mirror's legs reads the same.
+            if is_checked {
+                leg = function.balancer.choose(&route.legs, request.extent.offset, self.now);
+                request.sent_at = self.now;
+            }
+            route.legs = Legs::one(leg.child, leg.offset);
+        }
         request.route = route;
         request.outcome = Outcome::new(&route.legs);
-        let writes = request.op.writes();
-        let ordered = writes && route.legs.len() > 1;
-        let routed = &mut self.nodes.get_mut(request.node).expect_junction().routed;
-        let (position, may_go) = routed.add(id, request.extent, writes, ordered);
+        let ordered = writes && (route.legs.len() > 1 || is_checked);
+        let extent = if is_checked { request.extent.rounded_to(BLOCK_BYTES) } else { request.extent };
+        let (position, may_go) = node.expect_junction().routed.add(id, extent, writes, ordered);
         request.stage = Stage::Routed(position);
         if may_go {
             self.send_legs(id);
@@ -322,36 +363,59 @@ impl<F: Files> Router<F> {
 
     fn send_legs(&mut self, id: Id) {
         let request = &mut self.requests[id];
-        let Request { mut op, extent: Extent { len, .. }, route, node: index, .. } = *request;
-        if route.legs.is_empty() {
+        let Request { mut op, mut extent, route, node: index, check, .. } = *request;
+        let mut legs = route.legs;
+        if legs.is_empty() {
             match op {
-                Op::Read => self.lists.slices(&request.data, len).for_each(|slice| slice.zero()),
-                Op::Holes => drop(self.lists.note_hole(&request.data, 0..len)),
+                Op::Read => self.lists.slices(&request.data, extent.len).for_each(|it| it.zero()),
+                Op::Holes => drop(self.lists.note_hole(&request.data, 0..extent.len)),
                 _ => {}
             }
+            request.check = Check::None;
             return self.legs_finished(id);
         }
-        let node = self.nodes.get_mut(index);
-        let is_transformed = matches!(node, Node::Function(function) if function.changes_data());
-        let junction = node.expect_junction();
-        let is_copied = route.legs.len() > 1 && junction.may_copy(request) && !is_transformed;
-        if is_copied && let Some(pool) = &mut junction.buffers {
-            request.buffer = request.buffer.or_else(|| pool.acquire(id, len, true));
-            let Some(copy) = pool.bytes_of(request.buffer, len) else { return };
-            self.lists.gather(&request.data, &copy);
-        }
-        let lower = junction.buffers.as_ref().and_then(|pool| pool.bytes_of(request.buffer, len));
-        let data = lower.map_or_else(|| request.data.clone(), Data::stable);
         if op == Op::Discard && route.as_zeros {
             op = Op::Unmap;
         }
         op = request.sent_as.unwrap_or(op);
+        let node = self.nodes.get_mut(index);
+        let is_transformed = matches!(node, Node::Function(function) if function.changes_data());
+        let junction = node.expect_junction();
+        let is_part = matches!(check, Check::Part(_) | Check::Merged(_));
+        if is_part {
+            let block = extent.rounded_to(BLOCK_BYTES);
+            legs = legs.shifted(block.offset.wrapping_sub(extent.offset));
+            extent = block;
+            op = Op::Write;
+            if let Check::Part(_) = check {
+                legs = legs.iter().take(1).collect();
+                op = Op::Read;
+            }
+        }
+        let is_copied =
+            (legs.len() > 1 || junction.has_sums) && junction.may_copy(request) && !is_transformed;
+        if (is_copied || is_part) && let Some(pool) = &mut junction.buffers {
+            let writes = request.op.writes();
+            request.buffer = request.buffer.or_else(|| pool.acquire(id, extent.len, writes));
+            let Some(copy) = pool.bytes_of(request.buffer, extent.len) else { return };
+            if !is_part {
+                self.lists.gather(&request.data, &copy);
+            }
+        }
+        let len = extent.len;
+        let lower = junction.buffers.as_ref().and_then(|pool| pool.bytes_of(request.buffer, len));
+        let data = lower.map_or_else(|| request.data.clone(), Data::stable);
+        if let (Check::Whole(slot) | Check::Merged(slot), true) = (check, op.writes())
+            && let Some(checker) = &mut node.expect_function().checker
+        {
+            checker.begin_write(id, slot, extent, self.lists.slices(&data, len));
+        }
         // Two legs must not fill one buffer.
-        let is_sound = route.legs.len() == 1 || op.writes() || op == Op::Flush;
-        for (leg, position) in route.legs.iter().zip(0..) {
+        let is_sound = legs.len() == 1 || op.writes() || op == Op::Flush;
+        for (leg, position) in legs.iter().zip(0..) {
             self.requests[id].pending += 1;
             let edge = match is_sound {
-                true => self.nodes.get_mut(index).expect_junction().child(leg.child),
+                true => self.orphans.edge_to(self.nodes.get_mut(index).expect_junction(), leg.child),
                 false => Err(Status::Invalid),
             };
             let edge = edge.as_ref().map_err(|status| *status);
@@ -360,8 +424,15 @@ impl<F: Files> Router<F> {
     }
 
     fn legs_finished(&mut self, id: Id) {
-        let Request { node: index, stage, .. } = self.requests[id];
+        let request = &mut self.requests[id];
+        let Request { node: index, stage, check, .. } = *request;
         let node = self.nodes.get_mut(index);
+        if check != Check::None {
+            node.expect_function().finish_check(id, request, &self.lists, self.now);
+            if matches!((check, request.check), (Check::Part(_), Check::Merged(_))) {
+                return self.send_legs(id);
+            }
+        }
         if let Stage::Routed(position) = stage
             && let Some(moved) = node.expect_junction().routed.remove(position)
         {
@@ -495,6 +566,7 @@ impl<F: Files> Router<F> {
                     function.send(ToFunction::Done { ticket, status }, &mut self.active);
                     self.finish_waits(node);
                 }
+                Parent::Nobody => self.orphans.note_end(node, extent.export),
                 Parent::PieceOf(whole) => {
                     let request = &mut self.requests[whole];
                     request.status = request.status.and(status);

@@ -7,15 +7,17 @@
 //!
 //! Calls go downwards, through three layers:
 //!
-//! 1. What the owner calls: `polling`, `messages`, `graph`, `processes` and `admission`. Each uses
-//!    only those after it in this list.
+//! 1. What the owner calls: `polling`, `messages`, `graph`, `processes`, `overdue` and `admission`.
+//!    Each uses only those after it in this list.
 //! 2. `flow`, which starts, routes and ends requests.
 //! 3. The rest are types with their own state, which return what has happened and know no router.
 
 #![forbid(unsafe_code)]
 
 mod admission;
+mod balancer;
 mod buffers;
+mod checker;
 mod classifier;
 mod counters;
 mod data;
@@ -30,6 +32,7 @@ mod limit;
 mod messages;
 mod meters;
 mod node;
+mod overdue;
 mod poison;
 mod polling;
 mod processes;
@@ -61,6 +64,7 @@ pub use trace::{Place, Span, Traces};
 use data::Lists;
 use gate::Gates;
 use node::{Node, Nodes};
+use overdue::Orphans;
 use polling::QuietRings;
 use processes::Watchdog;
 use request::{Id, Requests};
@@ -153,6 +157,7 @@ pub struct Router<F> {
     /// call that started them, so nothing here is re-entered.
     ended: VecDeque<(Id, Status)>,
     stalled: Stalled,
+    orphans: Orphans,
     gates: Gates,
     /// Requests whose classifier has had its share of this turn.
     deferred: VecDeque<Id>,
@@ -178,6 +183,7 @@ impl<F: Files> Router<F> {
             lists: Lists::default(),
             ended: VecDeque::with_capacity(1024),
             stalled: Stalled::default(),
+            orphans: Orphans::default(),
             gates: Gates::default(),
             deferred: VecDeque::new(),
             now: Duration::ZERO,

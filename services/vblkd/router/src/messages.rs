@@ -3,10 +3,10 @@
 //! Nothing that they say is trusted. A wild route or request fails at the edge that it would
 //! cross; a message that makes no sense is a [`Fault`], for which the process is detached.
 
-use vblk_ring::{Fault, MAX_OWN, ToRouter};
+use vblk_ring::{Fault, MAX_OWN, Op, Status, ToFunction, ToRouter};
 
 use crate::node::{Driver, Node};
-use crate::request::{Id, Parent, Stage};
+use crate::request::{Id, Parent, Request, Stage};
 use crate::{Files, Router};
 
 /// How many of a function's messages are taken in a turn. Small, so that a client refills its
@@ -50,7 +50,7 @@ impl<F: Files> Router<F> {
             }
             ToRouter::Route { tag, route } => {
                 self.take_back(index, tag)?;
-                self.route(tag, route);
+                self.route_as_told(tag, route);
             }
             ToRouter::Lease { extent, writes, legs } => {
                 self.nodes.get_mut(index).expect_function().leases.set(writes, extent, Some(legs));
@@ -61,6 +61,24 @@ impl<F: Files> Router<F> {
                 function.revoke(ticket, extent, writes_only);
                 self.finish_waits(index);
             }
+            ToRouter::Drain { ticket, extent } => {
+                let function = self.nodes.get_mut(index).expect_function();
+                function.owe_reply()?;
+                function.junction.routed.revoke(ticket, extent, true);
+                self.finish_waits(index);
+            }
+            ToRouter::Supply { ticket, tag, at, len, buffer } => {
+                let data = self.part_of_call(index, tag, Op::Read, at, len)?.data.skipping(at);
+                let function = self.nodes.get_mut(index).expect_function();
+                function.owe_reply()?;
+                self.lists.scatter(&data, &function.own_buffer(buffer, len)?);
+                function.send(ToFunction::Done { ticket, status: Status::Ok }, &mut self.active);
+            }
+            ToRouter::Hole { tag, at, len } => {
+                let data = self.part_of_call(index, tag, Op::Holes, at, len)?.data.clone();
+                self.lists.note_hole(&data, at..at + len);
+            }
+            ToRouter::Abandon { child, routed_too } => self.abandon(index, child, routed_too)?,
             ToRouter::Room => self.retry_stalled(),
             ToRouter::Feedback { tag, words } => {
                 self.check_call(index, tag)?;
@@ -69,7 +87,7 @@ impl<F: Files> Router<F> {
             ToRouter::Own(own) => {
                 let function = self.nodes.get_mut(index).expect_function();
                 let data = function.accept_own(&own)?;
-                let edge = function.junction.child(own.leg.child);
+                let edge = self.orphans.edge_to(&function.junction, own.leg.child);
                 let edge = edge.as_ref().map_err(|status| *status);
                 let parent = Parent::Function { node: index, ticket: own.ticket };
                 self.cross(edge, parent, own.op, own.leg.offset, own.len, data);
@@ -87,6 +105,14 @@ impl<F: Files> Router<F> {
             Some(Stage::Called { error }) => Ok(error),
             _ => Err(Fault("it answered a request that it does not hold")),
         }
+    }
+
+    /// Checks that the process holds a request of this kind, which has the part that it speaks of.
+    fn part_of_call(&self, index: usize, tag: Id, op: Op, at: u64, len: u64) -> Result<&Request, Fault> {
+        self.check_call(index, tag)?;
+        let request = &self.requests[tag];
+        let fits = request.op == op && at.checked_add(len).is_some_and(|it| it <= request.extent.len);
+        fits.then_some(request).ok_or(Fault("it answered what was not asked"))
     }
 
     /// Takes a request back from the process that has answered it.

@@ -117,6 +117,7 @@ impl Meters {
         let mark = match request.parent {
             Parent::Client { .. } => mark_of_visit(),
             Parent::Function { node, .. } => self.mark(node, now),
+            Parent::Nobody => Mark::default(),
             Parent::PieceOf(above) | Parent::LegOf(above, _) => {
                 if !requests[above].is_timed {
                     return;

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vblk_os::Slice;
 use vblk_ring::{Fault, Status};
+use vblk_sums::Table;
 
+use crate::checker::Checker;
 use crate::lease::Leases;
 use crate::node::{Availability, Driver, Function, Node};
 use crate::request::{Id, Request, Stage};
@@ -24,10 +26,12 @@ pub(crate) struct Watchdog {
 impl<F: Files> Router<F> {
     /// Lets a starting function reach its children. Requests wait until [`Self::serve`].
     pub fn attach(&mut self, index: usize, attachment: Attachment) -> Result<(), Fault> {
-        let Attachment { ring, own, upper, lower, children, exports } = attachment;
+        let Attachment { ring, own, upper, lower, sums, children, exports } = attachment;
+        let table = sums.map(|it| Table::new(it).ok_or(Fault("its table of sums is too small")));
+        let checker = table.transpose()?.map(Checker::new);
         let ring = Ring::new(index, ring, true)?;
         let leases = Leases::new(exports, self.lease_capacity);
-        let mut function = Function::new(own, upper, lower, leases);
+        let mut function = Function::new(own, upper, lower, checker, leases);
         if let Node::Function(predecessor) = self.nodes.get_mut(index) {
             assert!(!predecessor.is_fencing, "its predecessor is fenced");
             function.trials = std::mem::take(&mut predecessor.trials);
@@ -189,6 +193,7 @@ impl<F: Files> Router<F> {
     /// Pings each process that has requests or is `awaited`, and names it for its doorbell.
     /// Detaches those that have not answered in time.
     pub fn tick(&mut self, awaited: &[usize], mut ring_doorbell: impl FnMut(usize)) {
+        self.report_delays(&mut ring_doorbell);
         // The nodes to look at, and whether each has work.
         let pinged = std::mem::take(&mut self.watchdog.pinged);
         let mut nodes: BTreeMap<_, _> = pinged.into_iter().map(|index| (index, false)).collect();

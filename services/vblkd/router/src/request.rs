@@ -4,12 +4,14 @@
 //! be replayed when a function dies.
 
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
 use slab::Slab;
 use vblk_ring::{Extent, Op, Outcome, Route, Status};
 
 use crate::Client;
 use crate::buffers::Buffer;
+use crate::checker::Check;
 use crate::data::Data;
 
 /// An index into the table of requests, and a request's tag on a ring.
@@ -34,6 +36,8 @@ pub(crate) enum Parent {
     PieceOf(Id),
     /// It is the leg at this position in another request's route.
     LegOf(Id, u8),
+    /// A mirror has given up waiting for it.
+    Nobody,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,6 +68,11 @@ pub(crate) struct Request {
     pub is_timed: bool,
     /// What a classifier has its legs do instead.
     pub sent_as: Option<Op>,
+    pub check: Check,
+    /// When a mirror's read was sent to its leg.
+    pub sent_at: Duration,
+    /// How many ticks of the watchdog it has seen.
+    pub ticks: u32,
     pub route: Route,
     pub outcome: Outcome,
     /// Pieces or legs in flight.
@@ -89,6 +98,9 @@ impl Request {
             is_probe: false,
             is_timed: false,
             sent_as: None,
+            check: Check::None,
+            sent_at: Duration::ZERO,
+            ticks: 0,
             route: Route::default(),
             outcome: Outcome::default(),
             pending: 0,

@@ -60,8 +60,8 @@ impl Worker {
                 router.file_of(node).into_iter().for_each(|file| router.files.0.grown(file, size))
             }
 
-            Order::Attach { node, children, exports } => {
-                let result = self.attach_function(node, children, exports, handles);
+            Order::Attach { node, children, exports, has_sums } => {
+                let result = self.attach_function(node, children, exports, has_sums, handles);
                 self.pause_on_failure(node, result);
             }
             Order::AttachDriver { node, seat, echoes } => {
@@ -163,15 +163,17 @@ impl Worker {
         node: usize,
         children: Vec<Option<Edge>>,
         exports: usize,
+        has_sums: bool,
         mut handles: Handles,
     ) -> io::Result<()> {
         let bells = [handles.next()?, handles.next()?];
         let ring = shm::map(handles.next()?)?;
         let own = shm::map_lendable(handles.next()?)?;
         let lower = shm::map_lendable(handles.next()?)?;
+        let sums = has_sums.then(|| shm::map(handles.next()?)).transpose()?;
         // The plaintext is never lent, nor does any request below refer to it.
         let upper = handles.optional()?.map(shm::map).transpose()?;
-        let attachment = Attachment { ring, own, upper, lower, children, exports };
+        let attachment = Attachment { ring, own, upper, lower, sums, children, exports };
         self.attach_process(node, bells, None, |router| router.attach(node, attachment))
     }
 

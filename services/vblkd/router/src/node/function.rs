@@ -4,12 +4,16 @@
 //! all the I/O that it caused has finished. Only then may the next one be attached: otherwise a
 //! dead function's write could land on top of its successor's.
 
+use std::time::Duration;
+
 use vblk_os::Slice;
 use vblk_ring::{Call, Extent, Fault, Op, Outcome, Own, Status, ToFunction};
 
 use super::parts::{Junction, Plan, Process};
+use crate::balancer::Balancer;
 use crate::buffers::BufferPool;
-use crate::data::Data;
+use crate::checker::{Check, Checker};
+use crate::data::{Data, Lists};
 use crate::edge::Edge;
 use crate::lease::Leases;
 use crate::poison::Trials;
@@ -25,6 +29,8 @@ pub struct Attachment {
     pub upper: Option<Slice>,
     /// [`crate::POOL_BYTES`] long. Shared with the function if it changes data, else private.
     pub lower: Slice,
+    /// A mirror's table of sums.
+    pub sums: Option<Slice>,
     pub children: Vec<Option<Edge>>,
     pub exports: usize,
 }
@@ -34,6 +40,9 @@ pub(crate) struct Function {
     pub junction: Junction,
     pub leases: Leases,
     pub trials: Trials,
+    /// Set for a mirror.
+    pub checker: Option<Checker>,
+    pub balancer: Balancer,
     /// The buffers of its own requests.
     own: Slice,
     /// Set for a function that changes data. A buffer has the same offset here as below.
@@ -46,10 +55,19 @@ pub(crate) struct Function {
 }
 
 impl Function {
-    pub fn new(own: Slice, upper: Option<Slice>, lower: Slice, leases: Leases) -> Self {
+    pub fn new(
+        own: Slice,
+        upper: Option<Slice>,
+        lower: Slice,
+        checker: Option<Checker>,
+        leases: Leases,
+    ) -> Self {
+        let (buffers, has_sums) = (Some(BufferPool::new(lower)), checker.is_some());
         Self {
             process: Process::default(),
-            junction: Junction { buffers: Some(BufferPool::new(lower)), ..Junction::default() },
+            junction: Junction { buffers, has_sums, ..Junction::default() },
+            checker,
+            balancer: Balancer::default(),
             leases,
             trials: Trials::default(),
             own,
@@ -84,11 +102,17 @@ impl Function {
         let mut plan = Plan::new(op, extent, transforms || self.junction.may_copy(request));
         plan.needs_buffer = transforms;
         // A discard's meaning is the function's to decide. Giving space back may be, too.
-        let may_use_lease = match op {
+        let mut may_use_lease = match op {
             Op::Flush | Op::Discard => false,
             Op::Unmap if self.process.boundary != 0 => false,
             _ => !(op.writes() && self.changes_data()),
         };
+        if let Some(checker) = &self.checker {
+            let found = checker.look_up(op, extent, false);
+            plan.len = plan.len.min(found.len);
+            plan.check = found.check.unwrap_or(Check::None);
+            may_use_lease &= found.check.is_some();
+        }
         if may_use_lease && let Some((reach, legs)) = self.leases.find(op.writes(), extent) {
             plan.len = plan.len.min(reach);
             plan.lease = Some(legs);
@@ -96,6 +120,17 @@ impl Function {
             plan.fit_to_call(op, extent.offset, self.process.boundary);
         }
         plan
+    }
+
+    /// Follows the legs of a mirror's request that is checked.
+    #[inline]
+    pub fn finish_check(&mut self, id: Id, request: &mut Request, lists: &Lists, now: Duration) {
+        if let (Op::Read, Some(leg)) = (request.op, request.route.legs.iter().next()) {
+            self.balancer.end(leg.child, request.sent_at, now);
+        }
+        if let (Some(checker), Some(buffers)) = (&self.checker, &self.junction.buffers) {
+            checker.finish(id, request, buffers, lists);
+        }
     }
 
     /// Does nothing while no process is attached.
@@ -115,7 +150,7 @@ impl Function {
         outcome: Option<Outcome>,
         active: &mut ActiveRings,
     ) {
-        let error = outcome.is_some_and(|outcome| outcome.status() != Status::Ok);
+        let error = outcome.is_some_and(|it| it.status() != Status::Ok && !it.is_unverified());
         if error {
             self.leases.suspend(request.extent.export);
         }
@@ -131,14 +166,17 @@ impl Function {
         self.process.ring.as_mut().map_or(Ok(()), |ring| ring.owe_reply())
     }
 
+    pub fn own_buffer(&self, offset: u32, len: u64) -> Result<Slice, Fault> {
+        let slice = usize::try_from(len).ok().and_then(|len| self.own.get(offset as usize, len));
+        slice.ok_or(Fault("it named a buffer outside its pool"))
+    }
+
     /// Checks and counts a request of the function's own, and returns its data.
     pub fn accept_own(&mut self, own: &Own) -> Result<Data, Fault> {
         self.owe_reply()?;
         let mut data = Data::default();
         if own.op.has_data() {
-            let len = usize::try_from(own.len).ok();
-            let slice = len.and_then(|len| self.own.get(own.buffer as usize, len));
-            data = Data::stable(slice.ok_or(Fault("it named a buffer outside its pool"))?);
+            data = Data::stable(self.own_buffer(own.buffer, own.len)?);
         }
         self.own_in_flight += 1;
         Ok(data)

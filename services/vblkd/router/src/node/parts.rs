@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use vblk_ring::{Extent, Legs, Op, Status};
 
 use crate::buffers::{BufferPool, LARGEST_BUFFER};
+use crate::checker::Check;
 use crate::edge::Edge;
 use crate::request::{Id, Request};
 use crate::ring::Ring;
@@ -47,6 +48,8 @@ pub(crate) struct Junction {
     /// The buffers that go below: the lower pool of a function that changes data, or else the
     /// router's private copies. A disk with one child has none.
     pub buffers: Option<BufferPool>,
+    /// It is a mirror's.
+    pub has_sums: bool,
 }
 
 impl Junction {
@@ -55,11 +58,17 @@ impl Junction {
         self.children.get(usize::from(index)).ok_or(Status::Invalid)?.ok_or(Status::Io)
     }
 
-    /// Whether the request is copied if it goes to several children. A guest may change its
-    /// buffer between one leg's write and the next.
+    /// Whether the request is copied if it goes to several children, or to a mirror's. A guest may
+    /// change its buffer between one leg's write and the next, or after its sum has been taken. And
+    /// a mirror's write may go on at a frozen leg when the client's request has ended.
     #[inline]
     pub fn may_copy(&self, request: &Request) -> bool {
-        request.op == Op::Write && request.data.volatile && self.children.len() > 1
+        let data = &request.data;
+        request.op == Op::Write
+            && match self.has_sums {
+                true => data.volatile || data.is_listed(),
+                false => data.volatile && self.children.len() > 1,
+            }
     }
 }
 
@@ -70,6 +79,8 @@ pub(crate) struct Plan {
     pub lease: Option<Legs>,
     /// Whether it needs one of the node's buffers before it can go on.
     pub needs_buffer: bool,
+    /// How it is checked if it goes by that lease.
+    pub check: Check,
 }
 
 impl Plan {
@@ -81,7 +92,7 @@ impl Plan {
             _ if op.is_query() => extent.len,
             _ => extent.len.min(LARGEST_RANGE),
         };
-        Self { len, lease: None, needs_buffer: false }
+        Self { len, lease: None, needs_buffer: false, check: Check::None }
     }
 
     /// Ends the plan at the next multiple of `boundary`, unless that is zero.

@@ -93,6 +93,7 @@ impl Rig {
             own: self.memory.clone(),
             upper: None,
             lower: self.memory.clone(),
+            sums: None,
             children: vec![Some(edge(FILE, 0))],
             exports,
         };

@@ -56,6 +56,9 @@ pub struct NodeStatus {
     /// What its process has reported for `vblk metrics`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub gauges: BTreeMap<String, u64>,
+    /// For a mirror: how much each leg has had wrong, and has been given again.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub healed_bytes: BTreeMap<String, u64>,
     /// These four only for a disk.
     #[serde(flatten)]
     pub face: Option<Face>,
@@ -141,6 +144,7 @@ pub fn of(nodes: &Nodes, which: &[NodeId]) -> Vec<(NodeId, NodeStatus)> {
                 calls: 0,
                 is_adrift: adrift.contains(&node),
                 gauges: readings.map(|it| it.gauges.clone()).unwrap_or_default(),
+                healed_bytes: readings.map(|it| it.healed_bytes.clone()).unwrap_or_default(),
                 face: geometry.map(face),
                 usage: None,
                 classifier: None,

@@ -49,7 +49,7 @@ impl Router {
             Order::AddFile { node, .. } => {
                 self.nodes.insert(node, Node { is_serving: true, exports: 1, ..Node::default() });
             }
-            Order::Attach { node, children, exports } => {
+            Order::Attach { node, children, exports, .. } => {
                 let old = self.nodes.get(&node);
                 assert!(
                     old.is_none_or(|it| !it.is_attached && !it.is_fencing),

@@ -61,6 +61,14 @@ fn keep(process: &mut Process, len: usize) -> io::Result<Shared> {
     Ok(process.keep.insert(keep).clone())
 }
 
+/// A table that has another size starts empty, which the mirror takes as it does a power cut.
+fn sums(process: &mut Process, len: usize) -> io::Result<Shared> {
+    let kept = process.sums.take().filter(|(old, _)| *old == len).map(|(_, memory)| memory);
+    let sums = kept.map_or_else(|| memory("vblk-sums", len), Ok)?;
+    process.sums = Some((len, sums.clone()));
+    Ok(sums)
+}
+
 /// Makes a driver's ring, and keeps the router's side for it. Returns the driver's: its doorbell,
 /// the router's, the ring and its buffers.
 fn driver_ring(process: &mut Process) -> io::Result<Vec<Shared>> {
@@ -148,12 +156,14 @@ fn function(
     if !key.is_empty() && process.resident.is_none() {
         process.resident = secret::Resident::new(keep.as_fd(), KEEP_BYTES);
     }
-    routers.extend(rings.iter().chain([&lower]).chain(&upper).cloned());
+    let sums = remembered.situation.sums_bytes.map(|len| sums(process, len)).transpose()?;
+    routers.extend(rings.iter().chain([&lower]).chain(&sums).chain(&upper).cloned());
     process.for_router = vec![routers];
 
     handles.extend(for_untrusted(rings)?.into_iter().chain([keep]));
     // One that only maps addresses gets no data: its lower buffers are for the router's copies.
     handles.extend(for_untrusted(upper.map(|upper| [upper, lower]).into_iter().flatten())?);
+    handles.extend(sums);
     handles.extend(key.into_iter().map(Arc::new));
     let changes_data = start.transforms;
     Ok(Grant {

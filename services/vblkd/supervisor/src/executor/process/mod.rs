@@ -58,6 +58,8 @@ pub struct Process {
     serves_schemes: bool,
     /// Memory that only this node's processes map.
     keep: Option<Shared>,
+    /// A mirror's table of sums, and its size.
+    sums: Option<(usize, Shared)>,
     /// Holds the keep, and so a volume key, out of swap, also between two processes.
     resident: Option<secret::Resident>,
     /// Kept for another start, in case the process dies while it hashes.
@@ -77,6 +79,7 @@ impl Process {
             for_router: Vec::new(),
             serves_schemes,
             keep: None,
+            sums: None,
             resident: None,
             typed: None,
             drive: DriveMemory::default(),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
@@ -34,6 +35,8 @@ struct Below {
     geometry: Result<Geometry, String>,
     /// Some of it is on the network.
     is_far: bool,
+    /// The longest of the remotes that it is on.
+    timeout: Option<Duration>,
 }
 
 pub enum Step {
@@ -62,7 +65,12 @@ pub struct Update {
 impl Given {
     pub fn wanted(stack: &Stack, node: NodeId) -> Self {
         let (graph, spec) = (&stack.graph, stack.spec(node));
+        let timeout_of = |node| match &graph.spec(node).kind {
+            Kind::Remote(remote) => Some(remote.timeout),
+            _ => None,
+        };
         let below = |edge: &Edge| Below {
+            timeout: graph.below([edge.node]).into_iter().filter_map(timeout_of).max(),
             name: graph.edge_name(*edge),
             geometry: stack.geometry(node, *edge),
             is_far: graph.below([edge.node]).into_iter().any(|it| stack.is_on_the_network(it)),
@@ -170,6 +178,7 @@ impl Given {
                     || mirror.owners_legs.contains(&edge)
                     || stack.graph.below([edge.node]).into_iter().any(is_shared),
                 is_taken: mirror::is_taken(stack, edge),
+                timeout: child.timeout,
             }
         };
         let kept = stack.opened_on(node).filter(|edge| self.spec.on.contains(edge)).count();
@@ -187,6 +196,7 @@ impl Given {
             },
             now: stack.now.unix,
             key_name,
+            sums_bytes: self.spec.layer().and_then(|layer| layer.sums_bytes),
             volumes: self.volumes.clone(),
         }
     }
@@ -270,7 +280,7 @@ impl Given {
             && message.volumes.is_empty()
             && matches!(
                 message,
-                control::Update { settings: None, children: None, is_far: None, .. }
+                control::Update { settings: None, children: None, is_far: None, timeouts: None, .. }
             );
         let is_news = !withdraws_only
             || (self.remote.is_some()
@@ -329,6 +339,9 @@ impl Given {
         }
         let is_far = |given: &Self| given.spec.is_pool().then(|| given.children[0].is_far);
         update.is_far = is_far(wanted).filter(|_| is_far(wanted) != is_far(self));
+        let timeouts = |given: &Self| given.children.iter().map(|child| child.timeout).collect();
+        update.timeouts =
+            Some(timeouts(wanted)).filter(|new| wanted.spec.is_mirror() && *new != timeouts(self));
         let has_changed = |(name, size): &(&String, &u64)| self.volumes.get(*name) != Some(size);
         let volumes = wanted.volumes.iter().filter(has_changed);
         update.volumes = volumes.map(|(name, size)| (name.clone(), *size)).collect();

@@ -21,6 +21,7 @@ pub struct Readings {
     pub space: Option<Space>,
     pub progress: Option<Progress>,
     pub gauges: BTreeMap<String, u64>,
+    pub healed_bytes: BTreeMap<String, u64>,
 }
 
 impl Readings {
@@ -32,6 +33,11 @@ impl Readings {
             Report::Space(space) => self.space = Some(space),
             Report::Progress(progress) => self.progress = progress.filter(|it| it.percent <= 100),
             Report::Gauges(gauges) => gauges.into_iter().for_each(|gauge| self.set(gauge)),
+            Report::Healed(legs) => {
+                let children = stack.spec(node).on.len();
+                let healed = legs.into_iter().take(children).map(|it| (printable(&it.name), it.value));
+                self.healed_bytes = healed.collect();
+            }
             Report::WholeChildren(names) => stack.facts[node].whole_children = names,
             Report::Health(health, detail) => stack.set_health(node, health, printable(&detail)),
             _ => return false,

@@ -83,7 +83,9 @@ impl Process {
             }
         } else {
             let exports = given.exports.len();
-            stack.tell_router(node, || Order::Attach { node, children: given.grants(), exports });
+            let has_sums = given.spec.layer().is_some_and(|it| it.sums_bytes.is_some());
+            let attach = || Order::Attach { node, children: given.grants(), exports, has_sums };
+            stack.tell_router(node, attach);
         }
         self.state = State::Opening;
     }

@@ -1,0 +1,340 @@
+//! Reads all of every leg in sync, and lists or repairs what is wrong.
+//!
+//! A scrub runs in the background, and a command only waits for it. The stack's record has how far
+//! it has come, so the next process goes on from there.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context as _, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use vblk_function::store::BLOCK_BYTES;
+use vblk_function::{Extent, Status, join_all};
+use vblk_sums::{BLOCK, UNKNOWN, sum_of};
+
+use crate::Mirror;
+use crate::dispute::Dispute;
+use crate::format::DATA_OFFSET;
+use crate::progress::Progress;
+use crate::verify::{CHUNK, Finding, Purpose, Verdict, blocks_in};
+
+const MAX_LISTED: usize = 100;
+/// The record has room for only so many.
+const MAX_NOTED: usize = 32;
+/// The data of this many pages of sums is read before what looks wrong in it is looked at again.
+const BATCH_PAGES: u64 = 32;
+/// How many windows are read side by side.
+const READERS: usize = 8;
+const BETWEEN_NOTES: Duration = Duration::from_secs(2);
+
+/// What a scrub has found. Sizes are in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Scrubbed {
+    pub compared: u64,
+    /// Where some leg is wrong, differs or cannot be read.
+    pub damaged: u64,
+    pub repaired: u64,
+    /// The damage of which nothing says which leg is right.
+    pub undecided: u64,
+    /// The damage of which no leg is right.
+    pub lost: u64,
+    /// The first places.
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Fault {
+    pub leg: String,
+    pub offset: u64,
+    pub length: u64,
+    pub unreadable: bool,
+    /// Nothing says which leg is right here, so each is listed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub undecided: bool,
+    /// No leg is right here, so each is listed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lost: bool,
+}
+
+/// What is kept of the last scrub that ran to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub struct LastScrub {
+    compared: u64,
+    damaged: u64,
+    repaired: u64,
+    /// In seconds since 1970.
+    finished: u64,
+}
+
+/// What a scrub is asked to do about damage.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Remedy {
+    repair: bool,
+    /// The leg that the user has declared right where nothing else decides.
+    trust: Option<String>,
+}
+
+/// A scrub that has not ended. It goes on at `found.compared`.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Scrub {
+    remedy: Remedy,
+    found: Scrubbed,
+    /// The blocks that it has left different.
+    dispute: Dispute,
+    /// The legs that have been in sync throughout, and have had no fault.
+    flawless: BTreeSet<String>,
+}
+
+#[derive(Default)]
+pub struct Scrubber {
+    pub running: RefCell<Option<Scrub>>,
+    pub progress: Cell<Option<Progress>>,
+    pub last: Cell<Option<LastScrub>>,
+    /// How many have ended in this process, and how the last of them did.
+    ended: Cell<u64>,
+    result: RefCell<Option<(Remedy, Result<Value, String>)>>,
+    /// The one that ends first in this process was begun by a predecessor.
+    pub is_inherited: Cell<bool>,
+}
+
+impl Scrubber {
+    pub fn for_the_record(&self) -> Option<Scrub> {
+        let mut scrub = self.running.borrow().clone()?;
+        scrub.found.faults.truncate(MAX_NOTED);
+        Some(scrub)
+    }
+}
+
+impl Mirror {
+    pub(crate) fn set_last_scrub(&self, scrub: Option<LastScrub>) {
+        self.scrubber.last.set(scrub);
+        if let Some(LastScrub { compared, damaged, repaired, finished }) = scrub {
+            self.cx.report_gauges(&[
+                ("scrub_compared_bytes", compared),
+                ("scrub_damaged_bytes", damaged),
+                ("scrub_repaired_bytes", repaired),
+                ("scrub_finished_seconds", finished),
+            ]);
+        }
+    }
+
+    /// Starts a scrub, or joins one that does the same, and waits for its end. With `rejoin` it only
+    /// waits for one that a predecessor has begun, and returns null if there is none.
+    pub(crate) async fn scrub(&self, params: &Value) -> anyhow::Result<Value> {
+        let trust = params["trust"].as_str().map(String::from);
+        let remedy = Remedy { repair: params["repair"] == true, trust };
+        let Scrubber { running, ended, result, is_inherited, .. } = &self.scrubber;
+        let joins = running.borrow().as_ref().map(|scrub| scrub.remedy == remedy);
+        let mut awaited = ended.get() + 1;
+        match joins {
+            _ if params["rejoin"] == true && (!is_inherited.get() || ended.get() > 1) => {
+                return Ok(Value::Null);
+            }
+            None | Some(false) if params["rejoin"] == true => awaited = 0,
+            Some(joins) => ensure!(joins, "it is being scrubbed already, with other options"),
+            None => self.begin_scrub(remedy.clone())?,
+        }
+        self.changed.until(|| ended.get() >= awaited).await;
+        let result = result.borrow().clone().filter(|(done, _)| *done == remedy);
+        result.map_or(Ok(Value::Null), |(_, result)| result.map_err(|why| anyhow!(why)))
+    }
+
+    fn begin_scrub(&self, remedy: Remedy) -> anyhow::Result<()> {
+        self.purpose_of(&remedy)?;
+        ensure!(!self.can_copy(), "its legs differ until it has resynced");
+        let members = self.members.borrow();
+        let flawless = members.in_sync().map(|child| members.name_of(child)).collect();
+        let scrub = Scrub { remedy, found: Scrubbed::default(), dispute: Dispute::default(), flawless };
+        self.scrubber.running.replace(Some(scrub));
+        self.changed.notify();
+        Ok(())
+    }
+
+    /// Fails if the scrub cannot begin or go on.
+    fn purpose_of(&self, Remedy { repair, trust }: &Remedy) -> anyhow::Result<Purpose<'static>> {
+        let members = self.members.borrow();
+        let trusted = trust.as_ref().map(|leg| members.find_in_sync(leg)).transpose()?;
+        ensure!(!repair || !self.geometry.read_only, "it is read-only");
+        ensure!(
+            members.in_sync().count() > 1 || self.table.covered() > 0 && !self.is_disputed_by_absent_leg(),
+            "only one of its legs is in sync"
+        );
+        Ok(Purpose::Scrub { repair: *repair, trusted: trusted.map(u8::try_from).transpose()? })
+    }
+
+    pub(crate) async fn run_scrubs(&self) {
+        let Scrubber { running, progress, ended, result, .. } = &self.scrubber;
+        loop {
+            self.changed.until(|| running.borrow().is_some()).await;
+            let Some(mut scrub) = running.borrow().clone() else { continue };
+            let outcome = self.run_scrub(&mut scrub).await;
+            running.take();
+            progress.set(None);
+            self.are_notes_due.set(true);
+            let outcome = outcome.map(|()| json!(scrub.found)).map_err(|error| format!("{error:#}"));
+            result.replace(Some((scrub.remedy, outcome)));
+            ended.update(|count| count + 1);
+            self.report();
+        }
+    }
+
+    async fn run_scrub(&self, scrub: &mut Scrub) -> anyhow::Result<()> {
+        // What the mirror grows by meanwhile is left to the resync.
+        let size = self.size_in_headers.get();
+        let mut progress = Progress::new(self.cx.now(), size.saturating_sub(scrub.found.compared));
+        let mut next_note = Duration::ZERO;
+        while scrub.found.compared < size {
+            progress.left = size - scrub.found.compared;
+            self.scrubber.progress.set(Some(progress));
+            self.scrubber.running.replace(Some(scrub.clone()));
+            self.report();
+            if self.cx.now() >= next_note {
+                self.update_notes().await;
+                next_note = self.cx.now() + BETWEEN_NOTES;
+            }
+            let may_go_on = || self.geometry.read_only || !self.can_copy();
+            self.changed.until(|| !self.stopping.get() && may_go_on()).await;
+            self.check_not_taken()?;
+            let rate = self.settings.get().resync_rate;
+            let most = rate.map_or(u64::MAX, |rate| (rate / 4).max(CHUNK) / CHUNK * CHUNK);
+            let most = most.min(BATCH_PAGES * self.paging.span());
+            let batch = Extent { export: 0, offset: scrub.found.compared, len: most.min(progress.left) };
+            let read = self.scrub_batch(batch, scrub).await?;
+            scrub.found.compared = batch.end();
+            self.keep_to_rate(read).await;
+        }
+        self.finish_scrub(scrub).await
+    }
+
+    async fn finish_scrub(&self, scrub: &mut Scrub) -> anyhow::Result<()> {
+        let Scrubbed { compared, damaged, repaired, lost, .. } = scrub.found;
+        self.set_last_scrub(Some(LastScrub { compared, damaged, repaired, finished: self.time() }));
+        self.lost.update(|known| known.filter(|_| lost > 0));
+        for member in &mut self.members.borrow_mut().list {
+            if scrub.flawless.contains(&member.name) {
+                member.rot.places = 0;
+            }
+        }
+        if scrub.dispute.stands() {
+            scrub.dispute.legs = self.uuids_of_voters();
+        }
+        if self.dispute.replace(scrub.dispute.clone()) != scrub.dispute {
+            self.members.borrow_mut().changes += 1;
+        }
+        self.record().await.context("what it has found cannot be written to the headers")
+    }
+
+    /// Returns how many bytes it has read of each leg.
+    async fn scrub_batch(&self, batch: Extent, scrub: &mut Scrub) -> anyhow::Result<u64> {
+        let purpose = self.purpose_of(&scrub.remedy)?;
+        let legs = self.legs_in_sync();
+        scrub.flawless.retain(|name| legs.iter().any(|it| self.members.borrow().name_of(*it) == *name));
+        if self.is_untouched(batch, &legs).await {
+            return Ok(0);
+        }
+        let pages = self.pages_of(batch);
+        let sums_of = async |page| match self.extent_of_page(page).offset < self.table.covered() {
+            true => self.check_page(page).await,
+            false => Ok(Vec::new()),
+        };
+        let sums = join_all(pages.clone().map(sums_of)).await;
+        let sums = sums.into_iter().collect::<Result<Vec<_>, _>>().context("its checksums cannot be read")?;
+
+        // Most differences are writes under way, so only a second look has to hold those up.
+        let (next, read, suspects) = (Cell::new(batch.offset), Cell::new(0), RefCell::new(Vec::new()));
+        let reader = async || {
+            while next.get() < batch.end() {
+                let window = self.first_window(next.get(), batch.end());
+                next.set(window.end());
+                let page = usize::try_from(self.page_at(window.offset) - pages.start).unwrap_or(0);
+                if !self.looks_right(window, &legs, &sums[page], &read).await {
+                    suspects.borrow_mut().push(window);
+                }
+            }
+        };
+        join_all((0..READERS).map(|_| reader())).await;
+        let mut suspects = suspects.into_inner();
+        suspects.sort_by_key(|window| window.offset);
+        for window in suspects {
+            self.tally(&self.verify(window, purpose).await?, scrub);
+        }
+        Ok(read.get())
+    }
+
+    /// Whether an extent is a hole on these legs, and has never had sums of anything else.
+    pub(crate) async fn is_untouched(&self, extent: Extent, legs: &[u8]) -> bool {
+        self.is_hole_on(legs, DATA_OFFSET + extent.offset, extent.len).await
+            && self.has_blank_sums(extent).await
+    }
+
+    /// Whether each leg matches the sums in `page`, or where there are none, the other legs.
+    async fn looks_right(&self, window: Extent, legs: &[u8], page: &[u32], read: &Cell<u64>) -> bool {
+        let (at, blocks) = (DATA_OFFSET + window.offset, blocks_in(window.len));
+        let summed = self.table.covered().saturating_sub(window.offset).min(window.len);
+        let expected = page.get(self.table.positions(window.offset, summed)).unwrap_or_default();
+        if expected.iter().all(|sum| *sum == vblk_sums::ZEROS) && self.is_hole_on(legs, at, window.len).await {
+            return true;
+        }
+        read.update(|bytes| bytes + window.len);
+        let sums_on = async |child: &u8| {
+            let mut sums = Vec::with_capacity(blocks);
+            let read = self.cx.read_with(*child, at, blocks * BLOCK, |_, part| {
+                sums.extend((0..part.len()).step_by(BLOCK).map(|at| part.digest(at, BLOCK, sum_of)));
+            });
+            read.await.map(|()| sums)
+        };
+        let found: Vec<Result<_, Status>> = join_all(legs.iter().map(sums_on)).await;
+        !expected.contains(&UNKNOWN)
+            && found.iter().all(|it| *it == found[0] && it.as_ref().is_ok_and(|it| it.starts_with(expected)))
+    }
+
+    fn tally(&self, verdict: &Verdict, scrub: &mut Scrub) {
+        // A write has failed here, and the resync will see to it.
+        let region = self.layout().regions_of(verdict.window).start;
+        if verdict.in_sync().any(|it| self.may_lack(it.child, region)) {
+            return;
+        }
+        for (index, finding) in verdict.findings.iter().enumerate() {
+            let offset = verdict.offset_of(index);
+            let undecided = matches!(finding, Finding::Undecided(_));
+            let lost = matches!(finding, Finding::Lost(_));
+            let is_wrong = |it: &&_| finding.right().is_none() || verdict.is_wrong(it, index);
+            let wrong: Vec<_> = verdict.in_sync().filter(is_wrong).collect();
+            if wrong.is_empty() {
+                continue;
+            }
+            let has_failed = |child| verdict.failed.iter().any(|(it, _)| *it == child);
+            let is_repaired = scrub.remedy.repair
+                && finding.right().is_some()
+                && !wrong.iter().any(|it| has_failed(it.child));
+            for version in &wrong {
+                let leg = self.members.borrow().name_of(version.child);
+                scrub.flawless.remove(&leg);
+                let unreadable = !version.readable[index];
+                scrub.found.note(Fault { leg, offset, length: BLOCK_BYTES, unreadable, undecided, lost });
+            }
+            scrub.found.damaged += BLOCK_BYTES;
+            scrub.found.repaired += u64::from(is_repaired) * BLOCK_BYTES;
+            scrub.found.undecided += u64::from(undecided) * BLOCK_BYTES;
+            scrub.found.lost += u64::from(lost) * BLOCK_BYTES;
+            if !is_repaired && !lost && wrong.iter().any(|it| it.readable[index]) {
+                scrub.dispute.add(offset);
+            }
+        }
+    }
+}
+
+impl Scrubbed {
+    fn note(&mut self, fault: Fault) {
+        let is_before = |it: &&mut Fault| {
+            **it == Fault { offset: fault.offset.wrapping_sub(it.length), length: it.length, ..fault.clone() }
+        };
+        match self.faults.iter_mut().rfind(is_before) {
+            Some(before) => before.length += fault.length,
+            None => self.faults.push(fault),
+        }
+        self.faults.truncate(MAX_LISTED);
+    }
+}

@@ -1,0 +1,29 @@
+//! Turns a mirror into one of the first format, which has no checksums.
+
+/// The offsets in a header, as `docs/formats.md` gives them.
+const CHECKSUM: usize = 8;
+const FEATURES: usize = 14;
+const SIZE: usize = 96;
+const SUMS: usize = 4080;
+
+/// Changes the first 8 KiB of a leg, in which the data then has `size` bytes.
+pub fn strip_sums(headers: &mut [u8], size: u64) {
+    for header in headers.chunks_mut(4096).filter(|it| it.starts_with(b"vblkmirr")) {
+        header[FEATURES..][..2].fill(0);
+        header[SIZE..][..8].copy_from_slice(&size.to_le_bytes());
+        header[SUMS..].fill(0);
+        header[CHECKSUM..][..4].fill(0);
+        let checksum = crc32fast::hash(header);
+        header[CHECKSUM..][..4].copy_from_slice(&checksum.to_le_bytes());
+    }
+}
+
+/// Does that to a leg's file, whose stack is down. The data then reaches to its end.
+pub fn strip_sums_from(leg: &std::path::Path) {
+    use std::os::unix::fs::FileExt;
+    let file = std::fs::File::options().read(true).write(true).open(leg).unwrap();
+    let mut headers = [0; 8192];
+    file.read_exact_at(&mut headers, 0).unwrap();
+    strip_sums(&mut headers, file.metadata().unwrap().len() / 4096 * 4096 - (1 << 20));
+    file.write_all_at(&headers, 0).unwrap();
+}
