@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::path::Path;
 
 use vblk_testkit::bench::{Cell, prefill, take_turns};
-use vblk_testkit::{MIB, Stack, Vhost, reserve_port, wait_until};
+use vblk_testkit::{MIB, Stack, Vhost, leg_size, reserve_port, wait_until};
 
 const SIZE: usize = 512 * MIB;
 
@@ -31,14 +31,15 @@ fn main() {
         shm,
         vblk,
         &format!(
-            "file.a = {{ path = 'a.img', size = '513M' }}
+            "file.a = {{ path = 'a.img', size = {} }}
         remote.far.url = 'nbd://{address}/ours'
         mirror.safe.on = ['a', 'far']
-        disk.web = {{ on = 'safe', vhost_user = 'web.vhost' }}"
+        disk.web = {{ on = 'safe', vhost_user = 'web.vhost' }}",
+            leg_size(SIZE)
         ),
     );
     std::fs::create_dir(local.path("far")).unwrap();
-    for (name, size) in [("far/ours", SIZE + MIB), ("far/theirs", SIZE), ("theirs.img", SIZE)] {
+    for (name, size) in [("far/ours", leg_size(SIZE)), ("far/theirs", SIZE), ("theirs.img", SIZE)] {
         local.write(name, []);
         local.open(name).set_len(size as u64).unwrap();
     }

@@ -141,7 +141,9 @@ fn add_nodes(page: &mut Page, Status { router, nodes }: &Status) {
         }
     }
     page.family("mirror_healed_bytes_total", "What a leg has had wrong, and has been given again.");
-    for (node, (leg, bytes)) in nodes.iter().flat_map(|it| it.healed_bytes.iter().map(move |leg| (it, leg))) {
+    for (node, (leg, bytes)) in
+        nodes.iter().flat_map(|it| it.healed_bytes.iter().map(move |leg| (it, leg)))
+    {
         page.sample("", node, &[label("leg", leg)], bytes);
     }
     let all_flows = || nodes.iter().flat_map(|node| flows(node).map(move |flow| (node, flow)));

@@ -69,7 +69,9 @@ pub fn fill(copies: Vec<File>, start: u64, size: u64) {
         random,
     };
     let children = vec![Some(edge(0, below))];
-    router.attach(1, Attachment { ring, own, upper: None, lower, sums: None, children, exports: 1 }).unwrap();
+    router
+        .attach(1, Attachment { ring, own, upper: None, lower, sums: None, children, exports: 1 })
+        .unwrap();
     let geometry = Geometry {
         size: below,
         block_size: 512,

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use vblk_testkit::{Proc, Stack, Vhost};
+use vblk_testkit::{MIB, Proc, Stack, Vhost, leg_size};
 
 use crate::Args;
 
@@ -60,12 +60,14 @@ pub fn start(args: &Args, layers: Layers, medium: Medium, mut mib: usize) -> Sta
         // Sparse, with room for many snapshots.
         mib *= 16;
     }
+    let mut size = mib * MIB;
     if layers.has(Layers::Mirror) {
         add("'safe'", "mirror.safe.on = BELOW".into());
-        (mib, node) = (mib + 1, "b");
+        size = leg_size(size);
+        node = "b";
     }
     let file = |name| {
-        format!("file.{name} = {{ path = '{name}.img', size = '{mib}M', direct = {direct} }}\n")
+        format!("file.{name} = {{ path = '{name}.img', size = {size}, direct = {direct} }}\n")
     };
     match node {
         "" => add("'a'", file("a")),

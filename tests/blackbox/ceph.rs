@@ -291,7 +291,7 @@ fn the_manuals_set_up_works(ceph: &mut Ceph, _: &str) {
     stack.set("crypt.secret.pbkdf = 'pbkdf2'\ndisk.web.nbd = 'web.nbd'");
     let user = example("ceph-user")
         .replace("/etc/ceph/ceph.client.vblk.keyring", keyring.to_str().unwrap());
-    let mut script = shell(&stack, &format!("{user}vblk format pool --yes\nexec vblk up"));
+    let mut script = shell(&stack, &format!("{user}vblk format safe --yes\nexec vblk up"));
     stack.up_with(script.env("CEPH_CONF", ceph.path("ceph.conf")));
     fill(&stack, 1);
     assert_filled(&stack, 1);

@@ -147,6 +147,7 @@ fn no_function_maps_guest_ram_or_the_memory_of_another() {
         let names: Vec<_> = memory.iter().map(|it| it.0.replace("/memfd:vblk-", "")).collect();
         match name {
             "secret" => assert_eq!(names, ["keep", "lower", "own", "ring", "upper"]),
+            "safe" => assert_eq!(names, ["keep", "own", "ring", "sums"]),
             _ => assert_eq!(names, ["keep", "own", "ring"], "{name} only maps addresses"),
         }
         assert!(memory.into_iter().all(|it| taken.insert(it)), "{name} shares with a function");

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use vblk_testkit::{
-    Drive, KIB, Lab, MIB, Signal, Stack, assert_same, assert_says, noise, wait_for,
+    Drive, KIB, Lab, MIB, Signal, Stack, assert_same, assert_says, noise, strip_sums_from, wait_for,
 };
 
 use crate::reload::{load, reload};
@@ -42,7 +42,7 @@ fn a_disk_migrates_to_larger_storage_by_way_of_four_legs() {
     assert_eq!(reload(&stack, "mirror.safe.on = ['c', 'd']")["removed"], json!(["a", "b"]));
     let old = stack.open("a.img");
     wait_for("the old leg's lock", || old.try_lock().ok());
-    assert_eq!(stack.nbd("web.nbd").size(), 47 * MIB);
+    assert_eq!(stack.nbd("web.nbd").size(), 47 * MIB - 52 * KIB);
     load.advance(500);
     let (_, model) = load.finish();
     stack.restart();
@@ -119,13 +119,22 @@ fn a_leg_that_returns_gets_only_the_dirty_regions() {
 }
 
 #[test]
-fn scrub_finds_what_differs_under_load_and_the_majority_repairs_it() {
-    let mut stack =
-        started(small(&[MIRROR, &file("c", "32M"), "mirror.safe.on = ['a', 'b', 'c']"]));
+fn scrub_finds_what_differs_under_load_and_its_sum_or_else_the_majority_repairs_it() {
+    let three_legs = || small(&[MIRROR, &file("c", "32M"), "mirror.safe.on = ['a', 'b', 'c']"]);
+    let without_sums = used(three_legs());
+    ["a.img", "b.img", "c.img"].iter().for_each(|leg| strip_sums_from(&without_sums.path(leg)));
+    scrub_three_legs(started(without_sums), "31 MiB");
+    scrub_three_legs(started(three_legs()), "30.96 MiB");
+}
+
+fn scrub_three_legs(mut stack: Stack, size: &str) {
     let data = noise(1, 4 * MIB);
     stack.nbd("web.nbd").write(16 * MIB, &data).unwrap();
     let load = load(&stack);
-    assert_eq!(stack.run("mirror scrub safe").ok(), "compared 31 MiB: the legs are identical\n");
+    assert_eq!(
+        stack.run("mirror scrub safe").ok(),
+        format!("compared {size}: the legs are identical\n")
+    );
 
     stack.write_at("a.img", 17 * MIB + 4095, b"xx");
     stack.write_at("c.img", 30 * MIB, b"in a hole");
@@ -152,8 +161,8 @@ fn scrub_finds_what_differs_under_load_and_the_majority_repairs_it() {
 }
 
 #[test]
-fn scrub_repairs_two_legs_only_when_told_which_is_right_and_its_result_outlives_the_stack() {
-    let mut stack = used(small(&[MIRROR]));
+fn without_sums_a_scrub_repairs_two_legs_only_when_told_and_its_result_outlives_the_stack() {
+    let mut stack = crate::mirror::sums::without_sums();
     stack.write_at("a.img", MIB + 4096, b"rot");
     let data = || ["a.img", "b.img"].map(|leg| stack.read(leg).split_off(MIB));
     let before = data();
@@ -209,7 +218,7 @@ fn what_was_written_while_a_leg_was_out_is_not_copied_between_the_others() {
 
 #[test]
 #[ignore = "needs QEMU and a guest kernel"]
-fn a_drive_becomes_a_leg_and_a_read_that_it_fails_is_served_by_the_other() {
+fn a_drive_becomes_a_leg_and_a_read_that_it_fails_is_tried_again() {
     let drives = &[Drive { options: "", namespaces: &[(1, 32, ""), (2, 4, "")] }];
     Lab { drives, ..Lab::default() }.test(VBLK, || {
         let mut stack = small(&[MIRROR, "mirror.safe.on = ['b']"]);
@@ -226,21 +235,13 @@ fn a_drive_becomes_a_leg_and_a_read_that_it_fails_is_served_by_the_other() {
         assert_says(&stack.run("reload").fails(1), &["--overwrite n/1"]);
         stack.run("reload --overwrite n/1").ok();
         stack.wait_for_state("safe", "ok");
-        // The leg that is read is the oldest.
         reload(&stack, "mirror.safe.on = ['n/1']");
-        stack.set("mirror.safe.on = ['n/1', 'b']");
-        stack.run("reload --overwrite b").ok();
-        stack.wait_for_state("safe", "ok");
         load.finish();
 
-        // The other leg is changed, to show which one a read comes from.
-        stack.write_at("b.img", 17 * MIB, b"from b");
         Lab::fail_one_read("a1");
-        assert_eq!(stack.nbd("web.nbd").read(16 * MIB, 8192).unwrap()[..6], *b"from b");
-        stack.wait_for_log(&["n/1 could not read byte 16777216", "read alike at byte 16777216"]);
+        assert_same(&stack.nbd("web.nbd").read(16 * MIB, MIB).unwrap(), &data, "the disk");
+        stack.wait_for_log(&["leg n/1 failed a read at byte 16777216"]);
         assert_eq!(stack.node("safe")["state"], "ok");
-        // The drive can read that block after all, so the repair has not overwritten it.
-        assert_same(&stack.nbd("web.nbd").read(16 * MIB, MIB).unwrap(), &data, "the drive");
     });
 }
 

@@ -50,7 +50,7 @@ mod vdisk;
 mod vdisk_c;
 mod watching;
 
-use vblk_testkit::{MIB, Stack, assert_same, noise};
+use vblk_testkit::{MIB, Stack, assert_same, data_on, noise};
 
 const VBLK: &str = env!("CARGO_BIN_EXE_vblk");
 
@@ -183,10 +183,14 @@ fn assert_filled(stack: &Stack, seed: u64) {
     assert_same(&stack.nbd("web.nbd").read(0, FILLED).unwrap(), &noise(seed, FILLED), "the disk");
 }
 
-/// Compares what follows the mirror's metadata.
+/// Compares their data.
 #[track_caller]
 fn assert_legs_identical(stack: &Stack) {
-    assert_same(&stack.read("b.img")[MIB..], &stack.read("a.img")[MIB..], "leg b against leg a");
+    assert_same(
+        data_on(&stack.read("b.img")),
+        data_on(&stack.read("a.img")),
+        "leg b against leg a",
+    );
 }
 
 /// A table with one space between any two cells or rows.

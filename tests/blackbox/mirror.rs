@@ -4,7 +4,9 @@
 mod disputes;
 mod missing;
 mod restores;
+mod slow;
 mod space;
+pub mod sums;
 
 use std::time::Duration;
 use std::{fs, thread};
@@ -203,7 +205,7 @@ fn legs_that_went_on_separately_need_force() {
 #[test]
 fn resync_rate_slows_a_resync_that_a_load_runs_through() {
     let mut stack = started(small(&[MIRROR]));
-    stack.vhost("web.vhost").write(0, &noise(1, 31 * MIB)).unwrap();
+    stack.vhost("web.vhost").write(0, &noise(1, 30 * MIB)).unwrap();
     stack.down();
 
     // At this rate it takes longer than a test may, and without one well under a second.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use serde_json::Value;
-use vblk_testkit::{KIB, MIB, Stack, assert_same, noise};
+use vblk_testkit::{KIB, MIB, Stack, assert_same, leg_size, noise};
 
 use self::Layer::{Crypt, Mirror, Snap};
 use crate::up;
@@ -35,7 +35,7 @@ fn add(config: &mut String, layers: &[Layer], leg: &str, size: usize) -> String 
             ("snap", format!("on = '{on}'\nvolumes = {{ volume = {size} }}"), "/volume")
         }
         Some((Mirror, below)) => {
-            let legs = ["-a", "-b"].map(|leg| add(config, below, leg, size + MIB));
+            let legs = ["-a", "-b"].map(|leg| add(config, below, leg, leg_size(size)));
             ("mirror", format!("on = {legs:?}"), "")
         }
     };

@@ -67,7 +67,7 @@ fn files_mirror_pool_volume_and_crypt_grow_in_one_go() {
     );
     assert_eq!(changes["changed"], json!(["a", "b", "safe", "pool", "secret", "web"]));
     let size = |node| stack.node(node)["size"].as_u64().unwrap() >> 20;
-    assert_eq!(["a", "b", "safe", "web"].map(size), [200, 256, 199, 134]);
+    assert_eq!(["a", "b", "safe", "web"].map(size), [200, 256, 198, 134]);
     assert_eq!(old_client.read(0, 512).unwrap().len(), 512);
 
     // More than the old pool could hold.

@@ -8,7 +8,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 
 use vblk_testkit::{
-    Cable, KIB, MIB, Machine, Process, Signal, Stack, assert_same, assert_says, noise,
+    Cable, KIB, MIB, Machine, Process, Signal, Stack, assert_same, assert_says, data_on, noise,
     reserve_port, wait_until,
 };
 
@@ -162,7 +162,11 @@ fn mirror_survives(kind: Kind) {
     client.flush().unwrap();
     assert_eq!(server.home.read_at("far.img", 18 * MIB, 6), b"canary");
     server.home.write_at("far.img", 18 * MIB, &cold[MIB..][..6]);
-    assert_same(&server.home.read("far.img")[MIB..], &stack.read("a.img")[MIB..], "the remote leg");
+    assert_same(
+        data_on(&server.home.read("far.img")),
+        data_on(&stack.read("a.img")),
+        "the remote leg",
+    );
 
     println!("the first host is lost");
     assert_eq!(stack.stop(Signal::KILL).code, None);
@@ -348,7 +352,11 @@ fn a_leg_that_is_away_at_the_start_joins_when_it_answers() {
     server.start();
     stack.wait_for_state("safe", "ok");
     stack.down();
-    assert_same(&server.home.read("far.img")[MIB..], &stack.read("a.img")[MIB..], "the remote leg");
+    assert_same(
+        data_on(&server.home.read("far.img")),
+        data_on(&stack.read("a.img")),
+        "the remote leg",
+    );
 }
 
 #[test]
@@ -507,7 +515,11 @@ fn a_reload_keeps_a_leg_that_is_out_of_reach_and_so_its_fence() {
     server.cable.set_cut(false);
     stack.wait_for_state("safe", "ok");
     stack.down();
-    assert_same(&server.home.read("far.img")[MIB..], &stack.read("a.img")[MIB..], "the remote leg");
+    assert_same(
+        data_on(&server.home.read("far.img")),
+        data_on(&stack.read("a.img")),
+        "the remote leg",
+    );
 }
 
 #[test]

@@ -261,9 +261,9 @@ fn a_resync_and_a_scrub_show_how_far_they_are() {
     let mut terminal = Terminal::start(stack.command("mirror scrub safe"));
     terminal.expect("safe: scrub █");
     stack.kill("safe");
-    terminal.ends_with(1);
-    assert_eq!(stack.node("safe").get("progress"), None);
     reload(&stack, "mirror.safe.resync_rate = '1G'");
+    terminal.expect("identical").ends_with(0);
+    assert_eq!(stack.node("safe").get("progress"), None);
     assert_eq!(stack.run("mirror scrub safe").stderr, "", "there is no bar without a terminal");
 }
 

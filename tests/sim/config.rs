@@ -91,7 +91,8 @@ impl Node {
             },
             Kind::Snap => Layer { volumes: Some(BTreeMap::new()), ..store("snap", Children::One) },
             Kind::Mirror => {
-                let sums_bytes = self.settings["sum_cache"].as_u64().map(|it| it.try_into().unwrap());
+                let sums_bytes =
+                    self.settings["sum_cache"].as_u64().map(|it| it.try_into().unwrap());
                 Layer { sums_bytes, ..store("mirror", Children::Copies) }
             }
             Kind::Slice => {

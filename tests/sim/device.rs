@@ -133,7 +133,8 @@ impl Device {
 
     /// No device lies about a mirror's headers, and only the first about its bitmaps.
     fn lie(&mut self, sector: usize, bytes: Option<Bytes>) {
-        let is_its_turn = |(own, all)| if sector < 2048 { own == 0 } else { sector / 8 % all == own };
+        let is_its_turn =
+            |(own, all)| if sector < 2048 { own == 0 } else { sector / 8 % all == own };
         if (16..self.sectors()).contains(&sector) && self.share.is_some_and(is_its_turn) {
             self.lies.insert(sector, bytes);
             self.has_been_faulty = true;
@@ -197,7 +198,8 @@ impl Device {
             Op::Read => {
                 let (mut at, mut bytes) = (0, Cow::from(self.peek(sectors.clone())));
                 for (sector, lie) in self.lies.range(sectors.clone()) {
-                    bytes.to_mut().as_chunks_mut().0[sector - sectors.start] = lie.unwrap_or([0; 512]);
+                    bytes.to_mut().as_chunks_mut().0[sector - sectors.start] =
+                        lie.unwrap_or([0; 512]);
                 }
                 for slice in &job.data {
                     slice.write(0, &bytes[at..at + slice.len()]);
@@ -280,7 +282,9 @@ impl Devices {
     /// May finish one request, chosen at random.
     pub fn finish_one(&mut self) -> Option<(u32, io::Result<()>)> {
         let index = self.rng.choice(0..self.jobs.len())?;
-        if self.holds_discards && self.jobs[index].op == Op::Discard || self.is_frozen(&self.jobs[index]) {
+        if self.holds_discards && self.jobs[index].op == Op::Discard
+            || self.is_frozen(&self.jobs[index])
+        {
             return None;
         }
         if let Some(delay) = self.jobs[index].delay.checked_sub(1) {

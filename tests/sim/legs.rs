@@ -83,10 +83,12 @@ impl World {
         self.set_legs(mirror, all);
         self.run_until(|world| world.stack.is_settled());
         let size = self.stack.edge(mirror, 0).size;
-        let needed = leg_size(size, self.stack.nodes[mirror].settings["sums_per_sector"].as_u64().unwrap());
+        let needed =
+            leg_size(size, self.stack.nodes[mirror].settings["sums_per_sector"].as_u64().unwrap());
         let mut legs = self.stack.nodes[mirror].on.clone();
         // A mirror without sums needs less.
-        let needed = needed.min(legs.iter().map(|leg| self.stack.edge(*leg, 0).size).max().unwrap());
+        let needed =
+            needed.min(legs.iter().map(|leg| self.stack.edge(*leg, 0).size).max().unwrap());
         legs.retain(|leg| self.stack.edge(*leg, 0).size >= needed);
         if legs != self.stack.nodes[mirror].on {
             self.set_legs(mirror, legs);

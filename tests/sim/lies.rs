@@ -42,7 +42,8 @@ impl Stack {
     fn has_a_faulty_device(&self, node: usize) -> bool {
         match self.nodes[node].kind {
             Kind::File(_) => {
-                let before = self.nodes[..node].iter().filter(|it| matches!(it.kind, Kind::File(_)));
+                let before =
+                    self.nodes[..node].iter().filter(|it| matches!(it.kind, Kind::File(_)));
                 self.router.files.all[before.count()].has_been_faulty
             }
             _ => self.nodes[node].on.iter().any(|child| self.has_a_faulty_device(*child)),
@@ -103,11 +104,13 @@ impl World {
     /// for which nothing is promised.
     pub fn take_back_uncovered_lies(&mut self) {
         let node = &self.stack.nodes[self.lowest_mirror()];
-        let region_sectors = usize::try_from(node.settings["region_size"].as_u64().unwrap() / SECTOR).unwrap();
+        let region_sectors =
+            usize::try_from(node.settings["region_size"].as_u64().unwrap() / SECTOR).unwrap();
         let data = FIRST..FIRST + usize::try_from(node.offers.largest / SECTOR).unwrap();
         let devices = &mut self.stack.router.files.all;
         let bitmaps: Vec<_> = devices.iter().map(dirty_regions).collect();
-        let is_dirty = |sector: usize| bitmaps.iter().any(|it| it((sector - FIRST) / region_sectors));
+        let is_dirty =
+            |sector: usize| bitmaps.iter().any(|it| it((sector - FIRST) / region_sectors));
         for device in devices {
             device.next_lie = None;
             device.lies.retain(|sector, _| !(data.contains(sector) && is_dirty(*sector)));

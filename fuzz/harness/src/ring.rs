@@ -115,7 +115,9 @@ fn attach(router: &mut Router<Pending>, node: usize, transforms: bool) -> Peer {
     }
     let (own, upper) = (memory(2 << 20), transforms.then(|| memory(POOL_BYTES)));
     let children = vec![Some(edge(READ_ONLY)), Some(edge(WRITABLE)), Some(edge(DRIVER)), None];
-    router.attach(node, Attachment { ring, own, upper, lower, sums: None, children, exports: 1 }).unwrap();
+    router
+        .attach(node, Attachment { ring, own, upper, lower, sums: None, children, exports: 1 })
+        .unwrap();
     router.serve(node, if transforms { 0 } else { 64 << 10 });
     peer
 }

@@ -69,8 +69,15 @@ impl Store {
             secret: None,
             random: |bytes| RANDOM.with_borrow_mut(|rng| rng.fill(bytes)),
         };
-        let attachment =
-            Attachment { ring, own, upper: None, lower, sums, children: edges, exports: exports.len() };
+        let attachment = Attachment {
+            ring,
+            own,
+            upper: None,
+            lower,
+            sums,
+            children: edges,
+            exports: exports.len(),
+        };
         router.attach(node, attachment).unwrap();
         let (name, exports) = ("store".into(), exports.iter().map(ToString::to_string).collect());
         let start = Start { name, settings, children, exports, making, boot, transforms: false };

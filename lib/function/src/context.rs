@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 use vblk_os::{Slice, Words};
-use vblk_ring::{Channel, Delay, Extent, Fault, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Own, Side, Status, ToRouter};
+use vblk_ring::{
+    Channel, Delay, Extent, Fault, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Own, Side, Status, ToRouter,
+};
 use zeroize::Zeroizing;
 
 use crate::control::{Cause, Gauge, Health, Progress, Remembered, Report, Situation, Space};
@@ -193,7 +195,8 @@ impl Context {
 
     pub async fn read(&self, child: u8, offset: u64, into: &mut [u8]) -> Result<(), Status> {
         let len = into.len();
-        self.read_with(child, offset, len, |at, part| part.read(0, &mut into[at..][..part.len()])).await
+        self.read_with(child, offset, len, |at, part| part.read(0, &mut into[at..][..part.len()]))
+            .await
     }
 
     /// Reads without a copy. `look` is shown each part as it arrives, and how far in that begins.

@@ -27,15 +27,15 @@ pub use call::{Call, Reply};
 pub use context::Context;
 #[doc(hidden)]
 pub use context::Environment;
+pub use control::{Geometry, Health, Offer, Start};
 #[doc(hidden)]
 pub use own_pool::OWN_BYTES;
-#[doc(hidden)]
-pub use vblk_ring::Delay;
-pub use control::{Geometry, Health, Offer, Start};
 pub use process::main;
 #[doc(hidden)]
 pub use runner::Runner;
 pub use task::{Lock, Signal, Ticket, join_all};
+#[doc(hidden)]
+pub use vblk_ring::Delay;
 pub use vblk_ring::{Extent, Leg, Legs, MAX_LEGS, Op, Outcome, Status};
 
 /// The function may be killed at any instant. Its successor is opened anew, and gets every

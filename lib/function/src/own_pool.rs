@@ -76,7 +76,9 @@ impl OwnPool {
     }
 
     pub fn take_back(&self, child: u8) {
-        self.free.borrow_mut().extend(self.with_child(child, |it| it.quarantine.take()).into_iter().flatten());
+        self.free
+            .borrow_mut()
+            .extend(self.with_child(child, |it| it.quarantine.take()).into_iter().flatten());
         self.changed.notify();
     }
 }

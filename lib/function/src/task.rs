@@ -141,7 +141,9 @@ impl Signal {
             }
             // One task may wait here many times over, through `join_all`.
             let (task, mut waiting) = (self.scheduler.current.get(), self.waiting.borrow_mut());
-            if listed.replace(self.round.get()) != Some(self.round.get()) && waiting.last() != Some(&task) {
+            if listed.replace(self.round.get()) != Some(self.round.get())
+                && waiting.last() != Some(&task)
+            {
                 waiting.push(task);
             }
             Poll::Pending

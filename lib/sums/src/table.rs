@@ -6,8 +6,8 @@
 //! The router trusts nothing in here: any content gives slots and positions that are in bounds.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use vblk_os::{Slice, Words};
 

@@ -129,9 +129,10 @@ async fn examine(
     let found = match access {
         _ if start.making == Making::Always => None,
         Access::ReadOnly => peek(cx, child).await?,
-        Access::Repair => {
-            store::read_header_with(cx, child, HEADER_MAGIC, HAS_SUMS).await?.map(Found::parse).transpose()?
-        }
+        Access::Repair => store::read_header_with(cx, child, HEADER_MAGIC, HAS_SUMS)
+            .await?
+            .map(Found::parse)
+            .transpose()?,
     };
     let Some(found) = found else {
         if start.making != Making::Always
@@ -142,10 +143,7 @@ async fn examine(
         ensure!(!geometry.read_only || access == Access::ReadOnly, "it is blank, but read-only");
         return Ok(Content::Blank);
     };
-    ensure!(
-        geometry.size >= found.header.leg_size(paging),
-        "it is shorter than the mirror"
-    );
+    ensure!(geometry.size >= found.header.leg_size(paging), "it is shorter than the mirror");
     Ok(Content::Leg(Box::new(found)))
 }
 

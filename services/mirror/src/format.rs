@@ -101,7 +101,8 @@ impl Header {
             }),
         };
         ensure!(
-            has_sound_sums && header.data_offset == DATA_OFFSET
+            has_sound_sums
+                && header.data_offset == DATA_OFFSET
                 && region.is_power_of_two()
                 && (BLOCK_BYTES..=1 << 40).contains(&region)
                 && size % BLOCK_BYTES == 0

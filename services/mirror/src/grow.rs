@@ -53,7 +53,8 @@ impl Mirror {
     /// Pages are written to both places meanwhile, and until [`Self::leave_old_place`].
     async fn move_sums(&self, from: u64, to: u64) -> anyhow::Result<()> {
         self.leave_old_place().await?;
-        let (lapses, legs) = (self.members.borrow().lapses, self.members.borrow().live().collect::<Vec<_>>());
+        let (lapses, legs) =
+            (self.members.borrow().lapses, self.members.borrow().live().collect::<Vec<_>>());
         self.second_sums_at.set(Some(to));
         let copy = async {
             for &child in &legs {
@@ -104,7 +105,10 @@ impl Mirror {
         let (old_sums, new_sums) = (self.paging.bytes_for(old_size), self.paging.bytes_for(size));
         for child in legs.iter().filter(|_| had_sums) {
             // If the old sums stay, the tail is only not known to be zeros.
-            let _ = self.cx.request(Op::Unmap, *child, DATA_OFFSET + old_size, old_sums.min(tail.len)).await;
+            let _ = self
+                .cx
+                .request(Op::Unmap, *child, DATA_OFFSET + old_size, old_sums.min(tail.len))
+                .await;
         }
         let is_zeros = self.is_hole_on(&legs, DATA_OFFSET + old_size, tail.len).await;
         let added_at = DATA_OFFSET + size + old_sums;
@@ -118,7 +122,10 @@ impl Mirror {
         let lapses = self.members.borrow().lapses;
         self.write_bitmap().await.context("the bitmap cannot be written")?;
         let members = &mut *self.members.borrow_mut();
-        ensure!(members.lapses == lapses && members.live().eq(legs) && members.is_whole(), "a leg has failed meanwhile");
+        ensure!(
+            members.lapses == lapses && members.live().eq(legs) && members.is_whole(),
+            "a leg has failed meanwhile"
+        );
         self.size_in_headers.set(size);
         if has_sums && self.covered_in_headers.get() == old_size {
             self.covered_in_headers.set(size);

@@ -8,7 +8,6 @@ use crate::format::DATA_OFFSET;
 use crate::progress::Progress;
 use crate::{Mirror, STUCK_RECORD};
 
-
 impl Mirror {
     /// What is wrong with the data, the gravest first.
     fn faults(&self) -> Vec<(Cause, String)> {
@@ -20,7 +19,10 @@ impl Mirror {
         }
         for member in self.members.borrow().list.iter().filter(|it| it.rot.is_failing()) {
             let (name, places) = (&member.name, member.rot.places);
-            faults.push((Cause::LegFailing, format!("leg {name} is failing: it was wrong in {places} places")));
+            faults.push((
+                Cause::LegFailing,
+                format!("leg {name} is failing: it was wrong in {places} places"),
+            ));
         }
         faults
     }
@@ -29,7 +31,8 @@ impl Mirror {
     fn remarks(&self) -> Vec<String> {
         let members = self.members.borrow();
         let healed = members.list.iter().filter(|member| member.rot.healed_bytes > 0);
-        let healed = healed.map(|it| format!("healed {} on leg {}", format_size(it.rot.healed_bytes), it.name));
+        let healed = healed
+            .map(|it| format!("healed {} on leg {}", format_size(it.rot.healed_bytes), it.name));
         let size = self.size_in_headers.get();
         let uncovered = match self.sums_at.get() {
             None => {
@@ -62,7 +65,8 @@ impl Mirror {
             let stuck =
                 |at| format!(", held up until the unreadable block at byte {at} is overwritten");
             let time = self.unreadable.get().map(stuck).or(time);
-            let job = if self.regions.borrow().lack_any(members.live()) { "copy" } else { "checksum" };
+            let job =
+                if self.regions.borrow().lack_any(members.live()) { "copy" } else { "checksum" };
             format!(
                 "{}% to {job}{}",
                 percent(left as u64, self.layout().regions() as u64),
@@ -115,7 +119,8 @@ impl Mirror {
         let detail = parts.join("; ");
         self.cx.set_cause(cause);
         self.cx.set_health(health, detail);
-        let scrub = self.scrubber.progress.get().map(|it| Job::Scrub.with(it.left, self.layout().size));
+        let scrub =
+            self.scrubber.progress.get().map(|it| Job::Scrub.with(it.left, self.layout().size));
         self.cx.set_progress(resync.or(scrub));
     }
 }

@@ -116,7 +116,8 @@ impl Paging {
     /// `None` stands for a copy that cannot be read. Of sectors that are equally new, the first wins.
     pub fn merge(self, mirror: Uuid, number: u64, copies: &[Option<StoredPage>]) -> Merged {
         let page = Page { sums: Vec::with_capacity(self.per_page() as usize), generation: 0 };
-        let mut merged = Merged { page, is_wrong: vec![false; copies.len()], differs: false, has_gaps: false };
+        let mut merged =
+            Merged { page, is_wrong: vec![false; copies.len()], differs: false, has_gaps: false };
         for index in 0..SECTORS {
             let sectors = copies.iter().map(|copy| copy.as_ref().map(|it| &it.0[index]));
             let sound: Vec<_> =
@@ -128,12 +129,14 @@ impl Paging {
             merged.page.generation = merged.page.generation.max(generation);
             merged.has_gaps |= newest.is_none();
             // A sum that has become known is not written at once, so it may have reached some legs only.
-            let agree = |(one, other): (&U32, &U32)| one == other || *one == UNKNOWN || *other == UNKNOWN;
+            let agree =
+                |(one, other): (&U32, &U32)| one == other || *one == UNKNOWN || *other == UNKNOWN;
             for (is_wrong, sector) in merged.is_wrong.iter_mut().zip(&sound) {
                 let pair = sector.zip(newest);
                 if pair.is_none_or(|(it, newest)| it.sums.as_bytes() != newest.sums.as_bytes()) {
                     merged.differs = true;
-                    *is_wrong |= pair.is_none_or(|(it, newest)| !it.sums.iter().zip(&newest.sums).all(agree));
+                    *is_wrong |= pair
+                        .is_none_or(|(it, newest)| !it.sums.iter().zip(&newest.sums).all(agree));
                 }
             }
         }
@@ -149,7 +152,10 @@ mod tests {
     const MIRROR: Uuid = [7; 16];
 
     fn page(generation: u32) -> Page {
-        Page { sums: (0..PAGE_SUMS).map(|it| it * generation).collect(), generation: generation.into() }
+        Page {
+            sums: (0..PAGE_SUMS).map(|it| it * generation).collect(),
+            generation: generation.into(),
+        }
     }
 
     #[test]
@@ -166,7 +172,8 @@ mod tests {
 
     #[test]
     fn a_page_of_another_place_or_mirror_is_not_believed() {
-        for (mirror, number) in [(MIRROR, 6), ([8, 7, 7, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], 5)] {
+        for (mirror, number) in [(MIRROR, 6), ([8, 7, 7, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], 5)]
+        {
             let merged = PAGING.merge(mirror, number, &[Some(PAGING.encode(MIRROR, 5, &page(1)))]);
             assert!(merged.has_gaps && merged.page.sums.iter().all(|sum| *sum == UNKNOWN));
         }

@@ -28,7 +28,10 @@ impl Mirror {
     pub(crate) async fn read(&self, call: &Call) -> Result<Reply, Status> {
         let Extent { offset, .. } = call.extent;
         let has_sums = offset < self.table.covered();
-        if has_sums && matches!(call.op, Op::Holes | Op::IsZero) && !self.has_blank_sums(call.extent).await {
+        if has_sums
+            && matches!(call.op, Op::Holes | Op::IsZero)
+            && !self.has_blank_sums(call.extent).await
+        {
             return self.answer_from_sums(call).await;
         }
         self.record_source().await?;
@@ -63,7 +66,8 @@ impl Mirror {
         while offset < blocks.end() {
             let window = self.first_window(offset, blocks.end());
             let bytes = self.verify(window, Purpose::Read(leg)).await?.bytes().ok_or(Status::Io)?;
-            let (start, end) = (offset.max(call.extent.offset), window.end().min(call.extent.end()));
+            let (start, end) =
+                (offset.max(call.extent.offset), window.end().min(call.extent.end()));
             let [from, to] = [start, end].map(|it| usize::try_from(it - offset).unwrap_or(0));
             call.supply(start - call.extent.offset, &bytes[from..to]).await?;
             offset = window.end();
@@ -88,6 +92,11 @@ impl Mirror {
 
     async fn count_failed_read(&self, leg: u8, extent: Extent) {
         let count = self.members.borrow_mut().count_failed_read(leg);
+        let name = self.members.borrow().name_of(leg);
+        log::warn!(
+            "leg {name} failed a read at byte {}, which has been served all the same",
+            extent.offset
+        );
         if self.geometry.read_only {
             let others = self.legs_in_sync().into_iter().map(|it| (it, Status::Ok));
             let _ = self.weigh(others.filter(|(it, _)| *it != leg).chain([(leg, Status::Io)]));
@@ -122,16 +131,29 @@ impl Mirror {
             offset = next;
         }
         if call.op == Op::IsZero {
-            return Ok(Reply::Done(if holes.first() == Some(&(start..end)) { Status::Ok } else { Status::HasData }));
+            return Ok(Reply::Done(if holes.first() == Some(&(start..end)) {
+                Status::Ok
+            } else {
+                Status::HasData
+            }));
         }
-        holes.into_iter().for_each(|hole| call.note_hole(hole.start - start, hole.end - hole.start));
+        holes
+            .into_iter()
+            .for_each(|hole| call.note_hole(hole.start - start, hole.end - hole.start));
         Ok(Reply::Done(Status::Ok))
     }
 
     /// The runs that the sums give as zeros, from `offset` up to the place that it also returns.
-    async fn zeros_from(&self, offset: u64, end: u64, source: &[u8]) -> Result<(Vec<Range<u64>>, u64), Status> {
+    async fn zeros_from(
+        &self,
+        offset: u64,
+        end: u64,
+        source: &[u8],
+    ) -> Result<(Vec<Range<u64>>, u64), Status> {
         let step = Extent { export: 0, offset, len: BLANK_STEP.min(end - offset) };
-        if self.has_blank_sums(step).await && self.is_hole_on(source, DATA_OFFSET + offset, step.len).await {
+        if self.has_blank_sums(step).await
+            && self.is_hole_on(source, DATA_OFFSET + offset, step.len).await
+        {
             return Ok((std::iter::once(offset..step.end()).collect(), step.end()));
         }
         let page = self.extent_of_page(self.page_at(offset));
@@ -139,9 +161,9 @@ impl Mirror {
         let sums = self.peek_at_page(self.page_at(offset)).await?;
         let blocks: Vec<_> = (page.offset..).step_by(BLOCK).zip(sums).collect();
         let runs = blocks.chunk_by(|one, next| (one.1 == ZEROS) == (next.1 == ZEROS));
-        let zeros = runs.filter(|run| run[0].1 == ZEROS).map(|run| {
-            offset.max(run[0].0)..end.min(run[0].0 + run.len() as u64 * BLOCK_BYTES)
-        });
+        let zeros = runs
+            .filter(|run| run[0].1 == ZEROS)
+            .map(|run| offset.max(run[0].0)..end.min(run[0].0 + run.len() as u64 * BLOCK_BYTES));
         Ok((zeros.filter(|run| !run.is_empty()).collect(), end))
     }
 }

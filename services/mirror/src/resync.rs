@@ -29,7 +29,11 @@ impl Mirror {
         due.union_with(&regions.doubtful);
         if self.can_extend() {
             let (offset, size) = (self.table.covered(), self.size_in_headers.get());
-            due.insert_range(self.layout().regions_of(Extent { export: 0, offset, len: size - offset }));
+            due.insert_range(self.layout().regions_of(Extent {
+                export: 0,
+                offset,
+                len: size - offset,
+            }));
         }
         due
     }
@@ -153,7 +157,8 @@ impl Mirror {
         if behind.is_empty() && newly_covered.is_clear() {
             return Ok(());
         }
-        let filled: Vec<_> = behind.iter().map(|it| self.regions.borrow_mut().claim_filled(*it)).collect();
+        let filled: Vec<_> =
+            behind.iter().map(|it| self.regions.borrow_mut().claim_filled(*it)).collect();
         self.save_sums_of(&newly_covered).await?;
         self.on_every_leg(async |child| self.cx.flush(child).await).await?;
         // It has what a leg that is out has missed of those sums.
@@ -195,7 +200,9 @@ impl Mirror {
                         self.unreadable.set(Some(verdict.offset_of(index)));
                         self.report();
                     }
-                    Finding::Undecided(_) if extends => self.add_to_dispute(verdict.offset_of(index)),
+                    Finding::Undecided(_) if extends => {
+                        self.add_to_dispute(verdict.offset_of(index))
+                    }
                     _ => {}
                 }
             }
@@ -256,7 +263,8 @@ impl Mirror {
             }
             for &child in targets.iter().filter(|child| !in_sync.contains(child)) {
                 let Ok(status) = self.blank_sums_on(child, region).await else { return Ok(false) };
-                let unmap = self.cx.request(Op::Unmap, child, DATA_OFFSET + region.offset, region.len);
+                let unmap =
+                    self.cx.request(Op::Unmap, child, DATA_OFFSET + region.offset, region.len);
                 self.put_out_if(child, status.and(unmap.await.into()), region).await?;
             }
             if extends && self.extends(region, targets) {

@@ -53,7 +53,9 @@ impl Mirror {
     pub(crate) fn report_healed(&self) {
         let members = self.members.borrow();
         let legs = members.list.iter();
-        self.cx.report_healed(legs.map(|it| Gauge { name: it.name.clone(), value: it.rot.healed_bytes }).collect());
+        self.cx.report_healed(
+            legs.map(|it| Gauge { name: it.name.clone(), value: it.rot.healed_bytes }).collect(),
+        );
         self.report();
     }
 }

@@ -146,7 +146,8 @@ impl Mirror {
         ensure!(!self.can_copy(), "its legs differ until it has resynced");
         let members = self.members.borrow();
         let flawless = members.in_sync().map(|child| members.name_of(child)).collect();
-        let scrub = Scrub { remedy, found: Scrubbed::default(), dispute: Dispute::default(), flawless };
+        let scrub =
+            Scrub { remedy, found: Scrubbed::default(), dispute: Dispute::default(), flawless };
         self.scrubber.running.replace(Some(scrub));
         self.changed.notify();
         Ok(())
@@ -158,7 +159,8 @@ impl Mirror {
         let trusted = trust.as_ref().map(|leg| members.find_in_sync(leg)).transpose()?;
         ensure!(!repair || !self.geometry.read_only, "it is read-only");
         ensure!(
-            members.in_sync().count() > 1 || self.table.covered() > 0 && !self.is_disputed_by_absent_leg(),
+            members.in_sync().count() > 1
+                || self.table.covered() > 0 && !self.is_disputed_by_absent_leg(),
             "only one of its legs is in sync"
         );
         Ok(Purpose::Scrub { repair: *repair, trusted: trusted.map(u8::try_from).transpose()? })
@@ -173,7 +175,8 @@ impl Mirror {
             running.take();
             progress.set(None);
             self.are_notes_due.set(true);
-            let outcome = outcome.map(|()| json!(scrub.found)).map_err(|error| format!("{error:#}"));
+            let outcome =
+                outcome.map(|()| json!(scrub.found)).map_err(|error| format!("{error:#}"));
             result.replace(Some((scrub.remedy, outcome)));
             ended.update(|count| count + 1);
             self.report();
@@ -200,7 +203,8 @@ impl Mirror {
             let rate = self.settings.get().resync_rate;
             let most = rate.map_or(u64::MAX, |rate| (rate / 4).max(CHUNK) / CHUNK * CHUNK);
             let most = most.min(BATCH_PAGES * self.paging.span());
-            let batch = Extent { export: 0, offset: scrub.found.compared, len: most.min(progress.left) };
+            let batch =
+                Extent { export: 0, offset: scrub.found.compared, len: most.min(progress.left) };
             let read = self.scrub_batch(batch, scrub).await?;
             scrub.found.compared = batch.end();
             self.keep_to_rate(read).await;
@@ -230,7 +234,9 @@ impl Mirror {
     async fn scrub_batch(&self, batch: Extent, scrub: &mut Scrub) -> anyhow::Result<u64> {
         let purpose = self.purpose_of(&scrub.remedy)?;
         let legs = self.legs_in_sync();
-        scrub.flawless.retain(|name| legs.iter().any(|it| self.members.borrow().name_of(*it) == *name));
+        scrub
+            .flawless
+            .retain(|name| legs.iter().any(|it| self.members.borrow().name_of(*it) == *name));
         if self.is_untouched(batch, &legs).await {
             return Ok(0);
         }
@@ -240,10 +246,14 @@ impl Mirror {
             false => Ok(Vec::new()),
         };
         let sums = join_all(pages.clone().map(sums_of)).await;
-        let sums = sums.into_iter().collect::<Result<Vec<_>, _>>().context("its checksums cannot be read")?;
+        let sums = sums
+            .into_iter()
+            .collect::<Result<Vec<_>, _>>()
+            .context("its checksums cannot be read")?;
 
         // Most differences are writes under way, so only a second look has to hold those up.
-        let (next, read, suspects) = (Cell::new(batch.offset), Cell::new(0), RefCell::new(Vec::new()));
+        let (next, read, suspects) =
+            (Cell::new(batch.offset), Cell::new(0), RefCell::new(Vec::new()));
         let reader = async || {
             while next.get() < batch.end() {
                 let window = self.first_window(next.get(), batch.end());
@@ -270,24 +280,36 @@ impl Mirror {
     }
 
     /// Whether each leg matches the sums in `page`, or where there are none, the other legs.
-    async fn looks_right(&self, window: Extent, legs: &[u8], page: &[u32], read: &Cell<u64>) -> bool {
+    async fn looks_right(
+        &self,
+        window: Extent,
+        legs: &[u8],
+        page: &[u32],
+        read: &Cell<u64>,
+    ) -> bool {
         let (at, blocks) = (DATA_OFFSET + window.offset, blocks_in(window.len));
         let summed = self.table.covered().saturating_sub(window.offset).min(window.len);
         let expected = page.get(self.table.positions(window.offset, summed)).unwrap_or_default();
-        if expected.iter().all(|sum| *sum == vblk_sums::ZEROS) && self.is_hole_on(legs, at, window.len).await {
+        if expected.iter().all(|sum| *sum == vblk_sums::ZEROS)
+            && self.is_hole_on(legs, at, window.len).await
+        {
             return true;
         }
         read.update(|bytes| bytes + window.len);
         let sums_on = async |child: &u8| {
             let mut sums = Vec::with_capacity(blocks);
             let read = self.cx.read_with(*child, at, blocks * BLOCK, |_, part| {
-                sums.extend((0..part.len()).step_by(BLOCK).map(|at| part.digest(at, BLOCK, sum_of)));
+                sums.extend(
+                    (0..part.len()).step_by(BLOCK).map(|at| part.digest(at, BLOCK, sum_of)),
+                );
             });
             read.await.map(|()| sums)
         };
         let found: Vec<Result<_, Status>> = join_all(legs.iter().map(sums_on)).await;
         !expected.contains(&UNKNOWN)
-            && found.iter().all(|it| *it == found[0] && it.as_ref().is_ok_and(|it| it.starts_with(expected)))
+            && found
+                .iter()
+                .all(|it| *it == found[0] && it.as_ref().is_ok_and(|it| it.starts_with(expected)))
     }
 
     fn tally(&self, verdict: &Verdict, scrub: &mut Scrub) {
@@ -300,7 +322,9 @@ impl Mirror {
             let offset = verdict.offset_of(index);
             let undecided = matches!(finding, Finding::Undecided(_));
             let lost = matches!(finding, Finding::Lost(_));
-            let is_wrong = |it: &&_| finding.right().is_none() || verdict.is_wrong(it, index);
+            let is_overruled = matches!(finding, Finding::Trusted(_));
+            let is_wrong =
+                |it: &&_| finding.right().is_none() || is_overruled || verdict.is_wrong(it, index);
             let wrong: Vec<_> = verdict.in_sync().filter(is_wrong).collect();
             if wrong.is_empty() {
                 continue;
@@ -313,7 +337,14 @@ impl Mirror {
                 let leg = self.members.borrow().name_of(version.child);
                 scrub.flawless.remove(&leg);
                 let unreadable = !version.readable[index];
-                scrub.found.note(Fault { leg, offset, length: BLOCK_BYTES, unreadable, undecided, lost });
+                scrub.found.note(Fault {
+                    leg,
+                    offset,
+                    length: BLOCK_BYTES,
+                    unreadable,
+                    undecided,
+                    lost,
+                });
             }
             scrub.found.damaged += BLOCK_BYTES;
             scrub.found.repaired += u64::from(is_repaired) * BLOCK_BYTES;
@@ -329,7 +360,11 @@ impl Mirror {
 impl Scrubbed {
     fn note(&mut self, fault: Fault) {
         let is_before = |it: &&mut Fault| {
-            **it == Fault { offset: fault.offset.wrapping_sub(it.length), length: it.length, ..fault.clone() }
+            **it == Fault {
+                offset: fault.offset.wrapping_sub(it.length),
+                length: it.length,
+                ..fault.clone()
+            }
         };
         match self.faults.iter_mut().rfind(is_before) {
             Some(before) => before.length += fault.length,

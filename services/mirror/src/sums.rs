@@ -196,14 +196,22 @@ impl Mirror {
             read_all(0).await.into_iter().flatten().next().ok_or(Status::Io)?;
             copies = read_all(place).await;
         }
-        let Merged { page: merged, is_wrong, differs, has_gaps } = self.paging.merge(self.uuid, page, &copies);
+        let Merged { page: merged, is_wrong, differs, has_gaps } =
+            self.paging.merge(self.uuid, page, &copies);
         if has_gaps {
             let (start, end) = (extent.offset, extent.end());
-            log::error!("no leg has all the checksums of bytes {start} to {end}; they are computed anew");
+            log::error!(
+                "no leg has all the checksums of bytes {start} to {end}; they are computed anew"
+            );
         }
         for ((child, copy), is_wrong) in legs.iter().zip(&copies).zip(&is_wrong) {
             if *is_wrong && copy.is_some() && !was_being_written {
-                self.note_healed(*child, extent.offset, BLOCK_BYTES, "had wrong checksums for the data");
+                self.note_healed(
+                    *child,
+                    extent.offset,
+                    BLOCK_BYTES,
+                    "had wrong checksums for the data",
+                );
             }
         }
         Ok((merged, differs))
@@ -282,7 +290,8 @@ impl Mirror {
         }
         self.confirm_tenure_if_due().await?;
         self.record().await?;
-        let result = self.on_every_leg(async |leg| self.write_page_to(leg, page, content).await).await;
+        let result =
+            self.on_every_leg(async |leg| self.write_page_to(leg, page, content).await).await;
         let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
         for region in self.regions_of_page(page) {
             if regions.intent[region] {

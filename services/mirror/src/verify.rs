@@ -44,6 +44,8 @@ pub enum Finding {
     Proven(usize),
     /// No sum speaks for any version, and this one is taken.
     Chosen(usize),
+    /// Every version contradicts the sum, and the user has declared this one right.
+    Trusted(usize),
     /// The legs differ, and nothing says which is right. Clients get this version.
     Undecided(usize),
     /// Every version contradicts the sum. This one is copied to new legs, so that all are alike.
@@ -72,7 +74,16 @@ impl Version {
 
 impl Finding {
     pub fn right(self) -> Option<usize> {
-        if let Self::Proven(it) | Self::Chosen(it) = self { Some(it) } else { None }
+        if let Self::Proven(it) | Self::Chosen(it) | Self::Trusted(it) = self {
+            Some(it)
+        } else {
+            None
+        }
+    }
+
+    /// Whether the block is to get a new sum.
+    fn is_a_choice(self) -> bool {
+        matches!(self, Self::Chosen(_) | Self::Trusted(_))
     }
 
     fn best(self) -> Option<usize> {
@@ -112,7 +123,8 @@ impl Verdict {
 
 /// The version of a block that more than half of `voters` have.
 fn majority(versions: &[Version], voters: &[usize], index: usize) -> Option<usize> {
-    let agree = |one: usize, other: usize| versions[one].block(index) == versions[other].block(index);
+    let agree =
+        |one: usize, other: usize| versions[one].block(index) == versions[other].block(index);
     let votes = |one| voters.iter().filter(|other| agree(one, **other)).count();
     voters.iter().copied().find(|voter| 2 * votes(*voter) > voters.len())
 }
@@ -137,7 +149,11 @@ impl Mirror {
     }
 
     /// `window` is from [`Self::first_window`].
-    pub(crate) async fn verify(&self, window: Extent, purpose: Purpose<'_>) -> Result<Verdict, Status> {
+    pub(crate) async fn verify(
+        &self,
+        window: Extent,
+        purpose: Purpose<'_>,
+    ) -> Result<Verdict, Status> {
         self.without_writes(window, async || {
             let covered = self.table.covered();
             let extends = matches!(purpose, Purpose::Resync { extends: true, .. })
@@ -147,7 +163,9 @@ impl Mirror {
             if window.offset < covered {
                 let slot = self.load(self.page_at(window.offset)).await?;
                 let positions = self.table.positions(window.offset, covered - window.offset);
-                sums.iter_mut().zip(positions).for_each(|(sum, at)| *sum = self.table.sum(slot, at));
+                sums.iter_mut()
+                    .zip(positions)
+                    .for_each(|(sum, at)| *sum = self.table.sum(slot, at));
             }
             let summed = blocks_in(end_of_sums.saturating_sub(window.offset));
             let mut verdict = self.examine_window(window, &sums, summed, purpose).await;
@@ -190,13 +208,20 @@ impl Mirror {
                 Finding::Proven(_) => true,
                 Finding::Chosen(_) => has_all_in_sync || index >= summed,
                 Finding::Undecided(_) => has_all_in_sync,
-                Finding::Lost(_) | Finding::Unreadable => false,
+                Finding::Trusted(_) | Finding::Lost(_) | Finding::Unreadable => false,
             };
             if findings.iter().enumerate().all(is_settled) {
                 break;
             }
         }
-        Verdict { window, versions, findings, failed: Vec::new(), is_repaired: false, result: Ok(()) }
+        Verdict {
+            window,
+            versions,
+            findings,
+            failed: Vec::new(),
+            is_repaired: false,
+            result: Ok(()),
+        }
     }
 
     async fn read_version(&self, child: u8, is_in_sync: bool, window: Extent) -> Version {
@@ -225,7 +250,8 @@ impl Mirror {
             let readable = || (0..versions.len()).filter(|it| versions[*it].readable[index]);
             let in_sync = || readable().filter(|it| versions[*it].is_in_sync);
             // A sum that is out of date may be that of what a stale leg has.
-            let may_prove = |it: &usize| sum != UNKNOWN && (versions[*it].is_in_sync || !is_doubtful);
+            let may_prove =
+                |it: &usize| sum != UNKNOWN && (versions[*it].is_in_sync || !is_doubtful);
             let matches = |it: &usize| versions[*it].block(index).map(sum_of) == Some(sum);
             if let Some(proven) = readable().filter(may_prove).find(matches) {
                 return Finding::Proven(proven);
@@ -238,12 +264,16 @@ impl Mirror {
                 _ => (false, None),
             };
             if sum != UNKNOWN && !is_doubtful {
-                return trusted.map_or(Finding::Lost(first), Finding::Chosen);
+                return trusted.map_or(Finding::Lost(first), Finding::Trusted);
             }
             let offset = window.offset + index as u64 * BLOCK_BYTES;
             let is_disputed = sum == UNKNOWN && self.dispute.borrow().overlaps(offset, BLOCK_BYTES);
-            let agree = in_sync().all(|it| versions[it].block(index) == versions[first].block(index));
-            if !is_disputed && (agree || may_differ) || is_scrub && agree || matches!(purpose, Purpose::Write) {
+            let agree =
+                in_sync().all(|it| versions[it].block(index) == versions[first].block(index));
+            if !is_disputed && (agree || may_differ)
+                || is_scrub && agree
+                || matches!(purpose, Purpose::Write)
+            {
                 return Finding::Chosen(first);
             }
             let has_a_vote = |it: &usize| !is_disputed || voters.contains(&versions[*it].child);
@@ -290,11 +320,14 @@ impl Mirror {
                 repairs.extend(targets.iter().filter(is_filled).map(|child| (*child, all())));
             }
             // Such a choice changes the data, as a write does.
-            Purpose::Scrub { .. } | Purpose::Write if verdict.findings.iter().any(|it| matches!(it, Finding::Chosen(_))) => {
+            Purpose::Scrub { .. } | Purpose::Write
+                if verdict.findings.iter().any(|it| it.is_a_choice()) =>
+            {
                 self.set_intent(window).await?;
                 let (members, mut state) = (self.members.borrow(), self.regions.borrow_mut());
                 state.touched.insert_range(regions.clone());
-                let behind = members.live().chain(members.away()).filter(|it| !members.is_in_sync(*it));
+                let behind =
+                    members.live().chain(members.away()).filter(|it| !members.is_in_sync(*it));
                 behind.for_each(|child| state.mark_lacking(child, regions.clone()));
             }
             _ => {}
@@ -317,15 +350,21 @@ impl Mirror {
 
     /// Puts out the legs that have failed to take a window, and sees that they get it on return.
     /// Fails if that would leave no leg in sync.
-    pub(crate) async fn put_out_for(&self, failed: &[(u8, Status)], window: Extent) -> Result<(), Status> {
+    pub(crate) async fn put_out_for(
+        &self,
+        failed: &[(u8, Status)],
+        window: Extent,
+    ) -> Result<(), Status> {
         if failed.is_empty() {
             return Ok(());
         }
-        let status_of = |child| failed.iter().find(|(it, _)| *it == child).map_or(Status::Ok, |it| it.1);
+        let status_of =
+            |child| failed.iter().find(|(it, _)| *it == child).map_or(Status::Ok, |it| it.1);
         let results: Vec<_> = self.members.borrow().live().map(|it| (it, status_of(it))).collect();
         let result = self.weigh(results.into_iter());
         for (child, _) in failed.iter().filter(|(it, _)| !self.members.borrow().is_in_sync(*it)) {
-            let (range, mut regions) = (self.layout().regions_of(window), self.regions.borrow_mut());
+            let (range, mut regions) =
+                (self.layout().regions_of(window), self.regions.borrow_mut());
             regions.set_intent_only(range.clone());
             regions.mark_lacking(*child, range);
         }
@@ -353,7 +392,12 @@ impl Mirror {
     }
 
     /// Zeros become holes, so that a sparse leg stays sparse whatever it is filled from.
-    async fn write_blocks_to(&self, child: u8, verdict: &Verdict, due: &[bool]) -> Result<(), Status> {
+    async fn write_blocks_to(
+        &self,
+        child: u8,
+        verdict: &Verdict,
+        due: &[bool],
+    ) -> Result<(), Status> {
         let block = |index: usize| verdict.best(index).filter(|_| due[index]);
         let is_zeros = |index| block(index).map(|bytes| bytes == [0; BLOCK]);
         let kinds: Vec<_> = (0..due.len()).map(|index| (index, is_zeros(index))).collect();
@@ -363,7 +407,8 @@ impl Mirror {
                 None => Ok(()),
                 Some(true) => self.cx.request(Op::Unmap, child, offset, len as u64).await,
                 Some(false) => {
-                    let blocks: Vec<_> = run.iter().filter_map(|(index, _)| block(*index)).collect();
+                    let blocks: Vec<_> =
+                        run.iter().filter_map(|(index, _)| block(*index)).collect();
                     self.cx.write(child, offset, &blocks.concat()).await
                 }
             }
@@ -375,12 +420,19 @@ impl Mirror {
     }
 
     /// Gives sums to those of the first `summed` blocks that have been chosen without one.
-    async fn enter_sums(&self, verdict: &Verdict, summed: usize, extends: bool) -> Result<(), Status> {
+    async fn enter_sums(
+        &self,
+        verdict: &Verdict,
+        summed: usize,
+        extends: bool,
+    ) -> Result<(), Status> {
         let (window, covered) = (verdict.window, self.table.covered());
         let is_doubtful = self.regions.borrow().doubtful[self.layout().regions_of(window).start];
         let is_alike = |index| verdict.in_sync().all(|it| !verdict.is_wrong(it, index));
         let new_sum = |index: usize| match verdict.findings[index] {
-            Finding::Chosen(_) if verdict.is_repaired || is_alike(index) => verdict.best(index).map(sum_of),
+            choice if choice.is_a_choice() && (verdict.is_repaired || is_alike(index)) => {
+                verdict.best(index).map(sum_of)
+            }
             Finding::Unreadable if is_doubtful => Some(UNKNOWN),
             _ => (verdict.offset_of(index) >= covered).then_some(UNKNOWN),
         };

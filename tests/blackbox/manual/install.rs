@@ -35,7 +35,7 @@ fn assert_has_manual_and_completions(stack: &Stack) {
     let page =
         stack.tool("man --warnings -M").arg(share.join("man")).arg("vblk-mirror-scrub").run();
     assert_eq!(page.stderr, "");
-    assert_says(&page.ok(), &["--repair", "Compare the legs"]);
+    assert_says(&page.ok(), &["--repair", "Verify all of every leg"]);
     let complete = r#". "$0"; COMP_WORDS=(vblk snap ro) COMP_CWORD=2; _vblk vblk ro snap; echo "${COMPREPLY[@]}""#;
     let bash =
         stack.tool("bash -c").arg(complete).arg(share.join("bash-completion/completions/vblk"));

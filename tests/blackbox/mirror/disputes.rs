@@ -1,13 +1,15 @@
-//! Damage that a scrub has found, and that nobody has decided on.
+//! Damage that a scrub has found in a mirror without sums, and that nobody has decided on.
 
 use vblk_testkit::{MIB, Signal, Stack, assert_same, assert_says, noise};
 
-use super::{assert_heals, mirror};
+use super::assert_heals;
+use super::sums::without_sums;
 use crate::{FILLED, assert_legs_identical, started, unaligned};
 
 /// A running mirror whose scrub has found rot, which is in the leg that is read.
 fn disputed() -> Stack {
-    let stack = mirror();
+    let stack = without_sums();
+    stack.unset("file.b.size");
     stack.write_at("a.img", MIB + 4096, b"rot");
     let stack = started(stack);
     let outcome = stack.run("mirror scrub safe");

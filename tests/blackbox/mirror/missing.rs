@@ -11,7 +11,7 @@ use crate::{OTHER_DISK, VBLK, assert_filled, fill, small, started, used};
 /// Has the running mirror put a leg out, and go on to the data of seed 2. The leg stays whole.
 fn go_on_without(stack: &Stack, leg: &str) {
     let file = stack.open(&format!("{leg}.img"));
-    file.set_len(31 * MIB as u64).unwrap();
+    file.set_len(32 * MIB as u64 - 4096).unwrap();
     stack.nbd("web.nbd").flush().unwrap();
     assert_out(stack, leg);
     file.set_len(32 * MIB as u64).unwrap();

@@ -34,9 +34,13 @@ impl Server {
         let second = started(second);
         fill(&second, 2);
         second.nbd("web.nbd").flush().unwrap();
+        second.wait_for_state("safe", "ok");
         second
     }
 }
+
+/// The shared leg without the mirror's headers, bitmaps and sums, which the second host may write.
+const DATA: std::ops::Range<usize> = MIB..31 * MIB;
 
 /// Sees that `action` leaves the shared leg's data as it is, and that the second host goes on.
 #[track_caller]
@@ -44,7 +48,7 @@ fn assert_harmless(server: &Server, second: &Stack, action: impl FnOnce()) {
     let before = server.home.read("far.img");
     action();
     second.nbd("web.nbd").flush().unwrap();
-    assert_same(&server.home.read("far.img")[MIB..], &before[MIB..], "the shared leg");
+    assert_same(&server.home.read("far.img")[DATA], &before[DATA], "the shared leg");
     assert_filled(second, 2);
     fill(second, 3);
     assert_eq!(second.node("safe")["state"], "ok");

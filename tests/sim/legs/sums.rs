@@ -19,7 +19,9 @@ impl World {
     /// Makes the legs of a mirror that is straight on files those of the first format, which has no
     /// sums. If `fills`, its data takes their room, and otherwise it gains them at its next start.
     pub fn go_back_to_the_first_format(&mut self, fills: bool) {
-        let Some(mirror) = self.stack.nodes.iter().position(|it| it.kind == Kind::Mirror) else { return };
+        let Some(mirror) = self.stack.nodes.iter().position(|it| it.kind == Kind::Mirror) else {
+            return;
+        };
         if self.stack.nodes[..mirror].iter().any(|node| !node.on.is_empty()) {
             return;
         }
@@ -50,7 +52,8 @@ impl World {
     }
 
     fn status_of(&mut self, op: Op, sectors: Range<usize>) -> Status {
-        let (errors, was_excused) = (self.tally.guest_errors, std::mem::replace(&mut self.excused, true));
+        let (errors, was_excused) =
+            (self.tally.guest_errors, std::mem::replace(&mut self.excused, true));
         self.finish(0, op, sectors);
         self.excused = was_excused;
         if self.tally.guest_errors > errors { Status::Io } else { Status::Ok }
@@ -130,7 +133,8 @@ fn reads_that_race_writes_and_buffers_that_change_raise_no_alarm() {
         world.start_calmly(legs);
         for _ in 0..20 {
             for _ in 0..8 {
-                let (op, first) = ([Op::Read, Op::Write, Op::Unmap][world.rng.usize(..3)], world.rng.usize(..24));
+                let (op, first) =
+                    ([Op::Read, Op::Write, Op::Unmap][world.rng.usize(..3)], world.rng.usize(..24));
                 let len = world.rng.usize(1..24);
                 world.submit(Target::Leg(world.top), op, first..first + len);
             }

@@ -265,7 +265,8 @@ impl Stack {
         let Memory { keep, ring, own, pools: [lower, upper], sums } = process.memory.clone();
         let changes_data = start.transforms;
         let pools = changes_data.then_some((upper, lower));
-        let (sums, random) = (remembered.situation.sums_bytes.map(|len| sums.slice(0, len)), fastrand::fill);
+        let (sums, random) =
+            (remembered.situation.sums_bytes.map(|len| sums.slice(0, len)), fastrand::fill);
         let environment = Environment { remembered, ring, own, pools, keep, sums, secret, random };
         let runner = match kind {
             Kind::Crypt => Runner::new::<vblk_crypt::Crypt>(start, environment),

@@ -1,8 +1,8 @@
 //! Typed access to TOML tables and values. Every refusal points at the text that caused it.
 
 use std::fmt::Display;
-use std::time::Duration;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use toml::de::{DeTable, DeValue};
 
@@ -110,7 +110,9 @@ impl<'a> Entry<'a> {
         let text = self.value.as_str().map(|it| it.trim().trim_end_matches('s').trim());
         let seconds = self.integer().or(text.and_then(|it| it.parse().ok()));
         let seconds = seconds.filter(|it| (1..=3600).contains(it));
-        seconds.map(Duration::from_secs).ok_or_else(|| self.must_be("1 to 3600 seconds, as in 5 or \"5s\""))
+        seconds
+            .map(Duration::from_secs)
+            .ok_or_else(|| self.must_be("1 to 3600 seconds, as in 5 or \"5s\""))
     }
 
     /// Bytes a second.

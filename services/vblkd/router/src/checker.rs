@@ -163,7 +163,13 @@ impl Checker {
     /// Verifies the block that has been read for a part of it. Then it gives a read that part, or
     /// puts a write's data in its place. So no rot beside a write gets a good sum.
     #[expect(clippy::cast_possible_truncation, reason = "less than a block")]
-    fn use_part(&self, slot: Slot, request: &mut Request, pool: &BufferPool, lists: &Lists) -> bool {
+    fn use_part(
+        &self,
+        slot: Slot,
+        request: &mut Request,
+        pool: &BufferPool,
+        lists: &Lists,
+    ) -> bool {
         let block = pool.bytes_of(request.buffer, BLOCK_BYTES).expect("a part has a buffer");
         let Extent { offset, len, .. } = request.extent;
         let part = block.slice((offset % BLOCK_BYTES) as usize, len as usize);

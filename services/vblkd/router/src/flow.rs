@@ -353,7 +353,8 @@ impl<F: Files> Router<F> {
         request.route = route;
         request.outcome = Outcome::new(&route.legs);
         let ordered = writes && (route.legs.len() > 1 || is_checked);
-        let extent = if is_checked { request.extent.rounded_to(BLOCK_BYTES) } else { request.extent };
+        let extent =
+            if is_checked { request.extent.rounded_to(BLOCK_BYTES) } else { request.extent };
         let (position, may_go) = node.expect_junction().routed.add(id, extent, writes, ordered);
         request.stage = Stage::Routed(position);
         if may_go {
@@ -394,7 +395,9 @@ impl<F: Files> Router<F> {
         }
         let is_copied =
             (legs.len() > 1 || junction.has_sums) && junction.may_copy(request) && !is_transformed;
-        if (is_copied || is_part) && let Some(pool) = &mut junction.buffers {
+        if (is_copied || is_part)
+            && let Some(pool) = &mut junction.buffers
+        {
             let writes = request.op.writes();
             request.buffer = request.buffer.or_else(|| pool.acquire(id, extent.len, writes));
             let Some(copy) = pool.bytes_of(request.buffer, extent.len) else { return };
@@ -415,7 +418,9 @@ impl<F: Files> Router<F> {
         for (leg, position) in legs.iter().zip(0..) {
             self.requests[id].pending += 1;
             let edge = match is_sound {
-                true => self.orphans.edge_to(self.nodes.get_mut(index).expect_junction(), leg.child),
+                true => {
+                    self.orphans.edge_to(self.nodes.get_mut(index).expect_junction(), leg.child)
+                }
                 false => Err(Status::Invalid),
             };
             let edge = edge.as_ref().map_err(|status| *status);

@@ -108,10 +108,18 @@ impl<F: Files> Router<F> {
     }
 
     /// Checks that the process holds a request of this kind, which has the part that it speaks of.
-    fn part_of_call(&self, index: usize, tag: Id, op: Op, at: u64, len: u64) -> Result<&Request, Fault> {
+    fn part_of_call(
+        &self,
+        index: usize,
+        tag: Id,
+        op: Op,
+        at: u64,
+        len: u64,
+    ) -> Result<&Request, Fault> {
         self.check_call(index, tag)?;
         let request = &self.requests[tag];
-        let fits = request.op == op && at.checked_add(len).is_some_and(|it| it <= request.extent.len);
+        let fits =
+            request.op == op && at.checked_add(len).is_some_and(|it| it <= request.extent.len);
         fits.then_some(request).ok_or(Fault("it answered what was not asked"))
     }
 

@@ -56,9 +56,11 @@ impl<F: Files> Router<F> {
         let before = std::mem::take(&mut self.orphans.delayed).into_iter();
         let mut mirrors: BTreeMap<_, [Delay; MAX_LEGS]> =
             before.map(|index| (index, Default::default())).collect();
-        let waiting = self.requests.iter().filter_map(|(id, it)| Some((id, self.mirror_above(it)?)));
+        let waiting =
+            self.requests.iter().filter_map(|(id, it)| Some((id, self.mirror_above(it)?)));
         for (id, (index, child)) in waiting.collect::<Vec<_>>() {
-            let (request, delay) = (&mut self.requests[id], &mut mirrors.entry(index).or_default()[child]);
+            let (request, delay) =
+                (&mut self.requests[id], &mut mirrors.entry(index).or_default()[child]);
             request.ticks += 1;
             let longest =
                 if request.op == Op::Flush { &mut delay.of_flushes } else { &mut delay.of_others };
@@ -80,7 +82,12 @@ impl<F: Files> Router<F> {
     }
 
     /// Does what [`vblk_ring::ToRouter::Abandon`] asks.
-    pub(crate) fn abandon(&mut self, index: usize, child: u8, routed_too: bool) -> Result<(), Fault> {
+    pub(crate) fn abandon(
+        &mut self,
+        index: usize,
+        child: u8,
+        routed_too: bool,
+    ) -> Result<(), Fault> {
         if self.nodes.get_mut(index).expect_function().checker.is_none() {
             return Err(Fault("it said what only a mirror may"));
         }

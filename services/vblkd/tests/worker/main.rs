@@ -106,7 +106,10 @@ fn router_without_handles_says_so_refuses_new_clients_and_serves_on() {
 
     let file = rig.file.as_fd();
     rig.tell(&Order::AddFile { node: 10, alignment: None }, &[file]);
-    rig.tell(&Order::Attach { node: 11, children: Vec::new(), exports: 1, has_sums: false }, &[file; 5]);
+    rig.tell(
+        &Order::Attach { node: 11, children: Vec::new(), exports: 1, has_sums: false },
+        &[file; 5],
+    );
     let program = Some(vblk_protocol::Program { len: 8, is_stopped: false });
     rig.tell(&Order::Classify { node: 12, serial: 1, program }, &[file]);
     for expected in [10, 11, 12] {

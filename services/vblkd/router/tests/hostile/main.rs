@@ -56,7 +56,10 @@ impl Rig {
         router.add_file(0, 0, 1, memory(POOL_BYTES));
         let (own, lower, children) = (memory(4096), memory(POOL_BYTES), vec![Some(edge(0, false))]);
         router
-            .attach(1, Attachment { ring, own, upper: None, lower, sums: None, children, exports: 1 })
+            .attach(
+                1,
+                Attachment { ring, own, upper: None, lower, sums: None, children, exports: 1 },
+            )
             .unwrap();
         router.serve(1, 0);
         let client = Client { id: 0, token: 0 };

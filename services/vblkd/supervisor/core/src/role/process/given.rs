@@ -280,7 +280,13 @@ impl Given {
             && message.volumes.is_empty()
             && matches!(
                 message,
-                control::Update { settings: None, children: None, is_far: None, timeouts: None, .. }
+                control::Update {
+                    settings: None,
+                    children: None,
+                    is_far: None,
+                    timeouts: None,
+                    ..
+                }
             );
         let is_news = !withdraws_only
             || (self.remote.is_some()

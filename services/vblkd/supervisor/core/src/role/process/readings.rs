@@ -35,7 +35,8 @@ impl Readings {
             Report::Gauges(gauges) => gauges.into_iter().for_each(|gauge| self.set(gauge)),
             Report::Healed(legs) => {
                 let children = stack.spec(node).on.len();
-                let healed = legs.into_iter().take(children).map(|it| (printable(&it.name), it.value));
+                let healed =
+                    legs.into_iter().take(children).map(|it| (printable(&it.name), it.value));
                 self.healed_bytes = healed.collect();
             }
             Report::WholeChildren(names) => stack.facts[node].whole_children = names,
