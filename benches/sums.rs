@@ -8,12 +8,12 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Instant;
 
-use vblk_testkit::bench::{Cell, Order, Rounds, prefill, take_turns};
-use vblk_testkit::{MIB, Stack, leg_size, strip_sums_from};
+use vblk_testkit::bench::{Cell, Order, Rounds, prefill};
+use vblk_testkit::{MIB, Stack, Vhost, leg_size, strip_sums_from};
 
-const SIZE: usize = 4096 * MIB;
+const SIZE: usize = 1024 * MIB;
 /// Holds the sums of an eighth of the mirror.
-const SMALL_CACHE: &str = "mirror.safe.sum_cache = '512K'";
+const SMALL_CACHE: &str = "mirror.safe.sum_cache = '144K'";
 const LOADS: [&str; 6] =
     ["read-1", "read-32", "write-1", "write-32", "128k-read-8", "128k-write-8"];
 
@@ -56,6 +56,22 @@ fn time_to_read(stack: &Stack, direct: bool, threads: usize) -> f64 {
     began.elapsed().as_secs_f64()
 }
 
+/// The rates of both, and the median of their ratios over short rounds in turn.
+fn compare_rates(cell: Cell, clients: [&mut Vhost; 2]) -> String {
+    let [mut ours, mut theirs, mut ratios] = <[Rounds; 3]>::default();
+    for round in 0..31 {
+        let mut rates = [0.0; 2];
+        for side in [round % 2, 1 - round % 2] {
+            cell.run([&mut *clients[side]], 0.03);
+            rates[side] = cell.run([&mut *clients[side]], 0.08).iops();
+        }
+        ours.add(rates[0]);
+        theirs.add(rates[1]);
+        ratios.add(rates[0] / rates[1]);
+    }
+    format!("{} | {} | {:.2}", ours.summary(), theirs.summary(), ratios.median().unwrap())
+}
+
 fn scrub(stack: &Stack, direct: bool) -> String {
     let [mut ours, mut plain, mut ratios] = <[Rounds; 3]>::default();
     for _ in 0..7 {
@@ -88,8 +104,9 @@ fn main() {
                 let cell = Cell { order: Order::Random, ..Cell::parse(load).unwrap() };
                 let name = format!("{medium} | {cell}{remark}");
                 if is_wanted(&name) {
-                    let ([ours, theirs], ratio) = take_turns(cell, [&mut ours, &mut theirs]);
-                    println!("| {name} | {} | {} | {ratio:.2} |", ours.summary(), theirs.summary());
+                    // A host may drop pages that have not been used for a while.
+                    [with, &without].iter().for_each(|it| _ = time_to_read(it, direct, 1));
+                    println!("| {name} | {} |", compare_rates(cell, [&mut ours, &mut theirs]));
                 }
             }
             ours.flush().and(theirs.flush()).unwrap();

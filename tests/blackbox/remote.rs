@@ -1,6 +1,7 @@
 //! Disks on servers: nbdkit, a second vblk and Linux's NVMe target, behind a link that is cut.
 
 mod owner;
+mod slow;
 
 use std::any::Any;
 use std::io::{Read, Write};

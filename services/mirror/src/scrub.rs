@@ -26,7 +26,7 @@ const MAX_NOTED: usize = 32;
 /// The data of this many pages of sums is read before what looks wrong in it is looked at again.
 const BATCH_PAGES: u64 = 32;
 /// How many windows are read side by side.
-const READERS: usize = 8;
+const READERS: usize = 20;
 const BETWEEN_NOTES: Duration = Duration::from_secs(2);
 
 /// What a scrub has found. Sizes are in bytes.

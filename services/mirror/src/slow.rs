@@ -17,8 +17,8 @@ use crate::format::bitmap_offset;
 const TICK: Duration = Duration::from_millis(500);
 /// A flush may take this many timeouts, as it may have a whole cache to write.
 const FLUSH_TIMEOUTS: u32 = 6;
-/// A remote's driver says better what is wrong with a server that is silent, so it goes first.
-const DRIVER_FIRST: Duration = Duration::from_secs(1);
+/// A leg that has not been late for this long starts with a clean slate.
+const CAUGHT_UP: Duration = Duration::from_secs(2);
 /// A leg returns when a read, a write and a flush take less than this part of its timeout.
 const PROMPT: u32 = 5;
 /// The pause before a leg is tried doubles from the first to the last with each lapse. Each return of
@@ -32,27 +32,32 @@ const STEADY: Duration = Duration::from_secs(600);
 impl Mirror {
     fn timeout_of(&self, child: u8) -> Duration {
         let of_remote = self.remote_timeouts.borrow().get(usize::from(child)).copied().flatten();
-        of_remote.map_or(self.settings.get().timeout, |timeout| timeout + DRIVER_FIRST)
+        of_remote.unwrap_or(self.settings.get().timeout)
     }
 
     /// Never returns, and never waits for a leg.
     pub(crate) async fn watch_for_slow_legs(&self) {
-        // By child: for how many ticks it has been late while another leg was not.
-        let mut lags = [0; MAX_LEGS];
+        // By child: at how many ticks it has been late while another leg was not, and when last.
+        let mut lags = [(0, Duration::ZERO); MAX_LEGS];
         loop {
             let delays = self.cx.delays().await;
-            let count = self.members.borrow().list.len();
-            for ((child, delay), lag) in (0..).zip(delays).zip(&mut lags).take(count) {
+            let (count, now) = (self.members.borrow().list.len(), self.cx.now());
+            for ((child, delay), (lag, last)) in (0..).zip(delays).zip(&mut lags).take(count) {
                 let is_ahead = |other: &u8| {
                     let longest = delays[usize::from(*other)].longest();
                     *other != child && (longest < Delay::LATE || 2 * longest < delay.longest())
                 };
-                let is_behind = self.legs_in_sync().iter().any(is_ahead);
-                *lag = delay.longest().min(*lag + u32::from(is_behind));
-                // The router reports nothing at a request's first tick.
-                let (lagged, timeout) = (TICK * (*lag + 1), self.timeout_of(child));
-                let is_overdue = lagged >= timeout * FLUSH_TIMEOUTS
-                    || lagged >= timeout && TICK * delay.of_others >= timeout;
+                let is_behind =
+                    delay.longest() >= Delay::LATE && self.legs_in_sync().iter().any(is_ahead);
+                if is_behind {
+                    *lag = if now > *last + CAUGHT_UP { 1 } else { *lag + 1 };
+                    *last = now;
+                }
+                // A request is not late at its first tick.
+                let has_lagged = |ticks: u32, limit| TICK * ticks.min(*lag + 1) >= limit;
+                let timeout = self.timeout_of(child);
+                let is_overdue = has_lagged(delay.of_others, timeout)
+                    || has_lagged(delay.of_flushes, timeout * FLUSH_TIMEOUTS);
                 let is_live = self.members.borrow().live().any(|it| it == child);
                 match is_live {
                     true if is_behind && is_overdue => self.put_out_slow_leg(child),

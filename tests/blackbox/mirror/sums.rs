@@ -270,7 +270,8 @@ fn a_guests_ext4_stays_whole_while_both_legs_are_spoiled_under_it() {
             stack.write_at(["a.img", "b.img"][block % 2], block * 4096 + block % 4000, b"spoiled");
         }
     };
-    let mut guest = boot(&stack, concat!(include_str!("../guest/probe.sh"), include_str!("../guest/fill.sh")));
+    let mut guest =
+        boot(&stack, concat!(include_str!("../guest/probe.sh"), include_str!("../guest/fill.sh")));
     for round in 0..6 {
         guest.hear_more("synced", 4);
         spoil(&stack, round);

@@ -153,6 +153,7 @@ fn a_host_notices_a_takeover_through_a_function_below_the_mirror() {
     second.run("mirror force safe under --yes").ok();
     let second = started(second);
     fill(&second, 2);
+    second.wait_for_state("safe", "ok");
     assert_harmless(&server, &second, || {
         first.nbd("web.nbd").write(0, &[5; 512]).unwrap_err();
         wait_for_detail(&first, "safe", "has taken over leg under");

@@ -247,6 +247,8 @@ impl Stack {
         if node.id == Some(id) {
             node.offers.note_start(&start, node.kind == Kind::Snap && node.is_far);
         }
+        let timeout = node.settings["timeout"]["secs"].as_u64();
+        let may_abandon = node.kind == Kind::Mirror && timeout.is_none_or(|it| it < 3600);
         let (kind, secret) = (node.kind, key.map(|_| Zeroizing::new(node.secret.clone())));
 
         let process = self.process(id);
@@ -259,7 +261,7 @@ impl Stack {
         process.cause = None;
         process.memory.ring.zero();
         // Requests that a mirror has abandoned may still use its predecessor's.
-        if kind == Kind::Mirror {
+        if may_abandon {
             process.memory.own = memory(OWN_BYTES);
         }
         let Memory { keep, ring, own, pools: [lower, upper], sums } = process.memory.clone();

@@ -97,6 +97,10 @@ impl<F: Files> Router<F> {
         request.stage = Stage::Here;
         let node = self.nodes.get_mut(request.node);
         match node.availability() {
+            // Nobody wants an abandoned request done again, and a read has lost its buffers.
+            Availability::Serving if matches!(request.parent, Parent::Nobody) => {
+                return self.end(id, Status::Io);
+            }
             Availability::Serving => {}
             Availability::Paused => {
                 return node.process().expect("only a process pauses").parked.push_back(id);

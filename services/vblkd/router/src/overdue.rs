@@ -2,12 +2,13 @@
 //!
 //! I/O cannot be called back, so an abandoned request goes on as an *orphan* that nobody waits for.
 //! Its leg gets nothing new until its orphans have ended: they could land on newer data. A client's
-//! read is never abandoned, as it could still change the client's memory.
+//! read is abandoned only if it cannot change the client's memory any more.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use vblk_ring::{Delay, Fault, MAX_LEGS, Op, Status, ToFunction};
 
+use crate::data::Data;
 use crate::node::{Junction, Node};
 use crate::request::{Id, Parent, Request};
 use crate::{Edge, Files, Router};
@@ -56,15 +57,23 @@ impl<F: Files> Router<F> {
         let before = std::mem::take(&mut self.orphans.delayed).into_iter();
         let mut mirrors: BTreeMap<_, [Delay; MAX_LEGS]> =
             before.map(|index| (index, Default::default())).collect();
-        let waiting =
-            self.requests.iter().filter_map(|(id, it)| Some((id, self.mirror_above(it)?)));
-        for (id, (index, child)) in waiting.collect::<Vec<_>>() {
-            let (request, delay) =
-                (&mut self.requests[id], &mut mirrors.entry(index).or_default()[child]);
-            request.ticks += 1;
+        let is_at_a_mirror = |it: &Request| matches!(self.nodes.get(it.node), Node::Function(node) if node.checker.is_some());
+        let concerned =
+            self.requests.iter().map(|(id, it)| (id, is_at_a_mirror(it), self.mirror_above(it)));
+        let concerned: Vec<_> =
+            concerned.filter(|(_, is_at, above)| *is_at || above.is_some()).collect();
+        concerned.iter().for_each(|(id, ..)| self.requests[*id].ticks += 1);
+        for (id, _, above) in concerned {
+            let Some((index, child)) = above else { continue };
+            let Request { parent, op, mut ticks, .. } = self.requests[id];
+            // A client's request may have waited for the same leg before, for a write of metadata.
+            if let (Parent::LegOf(whole, _), Delay::LATE..) = (parent, ticks) {
+                ticks = self.requests[whole].ticks;
+            }
+            let delay = &mut mirrors.entry(index).or_default()[child];
             let longest =
-                if request.op == Op::Flush { &mut delay.of_flushes } else { &mut delay.of_others };
-            *longest = request.ticks.max(*longest);
+                if op == Op::Flush { &mut delay.of_flushes } else { &mut delay.of_others };
+            *longest = ticks.max(*longest);
         }
         for (index, delays) in mirrors {
             let Node::Function(function) = self.nodes.get_mut(index) else { continue };
@@ -91,9 +100,14 @@ impl<F: Files> Router<F> {
         if self.nodes.get_mut(index).expect_function().checker.is_none() {
             return Err(Fault("it said what only a mirror may"));
         }
+        // A file's or a driver's buffer is copied to the client only when the read has ended.
+        let is_bounced_read = |it: &Request| {
+            (it.op, it.buffer.is_some()) == (Op::Read, true)
+                && matches!(self.nodes.get(it.node), Node::File(_) | Node::Driver(_))
+        };
         let is_meant = |(_, it): &(Id, &Request)| {
             let is_own = matches!(it.parent, Parent::Function { .. });
-            (is_own || routed_too && (it.op.writes() || it.op == Op::Flush))
+            (is_own || is_bounced_read(it) || routed_too && (it.op.writes() || it.op == Op::Flush))
                 && self.mirror_above(it) == Some((index, child.into()))
         };
         let meant: Vec<_> = self.requests.iter().filter(is_meant).map(|(id, _)| id).collect();
@@ -101,9 +115,12 @@ impl<F: Files> Router<F> {
             let request = &mut self.requests[id];
             let parent = std::mem::replace(&mut request.parent, Parent::Nobody);
             let Request { node, op, extent, .. } = *request;
+            if op == Op::Read && matches!(parent, Parent::LegOf(..)) {
+                request.data = Data::default();
+            }
             *self.orphans.counts.entry((node, extent.export)).or_default() += 1;
             // A stand-in fails in its place.
-            self.cross(Err(Status::Io), parent, op, extent.offset, extent.len, Default::default());
+            self.cross(Err(Status::Io), parent, op, extent.offset, extent.len, Data::default());
         }
         Ok(())
     }
