@@ -57,7 +57,7 @@ pub struct Node {
 pub const MOST_SUMS: usize = 256 << 10;
 
 /// How long the legs of a mirror of this size are.
-pub fn leg_size(size: u64, sums_per_sector: u64) -> u64 {
+fn leg_size(size: u64, sums_per_sector: u64) -> u64 {
     let blocks = size.div_ceil(4096);
     (1 << 20) + (blocks + blocks.div_ceil(8 * sums_per_sector)) * 4096
 }

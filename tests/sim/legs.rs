@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use vblk_mirror::Scrubbed;
 use vblk_supervisor_core::Change;
 
-use crate::config::{Kind, Node, leg_size, name_of};
+use crate::config::{Kind, Node, name_of};
 use crate::stack::{RELOAD, SCRUB};
 use crate::world::{Faults, World};
 
@@ -82,14 +82,12 @@ impl World {
         self.run_until(|world| world.stack.is_settled());
         self.set_legs(mirror, all);
         self.run_until(|world| world.stack.is_settled());
-        let size = self.stack.edge(mirror, 0).size;
-        let needed =
-            leg_size(size, self.stack.nodes[mirror].settings["sums_per_sector"].as_u64().unwrap());
+        self.rest();
+        // The place of its sums, which decides what fits, may be ahead of its size.
         let mut legs = self.stack.nodes[mirror].on.clone();
-        // A mirror without sums needs less.
-        let needed =
-            needed.min(legs.iter().map(|leg| self.stack.edge(*leg, 0).size).max().unwrap());
-        legs.retain(|leg| self.stack.edge(*leg, 0).size >= needed);
+        let largest = legs.iter().map(|leg| self.stack.edge(*leg, 0).size).max().unwrap();
+        let fits = self.stack.is_healthy(mirror) || self.stack.is_blaming_a_leg(mirror);
+        legs.retain(|leg| fits || self.stack.edge(*leg, 0).size == largest);
         if legs != self.stack.nodes[mirror].on {
             self.set_legs(mirror, legs);
         }

@@ -349,6 +349,11 @@ impl World {
             {
                 false
             }
+            (Command::RollBack(_), Err(error))
+                if error.contains("in time") && self.may_be_late() =>
+            {
+                false
+            }
             // Only where an overwrite needs space can a deletion lack it.
             (_, Err(error)) if error.contains("no space below") && self.may_starve() => false,
             (_, Err(error)) => {

@@ -17,7 +17,8 @@ const MAX_RANGES: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Dispute {
-    /// The start and the end of each, in order. They may include sound blocks.
+    /// The start and the end of each run of blocks that no sum decides, in order. They may include
+    /// sound blocks.
     ranges: Vec<(u64, u64)>,
     /// The legs that were compared. One that has been filled from them since knows no better.
     pub legs: Vec<Uuid>,
@@ -52,7 +53,7 @@ impl Dispute {
     }
 
     pub fn stands(&self) -> bool {
-        !self.ranges.is_empty()
+        !self.ranges.is_empty() || !self.legs.is_empty()
     }
 
     pub fn overlaps(&self, offset: u64, len: u64) -> bool {

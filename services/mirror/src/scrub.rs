@@ -314,8 +314,7 @@ impl Mirror {
 
     fn tally(&self, verdict: &Verdict, scrub: &mut Scrub) {
         // A write has failed here, and the resync will see to it.
-        let region = self.layout().regions_of(verdict.window).start;
-        if verdict.in_sync().any(|it| self.may_lack(it.child, region)) {
+        if verdict.may_differ {
             return;
         }
         for (index, finding) in verdict.findings.iter().enumerate() {
@@ -351,7 +350,10 @@ impl Mirror {
             scrub.found.undecided += u64::from(undecided) * BLOCK_BYTES;
             scrub.found.lost += u64::from(lost) * BLOCK_BYTES;
             if !is_repaired && !lost && wrong.iter().any(|it| it.readable[index]) {
-                scrub.dispute.add(offset);
+                match finding {
+                    Finding::Proven(_) => scrub.dispute.legs = self.uuids_of_voters(),
+                    _ => scrub.dispute.add(offset),
+                }
             }
         }
     }

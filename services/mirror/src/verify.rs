@@ -58,6 +58,8 @@ pub struct Verdict {
     /// The source's comes first.
     pub versions: Vec<Version>,
     pub findings: Vec<Finding>,
+    /// A write may have been cut short here, so no leg is to blame for a difference.
+    pub may_differ: bool,
     /// The legs that could not be given what they lacked.
     pub failed: Vec<(u8, Status)>,
     /// The legs that were wrong have been written to.
@@ -218,6 +220,7 @@ impl Mirror {
             window,
             versions,
             findings,
+            may_differ: self.may_differ(self.layout().regions_of(window).start),
             failed: Vec::new(),
             is_repaired: false,
             result: Ok(()),
@@ -244,7 +247,7 @@ impl Mirror {
     ) -> impl Fn(usize, u32) -> Finding + 'a {
         let region = self.layout().regions_of(window).start;
         let is_doubtful = self.regions.borrow().doubtful[region];
-        let may_differ = versions.iter().any(|it| it.is_in_sync && self.may_lack(it.child, region));
+        let may_differ = self.may_differ(region);
         let voters = self.voters();
         move |index, sum| {
             let readable = || (0..versions.len()).filter(|it| versions[*it].readable[index]);
@@ -283,11 +286,11 @@ impl Mirror {
         }
     }
 
-    /// Whether a leg in sync may differ in this region through no fault of its own.
-    pub(crate) fn may_lack(&self, child: u8, region: usize) -> bool {
+    /// Whether the legs in sync may differ in this region through no fault of theirs.
+    pub(crate) fn may_differ(&self, region: usize) -> bool {
         let regions = self.regions.borrow();
         regions.doubtful[region]
-            || regions.lacks(child, region)
+            || self.members.borrow().in_sync().any(|child| regions.lacks(child, region))
             || self.settling.get() > 0 && regions.is_dirty(region)
     }
 
@@ -385,8 +388,11 @@ impl Mirror {
             let again = self.read_version(child, true, window).await;
             indices().all(|it| !verdict.is_wrong(&again, it)).then_some(()).ok_or(Status::Io)?;
             self.note_healed(child, first, bytes, "could not read the data");
-        } else if !self.may_lack(child, self.layout().regions_of(window).start) {
+        } else if !verdict.may_differ {
             self.note_healed(child, first, bytes, "had wrong data");
+        } else if child == self.members.borrow().source() {
+            // After another power cut the sum may decide nothing, and the source's version would return.
+            self.cx.flush(child).await?;
         }
         Ok(())
     }
