@@ -11,7 +11,7 @@ use vblk_mirror::Scrubbed;
 use vblk_supervisor::control;
 use vblk_supervisor::{self as supervisor, Job, Preview};
 
-use crate::client::{confirm, find, misuse, status, with_node};
+use crate::client::{Call, confirm, find, misuse, status, with_node};
 use crate::progress::{self, Line};
 use crate::render::{pretty, print, row, table};
 
@@ -36,6 +36,9 @@ pub enum Command {
         /// Where no checksum and no majority decides, take this leg to be right
         #[arg(long, value_name = "LEG", requires = "repair")]
         trust: Option<String>,
+        /// End the scrub that is running, which otherwise goes on in the mirror
+        #[arg(long, conflicts_with_all = ["repair", "json"])]
+        cancel: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -48,7 +51,12 @@ pub fn run(command: Command, path: &Path) -> anyhow::Result<()> {
             force(Config::load(path, vblk_kinds::ALL)?, &name, &leg, yes)
         }
         Command::Wait { name } => wait(path, &name),
-        Command::Scrub { name, repair, trust, json } => {
+        Command::Scrub { name, cancel: true, .. } => {
+            let cancel = |call: Call| call("mirror.cancel_scrub", json!({"mirror": name}));
+            with_node(path, "mirror", &name, cancel)?;
+            print(&format!("the scrub of mirror \"{name}\" has been cancelled\n"))
+        }
+        Command::Scrub { name, repair, trust, json, .. } => {
             let params = json!({"mirror": name, "repair": repair, "trust": trust});
             let reply = with_node(path, "mirror", &name, |call| {
                 progress::during(call, &name, || call("mirror.scrub", params))
@@ -107,6 +115,7 @@ fn render(found: &Scrubbed) -> String {
     let [compared, damaged, repaired] =
         [found.compared, found.damaged, found.repaired].map(format_size);
     match found.damaged {
+        0 if found.legs == 1 => format!("compared {compared}: its one leg in sync is sound\n"),
         0 => format!("compared {compared}: the legs are identical\n"),
         _ => {
             format!("{}compared {compared}: {damaged} damaged, {repaired} repaired\n", table(&rows))

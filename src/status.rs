@@ -89,9 +89,9 @@ fn advice(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
         ("mirror", Degraded) if is_for(Cause::ScrubFaults) => format!(
             "`vblk mirror scrub {name}` lists the blocks; mend them with `--repair`, and `--trust LEG` where nothing else decides"
         ),
-        ("mirror", Degraded) if is_for(Cause::DataLost) => format!(
-            "`vblk mirror scrub {name}` lists the blocks; restore what was in them, and scrub again"
-        ),
+        ("mirror", Degraded) if is_for(Cause::DataLost) => {
+            format!("`vblk mirror scrub {name}` lists the blocks; restore what was in them")
+        }
         ("mirror", Degraded) if is_for(Cause::LegFailing) => format!(
             "run `vblk mirror scrub {name} --repair`, and replace that leg; a scrub that finds nothing wrong with it clears this"
         ),

@@ -53,7 +53,12 @@ impl Dispute {
     }
 
     pub fn stands(&self) -> bool {
-        !self.ranges.is_empty() || !self.legs.is_empty()
+        self.lists_blocks() || !self.legs.is_empty()
+    }
+
+    /// Whether there is damage that no sum decides.
+    pub fn lists_blocks(&self) -> bool {
+        !self.ranges.is_empty()
     }
 
     pub fn overlaps(&self, offset: u64, len: u64) -> bool {
@@ -87,16 +92,23 @@ impl Mirror {
 
     /// Notes a block that gets no sum, because the legs differ in it.
     pub(crate) fn add_to_dispute(&self, offset: u64) {
+        if self.dispute.borrow().overlaps(offset, BLOCK_BYTES) {
+            return;
+        }
+        log::warn!("its legs differ at byte {offset}, and no checksum says which is right");
         let legs = self.uuids_of_voters();
         let mut dispute = self.dispute.borrow_mut();
         dispute.add(offset);
         dispute.legs = legs;
+        drop(dispute);
         self.members.borrow_mut().changes += 1;
+        self.report();
     }
 
     pub(crate) fn is_disputed_by_absent_leg(&self) -> bool {
         let (members, dispute) = (self.members.borrow(), self.dispute.borrow());
-        members.list.iter().any(|member| !member.in_sync && dispute.involves(member.uuid))
+        dispute.lists_blocks()
+            && members.list.iter().any(|member| !member.in_sync && dispute.involves(member.uuid))
     }
 
     /// Goes on with a header's dispute, unless a reload would drop a leg of it unasked.
@@ -115,8 +127,8 @@ impl Mirror {
                 _ => ensure!(
                     is_given_up || !is_reload || (!changed.dropped && changed.new.is_empty()),
                     "a scrub has found that its legs differ, and leg {name} may have the only sound \
-                     copy; first run `vblk mirror scrub {0} --repair --trust LEG`, or `vblk mirror \
-                     force {0} LEG`",
+                     copy; first run `vblk mirror scrub {0} --repair`, with `--trust LEG` if it asks for \
+                     that, or `vblk mirror force {0} LEG`",
                     self.name
                 ),
             }

@@ -11,11 +11,17 @@ use crate::{Mirror, STUCK_RECORD};
 impl Mirror {
     /// What is wrong with the data, the gravest first.
     fn faults(&self) -> Vec<(Cause, String)> {
-        let lost = |at| (Cause::DataLost, format!("no leg has the right data at byte {at}"));
-        let mut faults: Vec<_> = self.lost.get().map(lost).into_iter().collect();
-        if self.dispute.borrow().stands() {
-            let text = "a scrub has found that its legs differ, and reads may be wrong where there are no checksums";
+        let lost = self.lost.borrow().describe();
+        let mut faults: Vec<_> = lost.map(|text| (Cause::DataLost, text)).into_iter().collect();
+        let dispute = self.dispute.borrow();
+        if dispute.lists_blocks() {
+            let text = "a scrub has found that its legs differ, and reads may be wrong";
             faults.push((Cause::ScrubFaults, text.into()));
+        } else if dispute.stands() {
+            faults.push((
+                Cause::ScrubFaults,
+                "a scrub has found damage that `--repair` mends".into(),
+            ));
         }
         for member in self.members.borrow().list.iter().filter(|it| it.rot.is_failing()) {
             let (name, places) = (&member.name, member.rot.places);

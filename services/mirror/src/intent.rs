@@ -249,7 +249,9 @@ impl Mirror {
         if idle.is_empty() || self.settling.get() > 0 {
             return Ok(());
         }
-        self.save_sums_of(&(&idle.clean | &idle.alike)).await?;
+        let unsaved = self.save_sums_of(&(&idle.clean | &idle.alike)).await?;
+        idle.clean.difference_with(&unsaved);
+        idle.alike.difference_with(&unsaved);
         self.on_every_leg(async |child| self.cx.flush(child).await).await?;
         // The bitmap is about to forget what an older copy of a leg lacks.
         self.move_on().await?;
@@ -261,6 +263,7 @@ impl Mirror {
             self.regions.borrow_mut().settle(&idle.clean, &idle.alike);
             self.write_bitmap().await?;
         }
-        self.record().await
+        self.record().await?;
+        if unsaved.is_clear() { Ok(()) } else { Err(Status::Full) }
     }
 }

@@ -69,6 +69,7 @@ use page::Paging;
 use progress::Progress;
 use range_lock::RangeLock;
 use regions::Regions;
+use rot::Lost;
 use scrub::Scrubber;
 
 pub use examine::{HEADER_BYTES, whole_copy_of};
@@ -120,8 +121,7 @@ pub struct Mirror {
     second_sums_at: Cell<Option<u64>>,
     /// How many bytes the headers say have sums. The table may be ahead of that.
     covered_in_headers: Cell<u64>,
-    /// The last block that no leg was found to have right, until a scrub finds none.
-    lost: Cell<Option<u64>>,
+    lost: RefCell<Lost>,
     resyncing: Cell<Option<Progress>>,
     /// The last block that a resync could not read from any leg.
     unreadable: Cell<Option<u64>>,
@@ -196,7 +196,7 @@ impl Mirror {
             sums_at: Cell::new(None),
             second_sums_at: Cell::new(None),
             covered_in_headers: Cell::new(0),
-            lost: Cell::new(None),
+            lost: RefCell::default(),
             are_notes_due: Cell::new(false),
             resyncing: Cell::new(None),
             unreadable: Cell::new(None),
@@ -316,8 +316,9 @@ impl Function for Mirror {
         }
         self.cx.revoke_writes(self.layout().all()).await?;
         match self.save_progress().await.and(self.clear_idle_regions(true).await) {
-            // The sums may need space. Without them the next start does as after a power cut.
-            Err(status) if status.is_out_of_space() => {}
+            Err(status) if status.is_out_of_space() => {
+                log::warn!("some checksums have found no space: the next start computes them anew");
+            }
             result => result?,
         }
         if self.members.borrow().live().any(|child| self.briefing.reach(child).is_shared) {
@@ -373,6 +374,7 @@ impl Mirror {
     /// `may_wait` lets it see the write through, which is how it learns that a trouble has passed.
     async fn write(&self, call: &Call, may_wait: bool) -> Result<Reply, Status> {
         self.confirm_tenure_if_due().await?;
+        let range = call.extent.offset..call.extent.end();
         let regions = self.layout().regions_of(call.extent);
         let is_held = |extent: Extent| self.window_lock.is_taken(&(extent.offset..extent.end()));
         let may_go = || !self.stopping.get() && !is_held(call.extent);
@@ -380,8 +382,12 @@ impl Mirror {
         while !(may_go()
             && self.members.borrow().is_recorded()
             && self.regions.borrow().is_durable(&regions)
-            && self.has_sums_for(call.extent.offset))
+            && self.has_sums_for(call.extent.offset)
+            && self.lost.borrow().within(&range).next().is_none())
         {
+            if self.forget_lost(range.clone()) {
+                self.update_notes().await;
+            }
             self.window_lock.released.until(may_go).await;
             self.set_intent(self.foreseen(call.extent)).await?;
             self.record().await?;
@@ -415,7 +421,8 @@ impl Mirror {
             return self.conclude(call, outcome).await;
         }
         let whole = self.layout().extent_of(regions);
-        if !is_held(whole) {
+        let has_lost = self.lost.borrow().within(&(whole.offset..whole.end())).next().is_some();
+        if !is_held(whole) && !has_lost {
             self.cx.lease_writes(whole, self.live_legs(whole.offset));
         }
         Ok(Reply::Route(legs))

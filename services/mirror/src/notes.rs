@@ -15,7 +15,7 @@ use crate::Mirror;
 use crate::examine::{Content, Found};
 use crate::format::Tenure;
 use crate::members::KEPT_VOUCHERS;
-use crate::rot::Rot;
+use crate::rot::{Lost, Rot};
 use crate::scrub::{LastScrub, Scrub};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -33,8 +33,8 @@ pub struct Notes {
     pub taken: Option<String>,
     scrub: Option<LastScrub>,
     running_scrub: Option<Scrub>,
-    /// The last block that no leg was found to have right.
-    lost: Option<u64>,
+    #[serde(default)]
+    lost: Lost,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -164,10 +164,10 @@ impl Mirror {
     pub(crate) fn resume_from(&self, notes: Notes) {
         self.set_last_scrub(notes.scrub);
         if self.briefing.force.is_none() {
+            self.lost.replace(notes.lost.clone());
             self.scrubber.is_inherited.set(notes.running_scrub.is_some());
             self.scrubber.running.replace(notes.running_scrub.clone());
         }
-        self.lost.set(notes.lost);
         for member in &mut self.members.borrow_mut().list {
             member.rot = notes.leg(member.uuid).map(|leg| leg.rot).unwrap_or_default();
         }
@@ -204,7 +204,7 @@ impl Mirror {
             legs: legs.collect(),
             scrub: self.scrubber.last.get(),
             running_scrub: self.scrubber.for_the_record(),
-            lost: self.lost.get(),
+            lost: self.lost.borrow().clone(),
             taken,
         }
     }

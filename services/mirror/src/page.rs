@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 const SECTORS: usize = 8;
 pub const SUMS_PER_SECTOR: u32 = PAGE_SUMS / 8;
 
-/// A sector of zeros is sound too: it has generation 0, and says that its blocks are zeros.
+/// A page of zeros is sound too: it has generation 0, and says that its blocks are zeros.
 #[derive(Clone, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Sector {
@@ -64,9 +64,12 @@ impl Sector {
         hash(seed, &self.as_bytes()[..size_of::<Self>() - size_of::<U32>()])
     }
 
+    fn is_zeros(&self) -> bool {
+        self.check == 0 && self.as_bytes() == Self::new_zeroed().as_bytes()
+    }
+
     fn is_sound(&self, mirror: Uuid, page: u64, index: usize) -> bool {
-        self.as_bytes() == Self::new_zeroed().as_bytes()
-            || self.check == self.check_for(mirror, page, index) && self.generation < u64::MAX / 2
+        self.check == self.check_for(mirror, page, index) && self.generation < u64::MAX / 2
     }
 }
 
@@ -114,14 +117,34 @@ impl Paging {
     }
 
     /// `None` stands for a copy that cannot be read. Of sectors that are equally new, the first wins.
-    pub fn merge(self, mirror: Uuid, number: u64, copies: &[Option<StoredPage>]) -> Merged {
+    ///
+    /// Only a first write that was torn leaves sectors of zeros beside others. Unless the page
+    /// `may_be_torn`, they are damage.
+    pub fn merge<'a>(
+        self,
+        mirror: Uuid,
+        number: u64,
+        copies: &'a [Option<StoredPage>],
+        may_be_torn: bool,
+    ) -> Merged {
         let page = Page { sums: Vec::with_capacity(self.per_page() as usize), generation: 0 };
         let mut merged =
             Merged { page, is_wrong: vec![false; copies.len()], differs: false, has_gaps: false };
+        let is_mixed =
+            |copy: &StoredPage| copy.0.iter().any(|it| it.is_zeros() != copy.0[0].is_zeros());
+        let copies: Vec<_> =
+            copies.iter().map(|it| it.as_ref().map(|copy| (copy, is_mixed(copy)))).collect();
+        merged.differs = copies.iter().flatten().any(|(_, is_mixed)| *is_mixed);
         for index in 0..SECTORS {
-            let sectors = copies.iter().map(|copy| copy.as_ref().map(|it| &it.0[index]));
-            let sound: Vec<_> =
-                sectors.map(|it| it.filter(|it| it.is_sound(mirror, number, index))).collect();
+            let sound_in = |(copy, is_mixed): (&'a StoredPage, bool)| {
+                let sector = &copy.0[index];
+                let is_sound = match sector.is_zeros() {
+                    true => may_be_torn || !is_mixed,
+                    false => sector.is_sound(mirror, number, index),
+                };
+                is_sound.then_some(sector)
+            };
+            let sound: Vec<_> = copies.iter().map(|copy| copy.and_then(sound_in)).collect();
             let newest = sound.iter().flatten().rev().max_by_key(|it| it.generation.get());
             let sum_at = |at: usize| newest.map_or(UNKNOWN, |it| it.sums[at].get());
             merged.page.sums.extend((0..self.per_sector as usize).map(sum_at));
@@ -164,9 +187,9 @@ mod tests {
         let (mut one, mut other) = (new.clone(), new.clone());
         one.as_mut_bytes()[600] ^= 1;
         other.as_mut_bytes()[2048..].copy_from_slice(&old.as_bytes()[2048..]);
-        let merged = PAGING.merge(MIRROR, 5, &[Some(one), None, Some(other)]);
+        let merged = PAGING.merge(MIRROR, 5, &[Some(one), None, Some(other)], false);
         assert_eq!((merged.page, merged.is_wrong), (page(2), vec![true; 3]));
-        let merged = PAGING.merge(MIRROR, 5, &[Some(StoredPage::new_zeroed()), Some(new)]);
+        let merged = PAGING.merge(MIRROR, 5, &[Some(StoredPage::new_zeroed()), Some(new)], false);
         assert_eq!((merged.page, merged.is_wrong), (page(2), vec![true, false]));
     }
 
@@ -174,8 +197,19 @@ mod tests {
     fn a_page_of_another_place_or_mirror_is_not_believed() {
         for (mirror, number) in [(MIRROR, 6), ([8, 7, 7, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], 5)]
         {
-            let merged = PAGING.merge(mirror, number, &[Some(PAGING.encode(MIRROR, 5, &page(1)))]);
+            let merged =
+                PAGING.merge(mirror, number, &[Some(PAGING.encode(MIRROR, 5, &page(1)))], false);
             assert!(merged.has_gaps && merged.page.sums.iter().all(|sum| *sum == UNKNOWN));
+        }
+    }
+
+    #[test]
+    fn a_sector_of_zeros_among_others_is_damage_unless_the_page_may_be_torn() {
+        let mut stored = PAGING.encode(MIRROR, 5, &page(1));
+        stored.as_mut_bytes()[..512].fill(0);
+        for (may_be_torn, sum) in [(false, UNKNOWN), (true, ZEROS)] {
+            let merged = PAGING.merge(MIRROR, 5, &[Some(stored.clone())], may_be_torn);
+            assert!(merged.differs && merged.page.sums[124..126] == [sum, 125]);
         }
     }
 

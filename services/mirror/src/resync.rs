@@ -159,7 +159,9 @@ impl Mirror {
         }
         let filled: Vec<_> =
             behind.iter().map(|it| self.regions.borrow_mut().claim_filled(*it)).collect();
-        self.save_sums_of(&newly_covered).await?;
+        if !self.save_sums_of(&newly_covered).await?.is_clear() {
+            return Err(Status::Full);
+        }
         self.on_every_leg(async |child| self.cx.flush(child).await).await?;
         // It has what a leg that is out has missed of those sums.
         self.write_bitmap().await?;

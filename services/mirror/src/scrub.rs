@@ -4,7 +4,7 @@
 //! it has come, so the next process goes on from there.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, ensure};
@@ -14,11 +14,11 @@ use vblk_function::store::BLOCK_BYTES;
 use vblk_function::{Extent, Status, join_all};
 use vblk_sums::{BLOCK, UNKNOWN, sum_of};
 
-use crate::Mirror;
 use crate::dispute::Dispute;
 use crate::format::DATA_OFFSET;
 use crate::progress::Progress;
 use crate::verify::{CHUNK, Finding, Purpose, Verdict, blocks_in};
+use crate::{Mirror, first_of};
 
 const MAX_LISTED: usize = 100;
 /// The record has room for only so many.
@@ -40,6 +40,8 @@ pub struct Scrubbed {
     pub undecided: u64,
     /// The damage of which no leg is right.
     pub lost: u64,
+    /// How many legs it has read.
+    pub legs: usize,
     /// The first places.
     pub faults: Vec<Fault>,
 }
@@ -83,8 +85,9 @@ pub struct Scrub {
     found: Scrubbed,
     /// The blocks that it has left different.
     dispute: Dispute,
-    /// The legs that have been in sync throughout, and have had no fault.
-    flawless: BTreeSet<String>,
+    /// The legs that have been in sync throughout, and have had no fault, each with how much had been
+    /// healed on it before.
+    flawless: BTreeMap<String, u64>,
 }
 
 #[derive(Default)]
@@ -95,6 +98,7 @@ pub struct Scrubber {
     /// How many have ended in this process, and how the last of them did.
     ended: Cell<u64>,
     result: RefCell<Option<(Remedy, Result<Value, String>)>>,
+    is_cancelled: Cell<bool>,
     /// The one that ends first in this process was begun by a predecessor.
     pub is_inherited: Cell<bool>,
 }
@@ -121,11 +125,21 @@ impl Mirror {
     }
 
     /// Starts a scrub, or joins one that does the same, and waits for its end. With `rejoin` it only
-    /// waits for one that a predecessor has begun, and returns null if there is none.
+    /// waits for one that a predecessor has begun, and returns null if there is none. With `cancel`
+    /// it ends the one that is running.
     pub(crate) async fn scrub(&self, params: &Value) -> anyhow::Result<Value> {
         let trust = params["trust"].as_str().map(String::from);
         let remedy = Remedy { repair: params["repair"] == true, trust };
         let Scrubber { running, ended, result, is_inherited, .. } = &self.scrubber;
+        if params["cancel"] == true {
+            ensure!(running.borrow().is_some(), "it is not being scrubbed");
+            let before = ended.get();
+            self.scrubber.is_cancelled.set(true);
+            self.changed.notify();
+            self.changed.until(|| ended.get() > before).await;
+            self.update_notes().await;
+            return Ok(Value::Null);
+        }
         let joins = running.borrow().as_ref().map(|scrub| scrub.remedy == remedy);
         let mut awaited = ended.get() + 1;
         match joins {
@@ -133,7 +147,11 @@ impl Mirror {
                 return Ok(Value::Null);
             }
             None | Some(false) if params["rejoin"] == true => awaited = 0,
-            Some(joins) => ensure!(joins, "it is being scrubbed already, with other options"),
+            Some(joins) => ensure!(
+                joins,
+                "it is being scrubbed already, with other options; `vblk mirror scrub {} --cancel` ends that",
+                self.name
+            ),
             None => self.begin_scrub(remedy.clone())?,
         }
         self.changed.until(|| ended.get() >= awaited).await;
@@ -145,7 +163,8 @@ impl Mirror {
         self.purpose_of(&remedy)?;
         ensure!(!self.can_copy(), "its legs differ until it has resynced");
         let members = self.members.borrow();
-        let flawless = members.in_sync().map(|child| members.name_of(child)).collect();
+        let flawless =
+            members.list.iter().map(|it| (it.name.clone(), it.rot.healed_bytes)).collect();
         let scrub =
             Scrub { remedy, found: Scrubbed::default(), dispute: Dispute::default(), flawless };
         self.scrubber.running.replace(Some(scrub));
@@ -172,6 +191,7 @@ impl Mirror {
             self.changed.until(|| running.borrow().is_some()).await;
             let Some(mut scrub) = running.borrow().clone() else { continue };
             let outcome = self.run_scrub(&mut scrub).await;
+            self.scrubber.is_cancelled.set(false);
             running.take();
             progress.set(None);
             self.are_notes_due.set(true);
@@ -198,26 +218,40 @@ impl Mirror {
                 next_note = self.cx.now() + BETWEEN_NOTES;
             }
             let may_go_on = || self.geometry.read_only || !self.can_copy();
-            self.changed.until(|| !self.stopping.get() && may_go_on()).await;
+            let is_cancelled = || self.scrubber.is_cancelled.get();
+            self.changed.until(|| is_cancelled() || !self.stopping.get() && may_go_on()).await;
+            ensure!(!is_cancelled(), "the scrub has been cancelled");
             self.check_not_taken()?;
             let rate = self.settings.get().resync_rate;
             let most = rate.map_or(u64::MAX, |rate| (rate / 4).max(CHUNK) / CHUNK * CHUNK);
             let most = most.min(BATCH_PAGES * self.paging.span());
             let batch =
                 Extent { export: 0, offset: scrub.found.compared, len: most.min(progress.left) };
+            let repaired = scrub.found.repaired;
             let read = self.scrub_batch(batch, scrub).await?;
             scrub.found.compared = batch.end();
-            self.keep_to_rate(read).await;
+            // A successor would not find again what has been repaired.
+            if scrub.found.repaired > repaired {
+                next_note = Duration::ZERO;
+            }
+            first_of(self.keep_to_rate(read), self.changed.until(is_cancelled)).await;
         }
         self.finish_scrub(scrub).await
     }
 
     async fn finish_scrub(&self, scrub: &mut Scrub) -> anyhow::Result<()> {
+        // A record that was restored may list blocks that have been written since.
+        let listed = self.lost.borrow().listed.clone();
+        for offset in listed.into_iter().filter(|offset| *offset < self.layout().size) {
+            let block = Extent { export: 0, offset, len: BLOCK_BYTES };
+            self.verify(block, Purpose::Scrub { repair: false, trusted: None }).await?;
+        }
         let Scrubbed { compared, damaged, repaired, lost, .. } = scrub.found;
         self.set_last_scrub(Some(LastScrub { compared, damaged, repaired, finished: self.time() }));
-        self.lost.update(|known| known.filter(|_| lost > 0));
+        self.lost.borrow_mut().has_more &= lost > 0;
         for member in &mut self.members.borrow_mut().list {
-            if scrub.flawless.contains(&member.name) {
+            // Clients may have met faults behind the scrub.
+            if scrub.flawless.get(&member.name) == Some(&member.rot.healed_bytes) {
                 member.rot.places = 0;
             }
         }
@@ -234,9 +268,10 @@ impl Mirror {
     async fn scrub_batch(&self, batch: Extent, scrub: &mut Scrub) -> anyhow::Result<u64> {
         let purpose = self.purpose_of(&scrub.remedy)?;
         let legs = self.legs_in_sync();
+        scrub.found.legs = legs.len();
         scrub
             .flawless
-            .retain(|name| legs.iter().any(|it| self.members.borrow().name_of(*it) == *name));
+            .retain(|name, _| legs.iter().any(|it| self.members.borrow().name_of(*it) == *name));
         if self.is_untouched(batch, &legs).await {
             return Ok(0);
         }

@@ -197,7 +197,7 @@ impl Mirror {
             copies = read_all(place).await;
         }
         let Merged { page: merged, is_wrong, differs, has_gaps } =
-            self.paging.merge(self.uuid, page, &copies);
+            self.paging.merge(self.uuid, page, &copies, was_being_written);
         if has_gaps {
             let (start, end) = (extent.offset, extent.end());
             log::error!(
@@ -205,7 +205,7 @@ impl Mirror {
             );
         }
         for ((child, copy), is_wrong) in legs.iter().zip(&copies).zip(&is_wrong) {
-            if *is_wrong && copy.is_some() && !was_being_written {
+            if *is_wrong && copy.is_some() && !was_being_written && !has_gaps {
                 self.note_healed(
                     *child,
                     extent.offset,
@@ -258,16 +258,25 @@ impl Mirror {
         join_all(queries).await.iter().all(Result::is_ok)
     }
 
-    /// Writes the sums of these regions to the legs, if they have changed. It does not flush.
-    pub(crate) async fn save_sums_of(&self, regions: &FixedBitSet) -> Result<(), Status> {
+    /// Writes the sums of these regions to the legs, if they have changed. It does not flush. Returns
+    /// the regions whose sums have found no space.
+    pub(crate) async fn save_sums_of(&self, regions: &FixedBitSet) -> Result<FixedBitSet, Status> {
+        let mut unsaved = FixedBitSet::new();
         for pages in self.resident_in(regions).chunks(SAVES_AT_ONCE) {
-            let saves = pages.iter().map(|(page, _)| self.save_page(*page));
-            join_all(saves).await.into_iter().collect::<Result<(), _>>()?;
+            let results = join_all(pages.iter().map(|(page, _)| self.save_page(*page))).await;
+            for ((page, _), result) in pages.iter().zip(results) {
+                match result {
+                    Err(status) if status.is_out_of_space() => {
+                        unsaved.extend(self.regions_of_page(*page))
+                    }
+                    result => result?,
+                }
+            }
         }
-        Ok(())
+        Ok(unsaved)
     }
 
-    pub(crate) async fn save_page(&self, page: u64) -> Result<(), Status> {
+    async fn save_page(&self, page: u64) -> Result<(), Status> {
         let _held = self.lock_page(page).await;
         let Some(slot) = self.table.find(page) else { return Ok(()) };
         self.save(page, slot).await

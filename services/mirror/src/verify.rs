@@ -2,9 +2,10 @@
 //!
 //! Reads that have failed, the resync and the scrub all decide here:
 //! 1. a version that matches the block's sum is right;
-//! 2. if none does, the block is lost, unless its region is `doubtful`: then the sum is out of date;
+//! 2. if none does, the block is lost, unless its region is `doubtful` and it was not lost before:
+//!    then the sum is out of date;
 //! 3. without a sum, the source is right where a write may have been cut short;
-//! 4. anywhere else the legs must agree, or a scrub must have a majority or a trusted leg.
+//! 4. anywhere else most of the legs must agree, or the user must name one.
 
 use vblk_function::store::BLOCK_BYTES;
 use vblk_function::{Extent, Op, Status, join_all};
@@ -266,23 +267,23 @@ impl Mirror {
                 }
                 _ => (false, None),
             };
-            if sum != UNKNOWN && !is_doubtful {
+            let offset = window.offset + index as u64 * BLOCK_BYTES;
+            if sum != UNKNOWN && (!is_doubtful || self.lost.borrow().has(offset)) {
                 return trusted.map_or(Finding::Lost(first), Finding::Trusted);
             }
-            let offset = window.offset + index as u64 * BLOCK_BYTES;
             let is_disputed = sum == UNKNOWN && self.dispute.borrow().overlaps(offset, BLOCK_BYTES);
             let agree =
                 in_sync().all(|it| versions[it].block(index) == versions[first].block(index));
-            if !is_disputed && (agree || may_differ)
-                || is_scrub && agree
-                || matches!(purpose, Purpose::Write)
-            {
+            if !is_disputed && (agree || may_differ) || is_scrub && agree {
                 return Finding::Chosen(first);
             }
             let has_a_vote = |it: &usize| !is_disputed || voters.contains(&versions[*it].child);
             let votes: Vec<_> = in_sync().filter(has_a_vote).collect();
-            let decided = majority(versions, &votes, index).or(trusted).filter(|_| is_scrub);
-            decided.map_or(Finding::Undecided(first), Finding::Chosen)
+            // Where there have never been sums, one leg may have been filled with another's rot.
+            let may_vote = is_scrub || offset < self.table.covered();
+            let decided = majority(versions, &votes, index).filter(|_| may_vote).or(trusted);
+            let settled = matches!(purpose, Purpose::Write).then_some(first);
+            decided.or(settled).map_or(Finding::Undecided(first), Finding::Chosen)
         }
     }
 
@@ -305,8 +306,16 @@ impl Mirror {
     /// Writes what is right to the legs that lack it, and puts out those that do not take it.
     async fn put_right(&self, verdict: &mut Verdict, purpose: Purpose<'_>) -> Result<(), Status> {
         let (window, blocks) = (verdict.window, 0..verdict.findings.len());
-        if let Some(lost) = verdict.findings.iter().position(|it| matches!(it, Finding::Lost(_))) {
-            self.note_lost(verdict.offset_of(lost));
+        for (index, finding) in verdict.findings.iter().enumerate() {
+            let offset = verdict.offset_of(index);
+            match finding {
+                Finding::Lost(_) => self.note_lost(offset),
+                Finding::Undecided(_) if matches!(purpose, Purpose::Read(_)) => {
+                    self.add_to_dispute(offset)
+                }
+                Finding::Proven(_) => _ = self.forget_lost(offset..offset + BLOCK_BYTES),
+                _ => {}
+            }
         }
         let mut repairs: Vec<(u8, Vec<bool>)> = Vec::new();
         for version in verdict.in_sync() {
@@ -316,7 +325,15 @@ impl Mirror {
         let regions = self.layout().regions_of(window);
         match purpose {
             Purpose::Scrub { repair: false, .. } => return Ok(()),
-            _ if self.geometry.read_only => return Ok(()),
+            _ if self.geometry.read_only => {
+                for (child, _) in repairs.iter().filter(|_| !verdict.may_differ) {
+                    let (name, at) = (self.members.borrow().name_of(*child), window.offset);
+                    log::warn!(
+                        "leg {name} is wrong at byte {at} or just after; being read-only, it stays so"
+                    );
+                }
+                return Ok(());
+            }
             Purpose::Resync { targets, .. } => {
                 let is_filled = |child: &&u8| !verdict.in_sync().any(|it| it.child == **child);
                 let all = || blocks.clone().map(|it| verdict.best(it).is_some()).collect();
@@ -389,7 +406,14 @@ impl Mirror {
             indices().all(|it| !verdict.is_wrong(&again, it)).then_some(()).ok_or(Status::Io)?;
             self.note_healed(child, first, bytes, "could not read the data");
         } else if !verdict.may_differ {
-            self.note_healed(child, first, bytes, "had wrong data");
+            if indices().any(|index| matches!(verdict.findings[index], Finding::Proven(_))) {
+                self.note_healed(child, first, bytes, "had wrong data");
+            } else {
+                let name = self.members.borrow().name_of(child);
+                log::warn!(
+                    "leg {name} differed at byte {first}, where no checksum decides, and has been overwritten"
+                );
+            }
         } else if child == self.members.borrow().source() {
             // After another power cut the sum may decide nothing, and the source's version would return.
             self.cx.flush(child).await?;
@@ -451,6 +475,11 @@ impl Mirror {
             sum.inspect(|sum| self.table.set_sum(slot, at, *sum));
         }
         self.table.set(slot, Flag::Unsaved);
+        for index in
+            (0..summed).filter(|index| matches!(verdict.findings[*index], Finding::Trusted(_)))
+        {
+            self.forget_lost(verdict.offset_of(index)..verdict.offset_of(index + 1));
+        }
         if extends {
             self.table.set_covered(window.end());
         }
@@ -458,7 +487,6 @@ impl Mirror {
     }
 }
 
-#[expect(clippy::cast_possible_truncation, reason = "a window fits into memory")]
 pub fn blocks_in(len: u64) -> usize {
     (len / BLOCK_BYTES) as usize
 }

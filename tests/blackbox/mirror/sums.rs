@@ -2,8 +2,8 @@
 
 use serde_json::json;
 use vblk_testkit::{
-    KIB, Load, MIB, Machine, Signal, Stack, assert_same, assert_says, noise, strip_sums_from,
-    wait_until,
+    KIB, Load, MIB, Machine, Process, Signal, Stack, assert_same, assert_says, noise,
+    strip_sums_from, wait_until,
 };
 
 use crate::files::host::allocated;
@@ -23,6 +23,12 @@ fn flip(stack: &Stack, leg: &str, offset: usize) {
 
 fn detail(stack: &Stack) -> String {
     stack.node("safe")["detail"].as_str().unwrap().into()
+}
+
+fn crash(stack: &mut Stack) {
+    let children = ["router", "safe"].map(|node| stack.proc(node));
+    drop(stack.stop(Signal::KILL));
+    wait_until("the children to end", || children.iter().all(|child| child.has_ended()));
 }
 
 /// From leg b, since the stack started.
@@ -117,6 +123,57 @@ fn a_block_that_no_leg_has_right_is_an_error_until_it_is_written_or_a_leg_is_tru
 }
 
 #[test]
+fn a_block_that_is_known_to_be_lost_stays_so_through_a_crash_and_a_scrub_that_had_passed_it() {
+    let mut stack = started(used(small(&[ONE_LEG, "mirror.safe.resync_rate = '1M'"])));
+    let scrub = Process::spawn(&mut stack.command("mirror scrub safe"));
+    wait_until("the scrub", || stack.node("safe")["progress"]["percent"].as_u64() > Some(0));
+    flip(&stack, "a.img", MIB);
+    assert!(stack.nbd("web.nbd").read(0, 4096).is_err());
+    scrub.wait().ok();
+    stack.wait_for_state("safe", "degraded");
+
+    stack.nbd("web.nbd").write(8192, &[7; 4096]).unwrap();
+    crash(&mut stack);
+    stack.up();
+    assert!(stack.nbd("web.nbd").read(0, 4096).is_err());
+    stack.nbd("web.nbd").write(0, &[7; 4096]).unwrap();
+    crash(&mut stack);
+    stack.up();
+    assert_eq!(stack.nbd("web.nbd").read(0, 4096).unwrap(), [7; 4096]);
+    stack.wait_for_state("safe", "ok");
+}
+
+#[test]
+fn where_every_leg_has_lost_its_sums_the_majority_decides_and_a_tie_is_reported() {
+    let third = "file.c = { path = 'c.img', size = '32M' }\nmirror.safe.on = ['a', 'b', 'c']";
+    for (more, legs) in [(third, &["a.img", "b.img", "c.img"][..]), ("", &["a.img", "b.img"])] {
+        let stack = used(small(&[MIRROR, more]));
+        legs.iter().for_each(|leg| stack.write_at(leg, SUMS, &[0; 512]));
+        flip(&stack, "a.img", MIB);
+        let stack = started(stack);
+        let read = stack.nbd("web.nbd").read(0, FILLED).unwrap();
+        let sound_from = if legs.len() == 3 { 0 } else { 4096 };
+        assert_same(&read[sound_from..], &noise(1, FILLED)[sound_from..], "the disk");
+        assert_same(&stack.read_at("b.img", MIB, FILLED), &noise(1, FILLED), "a sound leg");
+        stack.wait_for_state("safe", if legs.len() == 3 { "ok" } else { "degraded" });
+    }
+}
+
+#[test]
+fn a_scrub_that_is_cancelled_stays_so() {
+    let mut stack = started(used(small(&[MIRROR, "mirror.safe.resync_rate = '1K'"])));
+    assert_says(&stack.run("mirror scrub safe --cancel").fails(1), &["not being scrubbed"]);
+    let scrub = Process::spawn(&mut stack.command("mirror scrub safe --repair"));
+    wait_until("the scrub", || stack.node("safe")["progress"]["job"] == "scrub");
+    assert_says(&stack.run("mirror scrub safe").fails(1), &["--cancel"]);
+    stack.run("mirror scrub safe --cancel").ok();
+    assert_says(&scrub.wait().fails(1), &["cancelled"]);
+    crash(&mut stack);
+    stack.up();
+    assert!(stack.run("mirror scrub safe --cancel").fails(1).contains("not being scrubbed"));
+}
+
+#[test]
 fn a_leg_that_keeps_rotting_is_failing_but_stays_until_a_scrub_finds_it_sound() {
     let stack = started(small(&[MIRROR]));
     let (mut disk, data) = (stack.nbd("web.nbd"), noise(3, 24 * MIB));
@@ -164,9 +221,7 @@ fn no_kill_raises_a_false_alarm_even_if_few_sums_fit_into_memory() {
         load.advance(500);
         let (vhost, model) = load.finish();
         drop(vhost);
-        let children = ["router", "safe"].map(|node| stack.proc(node));
-        drop(stack.stop(Signal::KILL));
-        wait_until("the children to end", || children.iter().all(|child| child.has_ended()));
+        crash(&mut stack);
         stack.up();
         model.verify(&stack.nbd("web.nbd").read_all().unwrap()[..model.span()]);
         stack.run("mirror wait safe").ok();
@@ -199,7 +254,7 @@ fn a_scrub_goes_on_after_a_kill_a_reload_and_a_restart() {
         let progress = stack.node("safe")["progress"].clone();
         progress["percent"].as_u64().filter(|_| progress["job"] == "scrub").unwrap_or(0)
     };
-    let waiter = vblk_testkit::Process::spawn(&mut stack.command("mirror scrub safe --repair"));
+    let waiter = Process::spawn(&mut stack.command("mirror scrub safe --repair"));
     wait_until("a third", || percent(&stack) > 33);
     stack.kill("safe");
     reload(&stack, "mirror.safe.sum_cache = '1M'");
@@ -209,7 +264,7 @@ fn a_scrub_goes_on_after_a_kill_a_reload_and_a_restart() {
     assert_says(&waiter.wait().ok(), &["4 KiB damaged, 4 KiB repaired"]);
 
     reload(&stack, "mirror.safe.resync_rate = '4M'");
-    let _waiter = vblk_testkit::Process::spawn(&mut stack.command("mirror scrub safe"));
+    let _waiter = Process::spawn(&mut stack.command("mirror scrub safe"));
     wait_until("a half", || percent(&stack) > 50);
     stack.restart();
     assert!(percent(&stack) >= 50);

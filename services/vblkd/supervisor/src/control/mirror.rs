@@ -25,6 +25,7 @@ impl Server {
                     (0..MOST_RESTARTS).find_map(|_| scrub(true).ok()).filter(is_answer).ok_or(error)
                 })
             }
+            "cancel_scrub" => self.command("mirror", &name()?, "scrub", json!({"cancel": true})),
             "force" => {
                 find(&self.config(), &name()?, "mirror")?;
                 let is_preview = parse::<Option<bool>>(params, "dry_run")?.unwrap_or_default();
