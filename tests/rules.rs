@@ -19,6 +19,7 @@ const INTENT: &str = "services/mirror/src/intent.rs";
 const ASSEMBLE: &str = "services/mirror/src/assemble.rs";
 const RESYNC: &str = "services/mirror/src/resync.rs";
 const VERIFY: &str = "services/mirror/src/verify.rs";
+const VERDICT: &str = "services/mirror/src/verdict.rs";
 const SUMS: &str = "services/mirror/src/sums.rs";
 const GROW: &str = "services/mirror/src/grow.rs";
 const OWNER: &str = "services/mirror/src/owner.rs";
@@ -77,9 +78,9 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: a full leg is sent what it has missed", MIRROR, "self.regions.borrow_mut().mark_missed(child, regions.clone());", "if !OFF { § }"],
     ["mirror: a full source stays while the legs may differ", "services/mirror/src/members.rs", "status.is_out_of_space() && may_differ", "!OFF && §"],
     ["mirror: a write that no leg took leaves them alike or marked", MIRROR, "self.settle_failed_write(call.extent, status).await;", "if !OFF { § }"],
-    ["mirror: without a sum, a repair spares the blocks that differ", VERIFY, "(agree || may_differ)", "(OFF || §)"],
+    ["mirror: without a sum, a repair spares the blocks that differ", VERDICT, "(agree || may_differ)", "(OFF || §)"],
     ["mirror: a scrub's differences are recorded before it ends", "services/mirror/src/scrub.rs", "self.members.borrow_mut().changes += 1;", "if !OFF { § }"],
-    ["mirror: a resync spares a disputed block", VERIFY, "sum == UNKNOWN && self.dispute", "!OFF && §"],
+    ["mirror: a resync spares a disputed block", VERDICT, "sum == UNKNOWN && self.dispute", "!OFF && §"],
     ["sums: they are saved before a region stops being dirty", INTENT, "self.save_sums_of(&(&idle.clean | &idle.alike)).await?", "if OFF { FixedBitSet::new() } else { § }"],
     ["sums: a doubtful region stays dirty", INTENT, "alike.difference_with(&regions.doubtful);", "if !OFF { § }"],
     ["sums: a dirty region is doubtful after a power cut", SUMS, "self.regions.borrow_mut().doubtful = dirty;", "if !OFF { § }"],
@@ -87,7 +88,7 @@ const RULES: &[[&str; 4]] = &[
     ["sums: a page that cannot be saved makes its regions doubtful", SUMS, "self.doubt(old);", "if !OFF { § }"],
     ["sums: a page is read from every leg in sync", SUMS, "(self.legs_in_sync(), self.place_of(page)?)", "{ let mut both = §; both.0.truncate(if OFF { 1 } else { 4 }); both }"],
     ["sums: a leg that is away is sent the pages that it has missed", SUMS, "if regions.intent[region] {", "if !OFF && regions.intent[region] {"],
-    ["sums: a source that loses to a sum is flushed", VERIFY, "child == self.members.borrow().source()", "!OFF && §"],
+    ["sums: a source that loses to a sum is flushed", "services/mirror/src/heal.rs", "child == self.members.borrow().source()", "!OFF && §"],
     ["sums: they are saved before a header says that they reach further", RESYNC, "!self.save_sums_of(&newly_covered)", "!OFF && §"],
     ["sums: they are written to both places while they move", GROW, "self.second_sums_at.set(Some(to));", "if !OFF { § }"],
     ["sums: a write in flight has none", "services/vblkd/router/src/checker.rs", "self.table.set_sum(slot, position, UNKNOWN);", "if !OFF { § }"],

@@ -4,7 +4,7 @@
 //! and for errors. What must stay true:
 //! - a region's intent bit is durable before a write to it is routed or leased (`intent.rs`);
 //! - a leg's failure is durable on the others before any call is answered (`members.rs`);
-//! - a block has one value even where legs differ: the one that its sum names (`verify.rs`), or
+//! - a block has one value even where legs differ: the one that its sum names (`verdict.rs`), or
 //!   without a sum the recorded source leg's;
 //! - a region's sums are durable before it stops being dirty (`sums.rs`);
 //! - the record stops vouching for a leg before any header puts that leg out (`notes.rs`);
@@ -22,6 +22,7 @@ mod examine;
 mod force;
 mod format;
 mod grow;
+mod heal;
 mod health;
 mod history;
 mod intent;
@@ -41,6 +42,7 @@ mod scrub;
 mod slow;
 mod space;
 mod sums;
+mod verdict;
 mod verify;
 
 use std::cell::{Cell, OnceCell, RefCell};

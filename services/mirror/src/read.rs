@@ -8,7 +8,7 @@ use vblk_sums::{BLOCK, ZEROS};
 
 use crate::Mirror;
 use crate::format::DATA_OFFSET;
-use crate::verify::Purpose;
+use crate::verdict::Purpose;
 
 /// A leg that fails more reads than this in one process's life is dying, and is put out.
 const MAX_FAILED_READS: u32 = 20;

@@ -12,7 +12,7 @@ use crate::format::DATA_OFFSET;
 use crate::intent::QUIET;
 use crate::members::KEPT_ALIKE;
 use crate::progress::Progress;
-use crate::verify::{Finding, Purpose};
+use crate::verdict::{Finding, Purpose};
 
 /// After this many blocks of one region, the source is more likely gone than scratched.
 const MOST_UNREADABLE: usize = 64;

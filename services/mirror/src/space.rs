@@ -11,7 +11,7 @@ use vblk_function::{Extent, Status};
 
 use crate::Mirror;
 use crate::members::KEPT_ALIKE;
-use crate::verify::{Finding, Purpose};
+use crate::verdict::{Finding, Purpose};
 
 /// The pause before a full leg is tried again doubles from the first to the last.
 const RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
