@@ -140,6 +140,8 @@ impl Stack {
             }
             Kind::Mirror => {
                 let (legs, per_sector) = (rng.usize(2..=3), [1, 2, 5, 125][rng.usize(..4)]);
+                // Under a pool, sums that sparse would take thousands of steps to move.
+                let per_sector = if size > 8 << 20 && layers.len() > 1 { 125 } else { per_sector };
                 let each = leg_size(size, per_sector);
                 on.extend((0..legs).map(|_| self.build(&layers[1..], each, false, rng)));
                 // The smallest has four pages.

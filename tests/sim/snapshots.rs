@@ -350,7 +350,7 @@ impl World {
                 false
             }
             (Command::RollBack(_), Err(error))
-                if error.contains("in time") && self.may_be_late() =>
+                if error.contains("in time") && self.kills_often() =>
             {
                 false
             }

@@ -134,7 +134,7 @@ impl World {
             .any(|it| error.contains(it));
         // The undo of a change that was refused may be late too: ticks are many and quick here.
         let is_late = error.lines().next().is_some_and(|line| line.contains("in time"));
-        let has_a_cause = if is_late { self.may_be_late() } else { is_refused };
+        let has_a_cause = if is_late { self.kills_often() } else { is_refused };
         let may_lack_space = self.tight || self.crowded;
         assert!(has_a_cause || may_lack_space || self.excused || self.is_wounded(), "{error}");
         self.tally.failed_changes += 1;

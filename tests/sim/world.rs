@@ -224,10 +224,9 @@ impl World {
         self.wounded
     }
 
-    /// Whether a change can miss its deadline because its nodes keep being killed. In a tall stack
-    /// each request takes more steps, so fewer kills suffice.
-    pub fn may_be_late(&self) -> bool {
-        self.kills >= if self.stack.nodes.len() < 6 { 50 } else { 10 }
+    /// Whether a change can miss its deadline because its nodes keep being killed.
+    pub fn kills_often(&self) -> bool {
+        self.kills >= 50
     }
 
     fn work(&mut self) {

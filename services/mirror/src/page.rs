@@ -74,6 +74,11 @@ impl Sector {
 }
 
 impl Page {
+    /// Precedes a write of the page. One that is blank stays a hole.
+    pub fn advance(&mut self) {
+        self.generation += u64::from(!self.is_blank());
+    }
+
     /// Whether a hole on a leg says the same.
     pub fn is_blank(&self) -> bool {
         self.generation == 0 && self.sums.iter().all(|sum| *sum == ZEROS)
@@ -134,7 +139,9 @@ impl Paging {
             |copy: &StoredPage| copy.0.iter().any(|it| it.is_zeros() != copy.0[0].is_zeros());
         let copies: Vec<_> =
             copies.iter().map(|it| it.as_ref().map(|copy| (copy, is_mixed(copy)))).collect();
-        merged.differs = copies.iter().flatten().any(|(_, is_mixed)| *is_mixed);
+        // A first write has to be finished on every leg while it may still be torn.
+        let sectors = || copies.iter().flatten().flat_map(|(copy, _)| &copy.0);
+        merged.differs = sectors().any(Sector::is_zeros) && !sectors().all(Sector::is_zeros);
         for index in 0..SECTORS {
             let sound_in = |(copy, is_mixed): (&'a StoredPage, bool)| {
                 let sector = &copy.0[index];

@@ -231,7 +231,7 @@ impl Mirror {
         let (mut stored, is_flawed) = self.read_page(page).await?;
         let Some(slot) = self.table.find(page) else {
             if is_flawed {
-                stored.generation += 1;
+                stored.advance();
                 let _ = self.write_page(page, &stored).await;
             }
             return Ok(stored.sums);
@@ -288,7 +288,7 @@ impl Mirror {
             return Ok(());
         }
         let mut copy = self.copy_of(slot);
-        copy.generation += u64::from(!copy.is_blank());
+        copy.advance();
         self.table.set_generation(slot, copy.generation);
         self.write_page(page, &copy).await.inspect_err(|_| self.table.set(slot, Flag::Unsaved))
     }

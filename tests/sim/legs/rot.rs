@@ -53,7 +53,7 @@ fn repairing_a_bad_sector_overwrites_no_block_that_can_be_read() {
         let before = world.versions_of_the_rotten_block();
         world.read_across_a_bad_sector();
         assert_eq!(world.stack.router.files.all[0].bad_sector, None);
-        assert!(world.stack.is_healthy(world.top));
+        assert!(!world.stack.is_healthy(world.top), "the difference goes unreported");
         assert!(world.versions_of_the_rotten_block() == before, "a version was overwritten");
         true
     });
