@@ -21,8 +21,11 @@ fn reopen<F: Function>(
     fields: &[(usize, u64)],
 ) -> Result<(), String> {
     let settings = json!({"fail_when_full": true, "log_blocks": 1});
-    let situation =
-        Situation { volumes: [("web".into(), 128 << 10)].into(), ..Situation::default() };
+    let situation = Situation {
+        volumes: [("web".into(), 128 << 10)].into(),
+        sums_bytes: (magic == b"vblkmirr").then_some(64 << 10),
+        ..Situation::default()
+    };
     let setup = |making| Setup {
         settings: settings.clone(),
         situation: situation.clone(),
@@ -74,8 +77,10 @@ fn pool_past_a_limit_is_refused() {
 #[test]
 fn mirror_past_a_limit_is_refused() {
     let header = |fields: &[_]| reopen::<Mirror>(2, b"vblkmirr", fields).is_ok();
-    // The region size, the size, and the number of legs.
-    let regions = |count: u64| header(&[(24, 4096), (32, 4096 * count)]);
+    // The region size, the size, where the sums begin and how far they reach, and the number of legs.
+    let regions = |count: u64| {
+        header(&[(24, 4096), (32, 4096 * count), (4016, (1 << 20) + 4096 * count), (4024, 0)])
+    };
     assert!(regions(8_193_024) && !regions(8_193_025));
     assert!(header(&[(24, 1 << 40)]) && !header(&[(24, 1 << 41)]));
     assert!(header(&[(48, 4)]) && !header(&[(48, 5)]));

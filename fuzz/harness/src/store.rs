@@ -114,6 +114,7 @@ impl Store {
                 | Report::Progress(_)
                 | Report::Identity(_)
                 | Report::WholeChildren(_)
+                | Report::Healed(_)
                 | Report::Gauges(_) => {}
                 report => self.reports.push(report),
             }
