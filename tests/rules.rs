@@ -88,7 +88,7 @@ const RULES: &[[&str; 4]] = &[
     ["sums: a page that cannot be saved makes its regions doubtful", SUMS, "self.doubt(old);", "if !OFF { § }"],
     ["sums: a page is read from every leg in sync", SUMS, "(self.legs_in_sync(), self.place_of(page)?)", "{ let mut both = §; both.0.truncate(if OFF { 1 } else { 4 }); both }"],
     ["sums: a leg that is away is sent the pages that it has missed", SUMS, "if regions.intent[region] {", "if !OFF && regions.intent[region] {"],
-    ["sums: a source that loses to a sum is flushed", "services/mirror/src/heal.rs", "child == self.members.borrow().source()", "!OFF && §"],
+    ["sums: a leg that loses after a power cut is flushed", "services/mirror/src/heal.rs", "is_doubtful || child == self.members.borrow().source()", "!OFF && (§)"],
     ["sums: they are saved before a header says that they reach further", RESYNC, "!self.save_sums_of(&newly_covered)", "!OFF && §"],
     ["sums: they are written to both places while they move", GROW, "self.second_sums_at.set(Some(to));", "if !OFF { § }"],
     ["sums: a write in flight has none", "services/vblkd/router/src/checker.rs", "self.table.set_sum(slot, position, UNKNOWN);", "if !OFF { § }"],

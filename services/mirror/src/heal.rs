@@ -110,6 +110,8 @@ impl Mirror {
         let indices = || (0..wrong.len()).filter(|index| wrong[*index]);
         let first = verdict.offset_of(indices().next().unwrap_or(0));
         let bytes = indices().count() as u64 * BLOCK_BYTES;
+        let is_doubtful = window.offset < self.table.covered()
+            && self.regions.borrow().doubtful[self.layout().regions_of(window).start];
         if indices().any(|index| !version.readable[index]) {
             self.cx.flush(child).await?;
             let again = self.read_version(child, true, window).await;
@@ -124,8 +126,8 @@ impl Mirror {
                     "leg {name} differed at byte {first}, where no checksum decides, and has been overwritten"
                 );
             }
-        } else if child == self.members.borrow().source() {
-            // After another power cut the sum may decide nothing, and the source's version would return.
+        } else if is_doubtful || child == self.members.borrow().source() {
+            // After another power cut the sum may decide otherwise, and the loser would return.
             self.cx.flush(child).await?;
         }
         Ok(())
