@@ -56,8 +56,7 @@ impl Mirror {
                 self.set_intent(window).await?;
                 let (members, mut state) = (self.members.borrow(), self.regions.borrow_mut());
                 state.touched.insert_range(regions.clone());
-                let behind =
-                    members.live().chain(members.away()).filter(|it| !members.is_in_sync(*it));
+                let behind = members.catching_up().chain(members.away());
                 behind.for_each(|child| state.mark_lacking(child, regions.clone()));
             }
             _ => {}

@@ -78,8 +78,7 @@ impl Mirror {
             Purpose::Scrub { .. } => true,
         };
         let (wanted, others) = in_sync.iter().copied().partition(is_wanted);
-        let mut catching_up: Vec<_> = self.members.borrow().live().collect();
-        catching_up.retain(|child| !in_sync.contains(child));
+        let catching_up: Vec<_> = self.members.borrow().catching_up().collect();
         let (mut versions, mut findings) = (Vec::new(), Vec::new());
         for legs in [wanted, others, catching_up] {
             let read = |child| self.read_version(child, in_sync.contains(&child), window);
