@@ -1,5 +1,5 @@
 //! The virtual NVMe controller over vfio-user, driven by nvmed's core, against vhost-user-blk,
-//! driven by libblkio. Both clients sleep on an eventfd, and take turns on one disk in tmpfs.
+//! driven by libblkio. Both clients sleep on an eventfd, and take turns on one disk of cached files.
 
 use std::cell::Cell as Counter;
 use std::path::Path;
@@ -129,7 +129,8 @@ fn drive(
 }
 
 fn compare(name: &str, changes: &str) {
-    let mut stack = Stack::new_in(Path::new("/dev/shm"), env!("CARGO_BIN_EXE_vblk"), PLAIN);
+    let mut stack =
+        Stack::new_in(Path::new(env!("CARGO_TARGET_TMPDIR")), env!("CARGO_BIN_EXE_vblk"), PLAIN);
     stack.set(changes);
     stack.write("web.key", noise(1, 64));
     stack.up();

@@ -103,8 +103,9 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: the owner is checked before a header is written", "services/mirror/src/members.rs", "self.confirm_tenure().await?;", "if !OFF { § }"],
     ["mirror: a new owner outwaits the leases of the one before", OWNER, "self.cx.sleep(leases_end + DRIVER_NOTICES).await;", "if !OFF { § }"],
 
-    ["snap: all of a cluster is written before it is mapped", SERVE, "old.is_none() && len > 0", "!OFF && §"],
-    ["snap: a mapping is logged before it is acknowledged", SERVE, "let logged = self.logged(change).await;", "let logged = if OFF { Ok(()) } else { self.logged(change).await };"],
+    ["snap: the rest of a new cluster is zeroed", SERVE, "None if is_zeros =>", "None if OFF || is_zeros =>"],
+    ["snap: a copy is whole before it is mapped", SERVE, "old.is_none() && new.is_zeros", "(OFF || old.is_none()) && new.is_zeros"],
+    ["snap: a mapping is logged before it is acknowledged", SERVE, "self.logged(change).await\n        };", "if OFF { Ok(()) } else { self.logged(change).await } };"],
     ["snap: uncommitted records count only in their boot", LOG, "*at < committed ||", "OFF || §"],
     ["snap: a commit follows a flush of its data", LOG, "self.flush_below().await?;\n                self.as_writer", "if !OFF { self.flush_below().await?; } self.as_writer"],
     ["snap: a commit is itself flushed", LOG, "self.flush_below().await?;\n                let mut log", "if !OFF { self.flush_below().await?; } let mut log"],

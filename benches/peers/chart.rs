@@ -2,12 +2,9 @@
 
 use std::fmt::Write;
 
-use vblk_testkit::bench::Cell;
-
 use crate::matrix::Row;
-use crate::tables::client;
 
-const LEFT: usize = 190;
+const LEFT: usize = 200;
 const TOP: usize = 44;
 const WIDTH: usize = 40;
 const HEIGHT: usize = 18;
@@ -25,9 +22,8 @@ pub fn draw(rows: &[Row]) -> String {
     let (mut loads, mut groups, mut stacks) = (Vec::new(), Vec::new(), Vec::new());
     let mut places = Vec::new();
     for Row { medium, layers, cell, sides } in rows {
-        let group = place(&mut groups, (*medium, cell.polls));
-        let (stack, load) =
-            (place(&mut stacks, *layers), place(&mut loads, Cell { polls: false, ..*cell }));
+        let group = place(&mut groups, *medium);
+        let (stack, load) = (place(&mut stacks, *layers), place(&mut loads, *cell));
         places.push((group, stack, load, sides[1].ratio.median().unwrap()));
     }
     let left = |group, stack| LEFT + group * (stacks.len() * WIDTH + GAP) + stack * WIDTH;
@@ -43,9 +39,8 @@ pub fn draw(rows: &[Row]) -> String {
     for (index, load) in loads.iter().enumerate() {
         label(LEFT - GAP, TOP + index * HEIGHT + 13, &load.to_string(), " text-anchor='end'");
     }
-    for (group, (medium, polls)) in groups.iter().enumerate() {
-        let title = format!("{}, client {}", medium.name(), client(*polls));
-        label(left(group, 0) + stacks.len() * WIDTH / 2, 18, &title, " font-weight='bold'");
+    for (group, medium) in groups.iter().enumerate() {
+        label(left(group, 0) + stacks.len() * WIDTH / 2, 18, medium.name(), " font-weight='bold'");
         for (stack, layers) in stacks.iter().enumerate() {
             label(
                 left(group, stack) + WIDTH / 2,

@@ -1,9 +1,12 @@
 //! The stacks and the places that are compared, and vblk's side of them.
 
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use clap::ValueEnum;
+use rustix::fs::{SeekFrom, seek};
 use vblk_testkit::{MIB, Proc, Stack, Vhost, leg_size};
 
 use crate::Args;
@@ -20,8 +23,9 @@ pub enum Layers {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Medium {
-    Tmpfs,
-    /// The file system of `--dir`, with O_DIRECT
+    /// Through the page cache, as by default
+    Cached,
+    /// With O_DIRECT
     Direct,
 }
 
@@ -37,11 +41,24 @@ impl Layers {
 
 impl Medium {
     pub fn name(self) -> &'static str {
-        ["tmpfs", "O_DIRECT"][self as usize]
+        ["cached", "direct"][self as usize]
     }
 
-    pub fn dir(self, args: &Args) -> PathBuf {
-        if self == Self::Tmpfs { "/dev/shm".into() } else { args.dir.clone() }
+    /// Reads the data of a side's cached files. Some hosts page out what has been idle for a while.
+    pub fn warm_up(self, dir: &Path) {
+        let files =
+            ["a.img", "b.img", "c.img"].into_iter().filter_map(|it| File::open(dir.join(it)).ok());
+        let mut buffer = vec![0; MIB];
+        for file in files.filter(|_| self == Self::Cached) {
+            let mut at = 0;
+            while let Ok(start) = seek(&file, SeekFrom::Data(at)) {
+                at = seek(&file, SeekFrom::Hole(start)).unwrap();
+                for offset in (start..at).step_by(MIB) {
+                    let len = MIB.min((at - offset).try_into().unwrap());
+                    file.read_exact_at(&mut buffer[..len], offset).unwrap();
+                }
+            }
+        }
     }
 }
 
@@ -73,7 +90,7 @@ pub fn start(args: &Args, layers: Layers, medium: Medium, mut mib: usize) -> Sta
         "" => add("'a'", file("a")),
         second => add("['a', 'b']", file("a") + &file(second)),
     }
-    let mut stack = Stack::new_in(&medium.dir(args), &args.vblk, &config);
+    let mut stack = Stack::new_in(&args.dir, &args.vblk, &config);
     stack.up();
     stack
 }

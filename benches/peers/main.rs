@@ -6,7 +6,12 @@
 
 mod chart;
 mod cipher;
+mod commands;
+mod cpu;
+mod fio;
+mod fronts;
 mod layers;
+mod limit;
 mod matrix;
 mod nbd;
 mod qemu;
@@ -26,7 +31,11 @@ use layers::{Layers, Medium};
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Matrix,
+    Limit,
+    Cpu,
     Thin,
+    Fronts,
+    Commands,
     Nbd,
     Cipher,
     Scale,
@@ -34,15 +43,20 @@ enum Part {
 
 #[derive(Parser)]
 struct Args {
-    #[arg(long, value_delimiter = ',', default_value = "matrix,thin,nbd,cipher,scale")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "matrix,limit,cpu,thin,fronts,commands,nbd,cipher,scale"
+    )]
     part: Vec<Part>,
-    #[arg(long, value_delimiter = ',', default_value = "tmpfs,direct")]
+    #[arg(long, value_delimiter = ',', default_value = "cached,direct")]
     medium: Vec<Medium>,
-    #[arg(long, value_delimiter = ',', default_value = "plain,crypt,snap,mirror,all")]
+    #[arg(long, value_delimiter = ',', default_value = "plain,snap,mirror,all")]
     stack: Vec<Layers>,
-    #[arg(long, value_delimiter = ',', default_value = "sleeps,polls", value_parser = ["sleeps", "polls"])]
-    client: Vec<String>,
-    /// Only these loads, such as read-1, 128k-write-8, 512-mixed-32x4 or read-1@10000
+    /// The matrix's client never sleeps
+    #[arg(long)]
+    client_polls: bool,
+    /// Only these loads, such as read-1, durable-32, 128k-write-8, 512-mixed-32x4 or read-1@10000
     #[arg(long, value_delimiter = ',', value_parser = Cell::parse)]
     cell: Vec<Cell>,
     /// Another server's vhost-user socket, for each cell of the matrix. ITS DISK IS OVERWRITTEN
@@ -69,7 +83,7 @@ struct Args {
     #[arg(long, default_value = env!("CARGO_BIN_EXE_vblk"))]
     vblk: PathBuf,
     /// Put the results into docs/
-    #[arg(long, conflicts_with_all = ["medium", "stack", "client", "cell", "alone"])]
+    #[arg(long, conflicts_with_all = ["medium", "stack", "client_polls", "cell", "alone"])]
     publish: bool,
     /// Cargo passes this
     #[arg(long, hide = true)]
@@ -117,15 +131,17 @@ fn main() {
             Part::Matrix => {
                 let rows = matrix::run(&args);
                 show("goals", tables::goals(&rows));
-                show("limit", tables::limit(&rows));
-                show("latency", tables::latency(&rows));
                 let folder =
                     if args.publish { &docs } else { Path::new(env!("CARGO_TARGET_TMPDIR")) };
                 fs::write(folder.join("performance.csv"), tables::csv(&rows)).unwrap();
                 fs::write(folder.join("performance.svg"), chart::draw(&rows)).unwrap();
                 println!("Every cell is in {}/performance.csv and .svg.\n", folder.display());
             }
+            Part::Limit => show("limit", limit::run(&args)),
+            Part::Cpu => show("cpu", cpu::run(&args)),
             Part::Thin => show("thin", thin::run(&args)),
+            Part::Fronts => show("fronts", fronts::run(&args)),
+            Part::Commands => show("commands", commands::run(&args)),
             Part::Nbd => show("nbd", nbd::run(&args)),
             Part::Cipher => show("cipher", cipher::run(&args)),
             Part::Scale => show("scale", scale::run(&args)),

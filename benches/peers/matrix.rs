@@ -1,4 +1,4 @@
-//! NVMetro's loads on each stack, medium and kind of client.
+//! Each load on each stack and medium, against qemu-storage-daemon and any other servers.
 
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,11 +9,10 @@ use vblk_testkit::{MIB, Proc, Signal, Vhost};
 
 use crate::layers::{self, Layers, Medium};
 use crate::qemu::{Qemu, Tuning};
-use crate::side::{Figures, Server, bare_loop};
+use crate::side::{Figures, Server};
 use crate::{Args, best};
 
 pub const QEMU: &str = "qemu-storage-daemon";
-pub const BARE: &str = "bare loop";
 
 pub struct Row {
     pub medium: Medium,
@@ -23,33 +22,37 @@ pub struct Row {
     pub sides: Vec<Figures>,
 }
 
-pub fn cells() -> Vec<Cell> {
-    let (random, sequential) = (&["read", "write", "mixed"][..], &["read", "write"][..]);
-    let groups = [
-        ("512", random, &["1", "32", "128"][..]),
-        ("4k", random, &["1", "32", "128", "32x4"]),
-        ("16k", sequential, &["1", "32", "128"]),
-        ("128k", sequential, &["1", "8", "32", "128"]),
-        ("4k", sequential, &["1@10000"]),
-    ];
-    let mut cells = Vec::new();
-    for (len, mixes, depths) in groups {
-        for mix in mixes {
-            cells
-                .extend(depths.iter().map(|it| Cell::parse(&format!("{len}-{mix}-{it}")).unwrap()));
-        }
-    }
-    cells
-}
+/// The loads that have goals, in pairs.
+pub const USUAL: [&str; 8] = [
+    "read-1",
+    "write-1",
+    "read-32",
+    "write-32",
+    "durable-1",
+    "durable-32",
+    "128k-read-8",
+    "128k-write-8",
+];
+const OTHERS: [&str; 7] = [
+    "512-read-32",
+    "512-write-32",
+    "mixed-32",
+    "mixed-32x4",
+    "16k-write-32",
+    "1024k-read-4",
+    "1024k-write-4",
+];
 
 /// The least that a cell's ratio to qemu-storage-daemon should be, if there is a goal for it.
-pub fn goal(medium: Medium, layers: Layers, cell: Cell) -> Option<u8> {
-    let goals = if layers.has(Layers::Crypt) { [2, 5, 5] } else { [2, 3, 1] };
-    let column =
-        [(4096, 1), (4096, 32), (128 << 10, 8)].iter().position(|it| *it == (cell.len, cell.depth));
-    let is_usual = cell.queues == 1 && cell.rate.is_none() && !cell.polls;
-    let is_pure = cell.mix != vblk_testkit::bench::Mix::Mixed;
-    Some(goals[column?]).filter(|_| medium == Medium::Tmpfs && is_usual && is_pure)
+pub fn goal(medium: Medium, layers: Layers, cell: Cell) -> Option<f64> {
+    let goals = match (medium, layers) {
+        (_, Layers::Crypt) => return None,
+        (Medium::Cached, Layers::All) => [2.0, 2.0, 4.0, 3.0, 1.5, 1.5, 5.0, 4.0],
+        (Medium::Cached, _) => [1.5, 1.5, 2.0, 2.0, 1.0, 1.0, 1.0, 1.0],
+        (Medium::Direct, Layers::All) => [1.5; 8],
+        (Medium::Direct, _) => [1.0; 8],
+    };
+    USUAL.iter().position(|load| Cell::parse(load) == Ok(cell)).map(|column| goals[column])
 }
 
 struct Daemon {
@@ -81,11 +84,12 @@ impl Daemon {
     /// between two rates, so one lucky round must not decide.
     fn audition(&mut self, tunings: &[Tuning], cells: &[(Cell, u32)], seconds: f64) -> Vec<Tuning> {
         let mut scores = vec![vec![0.0; tunings.len()]; cells.len()];
-        for (index, &tuning) in tunings.iter().enumerate().cycle().take(2 * tunings.len()) {
+        for (index, &tuning) in tunings.iter().enumerate() {
+            self.qemu.medium.warm_up(self.qemu.dir.path());
             let able = cells.iter().zip(&mut scores).filter(|(it, _)| tuning.can_run(it.0));
             for (&(cell, weight), scores) in able {
                 let round = |_| self.round(tuning, cell, seconds, &mut Figures::default());
-                scores[index] += (0..2 * weight - 1).map(round).sum::<f64>();
+                scores[index] += (0..2 * weight).map(round).sum::<f64>();
             }
         }
         let indices: Vec<_> = (0..tunings.len()).collect();
@@ -117,9 +121,10 @@ fn turns(
 }
 
 pub fn run(args: &Args) -> Vec<Row> {
-    let cells = if args.cell.is_empty() { cells() } else { args.cell.clone() };
-    let with_client = |polls| cells.iter().map(move |cell| Cell { polls, ..*cell });
-    let cells: Vec<_> = args.client.iter().flat_map(|it| with_client(it == "polls")).collect();
+    let cells = USUAL.iter().chain(&OTHERS).map(|it| Cell::parse(it).unwrap()).collect();
+    let cells = if args.cell.is_empty() { cells } else { args.cell.clone() };
+    let cells: Vec<_> =
+        cells.into_iter().map(|cell| Cell { polls: args.client_polls, ..cell }).collect();
     let mut others: Vec<_> =
         args.peer.iter().map(|(name, it)| (name, connect_to_other(it, args.pause_peers))).collect();
     let mut rows = Vec::new();
@@ -130,7 +135,7 @@ pub fn run(args: &Args) -> Vec<Row> {
         let client = Vhost::with_queues(&stack.path("web.vhost"), Vhost::QUEUES).unwrap();
         let mut vblk = Server::new(client, layers::processes(&mut stack));
         // A cell with a goal gets more rounds.
-        let weight = |cell| if goal(medium, layers, cell).is_some() { 3 } else { 1 };
+        let weight = |cell| if goal(medium, layers, cell).is_some() { 2 } else { 1 };
         let cells: Vec<_> = cells.iter().map(|&cell| (cell, weight(cell))).collect();
         prefill(&mut vblk.client, args.mib * MIB);
         let mut peer = (!args.alone).then(|| {
@@ -140,11 +145,11 @@ pub fn run(args: &Args) -> Vec<Row> {
             (daemon.audition(&tunings, &cells, args.seconds / 2.0), daemon)
         });
 
-        // Until it has been busy for a moment, vblk reaches a file in memory by system calls.
-        Cell::parse("mixed-32").unwrap().run([&mut vblk.client], 2.0);
         for (index, &(cell, weight)) in cells.iter().enumerate() {
+            medium.warm_up(stack.dir());
             let mut servers = vec![(Figures::named("vblk"), turns(&mut vblk, cell, args.seconds))];
             if let Some((tunings, daemon)) = &mut peer {
+                medium.warm_up(daemon.qemu.dir.path());
                 let figures = Figures { tuning: tunings[index].name, ..Figures::named(QEMU) };
                 let tuning = tunings[index];
                 servers.push((
@@ -158,9 +163,6 @@ pub fn run(args: &Args) -> Vec<Row> {
                     (Figures::named(name), turns(server, cell, args.seconds))
                 }),
             );
-            // A loop has no depth, and so says something only where it is the same work.
-            let has_limit = layers == Layers::Plain && medium == Medium::Tmpfs && cell.depth > 1;
-            let mut bare = has_limit.then(|| Figures::named(BARE));
 
             for _ in 0..args.rounds * weight {
                 let mut ours = None;
@@ -168,13 +170,8 @@ pub fn run(args: &Args) -> Vec<Row> {
                     let score = round(figures);
                     figures.ratio.add(*ours.get_or_insert(score) / score);
                 }
-                if let Some(bare) = &mut bare {
-                    let iops = bare_loop(&stack.path("a.img"), cell, args.seconds);
-                    bare.iops.add(iops);
-                    bare.ratio.add(ours.unwrap() / iops);
-                }
             }
-            let sides = servers.into_iter().map(|(figures, _)| figures).chain(bare).collect();
+            let sides = servers.into_iter().map(|(figures, _)| figures).collect();
             rows.push(Row { medium, layers, cell, sides });
             eprintln!("{}", crate::tables::progress(&rows[rows.len() - 1]));
         }

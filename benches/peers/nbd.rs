@@ -1,10 +1,10 @@
-//! A plain file on tmpfs over NBD on a Unix socket, with fio as the client.
+//! A plain, cached file over NBD on a Unix socket, with fio as the client.
 
 use std::fmt::Write;
 use std::path::Path;
 
-use vblk_testkit::bench::{Cell, Mix, Order, Rounds, prefill};
-use vblk_testkit::{MIB, tool, wait_until};
+use vblk_testkit::bench::{Cell, Rounds, prefill};
+use vblk_testkit::{MIB, wait_until};
 
 use crate::layers::{self, Layers, Medium};
 use crate::qemu::Qemu;
@@ -15,26 +15,21 @@ const LOADS: [&str; 6] =
 /// nbdkit's threads for a connection.
 const THREADS: [u8; 3] = [1, 2, 16];
 
-fn fio(socket: &Path, Cell { len, mix, order, depth, .. }: Cell) -> f64 {
-    let op = if mix == Mix::Read { "read" } else { "write" };
-    let order = if order == Order::Random { "rand" } else { "" };
-    let line = format!(
-        "fio --name=load --ioengine=nbd --rw={order}{op} --bs={len} --iodepth={depth} --norandommap
-         --time_based --runtime=300ms --thread --output-format=json"
-    );
-    let output = tool(Path::new("/"), &line)
-        .arg(format!("--uri=nbd+unix:///?socket={}", socket.display()))
-        .ok();
-    let report: serde_json::Value =
-        serde_json::from_str(&output[output.find('{').unwrap()..]).unwrap();
-    report["jobs"][0][op]["iops"].as_f64().unwrap()
+fn fio(socket: &Path, cell: Cell) -> f64 {
+    let (dir, name) = (socket.parent().unwrap(), socket.file_name().unwrap().display());
+    crate::fio::rate(
+        dir,
+        cell,
+        &format!("--name=load --ioengine=nbd --uri=nbd+unix:///?socket={name}"),
+    )
 }
 
 pub fn run(args: &Args) -> String {
-    let stack = layers::start(args, Layers::Plain, Medium::Tmpfs, args.mib);
+    let stack = layers::start(args, Layers::Plain, Medium::Cached, args.mib);
     prefill(&mut stack.vhost("web.vhost"), args.mib * MIB);
-    let mut qemu = Qemu::create(args, Layers::Plain, Medium::Tmpfs, args.mib, false);
-    for copy in [qemu.dir.path().join("a.img"), stack.path("kit.img")] {
+    let mut qemu = Qemu::create(args, Layers::Plain, Medium::Cached, args.mib, false);
+    // nbdkit serves `b.img`.
+    for copy in [qemu.dir.path().join("a.img"), stack.path("b.img")] {
         std::fs::copy(stack.path("a.img"), copy).unwrap();
     }
     qemu.nbd = true;
@@ -42,13 +37,14 @@ pub fn run(args: &Args) -> String {
     let kit = |threads| stack.path(&format!("kit{threads}"));
     let _kits = THREADS.map(|threads| {
         let server =
-            stack.tool(&format!("nbdkit -f -t {threads} -U kit{threads} file kit.img")).spawn();
+            stack.tool(&format!("nbdkit -f -t {threads} -U kit{threads} file b.img")).spawn();
         wait_until("nbdkit", || kit(threads).exists());
         server
     });
 
     let mut table = "| Load | vblk | nbdkit | Ratio | qemu-storage-daemon | Ratio |\n|---|--:|--:|--:|--:|--:|\n".to_owned();
     for cell in LOADS.map(|it| Cell::parse(it).unwrap()) {
+        [stack.dir(), qemu.dir.path()].into_iter().for_each(|dir| Medium::Cached.warm_up(dir));
         let threads = best(&THREADS, |it| fio(&kit(it), cell));
         let tuning = best(&tunings, |it| qemu.start(it).map(|_| fio(&theirs, cell)).unwrap());
         qemu.start(tuning).unwrap();

@@ -30,30 +30,32 @@ impl Tuning {
     }
 }
 
-/// Native AIO needs no second thread on tmpfs, but older kernels refuse O_DIRECT there. On few
-/// cores, the thread pool does best if it is kept small.
-const TUNINGS: [Tuning; 5] = [
-    Tuning { name: "io_uring", aio: "io_uring", pool: 64 },
-    Tuning { name: "native AIO", aio: "native", pool: 64 },
+const IO_URING: Tuning = Tuning { name: "io_uring", aio: "io_uring", pool: 64 };
+/// On few cores, the thread pool can do best if it is kept small.
+const FOR_CACHED: &[Tuning] = &[
+    IO_URING,
     Tuning { name: "64 threads", aio: "threads", pool: 64 },
     Tuning { name: "1 thread", aio: "threads", pool: 1 },
-    Tuning { name: "2 threads", aio: "threads", pool: 2 },
 ];
+const FOR_DIRECT: &[Tuning] = &[IO_URING, Tuning { name: "native AIO", aio: "native", pool: 64 }];
 
 /// The images of one disk, and the daemon if it runs.
 pub struct Qemu {
     daemon: Option<(Tuning, Process)>,
     pub dir: TempDir,
     layers: Layers,
-    medium: Medium,
+    pub medium: Medium,
     /// Serve `disk.nbd`, and not `disk.vhost`.
     pub nbd: bool,
+    /// Its iothread polls before it sleeps, for longer than the client takes to wake.
+    pub polls: bool,
 }
 
 impl Qemu {
-    /// Unless it is `thin`, a qcow2 image is laid out in order and never has to grow.
+    /// Unless it is `thin`, a qcow2 image is laid out in order and never has to grow. A thin one
+    /// has subclusters, so that a first write need not fill its cluster.
     pub fn create(args: &Args, layers: Layers, medium: Medium, mib: usize, thin: bool) -> Self {
-        let dir = TempDir::with_prefix_in("vblk-peer-", medium.dir(args)).unwrap();
+        let dir = TempDir::with_prefix_in("vblk-peer-", &args.dir).unwrap();
         let run = |line: &str| tool(dir.path(), line).ok();
         let luks =
             "key-secret=key,cipher-alg=aes-256,cipher-mode=xts,ivgen-alg=plain64,iter-time=10";
@@ -63,20 +65,21 @@ impl Qemu {
             run(&format!("qemu-img create -f raw raw.img {mib}M"));
         }
         if layers.has(Layers::Snap) {
-            let how = if thin { "off" } else { "metadata" };
-            run(&format!("qemu-img convert -f raw -O qcow2 -o preallocation={how} raw.img a.img"));
+            let how = if thin { "extended_l2=on" } else { "preallocation=metadata" };
+            run(&format!("qemu-img convert -f raw -O qcow2 -o {how} raw.img a.img"));
         } else {
             run("mv raw.img a.img");
         }
         if layers.has(Layers::Mirror) {
             run("cp a.img b.img");
         }
-        Self { daemon: None, dir, layers, medium, nbd: false }
+        Self { daemon: None, dir, layers, medium, nbd: false, polls: true }
     }
 
     /// Those that make sense on its medium, and that this host allows.
     pub fn tunings(&mut self) -> Vec<Tuning> {
-        let mut tunings = TUNINGS[..if self.medium == Medium::Direct { 3 } else { 5 }].to_vec();
+        let mut tunings =
+            if self.medium == Medium::Direct { FOR_DIRECT } else { FOR_CACHED }.to_vec();
         tunings.retain(|&it| {
             self.start(it).inspect_err(|why| eprintln!("{} cannot run: {why}", it.name)).is_ok()
         });
@@ -91,11 +94,11 @@ impl Qemu {
     pub fn start(&mut self, tuning: Tuning) -> Result<u32, String> {
         self.stop();
         let (Tuning { aio, pool, .. }, dir) = (tuning, self.dir.path());
-        let direct = if self.medium == Medium::Direct || aio == "native" { "on" } else { "off" };
-        // The iothread may poll for longer than the client takes to wake.
+        let direct = if self.medium == Medium::Direct { "on" } else { "off" };
+        let poll = if self.polls { 1_000_000 } else { 0 };
         let mut line = format!(
             "qemu-storage-daemon --pidfile pid {SECRET}
-             --object iothread,id=io,poll-max-ns=1000000,thread-pool-max={pool}"
+             --object iothread,id=io,poll-max-ns={poll},thread-pool-max={pool}"
         );
         let mut top = "";
         let mut add = |name, options: &str| {

@@ -1,4 +1,4 @@
-//! What thin provisioning costs, against qcow2: first writes to a cluster, and flushes.
+//! What thin provisioning costs, against qcow2 with subclusters: writes to new and to shared clusters.
 
 use std::fmt::Write;
 
@@ -15,16 +15,17 @@ const VOLUME_MIB: usize = 256;
 enum State {
     Empty,
     Shared,
-    Written,
+    /// The same for vblk. The peer's snapshot is a backing file, where subclusters spare it the copy.
+    Backed,
 }
 
-const CASES: [(&str, State, &str, bool); 6] = [
-    ("First writes, depth 1", State::Empty, "write-1", false),
-    ("First writes, depth 32", State::Empty, "write-32", false),
-    ("After a snapshot, depth 1", State::Shared, "write-1", false),
-    ("After a snapshot, depth 32", State::Shared, "write-32", false),
-    ("First writes, each flushed", State::Empty, "write-1", true),
-    ("Overwrites, each flushed", State::Written, "write-1", true),
+/// In a random order, later writes find clusters that earlier ones have taken.
+const CASES: [(&str, State, Order); 5] = [
+    ("Empty, random", State::Empty, Order::Random),
+    ("Empty, each cluster once", State::Empty, Order::EachClusterOnce),
+    ("After a snapshot, random", State::Shared, Order::Random),
+    ("After a snapshot, each cluster once", State::Shared, Order::EachClusterOnce),
+    ("The same, against a backing file", State::Backed, Order::EachClusterOnce),
 ];
 
 /// A flush at the end counts, so that neither side leaves work undone.
@@ -40,8 +41,6 @@ fn ours(args: &Args, medium: Medium, state: State, cell: Cell) -> f64 {
     let mut client = stack.vhost("web.vhost");
     if state != State::Empty {
         prefill(&mut client, VOLUME_MIB * MIB);
-    }
-    if state == State::Shared {
         stack.run("snap create pool/web@before").ok();
     }
     rate(cell, &mut client)
@@ -52,10 +51,14 @@ fn theirs(args: &Args, medium: Medium, state: State, cell: Cell, tuning: Tuning)
     qemu.start(tuning).unwrap();
     if state != State::Empty {
         prefill(&mut qemu.connect(), VOLUME_MIB * MIB);
-    }
-    if state == State::Shared {
         qemu.stop();
-        tool(qemu.dir.path(), "qemu-img snapshot -c before a.img").ok();
+        let run = |line| tool(qemu.dir.path(), line).ok();
+        if state == State::Shared {
+            run("qemu-img snapshot -c before a.img");
+        } else {
+            run("mv a.img base.img");
+            run("qemu-img create -f qcow2 -o extended_l2=on -F qcow2 -b base.img a.img");
+        }
         qemu.start(tuning).unwrap();
     }
     rate(cell, &mut qemu.connect())
@@ -63,19 +66,20 @@ fn theirs(args: &Args, medium: Medium, state: State, cell: Cell, tuning: Tuning)
 
 pub fn run(args: &Args) -> String {
     let mut table =
-        "| Medium | 4 KiB writes | vblk | qcow2 | Ratio |\n|---|---|--:|--:|--:|\n".to_owned();
+        "| Files | Volume | Depth | vblk | qcow2 | Ratio |\n|---|---|--:|--:|--:|--:|\n".to_owned();
     for &medium in &args.medium {
         let tunings = Qemu::create(args, Layers::Snap, medium, VOLUME_MIB, true).tunings();
-        for (name, state, load, flushes) in CASES {
-            let cell =
-                Cell { order: Order::EachClusterOnce, flushes, ..Cell::parse(load).unwrap() };
-            let tuning = best(&tunings, |it| theirs(args, medium, state, cell, it));
-            let pair =
-                || [ours(args, medium, state, cell), theirs(args, medium, state, cell, tuning)];
-            let ([ours, theirs], ratio) = crate::pairs(args.rounds, pair);
-            let rates = [ours, theirs].each_ref().map(Rounds::summary).join(" | ");
-            writeln!(table, "| {} | {name} | {rates} | {} |", medium.name(), ratio.ratios())
-                .unwrap();
+        for load in ["write-1", "write-32"].map(|it| Cell::parse(it).unwrap()) {
+            let tuning = best(&tunings, |it| theirs(args, medium, State::Empty, load, it));
+            for (name, state, order) in CASES {
+                let cell = Cell { order, ..load };
+                let pair =
+                    || [ours(args, medium, state, cell), theirs(args, medium, state, cell, tuning)];
+                let ([ours, theirs], ratio) = crate::pairs(args.rounds.div_ceil(2), pair);
+                let rates = [ours, theirs].each_ref().map(Rounds::summary).join(" | ");
+                let (files, depth, ratio) = (medium.name(), cell.depth, ratio.ratios());
+                writeln!(table, "| {files} | {name} | {depth} | {rates} | {ratio} |").unwrap();
+            }
         }
     }
     table

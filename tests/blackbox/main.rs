@@ -44,7 +44,6 @@ mod space;
 mod takeover;
 mod takeover_streams;
 mod takeover_vmm;
-mod tmpfs;
 mod upgrade;
 mod vdisk;
 mod vdisk_c;

@@ -340,8 +340,16 @@ impl Files for Devices {
         None
     }
 
-    fn reads_at_once(&self, _: u32, _: u64) -> bool {
+    fn read_at_once(
+        &mut self,
+        file: u32,
+        range: Range<u64>,
+        data: impl Iterator<Item = Slice>,
+    ) -> bool {
         self.immediate
+            && self
+                .submit(file, 0, Op::Read, range, data.collect::<Vec<_>>().into_iter())
+                .is_some_and(|it| it.is_ok())
     }
 
     fn is_whole(&mut self, _: u32) -> bool {

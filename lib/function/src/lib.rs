@@ -33,7 +33,7 @@ pub use own_pool::OWN_BYTES;
 pub use process::main;
 #[doc(hidden)]
 pub use runner::Runner;
-pub use task::{Lock, Signal, Ticket, join_all};
+pub use task::{Lock, Signal, Ticket, join, join_all};
 #[doc(hidden)]
 pub use vblk_ring::Delay;
 pub use vblk_ring::{Extent, Leg, Legs, MAX_LEGS, Op, Outcome, Status};

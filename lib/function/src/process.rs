@@ -60,7 +60,8 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
         secret::lock_stack();
     }
     sandbox::isolate().context("the sandbox could not be set up")?;
-    if is_a_users() {
+    let is_a_users = is_a_users();
+    if is_a_users {
         link.send(&Hello { vblk_function: PROTOCOL, changes_data: F::CHANGES_DATA }, &[])?;
     }
     let ((mut start, remembered), handles) = link.receive::<(Start, Remembered)>()?;
@@ -78,7 +79,7 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     poller.add(&link, LINK, Interest::Level)?;
     poller.add(&bell, BELL, Interest::Bell)?;
     // Our other functions draw only UUIDs, which need not be secret.
-    let random = if holds_keys || is_a_users() { random } else { unique };
+    let random = if holds_keys || is_a_users { random } else { unique };
     let policy = if holds_keys { Policy::Crypt } else { Policy::Function };
     sandbox::filter(policy).context("the sandbox could not be set up")?;
 
@@ -110,6 +111,10 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
             if report.is_last() {
                 return Ok(());
             }
+        }
+        // The filter of a user's function does not let it move.
+        if worked && !is_a_users {
+            pacer.follow(runner.callers_core());
         }
         match pacer.end(worked) {
             Pace::Poll => continue,

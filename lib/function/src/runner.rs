@@ -136,6 +136,11 @@ impl Runner {
         channel.publish()
     }
 
+    /// The core of the worker that has last called.
+    pub(crate) fn callers_core(&self) -> Option<usize> {
+        self.cx.0.channel.borrow().peers_core()
+    }
+
     /// What the supervisor should be told.
     pub fn take_reports(&mut self) -> Vec<Report> {
         self.cx.0.reports.take()

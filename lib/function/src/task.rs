@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::Duration;
@@ -179,6 +179,35 @@ impl Drop for Held<'_> {
         self.0.serving.set(self.0.serving.get() + 1);
         self.0.released.notify();
     }
+}
+
+/// Runs two futures at once, without allocating. The first is begun first.
+#[doc(hidden)]
+pub async fn join<A: Future, B: Future>(first: A, second: B) -> (A::Output, B::Output) {
+    fn step<F: Future>(
+        future: Pin<&mut F>,
+        output: &mut Option<F::Output>,
+        cx: &mut task::Context,
+    ) {
+        if output.is_none()
+            && let Poll::Ready(value) = future.poll(cx)
+        {
+            *output = Some(value);
+        }
+    }
+    let (mut first, mut second) = (pin!(first), pin!(second));
+    let mut outputs = (None, None);
+    poll_fn(|cx| {
+        step(first.as_mut(), &mut outputs.0, cx);
+        step(second.as_mut(), &mut outputs.1, cx);
+        match outputs {
+            (Some(_), Some(_)) => {
+                Poll::Ready(outputs.0.take().zip(outputs.1.take()).expect("both"))
+            }
+            _ => Poll::Pending,
+        }
+    })
+    .await
 }
 
 /// Runs a few futures at once. It allocates, so it is for metadata and not for each request.

@@ -6,6 +6,7 @@
 
 mod device_memory;
 mod events;
+mod follow;
 mod grant;
 mod json;
 mod memory;
@@ -24,6 +25,7 @@ pub use device_memory::{Mmio, SharedWords};
 pub use events::{Doorbell, Interest, Interrupt, Ready};
 pub use memory::{Lendable, Slice, Words, is_bad_address, is_shortage};
 pub use pace::{Pace, Pacer, now};
+pub use system::cores::current as current_core;
 #[cfg(target_os = "linux")]
 pub use system::foreign::Alarm;
 pub use system::{

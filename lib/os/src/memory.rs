@@ -114,13 +114,6 @@ impl Slice {
         Rc::downgrade(&self.mapping)
     }
 
-    /// The file that this lies in and its offset there, if it may be lent.
-    #[cfg(target_os = "linux")]
-    pub(crate) fn origin(&self) -> Option<(BorrowedFd<'_>, u64)> {
-        let (file, offset) = self.mapping.origin.as_ref()?;
-        Some((file.as_fd(), offset + (self.as_ptr().addr() - self.mapping.base.addr()) as u64))
-    }
-
     /// The mapping that this lies in, if it may be lent.
     #[inline]
     pub fn lendable(&self) -> Option<Lendable> {

@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use vblk_ring::Spin;
+use vblk_ring::{Awaited, Spin};
+
+use crate::follow::Follower;
 
 /// How often a loop that never sleeps still asks its poller for control messages.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
@@ -33,6 +35,7 @@ pub enum Pace {
 
 pub struct Pacer {
     spin: Spin,
+    follower: Follower,
     /// How much slower than real hardware the CPU is. Sleeping costs as much more.
     slowness: u32,
     turn: Duration,
@@ -49,6 +52,7 @@ impl Default for Pacer {
     fn default() -> Self {
         Self {
             spin: Spin::default(),
+            follower: Follower::default(),
             slowness: crate::system::process::slowness(),
             turn: Duration::ZERO,
             looked: Duration::ZERO,
@@ -66,9 +70,15 @@ impl Pacer {
         self.turn
     }
 
-    /// Says whether something of the loop's own is in flight.
-    pub fn await_answer(&mut self, awaits: bool) {
-        self.spin.awaits_answer = awaits;
+    /// Says what the loop would wait for if it ran dry now.
+    pub fn awaits(&mut self, awaited: Awaited) {
+        self.spin.awaited = awaited;
+    }
+
+    /// Notes that this turn has done work for a worker that runs on `core`. While there is little
+    /// such work, the thread moves to that core and does not poll.
+    pub fn follow(&mut self, core: Option<usize>) {
+        self.follower.worked(self.turn, now(), core);
     }
 
     /// Ends a turn. While it polls without work, it offers the core to any other process.
@@ -77,7 +87,7 @@ impl Pacer {
         if worked {
             self.spin.busy(now);
             self.next_offer = Duration::ZERO;
-        } else if self.spin.idle(now) {
+        } else if !self.follower.is_following() && self.spin.idle(now) {
             if !self.is_alone || now >= self.next_offer {
                 self.next_offer = now + OFFER_EVERY;
                 std::thread::yield_now();

@@ -22,6 +22,7 @@ const PING: usize = 1;
 const ECHO: usize = 2;
 const PRODUCED: usize = LINE;
 const CONSUMED: usize = LINE + 1;
+const CORE: usize = LINE + 2;
 const WAKE_ME: usize = 2 * LINE;
 const ENTRIES: usize = 4 * LINE;
 const HALF: usize = ENTRIES + SLOTS * LINE;
@@ -61,6 +62,7 @@ pub struct Channel<M> {
     peer_produced: u64,
     peer_consumed: u64,
     pings: u64,
+    core: Option<usize>,
 }
 
 impl<M: AsRef<[AtomicU64]>> Channel<M> {
@@ -84,6 +86,7 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
             peer_produced: 0,
             peer_consumed: 0,
             pings: 0,
+            core: None,
         })
     }
 
@@ -199,6 +202,19 @@ impl<M: AsRef<[AtomicU64]>> Channel<M> {
         let produced = self.word(self.theirs + PRODUCED).load(Ordering::Relaxed);
         let consumed = self.word(self.theirs + CONSUMED).load(Ordering::Relaxed);
         (!takes_entries || produced == self.consumed) && (!needs_space || self.is_full(consumed))
+    }
+
+    /// Tells the peer which core this side runs on. Writes nothing if that is unchanged.
+    pub fn set_core(&mut self, core: Option<usize>) {
+        if core::mem::replace(&mut self.core, core) != core {
+            let word = core.map_or(0, |core| core as u64 + 1);
+            self.word(self.ours + CORE).store(word, Ordering::Relaxed);
+        }
+    }
+
+    /// What the peer has last passed to [`Self::set_core`]. It may be any number.
+    pub fn peers_core(&self) -> Option<usize> {
+        self.word(self.theirs + CORE).load(Ordering::Relaxed).checked_sub(1)?.try_into().ok()
     }
 
     /// Asks the peer for a sign of life, however full the ring is. Its doorbell must be rung.

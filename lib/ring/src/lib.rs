@@ -16,7 +16,7 @@ pub use message::{
     Call, Delay, Extent, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Outcome, Own, Route, Status, ToFunction,
     ToRouter,
 };
-pub use spin::Spin;
+pub use spin::{Awaited, Spin};
 
 /// How many entries each ring holds.
 const SLOTS: usize = 512;

@@ -5,17 +5,19 @@
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
-use vblk_function::{Extent, Op, Status};
+use vblk_function::{Extent, Op, Status, join_all};
 
 use crate::Mirror;
 use crate::format::DATA_OFFSET;
 use crate::intent::QUIET;
 use crate::members::KEPT_ALIKE;
 use crate::progress::Progress;
-use crate::verdict::{Finding, Purpose};
+use crate::verdict::{Finding, Purpose, Verdict};
 
 /// After this many blocks of one region, the source is more likely gone than scratched.
 const MOST_UNREADABLE: usize = 64;
+/// How many windows are copied side by side.
+const WINDOWS_AT_ONCE: usize = 8;
 /// The pause before regions that were spoiled during one pass are copied in the next.
 const BETWEEN_PASSES: Duration = Duration::from_secs(1);
 /// How often a wait for a very low rate looks whether that has been changed.
@@ -187,40 +189,61 @@ impl Mirror {
         }
         let mut unreadable = 0;
         while offset < whole.end() && self.regions.borrow().is_copy_valid(region) {
-            let window = self.first_window(offset, whole.end());
-            let extends = self.extends(window, targets);
+            let first = self.first_window(offset, whole.end());
+            let extends = self.extends(first, targets);
             if !is_due && !extends {
                 break;
             }
             self.record().await?;
-            let verdict = self.verify(window, Purpose::Resync { targets, extends }).await?;
-            verdict.result?;
-            for (index, finding) in verdict.findings.iter().enumerate() {
-                match finding {
-                    Finding::Unreadable if !targets.is_empty() => {
-                        unreadable += 1;
-                        self.unreadable.set(Some(verdict.offset_of(index)));
-                        self.report();
-                    }
-                    Finding::Undecided(_) if extends => {
-                        self.add_to_dispute(verdict.offset_of(index))
-                    }
-                    _ => {}
-                }
+            let windows = self.windows_from(first, whole.end());
+            let purpose = Purpose::Resync { targets, extends };
+            let mut moved = 0;
+            for verdict in join_all(windows.map(|window| self.verify(window, purpose))).await {
+                let verdict = verdict?;
+                verdict.result?;
+                unreadable += self.note_findings(&verdict, targets, extends);
+                offset = verdict.window.end();
+                moved += if verdict.has_data() { verdict.window.len } else { 0 };
             }
-            offset = window.end();
             if unreadable >= MOST_UNREADABLE {
                 break;
             }
             if offset == whole.end() || offset.is_multiple_of(self.paging.span()) {
-                self.copy_sums(window, targets).await?;
+                self.copy_sums(Extent { len: offset - first.offset, ..first }, targets).await?;
             }
             self.record().await?;
-            if verdict.has_data() {
-                self.keep_to_rate(window.len).await;
+            if moved > 0 {
+                self.keep_to_rate(moved).await;
             }
         }
         if unreadable == 0 { Ok(()) } else { Err(Status::Io) }
+    }
+
+    /// The windows that are copied together with `first`. They have one page of sums. Sums grow in
+    /// order, and a rate is kept to in small steps, so either takes one window at a time.
+    fn windows_from(&self, first: Extent, end: u64) -> impl Iterator<Item = Extent> {
+        let end = end.min((first.offset + 1).next_multiple_of(self.paging.span()));
+        let is_serial = self.can_extend() || self.settings.get().resync_rate.is_some();
+        let next = move |it: &Extent| (it.end() < end).then(|| self.first_window(it.end(), end));
+        std::iter::successors(Some(first), next).take(if is_serial { 1 } else { WINDOWS_AT_ONCE })
+    }
+
+    /// Notes the blocks of a window that could not be copied or decided. Returns how many of them
+    /// were unreadable.
+    fn note_findings(&self, verdict: &Verdict, targets: &[u8], extends: bool) -> usize {
+        let mut unreadable = 0;
+        for (index, finding) in verdict.findings.iter().enumerate() {
+            match finding {
+                Finding::Unreadable if !targets.is_empty() => {
+                    unreadable += 1;
+                    self.unreadable.set(Some(verdict.offset_of(index)));
+                    self.report();
+                }
+                Finding::Undecided(_) if extends => self.add_to_dispute(verdict.offset_of(index)),
+                _ => {}
+            }
+        }
+        unreadable
     }
 
     /// Whether the sums are to grow over this extent now. A leg that is catching up has no say on

@@ -78,6 +78,8 @@ pub struct Snap {
     preparations: Cell<u64>,
     /// A cluster that reads as blank may not yet be so after a loss of the child's cache.
     has_unflushed_holes: Cell<bool>,
+    /// The last write to a new cluster has failed, as on a full file system.
+    last_fill_failed: Cell<bool>,
     /// The generation in which a flush of the child last failed.
     suspect_log: Cell<Option<u64>>,
     /// What the stack's record is to have.

@@ -77,6 +77,7 @@ pub async fn open(
         has_unflushed_holes: Cell::new(false),
         suspect_log: Cell::new(None),
         notes: Cell::new(notes),
+        last_fill_failed: Cell::new(false),
         starved: Cell::new(false),
         one_command: Lock::new(&cx),
         one_survey: Lock::new(&cx),

@@ -108,15 +108,17 @@ impl Snap {
         results.collect()
     }
 
-    /// Zeroes a run of clusters, unless it is blank already.
+    /// Makes a run of clusters blank. Where zeroing is cheap it is done even to a blank run, so that
+    /// no first write has to zero the rest of its cluster. The next commit flushes those zeros.
     async fn clear(&self, run: &[u64]) -> Result<(), Status> {
         let (offset, len) =
             (self.layout().offset(run[0]), run.len() as u64 * self.layout().cluster_size);
-        if self.cx.request(Op::IsBlank, 0, offset, len).await.is_ok() {
+        let is_blank = self.cx.request(Op::IsBlank, 0, offset, len).await.is_ok();
+        if is_blank && !self.child.get().unmaps {
             return Ok(());
         }
         let result = self.cx.request(Op::Unmap, 0, offset, len).await;
-        self.has_unflushed_holes.set(true);
+        self.has_unflushed_holes.update(|has| has || !is_blank);
         result
     }
 

@@ -1,11 +1,12 @@
 //! Reads, writes and discards that the router has no lease for.
 //!
-//! A cluster is mapped only once all of it has been written, because a blank one need not read as
-//! zeros; and a mapping is leased or acknowledged only once it is in the log.
+//! A cluster is mapped only once it reads as the volume did there, but for the write in hand; and a
+//! mapping is leased or acknowledged only once it is in the log.
 
 use std::ops::Range;
 
-use vblk_function::{Call, Extent, Health, Leg, Legs, Op, Reply, Status};
+use vblk_function::store::BLOCK_BYTES;
+use vblk_function::{Call, Extent, Health, Leg, Legs, Op, Reply, Status, join};
 
 use crate::format::{FANOUT, Record};
 use crate::metadata::{Need, Run};
@@ -30,6 +31,8 @@ struct Reserved<'a> {
     cluster: u64,
     /// It durably holds nobody's data. That is not seen to while the pool's child is far.
     is_blank: bool,
+    /// It has been zeroed with its batch. A blank cluster need not read as zeros.
+    is_zeros: bool,
     is_mapped: bool,
 }
 
@@ -163,7 +166,9 @@ impl Snap {
 
     async fn reserve(&self) -> Result<Reserved<'_>, Error> {
         let cluster = self.persist(|metadata| metadata.reserve()).await?;
-        Ok(Reserved { snap: self, cluster, is_blank: !self.is_far.get(), is_mapped: false })
+        let is_blank = !self.is_far.get();
+        let is_zeros = is_blank && self.child.get().unmaps;
+        Ok(Reserved { snap: self, cluster, is_blank, is_zeros, is_mapped: false })
     }
 
     /// Gives the call's cluster a new place, with the call's data in the midst of what it held.
@@ -174,41 +179,85 @@ impl Snap {
         old: Option<u64>,
         mut new: Reserved<'_>,
     ) -> Result<(), Error> {
-        let (index, size) = (self.index_of(call), self.layout().cluster_size);
-        let cluster = new.cluster;
+        let (index, cluster) = (self.index_of(call), new.cluster);
         let busy = self.mark_busy(volume, index..index + 1);
-        let (base, start) = (self.layout().offset(cluster), call.extent.offset % size);
-        let around = [(0, start), (start + call.extent.len, size - start - call.extent.len)];
-        let zeroing = around.map(|(at, len)| {
-            (old.is_none() && len > 0).then(|| self.cx.request(Op::Unmap, 0, base + at, len))
-        });
-        if let Some(old) = old {
-            // No read may still be on its way to the old place once that is no longer ours.
-            self.cx.revoke(self.extent_of(call, &busy.2)).await?;
-            for (at, len) in around {
-                let [from, to] = [self.layout().offset(old), base]
-                    .map(|base| Leg { child: 0, offset: base + at });
-                self.cx.copy(from, to, len).await.map_err(|(_, status)| status)?;
+        let record = Record::new(Record::MAP, number(volume), index, cluster);
+        let needs_flush = self.is_far.get() || !new.is_blank;
+        let may_map_first = old.is_none() && new.is_zeros && !needs_flush;
+        // A write that fails leaves its cluster mapped, so one that is likely to goes first.
+        let may_map_first = may_map_first && !self.last_fill_failed.get();
+        let is_zeros = new.is_zeros;
+        let filling = async {
+            let filled = self.fill_cluster(call, old, cluster, is_zeros).await;
+            self.last_fill_failed.set(filled.is_err());
+            filled
+        };
+        let mut snapshots = 0;
+        let mapping = async {
+            let change = self.change(&[record]).await?;
+            new.is_mapped = true;
+            snapshots = self.snapshots.get();
+            self.logged(change).await
+        };
+        let (filled, logged) = if may_map_first {
+            // The write is routed before any `await`, so a snapshot that gets the mapping waits for it.
+            join(filling, mapping).await
+        } else {
+            filling.await?;
+            if needs_flush || self.is_far.get() {
+                self.flush_below().await?;
             }
+            (Ok(()), mapping.await)
+        };
+        if new.is_mapped {
+            let exclusive =
+                logged.is_ok() && snapshots == self.snapshots.get() && snapshots.is_multiple_of(2);
+            self.lease(call, &Run { indices: busy.2.clone(), cluster: Some(cluster), exclusive });
         }
-        let mut status = call.send(Legs::one(0, base + start)).await.status();
-        for zeros in zeroing.into_iter().flatten() {
-            status = status.and(zeros.await.into());
-        }
-        status.result()?;
-        if self.is_far.get() || !new.is_blank {
-            self.flush_below().await?;
-        }
+        logged.and(filled.map_err(Error::Below))
+    }
 
-        let change =
-            self.change(&[Record::new(Record::MAP, number(volume), index, cluster)]).await?;
-        new.is_mapped = true;
-        let snapshots = self.snapshots.get();
-        let logged = self.logged(change).await;
-        let exclusive =
-            logged.is_ok() && snapshots == self.snapshots.get() && snapshots.is_multiple_of(2);
-        self.lease(call, &Run { indices: busy.2.clone(), cluster: Some(cluster), exclusive });
-        logged
+    /// Writes the call's data to its place in `new`, and around it what `old` has, or zeros.
+    async fn fill_cluster(
+        &self,
+        call: &Call,
+        old: Option<u64>,
+        new: u64,
+        is_zeros: bool,
+    ) -> Result<(), Status> {
+        let layout = self.layout();
+        let (start, base) = (call.extent.offset % layout.cluster_size, layout.offset(new));
+        let end = start + call.extent.len;
+        let fill_gap = async |at: u64, len: u64| match old {
+            _ if len == 0 => Ok(()),
+            None if is_zeros => Ok(()),
+            None => self.cx.request(Op::Unmap, 0, base + at, len).await,
+            Some(old) => {
+                let [from, to] =
+                    [layout.offset(old), base].map(|base| Leg { child: 0, offset: base + at });
+                self.cx.copy(from, to, len).await.map_err(|(_, status)| status)
+            }
+        };
+        // No read may still be on its way to the old place once that is no longer ours.
+        let revoke = old.map(|_| self.cx.revoke(call.extent.rounded_to(layout.cluster_size)));
+        let gaps = async {
+            let (before, after) =
+                join(fill_gap(0, start), fill_gap(end, layout.cluster_size - end)).await;
+            before.and(after)
+        };
+        let data = async { call.send(Legs::one(0, base + start)).await.status().result() };
+        let result = if call.extent.rounded_to(BLOCK_BYTES) == call.extent {
+            let (gaps, data) = join(gaps, data).await;
+            gaps.and(data)
+        } else {
+            // Two workers must not each merge a part into one block of a mirror.
+            gaps.await?;
+            data.await
+        };
+        match revoke {
+            Some(revoke) => result.and(revoke.await),
+            None => result,
+        }
     }
 
     /// `Ok` means that there may be space after all.

@@ -75,7 +75,8 @@ pub(crate) struct Lane<'a> {
 
 impl Cell {
     /// `[LEN-]MIX-DEPTH[xQUEUES][@RATE]`, as in `read-1`, `128k-write-8` or `512-mixed-32x4`.
-    /// The length is 4k unless given. From 16k on, requests are sequential.
+    /// The length is 4k unless given. From 16k on, requests are sequential. The mix `durable` is
+    /// writes that are each followed by a flush.
     pub fn parse(text: &str) -> Result<Self, String> {
         let parse = || {
             let (text, rate) = text.split_once('@').map_or((text, None), |it| (it.0, Some(it.1)));
@@ -84,6 +85,8 @@ impl Cell {
             let (depth, queues) = depth.split_once('x').unwrap_or((depth, "1"));
             let (len, unit) = len.strip_suffix('k').map_or((len, 1), |len| (len, KIB));
             let len = usize::from(len.parse::<u16>().ok()?) * unit;
+            let flushes = mix == "durable";
+            let mix = if flushes { "write" } else { mix };
             let cell = Self {
                 len,
                 mix: [Mix::Read, Mix::Write, Mix::Mixed].into_iter().find(|it| it.name() == mix)?,
@@ -95,10 +98,12 @@ impl Cell {
                     .transpose()
                     .ok()?
                     .map(u32::from),
-                flushes: false,
+                flushes,
                 polls: false,
             };
-            let fits = len.is_power_of_two() && (512..=128 * KIB).contains(&len);
+            let fits = len.is_power_of_two()
+                && (512..=Vhost::SLOT_LEN).contains(&len)
+                && len * cell.depth * cell.queues <= Vhost::SLOTS / 2 * Vhost::SLOT_LEN;
             (fits && (rate.is_none() || cell.depth * cell.queues == 1)).then_some(cell)
         };
         parse().ok_or(
@@ -172,7 +177,8 @@ impl fmt::Display for Cell {
         } else {
             format!("{} KiB", self.len / KIB)
         };
-        write!(f, "{len} {}, ", self.mix.name())?;
+        let durable = if self.flushes { "durable " } else { "" };
+        write!(f, "{len} {durable}{}, ", self.mix.name())?;
         match (self.rate, self.queues) {
             (Some(rate), _) => write!(f, "{rate} a second"),
             (_, 1) => write!(f, "depth {}", self.depth),

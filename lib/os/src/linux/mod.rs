@@ -1,5 +1,6 @@
 //! The Linux side.
 
+pub mod cores;
 pub mod file;
 mod file_io;
 pub mod foreign;

@@ -74,8 +74,14 @@ pub fn start(
 }
 
 /// What a child does before anything else.
-fn detach() {
-    let _ = process::setsid();
+fn detach(role: &str) {
+    // Linux schedules each session as a group, and a yield does not cross groups: the router could
+    // not hand its core to a function. So a child only leaves the process group that the terminal
+    // signals, unless its filter may let it open that terminal.
+    let _ = match role {
+        user::ROLE | "remote" => process::setsid().map(drop),
+        _ => process::setpgid(None, None),
+    };
     // If the parent has ended already, so has the link, which the child reads next.
     let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
     // SAFETY: ignoring a signal runs no code.
@@ -105,7 +111,7 @@ pub fn role() -> Option<String> {
     // A user's program is confined by now, and has all this from the process that became it.
     if role != USER_ROLE {
         static DETACH: Once = Once::new();
-        DETACH.call_once(detach);
+        DETACH.call_once(|| detach(role));
     }
     if role == user::ROLE {
         user::run();

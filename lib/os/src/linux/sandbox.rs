@@ -43,8 +43,8 @@ const ALL: &[c_long] = &[
     SYS_read, SYS_write, SYS_recvmsg, SYS_recvfrom, SYS_sendmsg, SYS_sendto, SYS_close,
     SYS_epoll_pwait, SYS_futex, SYS_sched_yield, SYS_restart_syscall,
     #[cfg(target_arch = "x86_64")] SYS_epoll_wait,
-    // Time and randomness.
-    SYS_clock_gettime, SYS_getrandom,
+    // The time, its core and randomness.
+    SYS_clock_gettime, SYS_getcpu, SYS_getrandom,
     // Exiting and aborting.
     SYS_exit, SYS_exit_group, SYS_sigaltstack, SYS_rt_sigprocmask, SYS_rt_sigaction,
     SYS_rt_sigreturn, SYS_getpid, SYS_gettid,
@@ -58,9 +58,9 @@ const DRIVER: &[c_long] = &[SYS_fstat, SYS_epoll_ctl, SYS_clock_nanosleep, SYS_s
 const ROUTER: &[c_long] = &[
     // The files that it was given. Its io_uring is restricted in the same way.
     SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_fdatasync, SYS_fallocate, SYS_lseek,
-    SYS_fstatfs, SYS_mincore, SYS_io_uring_enter, SYS_io_uring_register,
+    SYS_fstatfs, SYS_preadv2, SYS_io_uring_enter, SYS_io_uring_register,
     // The threads that write to those files, each file system's with its own table of handles.
-    SYS_set_robust_list, SYS_rseq, SYS_sched_getaffinity, SYS_close_range, SYS_pidfd_getfd,
+    SYS_set_robust_list, SYS_rseq, SYS_close_range, SYS_pidfd_getfd,
     // Clients of the sockets that it was given.
     SYS_accept4, SYS_readv, SYS_writev, SYS_setsockopt, SYS_shutdown, SYS_epoll_ctl, SYS_ppoll,
     SYS_getsockname, SYS_getpeername, SYS_recvmmsg, SYS_sendmmsg,
@@ -130,6 +130,12 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
     rules.insert(SYS_mmap, vec![not_executable.clone()]);
     rules.insert(SYS_mprotect, vec![not_executable]);
     rules.insert(SYS_tgkill, vec![when(0, SeccompCmpOp::Eq, std::process::id().into())?]);
+    // A thread may choose its own core, and no other thread's.
+    rules.insert(SYS_sched_setaffinity, vec![is(0, 0)?]);
+    rules.insert(
+        SYS_sched_getaffinity,
+        if policy == Policy::Router { vec![] } else { vec![is(0, 0)?] },
+    );
     let (calls, fcntl, ioctls): (_, &[_], &[u64]) = match policy {
         Policy::Function => (&[][..], &[F_GETFD], &[]),
         Policy::Crypt => (&[SYS_mlock], &[F_GETFD], &[]),
@@ -153,9 +159,6 @@ fn compile(policy: Policy) -> Result<BpfProgram, seccompiler::BackendError> {
         let [mask, thread] = [CLONE_THREAD | namespaces, CLONE_THREAD].map(c_int::cast_unsigned);
         rules.insert(SYS_clone, vec![when(0, SeccompCmpOp::MaskedEq(mask.into()), thread.into())?]);
         rules.insert(SYS_pidfd_open, vec![when(0, SeccompCmpOp::Eq, std::process::id().into())?]);
-        // Of a file that it holds, never of a path.
-        let no_path = SeccompCondition::new(1, SeccompCmpArgLen::Qword, SeccompCmpOp::Eq, 0)?;
-        rules.insert(SYS_utimensat, vec![SeccompRule::new(vec![no_path])?]);
         // Which process a client of a Unix socket is.
         let equals = |argument, value: c_int| {
             let value = value.cast_unsigned().into();

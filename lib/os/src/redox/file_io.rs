@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use slab::Slab;
-use vblk_ring::Op;
+use vblk_ring::{Awaited, Op};
 
 use crate::{Slice, plain};
 
@@ -86,20 +86,25 @@ impl FileIo {
         None
     }
 
-    pub fn serves_at_once(&self, _file: u32, _len: u64) -> bool {
-        true
+    pub fn read_at_once(
+        &mut self,
+        file: u32,
+        range: Range<u64>,
+        data: impl Iterator<Item = Slice>,
+    ) -> bool {
+        self.submit(file, 0, Op::Read, range, data).is_some_and(|result| result.is_ok())
+    }
+
+    pub fn awaited(&self) -> Option<Awaited> {
+        None
     }
 
     pub fn has_unsent(&mut self) -> bool {
         false
     }
 
-    pub fn foresee(&mut self, _file: u32, _offset: u64) {}
-
-    pub fn prefetch(&mut self) {}
-
-    pub fn rest(&mut self, _now: std::time::Duration) -> Option<std::time::Duration> {
-        None
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        true
     }
 
     pub fn poll(&mut self, _finished: impl FnMut(u32, io::Result<()>)) {}

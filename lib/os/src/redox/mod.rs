@@ -1,5 +1,6 @@
 //! The Redox side.
 
+pub mod cores;
 pub mod file;
 mod file_io;
 mod link;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use vblk_os::Slice;
-use vblk_ring::{Extent, Op, Status};
+use vblk_ring::{Op, Status};
 
 use crate::node::Node;
 use crate::trace::Mark;
@@ -67,29 +67,6 @@ impl<F: Files> Router<F> {
         }
         let is_steered = matches!(self.nodes.get(disk), Node::Disk(it) if it.has_classifier());
         self.submit(if is_steered { &own } else { &first }, submission, buffers);
-    }
-
-    /// Follows the leases that a read of a disk is about to take, to give its file a head start.
-    #[inline]
-    pub fn foresee(&mut self, disk: usize, mut offset: u64) -> Option<()> {
-        let mut edge = self.nodes.get_mut(disk).junction()?.child(0).ok()?;
-        while offset < edge.size {
-            match self.nodes.get_mut(edge.node) {
-                Node::File(file) => {
-                    self.files.foresee(file.number, offset);
-                    return Some(());
-                }
-                Node::Function(function) => {
-                    let extent = Extent { export: edge.export, offset, len: 0 };
-                    let (_, legs) = function.leases.find(false, extent)?;
-                    let leg = legs.iter().next()?;
-                    edge = function.junction.child(leg.child).ok()?;
-                    offset = leg.offset;
-                }
-                _ => break,
-            }
-        }
-        None
     }
 
     /// Starts what has waited at a gate and may go now. It follows a turn's submissions, so that

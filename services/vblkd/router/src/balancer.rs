@@ -37,6 +37,13 @@ impl Balancer {
         &mut self.0[usize::from(child) % MAX_LEGS]
     }
 
+    /// Whether the leg has lately answered as soon as a cache does.
+    #[inline]
+    pub fn is_prompt(&self, child: u8) -> bool {
+        let load = &self.0[usize::from(child) % MAX_LEGS];
+        load.latency < PROMPT && !load.is_stalled
+    }
+
     /// Returns one of `legs`, which must not be empty. [`Self::end`] follows the read.
     #[inline]
     pub fn choose(&mut self, legs: &Legs, offset: u64, now: Duration) -> Leg {
@@ -48,10 +55,10 @@ impl Balancer {
     #[inline]
     fn best_of(&mut self, legs: &Legs, offset: u64, now: Duration) -> Leg {
         let first = legs.iter().next().expect("a leg");
-        let Load { in_flight, latency, is_stalled, .. } = *self.load(first.child);
-        if latency < PROMPT && !is_stalled {
+        if self.is_prompt(first.child) {
             return first;
         }
+        let in_flight = self.load(first.child).in_flight;
         let turn = if in_flight == 0 { 0 } else { offset / STRIDE % legs.len() as u64 };
         let usual = legs.iter().zip(0..).find(|(_, it)| *it == turn).map_or(first, |(leg, _)| leg);
         let rank = |load: &Load| (load.is_stalled, load.latency);

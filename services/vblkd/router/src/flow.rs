@@ -291,10 +291,11 @@ impl<F: Files> Router<F> {
             && let Node::Function(function) = self.nodes.get(request.node)
             && (legs.len() == 1 || function.checker.is_some())
             && !function.changes_data()
+            && function.balancer.is_prompt(leg.child)
             && let Ok(edge) = function.junction.child(leg.child)
             && let Node::File(file) = self.nodes.get(edge.node)
             && edge.stops(Op::Read, leg.offset, len).is_none()
-            && file.read_at_once(id, request, leg.offset, &self.lists, &mut self.files)
+            && file.read_at_once(request, leg.offset, &self.lists, &mut self.files)
             && function.checker.as_ref().is_none_or(|it| it.verifies_read(request, &self.lists))
         {
             if let Some(meters) = &self.meters {

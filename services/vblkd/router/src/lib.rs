@@ -145,6 +145,8 @@ pub struct Router<F> {
     pub lease_capacity: usize,
     /// Without them nothing is counted or timed. Set before the first request.
     pub meters: Option<Meters>,
+    /// The core that the worker runs on, for the owner to keep up to date.
+    pub core: Option<usize>,
     nodes: Nodes,
     active: ActiveRings,
     quiet: QuietRings,
@@ -174,6 +176,7 @@ impl<F: Files> Router<F> {
             loans: Vec::new(),
             lease_capacity: lease::CAPACITY,
             meters: None,
+            core: None,
             nodes: Nodes::default(),
             active: ActiveRings::new(),
             quiet: QuietRings::default(),

@@ -56,8 +56,11 @@ impl<F: Files> Router<F> {
     pub fn publish(&mut self, mut ring_doorbell: impl FnMut(usize)) {
         for &index in &self.active {
             let node = self.nodes.get_mut(index);
-            if node.ring().is_some_and(|ring| ring.publish()) {
-                ring_doorbell(index);
+            if let Some(ring) = node.ring() {
+                ring.set_core(self.core);
+                if ring.publish() {
+                    ring_doorbell(index);
+                }
             }
             if let Node::Driver(driver) = node {
                 driver.recall_loans(index, &mut self.loans);

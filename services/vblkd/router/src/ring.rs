@@ -123,6 +123,12 @@ impl Ring {
         self.channel.publish()
     }
 
+    /// Tells the process which core the worker runs on, so that it can follow it there.
+    #[inline]
+    pub fn set_core(&mut self, core: Option<usize>) {
+        self.channel.set_core(core);
+    }
+
     /// Asks for a doorbell. Returns false if there is work already.
     pub fn prepare_to_sleep(&mut self) -> bool {
         self.channel.prepare_to_sleep(!self.backlog.is_empty())

@@ -26,6 +26,7 @@ use anyhow::Context as _;
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{FileIo, Interest, Link, Pace, Pacer, Poller, Ready, process, shm};
 use vblk_protocol::{Boot, Notice};
+use vblk_ring::Awaited;
 use vblk_router::{Completion, Counters, Event, Meters, Traces};
 
 use bells::Bells;
@@ -163,13 +164,17 @@ impl Worker {
             self.now = self.pacer.begin();
             self.core.keeper.beat();
             self.core.router.begin(self.now);
+            self.core.router.core = vblk_os::current_core();
             let more_may_wait = self.take_events(&mut ready)?;
             let worked = self.turn()? || more_may_wait;
             self.core.router.quiet_idle_rings();
 
-            self.pacer.is_alone = self.now > self.last_call + CALLEE_RUNS_FOR;
+            let files = self.core.router.files.0.awaited();
+            self.pacer.is_alone =
+                self.now > self.last_call + CALLEE_RUNS_FOR && files != Some(Awaited::Answer);
             self.pacer.has_sleeping_clients = self.fronts.has_sleeping_clients();
-            self.pacer.await_answer(!self.core.router.is_empty());
+            let others = if self.core.router.is_empty() { Awaited::Work } else { Awaited::Answer };
+            self.pacer.awaits(files.unwrap_or(others));
             let mut pace = self.pacer.end(worked);
             if (pace == Pace::Sleep || self.now >= self.last_tidied + TIDY_EVERY) && self.tidy() {
                 pace = Pace::Look;
@@ -198,12 +203,15 @@ impl Worker {
     /// Waits for an event or a timer, unless there turns out to be work.
     fn sleep(&mut self, ready: &mut Vec<Ready>) -> io::Result<()> {
         let Core { router, poller, keeper, .. } = &mut self.core;
-        if self.fronts.prepare_to_sleep() && router.prepare_to_sleep() {
+        if self.fronts.prepare_to_sleep()
+            && router.prepare_to_sleep()
+            && router.files.0.prepare_to_sleep()
+        {
             let of_requests = router.deadline().map(|due| due.saturating_sub(self.now));
             let of_fronts = self.fronts.deadline();
             let of_fronts = of_fronts.map(|due| due.saturating_duration_since(Instant::now()));
             let of_trial = self.trial.as_ref().map(|_| trial::LOOK_EVERY);
-            let timers = [of_requests, of_fronts, of_trial, router.files.0.rest(self.now)];
+            let timers = [of_requests, of_fronts, of_trial];
             let expects_work = !router.is_empty()
                 || of_requests.is_some()
                 || of_fronts.is_some_and(|time| time <= SOON);

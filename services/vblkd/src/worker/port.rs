@@ -19,8 +19,6 @@ use super::keeper::KeeperLink;
 use super::survey::Seals;
 use super::writers::{Changed, DiskWitness};
 
-const BATCH: usize = 16;
-
 pub struct HostFiles(pub FileIo);
 
 impl Files for HostFiles {
@@ -35,13 +33,14 @@ impl Files for HostFiles {
         self.0.submit(file, token, op, range, data)
     }
 
-    fn reads_at_once(&self, file: u32, len: u64) -> bool {
-        self.0.serves_at_once(file, len)
-    }
-
     #[inline]
-    fn foresee(&mut self, file: u32, offset: u64) {
-        self.0.foresee(file, offset);
+    fn read_at_once(
+        &mut self,
+        file: u32,
+        range: Range<u64>,
+        data: impl Iterator<Item = Slice>,
+    ) -> bool {
+        self.0.read_at_once(file, range, data)
     }
 
     fn is_whole(&mut self, file: u32) -> bool {
@@ -78,10 +77,6 @@ pub struct Core {
     /// By disk.
     pub writers: BTreeMap<usize, Writers>,
     pub changed_writers: Changed,
-    /// Requests are gathered here, each with its disk, so that the CPU can look up all of their
-    /// pages side by side. The vectors are reused.
-    batch: Vec<(usize, Submission)>,
-    buffers: [Vec<Slice>; BATCH],
 }
 
 impl Core {
@@ -97,8 +92,6 @@ impl Core {
             identified: 0,
             writers: BTreeMap::new(),
             changed_writers: Changed::default(),
-            batch: Vec::new(),
-            buffers: Default::default(),
         }
     }
 
@@ -107,18 +100,6 @@ impl Core {
             let (keeper, changed) = (self.keeper.clone(), self.changed_writers.clone());
             Writers::new(DiskWitness { disk, keeper, changed })
         })
-    }
-
-    fn submit_batch(&mut self) {
-        if self.batch.len() > 1 {
-            for (disk, read) in self.batch.iter().filter(|(_, it)| it.op == Op::Read) {
-                self.router.foresee(*disk, read.offset);
-            }
-            self.router.files.0.prefetch();
-        }
-        for ((disk, submission), buffers) in self.batch.drain(..).zip(&mut self.buffers) {
-            self.router.submit_to(disk, submission, buffers);
-        }
     }
 }
 
@@ -133,19 +114,9 @@ pub struct Place {
     pub is_sealed: bool,
 }
 
-/// The router has had every request by the time that this is dropped.
 pub struct DiskPort<'a> {
     pub core: &'a mut Core,
     pub place: &'a Place,
-}
-
-impl Drop for DiskPort<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if !self.core.batch.is_empty() {
-            self.core.submit_batch();
-        }
-    }
 }
 
 impl Port for DiskPort<'_> {
@@ -157,12 +128,8 @@ impl Port for DiskPort<'_> {
         let Request { token, op, offset, len, write_through, volatile } = request;
         let (client, core) = (Client { id: self.place.id, token }, &mut *self.core);
         if core.is_open.get(disk) == Some(&true) {
-            core.buffers[core.batch.len()].append(data);
-            core.batch
-                .push((disk, Submission { client, op, offset, len, write_through, volatile }));
-            if core.batch.len() == BATCH {
-                core.submit_batch();
-            }
+            let submission = Submission { client, op, offset, len, write_through, volatile };
+            core.router.submit_to(disk, submission, data);
         } else {
             data.clear();
             core.router.completions.push(Completion {

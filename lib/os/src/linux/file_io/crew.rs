@@ -9,10 +9,15 @@
 //! and their fences. If the router is killed while a crew is stuck, all else is closed. A crew's
 //! *writers* make the calls, one writer to a file at a time, as the kernel's lock of the file would
 //! have it anyway. Its *steward* makes none, and so can always add a file, close one or hire a writer.
+//!
+//! A writer that has little to do runs on the worker's core, and a busy one polls before it sleeps.
+//! The board's lock is taken once for a batch of calls.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
@@ -22,6 +27,7 @@ use slab::Slab;
 use super::mailbox::Postman;
 use super::private_table::PrivateTable;
 use super::transfer::SystemCall;
+use crate::{Pace, Pacer};
 
 /// How many of a file system's files are changed at one time.
 const MAX_WRITERS: usize = 16;
@@ -50,6 +56,9 @@ struct Board {
     writers: usize,
     /// How many of them have a lane.
     working: usize,
+    /// How many of them wait for [`Shared::has_work`].
+    sleeping: usize,
+    workers_core: Option<usize>,
     is_dismissed: bool,
 }
 
@@ -57,6 +66,8 @@ struct Board {
 struct Shared {
     board: Mutex<Board>,
     has_work: Condvar,
+    /// Whether any lane is ready, for the writers that poll.
+    has_ready: AtomicBool,
 }
 
 impl Shared {
@@ -129,19 +140,21 @@ impl Crew {
     /// Gives the writers all that has been queued.
     pub fn hand_over(&mut self) {
         let mut board = self.shared.board();
-        let waited = board.ready.len();
+        board.workers_core = crate::current_core();
         for (lane, task) in self.outbox.drain(..) {
             board.lanes[lane].tasks.push(task);
             if !std::mem::replace(&mut board.lanes[lane].is_scheduled, true) {
                 board.ready.push_back(lane);
             }
         }
-        let scheduled = board.ready.len() - waited;
+        self.shared.has_ready.store(!board.ready.is_empty(), Relaxed);
+        let polling = board.writers - board.working - board.sleeping;
+        let to_wake = board.ready.len().saturating_sub(polling).min(board.sleeping);
         let wanted = MAX_WRITERS.min(board.working + board.ready.len());
         let missing = wanted.saturating_sub(board.writers);
         board.writers += missing;
         drop(board);
-        (0..scheduled.min(MAX_WRITERS)).for_each(|_| self.shared.has_work.notify_one());
+        (0..to_wake).for_each(|_| self.shared.has_work.notify_one());
         (0..missing).for_each(|_| drop(self.orders.send(Order::Hire)));
     }
 }
@@ -171,6 +184,8 @@ fn run_steward(
                 // Without another thread, the writers that there are do the work.
                 Order::Hire if hire(scope, shared, postman, bell.as_fd()).is_err() => {
                     shared.board().writers -= 1;
+                    // The worker has counted on the new one for a lane.
+                    shared.has_work.notify_one();
                 }
                 Order::Hire => {}
             }
@@ -208,34 +223,59 @@ fn hire<'scope>(
 }
 
 fn run_writer(shared: &Shared, postman: &Postman, bell: BorrowedFd) {
-    let mut tasks = Vec::new();
-    let mut board = shared.board();
-    while !board.is_dismissed {
-        let Some(number) = board.ready.pop_front() else {
-            board = shared.has_work.wait(board).unwrap_or_else(PoisonError::into_inner);
+    let (mut tasks, mut pacer) = (Vec::new(), Pacer::default());
+    loop {
+        pacer.begin();
+        let worked = shared.has_ready.load(Relaxed)
+            && write_batch(shared, postman, bell, &mut tasks, &mut pacer);
+        if pacer.end(worked) != Pace::Sleep {
             continue;
-        };
-        board.working += 1;
-        let lane = &mut board.lanes[number];
-        let handle = lane.handle.clone();
-        std::mem::swap(&mut tasks, &mut lane.tasks);
-        drop(board);
-
-        let mut last = None;
-        for (job, call) in tasks.drain(..) {
-            last.take().into_iter().for_each(|result| postman.deliver(result, bell));
-            last = Some((job, call.make(handle.as_fd())));
         }
-        drop(handle);
-
-        // The last result is held back until the lane is free, because the worker may then close it.
-        board = shared.board();
-        board.working -= 1;
-        let has_more = !board.lanes[number].tasks.is_empty();
-        board.lanes[number].is_scheduled = has_more;
-        board.ready.extend(has_more.then_some(number));
-        drop(board);
-        last.into_iter().for_each(|result| postman.deliver(result, bell));
-        board = shared.board();
+        let mut board = shared.board();
+        board.sleeping += 1;
+        let is_idle = |board: &mut Board| board.ready.is_empty() && !board.is_dismissed;
+        board = shared.has_work.wait_while(board, is_idle).unwrap_or_else(PoisonError::into_inner);
+        board.sleeping -= 1;
+        if board.is_dismissed {
+            return;
+        }
     }
+}
+
+/// Makes the calls of one lane that is ready. Returns whether there was one.
+fn write_batch(
+    shared: &Shared,
+    postman: &Postman,
+    bell: BorrowedFd,
+    tasks: &mut Vec<Task>,
+    pacer: &mut Pacer,
+) -> bool {
+    let mut board = shared.board();
+    let Some(number) = board.ready.pop_front() else { return false };
+    shared.has_ready.store(!board.ready.is_empty(), Relaxed);
+    board.working += 1;
+    let workers_core = board.workers_core;
+    let lane = &mut board.lanes[number];
+    let handle = lane.handle.clone();
+    std::mem::swap(tasks, &mut lane.tasks);
+    drop(board);
+
+    let mut last = None;
+    for (job, call) in tasks.drain(..) {
+        last.take().into_iter().for_each(|result| postman.deliver(result, bell));
+        last = Some((job, call.make(handle.as_fd())));
+    }
+    drop(handle);
+
+    // The last result is held back until the lane is free, because the worker may then close it.
+    board = shared.board();
+    board.working -= 1;
+    let has_more = !board.lanes[number].tasks.is_empty();
+    board.lanes[number].is_scheduled = has_more;
+    board.ready.extend(has_more.then_some(number));
+    shared.has_ready.store(!board.ready.is_empty(), Relaxed);
+    drop(board);
+    last.into_iter().for_each(|result| postman.deliver(result, bell));
+    pacer.follow(workers_core);
+    true
 }

@@ -7,11 +7,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use slab::Slab;
-use vblk_ring::Op;
+use vblk_ring::{Awaited, Op};
 
 use super::crew::Crew;
 use super::mailbox::Mailbox;
@@ -29,7 +28,6 @@ pub(super) struct Job {
     pub file: u32,
     pub token: u32,
     pub op: Op,
-    pub range: Range<u64>,
     pub transfer: Transfer,
     /// Who has been given its next system call.
     engine: Engine,
@@ -143,17 +141,16 @@ impl Jobs {
 
     /// Returns the number of a new job, whose transfer the caller must start.
     #[inline]
-    pub fn begin(&mut self, file: u32, token: u32, op: Op, range: Range<u64>) -> usize {
+    pub fn begin(&mut self, file: u32, token: u32, op: Op) -> usize {
         let Some(index) = self.free.pop() else {
             let transfer = Transfer::default();
-            self.all.push(Job { file, token, op, range, transfer, engine: Engine::Worker });
+            self.all.push(Job { file, token, op, transfer, engine: Engine::Worker });
             return self.all.len() - 1;
         };
         let job = &mut self.all[index];
         job.file = file;
         job.token = token;
         job.op = op;
-        job.range = range;
         index
     }
 
@@ -165,6 +162,12 @@ impl Jobs {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.free.len() == self.all.len()
+    }
+
+    #[inline]
+    pub fn awaited(&self) -> Option<Awaited> {
+        let awaited = if self.with_crews > 0 { Awaited::Answer } else { Awaited::Device };
+        (!self.is_empty()).then_some(awaited)
     }
 
     /// Queues a job's next system call. The job must be left alone until that has a result.

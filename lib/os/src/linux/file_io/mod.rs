@@ -1,9 +1,9 @@
 //! I/O on the files of one router worker.
 //!
-//! A file in memory is served through [`Windows`] or by plain system calls, which there are twice
-//! as fast as io_uring and never wait. Any other goes through the worker's [`Ring`], but for the
-//! calls that would wait for a frozen file system: those go to that file system's threads, in
-//! `crew.rs`. Where io_uring is forbidden, the worker makes the ring's calls itself.
+//! A read that the page cache can answer is one system call, which never waits. Other requests go
+//! through the worker's [`Ring`], but for the calls that would wait for a frozen file system: those
+//! go to that file system's threads, in `crew.rs`. The worker makes the ring's calls itself where
+//! io_uring is forbidden, and all calls for a file in memory, since those never wait.
 
 mod crew;
 mod jobs;
@@ -11,28 +11,22 @@ mod mailbox;
 mod open;
 mod private_table;
 mod ring;
-mod staging;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod turns;
-mod windows;
 
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
 
 use slab::Slab;
-use vblk_ring::Op;
+use vblk_ring::{Awaited, Op};
 
 use self::jobs::{Job, Jobs};
 use self::open::Open;
 use self::ring::Ring;
-use self::staging::Staging;
 use self::transfer::Transfer;
-use self::windows::Windows;
 use crate::Slice;
 
 /// Plain calls for more than this are spread over turns, so that others get theirs.
@@ -43,11 +37,6 @@ const RESULTS_PER_TURN: usize = 1024;
 pub struct FileIo {
     files: Slab<Open>,
     jobs: Jobs,
-    /// Small writes to files that have windows, and those of them that are in `staging`.
-    small: VecDeque<usize>,
-    staged: Vec<usize>,
-    staging: Staging,
-    windows: Windows,
     /// For a request that is served at once.
     plain: Transfer,
     zeros: Slice,
@@ -63,16 +52,12 @@ impl FileIo {
         Ok(Self {
             files: Slab::new(),
             jobs: Jobs::new(ring)?,
-            small: VecDeque::new(),
-            staged: Vec::new(),
-            staging: Staging::new()?,
-            windows: Windows::default(),
             plain: Transfer::default(),
             zeros: Slice::anonymous(1 << 20)?,
         })
     }
 
-    /// After [`Self::rest`], this is readable once there are results for [`Self::poll`].
+    /// After [`Self::prepare_to_sleep`], this is readable once there are results for [`Self::poll`].
     pub fn handle(&self) -> Option<BorrowedFd<'_>> {
         Some(self.jobs.handle())
     }
@@ -102,7 +87,6 @@ impl FileIo {
     /// the last close of a file can wait for a frozen file system.
     pub fn close(&mut self, file: u32) {
         self.jobs.remove_file(file, &self.files[file as usize]);
-        self.windows.close(file);
         self.files.remove(file as usize);
     }
 
@@ -121,20 +105,25 @@ impl FileIo {
         self.files[file as usize].size = size;
     }
 
-    /// Whether [`Self::submit`] returns the result of a read of this length.
+    /// Reads if that takes no wait, and returns whether it has. If not, the buffers may hold anything.
     #[inline]
-    pub fn serves_at_once(&self, file: u32, len: u64) -> bool {
-        !self.files[file as usize].in_ring && len <= AT_ONCE
-    }
-
-    /// Notes, for [`Self::prefetch`], that a request for this place is about to be served.
-    #[inline]
-    pub fn foresee(&mut self, file: u32, offset: u64) {
-        self.windows.foresee(file, offset);
-    }
-
-    pub fn prefetch(&mut self) {
-        self.windows.prefetch();
+    pub fn read_at_once(
+        &mut self,
+        file: u32,
+        range: Range<u64>,
+        data: impl Iterator<Item = Slice>,
+    ) -> bool {
+        let (open, len) = (&mut self.files[file as usize], range.end - range.start);
+        if len > AT_ONCE || (open.in_ring && !open.cache_tries.is_due()) {
+            return false;
+        }
+        self.plain.start(open.target(), Op::Read, range.start, len, data);
+        if !open.in_ring {
+            return self.plain.finish(open.handle.as_fd(), &self.zeros).is_ok();
+        }
+        let result = self.plain.read_cached(open.handle.as_fd());
+        open.cache_tries.note(&result);
+        result.is_ok()
     }
 
     /// Returns the result if there is one at once. Otherwise [`Self::poll`] gives it later.
@@ -147,48 +136,22 @@ impl FileIo {
         data: impl Iterator<Item = Slice> + Clone,
     ) -> Option<io::Result<()>> {
         let len = range.end - range.start;
-        let is_at_once = self.serves_at_once(file, len);
+        let in_ring = self.files[file as usize].in_ring;
+        if op == Op::Read && in_ring && self.read_at_once(file, range.clone(), data.clone()) {
+            return Some(Ok(()));
+        }
         let open = &mut self.files[file as usize];
-        let is_at_once = is_at_once && (op == Op::Read || open.lane.is_none());
+        let is_at_once = !in_ring && len <= AT_ONCE && (op == Op::Read || open.lane.is_none());
         if let Err(error) = open.prepare(op, &range) {
             return Some(Err(error));
         }
-        if (op, open.has_windows, is_at_once) == (Op::Read, true, true)
-            && let Some(bytes) = self.windows.find(file, open.handle.as_fd(), &range)
-        {
-            data.clone().fold(0, |at, slice| {
-                slice.copy_from(0, &bytes.slice(at, slice.len()));
-                at + slice.len()
-            });
-            if self.windows.have_held() {
-                return Some(Ok(()));
-            }
-        }
-        // What is written through a window past the end of the file is lost.
-        let may_use_window = op == Op::Write && open.has_windows && range.end <= open.size;
-        let is_small = may_use_window && len <= staging::LONGEST;
-        if is_at_once && !is_small {
+        if is_at_once {
             self.plain.start(open.target(), op, range.start, len, data);
-            if let (true, [only]) = (may_use_window, self.plain.data())
-                && let Some(origin) = only.origin().filter(|(_, offset)| offset % 512 == 0)
-                && let Some(target) = self.windows.find(file, open.handle.as_fd(), &range)
-                && staging::write_from(origin, &target) & self.windows.have_held()
-            {
-                open.is_unstamped = true;
-                self.plain.clear();
-                return Some(Ok(()));
-            }
-            let result = self.plain.finish(open.handle.as_fd(), &self.zeros);
-            if open.has_windows && op.writes() {
-                self.windows.note(file, &range, op == Op::Write && result.is_ok());
-            }
-            return Some(open.explain(result));
+            return Some(open.explain(self.plain.finish(open.handle.as_fd(), &self.zeros)));
         }
-        let index = self.jobs.begin(file, token, op, range.clone());
+        let index = self.jobs.begin(file, token, op);
         self.jobs.all[index].transfer.start(open.target(), op, range.start, len, data);
-        if is_small {
-            self.small.push_back(index);
-        } else if open.access(op).is_none_or(|access| open.turns.enter(index, access)) {
+        if open.access(op).is_none_or(|access| open.turns.enter(index, access)) {
             self.jobs.dispatch(index, open);
         }
         None
@@ -196,56 +159,18 @@ impl FileIo {
 
     /// Whether [`Self::poll`] has something to hand to the kernel.
     pub fn has_unsent(&mut self) -> bool {
-        !self.small.is_empty() || self.jobs.has_unsent()
+        self.jobs.has_unsent()
     }
 
-    /// Must precede a sleep, and returns how long that may be.
-    pub fn rest(&mut self, now: Duration) -> Option<Duration> {
-        let longest = self.windows.rest(now);
-        if self.jobs.prepare_to_sleep() { longest } else { Some(Duration::ZERO) }
+    /// What the requests in flight wait for, if there are any.
+    #[inline]
+    pub fn awaited(&self) -> Option<Awaited> {
+        self.jobs.awaited()
     }
 
-    /// Makes as many of the small writes as fit into one system call.
-    fn write_small(&mut self, finished: &mut impl FnMut(u32, io::Result<()>)) {
-        let is_worth_it = self.small.len() > 1;
-        for job in self.small.iter().take(32).map(|index| &self.jobs.all[*index]) {
-            self.windows.foresee(job.file, job.range.start);
-        }
-        self.windows.prefetch();
-        while !self.staging.is_full()
-            && let Some(index) = self.small.pop_front()
-        {
-            let Job { file, range, transfer, .. } = &self.jobs.all[index];
-            let open = &mut self.files[*file as usize];
-            let find = || self.windows.find(*file, open.handle.as_fd(), range);
-            if let Some(target) = is_worth_it.then(find).flatten() {
-                self.staging.add(target, transfer.data());
-                self.staged.push(index);
-                open.is_unstamped = true;
-            } else {
-                self.write_plainly(index, finished);
-            }
-        }
-        let is_done = !self.staged.is_empty() && self.staging.write() & self.windows.have_held();
-        for position in 0..self.staged.len() {
-            let index = self.staged[position];
-            if is_done {
-                self.jobs.all[index].transfer.clear();
-                self.jobs.end(index);
-                finished(self.jobs.all[index].token, Ok(()));
-            } else {
-                self.write_plainly(index, finished);
-            }
-        }
-        self.staged.clear();
-    }
-
-    fn write_plainly(&mut self, index: usize, finished: &mut impl FnMut(u32, io::Result<()>)) {
-        let job = &mut self.jobs.all[index];
-        let result = job.transfer.finish(self.files[job.file as usize].handle.as_fd(), &self.zeros);
-        self.windows.note(job.file, &job.range, result.is_ok());
-        finished(job.token, result);
-        self.jobs.end(index);
+    /// Must precede a sleep. Returns false if there is a result already.
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        self.jobs.prepare_to_sleep()
     }
 
     /// Hands over a batch of what was submitted, and reports what has finished.
@@ -253,9 +178,6 @@ impl FileIo {
         self.jobs.awake();
         if self.jobs.is_empty() {
             return;
-        }
-        while !self.small.is_empty() {
-            self.write_small(&mut finished);
         }
         if let Some(index) = self.jobs.for_worker.pop_front() {
             let job = &self.jobs.all[index];
@@ -283,9 +205,6 @@ impl FileIo {
         let Some(result) = job.transfer.advance(result, &self.zeros) else {
             return self.jobs.dispatch(index, open);
         };
-        if open.has_windows && op.writes() {
-            self.windows.note(file, &job.range, op == Op::Write && result.is_ok());
-        }
         self.jobs.end(index);
         if open.access(op).is_some() {
             open.turns.leave();

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::fs::{self, OFlags, SeekFrom};
@@ -14,7 +14,6 @@ use vblk_ring::Op;
 
 use super::transfer::{CallKind, Target};
 use super::turns::{Access, Turns};
-use super::windows::Windows;
 
 /// Finding the next hole can mean scanning the rest of the file, so small ranges go without.
 const WORTH_A_SCAN: u64 = 1 << 20;
@@ -38,6 +37,31 @@ pub(super) enum Engine {
 pub(super) enum StoreId {
     FileSystem(u64),
     Device(u64),
+}
+
+/// How many reads go straight to the ring before the page cache is tried again. `None` if it never
+/// is: the file is direct or a device, or its file system cannot promise not to wait.
+pub(super) struct CacheTries(Option<u8>);
+
+impl CacheTries {
+    /// The ring answers from the cache too, so a cold file is spared most of the calls in vain.
+    const SKIPPED_AFTER_A_MISS: u8 = 15;
+
+    /// Counts a read, and returns whether it should try the cache.
+    #[inline]
+    pub fn is_due(&mut self) -> bool {
+        let is_due = self.0 == Some(0);
+        self.0 = self.0.map(|left| left.saturating_sub(1));
+        is_due
+    }
+
+    #[inline]
+    pub fn note(&mut self, result: &io::Result<()>) {
+        if let Err(error) = result {
+            let is_unknown = matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL));
+            self.0 = (!is_unknown).then_some(Self::SKIPPED_AFTER_A_MISS);
+        }
+    }
 }
 
 pub(super) struct Open {
@@ -64,9 +88,7 @@ pub(super) struct Open {
     pub is_direct: bool,
     /// Its file system can take a buffered write without waiting.
     pub writes_at_once: bool,
-    pub has_windows: bool,
-    /// It has been written through a window, which leaves its time of change as it was.
-    pub is_unstamped: bool,
+    pub cache_tries: CacheTries,
     /// The last run of data that a scan found. If stale, a hole goes unreported, which is safe.
     data: Range<u64>,
 }
@@ -102,8 +124,7 @@ impl Open {
             is_writable: flags.intersects(OFlags::RDWR | OFlags::WRONLY),
             is_direct,
             writes_at_once: [libc::XFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC].contains(&system),
-            has_windows: in_memory && Windows::suit(handle.as_fd()),
-            is_unstamped: false,
+            cache_tries: CacheTries((!is_direct && !is_device).then_some(0)),
             data: 0..0,
             handle,
             fence,
@@ -133,7 +154,7 @@ impl Open {
     }
 
     pub fn target(&self) -> Target {
-        Target { size: self.size, is_device: self.is_device }
+        Target { size: self.size, is_device: self.is_device, is_direct: self.is_direct }
     }
 
     fn has_its_length(&self) -> bool {
@@ -152,11 +173,6 @@ impl Open {
         // This would make a file that has been cut short look whole again.
         if op.writes() && range.end >= self.size && !self.is_device && !self.has_its_length() {
             return Err(cut_short());
-        }
-        if op == Op::Flush && std::mem::take(&mut self.is_unstamped) {
-            let now = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
-            let times = fs::Timestamps { last_access: now, last_modification: now };
-            let _ = fs::futimens(&self.handle, &times);
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use io_uring::{opcode, types};
 use rustix::event::{PollFd, PollFlags};
@@ -10,7 +11,6 @@ use rustix::io::Errno;
 use super::ring::Memory;
 use super::transfer::Target;
 use super::*;
-use crate::shm;
 
 const MIB: u64 = 1 << 20;
 const PAGE: u64 = 4096;
@@ -26,7 +26,7 @@ fn run(io: &mut FileIo, op: Op, range: Range<u64>, data: &[Slice]) -> io::Result
 
 /// As a worker does between turns, so that a lost wake-up is a hang.
 fn sleep(io: &mut FileIo) {
-    if !io.has_unsent() && io.rest(Duration::ZERO) != Some(Duration::ZERO) {
+    if !io.has_unsent() && io.prepare_to_sleep() {
         let handle = io.handle().unwrap();
         let _ = rustix::event::poll(&mut [PollFd::new(&handle, PollFlags::IN)], None);
     }
@@ -145,150 +145,34 @@ fn wait_until_unused(pinned: &crate::file::Pinned) {
     }
 }
 
-/// A MiB on tmpfs that straddles two windows and is reached through them. Its first half has
-/// ones, and the rest is a hole.
-struct Busy {
-    io: FileIo,
-    file: File,
-}
-
-impl Busy {
-    const START: u64 = 128 * MIB - MIB / 4;
-
-    fn new() -> Self {
-        let (mut io, file) = (FileIo::new().unwrap(), tempfile::tempfile_in("/dev/shm").unwrap());
-        file.set_len(Self::START + MIB).unwrap();
-        file.write_all_at(&vec![1; 1 << 19], Self::START).unwrap();
-        io.add(file.try_clone().unwrap().into(), None).unwrap();
-        let mut busy = Self { io, file };
-        (0..MIB / PAGE).chain(0..MIB / PAGE).for_each(|page| _ = busy.read(page * PAGE, 512));
-        assert!(busy.has_its_start_in_a_window());
-        busy
-    }
-
-    fn has_its_start_in_a_window(&mut self) -> bool {
-        self.io.windows.find(0, self.file.as_fd(), &(Self::START..Self::START + PAGE)).is_some()
-    }
-
-    fn read(&mut self, offset: u64, len: usize) -> io::Result<Vec<u8>> {
-        let (buffer, start) = (Slice::anonymous(len).unwrap(), Self::START + offset);
-        let mut bytes = vec![0xa5; len];
-        buffer.write(0, &bytes);
-        let pieces = [buffer.slice(0, 100), buffer.slice(100, len - 100)];
-        run(&mut self.io, Op::Read, start..start + len as u64, &pieces)?;
-        buffer.read(0, &mut bytes);
-        Ok(bytes)
-    }
-
-    /// All in one turn.
-    fn write(&mut self, writes: &[(u64, Vec<u8>)]) {
-        let mut left = 0;
-        for (offset, bytes) in writes {
-            let pool = shm::map_lendable(shm::create("pool", 1 << 16).unwrap()).unwrap();
-            let (buffer, start) = (pool.slice(512, bytes.len()), Self::START + offset);
-            buffer.write(0, bytes);
-            let pieces = match bytes[0] % 2 {
-                0 => vec![buffer],
-                _ => vec![buffer.slice(0, 100), buffer.slice(100, bytes.len() - 100)],
-            };
-            let range = start..start + bytes.len() as u64;
-            match self.io.submit(0, 7, Op::Write, range, pieces.into_iter()) {
-                Some(result) => result.unwrap(),
-                None => left += 1,
-            }
-        }
-        self.io.poll(|_, result| left -= result.map(|()| 1).unwrap());
-        assert_eq!(left, 0);
-    }
-
-    fn stored(&self, len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; len];
-        self.file.read_exact_at(&mut bytes, Self::START).unwrap();
-        bytes
-    }
-
-    fn blocks(&self) -> u64 {
-        self.file.metadata().unwrap().blocks()
-    }
-}
-
 #[test]
-fn windows_agree_with_the_file_and_fill_no_hole() {
-    let (mut busy, mut rng) = (Busy::new(), fastrand::Rng::with_seed(1));
-    let mut model = [vec![1; 1 << 19], vec![0; 1 << 19]].concat();
-    assert_eq!(busy.blocks(), MIB / 2 / 512);
-    for step in 0..400 {
-        // One in each 32 KiB, so that none overlap.
-        let mut writes = Vec::new();
-        for slot in (0..32).skip(rng.usize(..32)).step_by(rng.usize(1..4)) {
-            let at = (slot << 15) + rng.usize(..24) * 512;
-            let mut bytes = vec![0; rng.usize(1..40) * 512];
-            rng.fill(&mut bytes);
-            model[at..][..bytes.len()].copy_from_slice(&bytes);
-            writes.push((at as u64, bytes));
-        }
-        busy.write(&writes);
-        let (at, len) = (rng.usize(..1536) * 512, rng.usize(1..512) * 512);
-        let start = Busy::START + at as u64;
-        run(&mut busy.io, Op::Unmap, start..start + len as u64, &[]).unwrap();
-        model[at..][..len].fill(0);
+fn a_read_is_served_at_once_only_if_all_of_it_is_cached() {
+    let (mut io, file) = (FileIo::new().unwrap(), file_on_disk(8 * MIB));
+    io.add(file.try_clone().unwrap().into(), None).unwrap();
+    file.write_all_at(&vec![7; 8 << 20], 0).unwrap();
+    let buffer = Slice::anonymous(8192).unwrap();
+    let across_the_middle = 4 * MIB - PAGE..4 * MIB + PAGE;
+    assert!(io.read_at_once(0, across_the_middle.clone(), [buffer.clone()].into_iter()));
+    assert_eq!(buffer.load::<[u8; 8192]>(0), [7; 8192]);
 
-        let before = busy.blocks();
-        for _ in 0..20 {
-            let (at, len) = (rng.usize(..2000) * 512, rng.usize(1..48) * 512);
-            assert!(busy.read(at as u64, len).unwrap() == model[at..][..len], "step {step}");
-        }
-        assert_eq!(busy.blocks(), before, "step {step}");
-    }
-    assert!(busy.stored(model.len()) == model);
-}
+    file.sync_all().unwrap();
+    rustix::fs::fadvise(&file, 4 * MIB, None, rustix::fs::Advice::DontNeed).unwrap();
+    buffer.zero();
+    run(&mut io, Op::Read, across_the_middle.clone(), std::slice::from_ref(&buffer)).unwrap();
+    assert_eq!(buffer.load::<[u8; 8192]>(0), [7; 8192]);
 
-#[test]
-fn a_file_that_is_cut_short_under_its_windows_gives_an_error_and_loses_no_write() {
-    let mut busy = Busy::new();
-    busy.file.set_len(Busy::START + PAGE).unwrap();
-    assert_eq!(busy.read(PAGE, 512).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
-
-    for len in [4096, 32 << 10] {
-        let mut busy = Busy::new();
-        busy.file.set_len(Busy::START).unwrap();
-        busy.write(&[(0, vec![2; len]), (len as u64, vec![3; len])]);
-        assert!(busy.stored(2 * len) == [vec![2; len], vec![3; len]].concat());
-    }
-}
-
-#[test]
-fn a_long_read_leaves_windows_in_use() {
-    let mut busy = Busy::new();
-    let (range, buffer) =
-        (Busy::START - MIB..Busy::START + MIB, Slice::anonymous(2 << 20).unwrap());
-    run(&mut busy.io, Op::Read, range, &[buffer]).unwrap();
-    assert!(busy.has_its_start_in_a_window());
-}
-
-#[test]
-fn a_flush_stamps_a_file_that_was_written_through_a_window() {
-    let mut busy = Busy::new();
-    busy.file.set_modified(std::time::UNIX_EPOCH).unwrap();
-    busy.write(&[(0, vec![2; 4096]), (PAGE, vec![3; 4096])]);
-    run(&mut busy.io, Op::Flush, 0..0, &[]).unwrap();
-    assert!(busy.file.metadata().unwrap().mtime() > 0);
-}
-
-#[test]
-fn windows_close_one_by_one_under_a_light_load() {
-    let mut busy = Busy::new();
-    let waits = [0, 3, 5, 5, 6].map(|now| {
-        assert_eq!(busy.read(0, 512).unwrap(), [1; 512]);
-        busy.io.rest(Duration::from_secs(now)).map(|wait| wait.as_secs())
-    });
-    assert_eq!(waits, [Some(5), Some(2), Some(0), None, None]);
+    file.set_len(4 * MIB).unwrap();
+    assert!((0..100).all(|_| !io.read_at_once(
+        0,
+        across_the_middle.clone(),
+        [buffer.clone()].into_iter()
+    )));
 }
 
 #[test]
 fn a_request_that_the_kernel_turns_away_is_submitted_again() {
     let (zeros, buffer) = (Slice::anonymous(4096).unwrap(), Slice::anonymous(512).unwrap());
-    let target = Target { size: MIB, is_device: false };
+    let target = Target { size: MIB, ..Target::default() };
     let again = || Err(Errno::AGAIN.into());
     let mut transfer = Transfer::default();
     for op in [Op::Read, Op::Write] {
@@ -299,17 +183,6 @@ fn a_request_that_the_kernel_turns_away_is_submitted_again() {
     // The error of a flush may be that of a write-back, which is reported only once.
     transfer.start(target, Op::Flush, 0, 0, std::iter::empty());
     transfer.advance(again(), &zeros).unwrap().unwrap_err();
-}
-
-#[test]
-fn a_write_past_the_end_of_a_file_in_memory_is_kept() {
-    let mut busy = Busy::new();
-    let end = Busy::START + MIB / 2;
-    busy.file.set_len(end - 100).unwrap();
-    busy.io.grown(0, end - 100);
-    assert_eq!(busy.read(MIB / 2 - 512, 512).unwrap(), [&[1; 412][..], &[0; 100]].concat());
-    busy.write(&[(0, vec![2; 512]), (MIB / 2 - 512, vec![4; 512])]);
-    assert_eq!(busy.stored(1 << 19)[(1 << 19) - 512..], [4; 512]);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use io_uring::{opcode, squeue, types};
 use vblk_ring::Op;
@@ -22,6 +22,9 @@ const RING_DISCARD: u32 = rustix::ioctl::opcode::none(0x12, 0);
 const DISCARD_UNIT: u64 = 4096;
 /// The most that a worker waits for a device to discard in one turn.
 const DISCARD_AT_ONCE: u64 = 8 << 20;
+/// The kernel caches a new write in pieces as large as the write, and on ext4 each later write takes
+/// time in proportion to its piece: at 1 MiB, four times as long. So no buffered write is larger.
+const LARGEST_BUFFERED: usize = 64 << 10;
 /// How often a request is submitted again after `EAGAIN`, which a busy device or file system gives.
 const MAX_REFUSALS: u32 = 1000;
 
@@ -31,6 +34,7 @@ pub(super) struct Target {
     /// The least length that the file should have.
     pub size: u64,
     pub is_device: bool,
+    pub is_direct: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -72,6 +76,7 @@ pub(super) struct SystemCall {
     offset: u64,
     left: u64,
     vectors: *const [libc::iovec],
+    is_direct: bool,
 }
 
 // SAFETY: it only reads the vectors, and by the contract of `Transfer::next_call` nothing changes
@@ -92,7 +97,7 @@ impl SystemCall {
             match (self.step, &*self.vectors) {
                 (Step::Read, [one]) => libc::pread(file, one.iov_base, one.iov_len, offset),
                 (Step::Read, all) => libc::preadv(file, all.as_ptr(), count, offset),
-                (Step::Write, [one]) => libc::pwrite(file, one.iov_base, one.iov_len, offset),
+                (Step::Write, all) if !self.is_direct => write_in_pieces(file, all, offset),
                 (Step::Write | Step::WriteZeros, all) => {
                     libc::pwritev(file, all.as_ptr(), count, offset)
                 }
@@ -108,6 +113,46 @@ impl SystemCall {
     }
 }
 
+/// Does what `pwritev` does, by calls of at most [`LARGEST_BUFFERED`] bytes.
+///
+/// # Safety
+///
+/// The vectors must point at mapped memory.
+unsafe fn write_in_pieces(file: RawFd, mut vectors: &[libc::iovec], offset: i64) -> isize {
+    // `skip` is how much of the first vector has been written.
+    let (mut written, mut skip) = (0, 0);
+    while let [first, rest @ ..] = vectors {
+        let mut len = (first.iov_len - skip).min(LARGEST_BUFFERED);
+        let mut count = 1;
+        for next in rest.iter().take_while(|_| skip == 0) {
+            if len + next.iov_len > LARGEST_BUFFERED {
+                break;
+            }
+            len += next.iov_len;
+            count += 1;
+        }
+        let at = offset + written as i64;
+        // SAFETY: the range lies within the vectors, which the caller has vouched for.
+        let moved = unsafe {
+            match count {
+                1 => libc::pwrite(file, first.iov_base.byte_add(skip), len, at),
+                _ => libc::pwritev(file, vectors.as_ptr(), count.try_into().unwrap_or(0), at),
+            }
+        };
+        if moved != len.cast_signed() {
+            // An error after some progress comes again when the transfer goes on.
+            return if written == 0 { moved } else { written + moved.max(0) };
+        }
+        written += moved;
+        skip += len;
+        if skip >= first.iov_len {
+            vectors = &vectors[count..];
+            skip = 0;
+        }
+    }
+    written
+}
+
 /// Reused from request to request, so that its vectors are allocated once.
 #[derive(Default)]
 pub(super) struct Transfer {
@@ -116,6 +161,7 @@ pub(super) struct Transfer {
     left: u64,
     /// See [`Target::size`].
     size: u64,
+    is_direct: bool,
     refusals: u32,
     /// Keeps the memory behind `vectors` mapped.
     slices: Vec<Slice>,
@@ -150,6 +196,7 @@ impl Transfer {
             self.left = end - self.offset;
         }
         self.size = target.size;
+        self.is_direct = target.is_direct;
         self.refusals = 0;
         self.use_buffers(data);
     }
@@ -165,12 +212,8 @@ impl Transfer {
         }
     }
 
-    pub fn data(&self) -> &[Slice] {
-        &self.slices
-    }
-
     /// Lets go of the request's memory.
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.slices.clear();
         self.vectors.clear();
         self.done = 0;
@@ -195,7 +238,8 @@ impl Transfer {
     /// The transfer must be neither changed nor dropped until the call has been made. It may move.
     #[inline]
     pub unsafe fn next_call(&self) -> SystemCall {
-        SystemCall { step: self.step, offset: self.offset, left: self.left, vectors: self.batch() }
+        let Self { step, offset, left, is_direct, .. } = *self;
+        SystemCall { step, offset, left, vectors: self.batch(), is_direct }
     }
 
     /// Makes the next system call, and waits for it.
@@ -203,6 +247,22 @@ impl Transfer {
     pub fn call(&self, file: BorrowedFd) -> io::Result<usize> {
         // SAFETY: `self` is borrowed until the call has returned.
         unsafe { self.next_call() }.make(file)
+    }
+
+    /// Makes a read in one call that does not wait, and lets go of its memory. Fails unless the page
+    /// cache has all of it.
+    #[inline]
+    pub fn read_cached(&mut self, file: BorrowedFd) -> io::Result<()> {
+        let (vectors, offset) = (self.batch(), self.offset.cast_signed());
+        let count = i32::try_from(vectors.len()).unwrap_or_default();
+        // SAFETY: `self` keeps the vectors and their mappings alive, and no reference to such memory
+        // exists for the kernel's writes to disturb.
+        let moved = unsafe {
+            libc::preadv2(file.as_raw_fd(), vectors.as_ptr(), count, offset, libc::RWF_NOWAIT)
+        };
+        let moved = u64::try_from(moved).map_err(|_| io::Error::last_os_error());
+        self.clear();
+        if moved? == self.left { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
     }
 
     /// Makes all the system calls that are left.

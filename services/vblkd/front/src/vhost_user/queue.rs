@@ -22,6 +22,8 @@ use crate::{Port, Request};
 /// The most requests that one queue submits in a turn: half of a usual depth, so that the
 /// client wakes and refills while the other half is served.
 const BATCH: u16 = 16;
+/// A batch also ends when its reads come to this many bytes, which take about as long to copy.
+const BATCH_BYTES: u64 = 256 << 10;
 
 /// What it takes to complete a request.
 pub struct Pending {
@@ -202,9 +204,10 @@ impl Queue {
         if waiting > self.ring.size() {
             return Err(QueueError::Overrun.into());
         }
+        let mut bytes = 0;
         for _ in 0..BATCH.min(self.ring.size() - self.taken) {
             let replayed = self.replay.last().copied();
-            if !device.has_room() || (replayed.is_none() && waiting == 0) {
+            if !device.has_room() || bytes >= BATCH_BYTES || (replayed.is_none() && waiting == 0) {
                 break;
             }
             let head = replayed.unwrap_or_else(|| self.ring.next_head());
@@ -215,6 +218,7 @@ impl Queue {
                 waiting -= 1;
             }
             self.taken += 1;
+            bytes += device.chain.writable;
             let used_len = u32::try_from(device.chain.writable + 1).unwrap_or(u32::MAX);
             self.start(
                 Pending { queue: self.index, head, used_len, status },

@@ -40,13 +40,15 @@ pub trait Files {
         data: impl Iterator<Item = Slice> + Clone,
     ) -> Option<io::Result<()>>;
 
-    /// Whether [`Self::submit`] is sure to return the result of a read of this length.
-    fn reads_at_once(&self, _file: u32, _len: u64) -> bool {
+    /// Reads if that takes no wait, and returns whether it has. If not, the buffers may hold anything.
+    fn read_at_once(
+        &mut self,
+        _file: u32,
+        _range: Range<u64>,
+        _data: impl Iterator<Item = Slice>,
+    ) -> bool {
         false
     }
-
-    /// A hint that a read from here is about to be submitted.
-    fn foresee(&mut self, _file: u32, _offset: u64) {}
 
     /// Whether the file is still as long as it was.
     fn is_whole(&mut self, file: u32) -> bool;
@@ -127,22 +129,16 @@ impl File {
     #[inline]
     pub fn read_at_once(
         &self,
-        id: Id,
         request: &Request,
         offset: u64,
         lists: &Lists,
         files: &mut impl Files,
     ) -> bool {
         let len = request.extent.len;
-        if self.has_failed
-            || !files.reads_at_once(self.number, len)
-            || !self.can_use_in_place(request, lists)
-        {
-            return false;
-        }
         let data = || lists.slices(&request.data, len);
-        let result = files.submit(self.number, id, Op::Read, offset..offset + len, data());
-        result.expect("it reads at once").is_ok()
+        !self.has_failed
+            && self.can_use_in_place(request, lists)
+            && files.read_at_once(self.number, offset..offset + len, data())
             && (!data().any(|it| has_zeros(&it)) || files.is_whole(self.number))
     }
 
