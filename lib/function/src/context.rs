@@ -1,23 +1,22 @@
 //! All that a function can do: grant and revoke leases, use its children, wait, and report.
 //!
-//! The router acts on a function's messages in the order in which they were made.
+//! The router acts on a function's messages in the order in which they were made. One of vblk's
+//! own functions may have several rings, and then that holds for each of them: see `rings.rs`.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::Value;
-use vblk_os::{Slice, Words};
-use vblk_ring::{
-    Channel, Delay, Extent, Fault, Leg, Legs, MAX_LEGS, MAX_OWN, Op, Own, Side, Status, ToRouter,
-};
+use vblk_os::Slice;
+use vblk_ring::{Delay, Extent, Fault, Leg, Legs, MAX_LEGS, Op, Own, Status, ToRouter};
 use zeroize::Zeroizing;
 
 use crate::control::{Cause, Gauge, Health, Progress, Remembered, Report, Situation, Space};
 use crate::durable::Durability;
 use crate::own_pool::{BUFFER_BYTES, OwnPool};
-use crate::task::{Scheduler, Signal, Ticket};
+use crate::rings::{FIRST_RING, Rings};
+use crate::task::{Scheduler, Signal, Ticket, join_all};
 
 /// What a function is given by whoever runs it.
 pub struct Environment {
@@ -37,10 +36,7 @@ pub struct Environment {
 
 pub(crate) struct Shared {
     pub scheduler: Rc<Scheduler>,
-    pub channel: RefCell<Channel<Words>>,
-    /// What the ring, or the limit on own requests, had no room for.
-    pub backlog: RefCell<VecDeque<ToRouter>>,
-    pub own_in_flight: Cell<usize>,
+    pub rings: RefCell<Rings>,
     pub reports: RefCell<Vec<Report>>,
     pub pools: Option<(Slice, Slice)>,
     pub durability: Option<Durability>,
@@ -63,13 +59,15 @@ pub(crate) struct Shared {
 pub struct Context(pub(crate) Rc<Shared>);
 
 impl Context {
-    pub(crate) fn new(environment: Environment, tracks_durability: bool) -> Result<Self, Fault> {
+    pub(crate) fn new(
+        environment: Environment,
+        more_rings: Vec<Slice>,
+        tracks_durability: bool,
+    ) -> Result<Self, Fault> {
         let Environment { ring, own, pools, keep, sums, secret, random, remembered } = environment;
         let scheduler = Rc::<Scheduler>::default();
         Ok(Self(Rc::new(Shared {
-            channel: RefCell::new(Channel::new(ring.into_words(), Side::Function)?),
-            backlog: RefCell::default(),
-            own_in_flight: Cell::new(0),
+            rings: RefCell::new(Rings::new([ring].into_iter().chain(more_rings))?),
             reports: RefCell::default(),
             pools,
             durability: tracks_durability.then(|| Durability::new(&keep)),
@@ -93,49 +91,47 @@ impl Context {
         &self.0.scheduler
     }
 
-    pub(crate) fn send(&self, message: ToRouter) {
-        let mut backlog = self.0.backlog.borrow_mut();
-        if !(backlog.is_empty() && self.push(&message)) {
-            backlog.push_back(message);
-        }
+    pub(crate) fn send(&self, ring: usize, message: ToRouter) {
+        self.0.rings.borrow_mut().send(ring, message);
     }
 
-    /// Whether the router would take this message now.
-    pub(crate) fn may_send(&self, message: &ToRouter) -> bool {
-        !is_own(message) || self.0.own_in_flight.get() < MAX_OWN
-    }
-
-    pub(crate) fn push(&self, message: &ToRouter) -> bool {
-        let pushed = self.may_send(message) && self.0.channel.borrow_mut().push(&message.encode());
-        self.0.own_in_flight.update(|count| count + usize::from(pushed && is_own(message)));
-        pushed
+    fn send_to_callers(&self, extent: Extent, message: ToRouter) {
+        self.0.rings.borrow_mut().send_to_callers(extent.export, message);
     }
 
     /// Has the router send the extent's reads to `legs`, until it is revoked or evicted.
     pub fn lease_reads(&self, extent: Extent, legs: Legs) {
-        self.send(ToRouter::Lease { extent, writes: false, legs });
+        self.send_to_callers(extent, ToRouter::Lease { extent, writes: false, legs });
     }
 
     /// The same for writes and write-zeroes.
     pub fn lease_writes(&self, extent: Extent, legs: Legs) {
-        self.send(ToRouter::Lease { extent, writes: true, legs });
+        self.send_to_callers(extent, ToRouter::Lease { extent, writes: true, legs });
     }
 
     /// Drops the extent's leases. Finishes when all that was routed there has finished below,
     /// and after the calls that tell of its errors have begun.
     pub fn revoke(&self, extent: Extent) -> Ticket {
-        self.ask(|ticket| ToRouter::Revoke { ticket, extent, writes_only: false })
+        self.ask_callers(extent, |ticket| ToRouter::Revoke { ticket, extent, writes_only: false })
     }
 
-    /// The same, leaving reads alone.
+    /// Drops the extent's leases, and does not wait for what was routed there. No worker uses one
+    /// of those leases once any worker has acted on a later message of this function's.
+    #[doc(hidden)]
+    pub fn drop_leases(&self, extent: Extent) {
+        drop(self.revoke(extent));
+        self.0.rings.borrow_mut().barrier();
+    }
+
+    /// As [`Self::revoke`], leaving reads alone.
     pub fn revoke_writes(&self, extent: Extent) -> Ticket {
-        self.ask(|ticket| ToRouter::Revoke { ticket, extent, writes_only: true })
+        self.ask_callers(extent, |ticket| ToRouter::Revoke { ticket, extent, writes_only: true })
     }
 
     /// Finishes as [`Self::revoke_writes`] does, but the leases stay.
     #[doc(hidden)]
     pub fn drain_writes(&self, extent: Extent) -> Ticket {
-        self.ask(|ticket| ToRouter::Drain { ticket, extent })
+        self.ask_callers(extent, |ticket| ToRouter::Drain { ticket, extent })
     }
 
     /// For a mirror: waits for the router's next report that some child is late.
@@ -150,36 +146,56 @@ impl Context {
     #[doc(hidden)]
     pub fn abandon(&self, child: u8, routed_too: bool) {
         self.0.own.abandon(child);
-        self.send(ToRouter::Abandon { child, routed_too });
+        self.0.rings.borrow_mut().send_to_all(ToRouter::Abandon { child, routed_too });
     }
 
     /// Flushes an abandoned child. That fails for as long as it has not ended all that it was sent.
     #[doc(hidden)]
     pub async fn take_back(&self, child: u8) -> Result<(), Status> {
+        self.check_other_workers_reach(child).await?;
         self.flush(child).await?;
         self.0.own.take_back(child);
         Ok(())
     }
 
-    /// Has the router try again what was answered with [`Status::Full`].
-    pub fn announce_room(&self) {
-        self.send(ToRouter::Room);
+    /// Fails while a worker other than the first has abandoned requests on a mirror's leg. The first
+    /// does not know of those, so it would let our own writes through, and they could be overtaken.
+    pub(crate) async fn check_other_workers_reach(&self, child: u8) -> Result<(), Status> {
+        let rings = if self.0.sums.is_some() { self.0.rings.borrow().count() } else { 0 };
+        let nothing = Leg { child, offset: 0 };
+        let probes =
+            (FIRST_RING + 1..rings).map(|ring| self.own_by(ring, Op::IsZero, nothing, 0, 0));
+        join_all(probes).await.into_iter().collect()
     }
 
-    pub(crate) fn ask(&self, message: impl FnOnce(u32) -> ToRouter) -> Ticket {
+    /// Has the router try again what was answered with [`Status::Full`].
+    pub fn announce_room(&self) {
+        self.0.rings.borrow_mut().send_to_all(ToRouter::Room);
+    }
+
+    pub(crate) fn ask(&self, ring: usize, message: impl FnOnce(u32) -> ToRouter) -> Ticket {
         let ticket = self.0.scheduler.ticket();
-        self.send(message(ticket.number()));
+        self.send(ring, message(ticket.number()));
+        ticket
+    }
+
+    /// The ticket ends when every worker that has called for the extent's export has answered.
+    fn ask_callers(&self, extent: Extent, message: impl FnOnce(u32) -> ToRouter) -> Ticket {
+        let ticket = self.0.scheduler.ticket();
+        self.send_to_callers(extent, message(ticket.number()));
         ticket
     }
 
     fn own(&self, op: Op, child: u8, offset: u64, len: u64, buffer: u32) -> Ticket {
-        self.ask(|ticket| {
+        self.own_by(FIRST_RING, op, Leg { child, offset }, len, buffer)
+    }
+
+    pub(crate) fn own_by(&self, ring: usize, op: Op, leg: Leg, len: u64, buffer: u32) -> Ticket {
+        self.ask(ring, |ticket| {
             if let Some(durability) = &self.0.durability {
-                let is_alone =
-                    self.0.own_in_flight.get() == 0 && self.0.backlog.borrow().is_empty();
-                durability.begin(op, ticket, is_alone);
+                durability.begin(op, ticket, self.0.rings.borrow().are_idle());
             }
-            ToRouter::Own(Own { ticket, op, leg: Leg { child, offset }, len, buffer })
+            ToRouter::Own(Own { ticket, op, leg, len, buffer })
         })
     }
 
@@ -359,9 +375,4 @@ impl Context {
     pub fn random(&self, bytes: &mut [u8]) {
         (self.0.random)(bytes);
     }
-}
-
-fn is_own(message: &ToRouter) -> bool {
-    use ToRouter::{Drain, Own, Revoke, Supply};
-    matches!(message, Own(_) | Revoke { .. } | Drain { .. } | Supply { .. })
 }

@@ -12,10 +12,12 @@
 mod call;
 mod context;
 pub mod control;
+mod delays;
 mod durable;
 mod own_pool;
 #[doc(hidden)]
 pub mod process;
+mod rings;
 mod runner;
 pub mod store;
 mod task;

@@ -49,7 +49,8 @@ fn is_a_users() -> bool {
 ///
 /// The first message on the link is the [`Start`] and the [`Remembered`], with these handles in order: our doorbell,
 /// the router's, the ring, the own pool, the keep; the upper and the lower pool, if it changes
-/// data; the table of sums, if it is a mirror; and if it has a key file, or a pipe with a passphrase, that and the link of [`hashing`].
+/// data; the table of sums, if it is a mirror; our doorbell, the worker's and the ring, for each further
+/// ring; and if it has a key file, or a pipe with a passphrase, that and the link of [`hashing`].
 /// A user's function asks for the message with a [`Hello`].
 pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let link = Rc::new(process::attach(role)?);
@@ -72,12 +73,18 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     let (ring, own, keep) = (map()?, map()?, map()?);
     let pools = if start.transforms { Some((map()?, map()?)) } else { None };
     let sums = remembered.situation.sums_bytes.map(|_| map()).transpose()?;
+    let (mut bells, mut workers, mut more_rings) = (vec![bell], vec![router], Vec::new());
+    for _ in 0..remembered.situation.more_rings {
+        bells.push(next()?);
+        workers.push(Doorbell::from(next()?));
+        more_rings.push(shm::map(next()?)?);
+    }
     let passphrase = handles.next().map(|file| read_secret(File::from(file))).transpose();
     let live_header = handles.next().map(hashing::connect).transpose()?;
 
     let poller = Poller::new()?;
     poller.add(&link, LINK, Interest::Level)?;
-    poller.add(&bell, BELL, Interest::Bell)?;
+    bells.iter().try_for_each(|bell| poller.add(bell, BELL, Interest::Bell))?;
     // Our other functions draw only UUIDs, which need not be secret.
     let random = if holds_keys || is_a_users { random } else { unique };
     let policy = if holds_keys { Policy::Crypt } else { Policy::Function };
@@ -91,17 +98,16 @@ pub fn run<F: Function>(role: &str) -> anyhow::Result<()> {
     if !live_header.is_null() {
         start.settings["live_header"] = live_header;
     }
-    let mut runner = Runner::new::<F>(
+    let mut runner = Runner::with_rings::<F>(
         start,
         Environment { ring, own, pools, keep, sums, secret, random, remembered },
+        more_rings,
     )?;
     let (mut pacer, mut ready) = (Pacer::default(), Vec::new());
     loop {
         let now = pacer.begin();
         let worked = runner.turn(now)?;
-        if runner.publish() {
-            router.ring();
-        }
+        runner.publish_rings(|ring| workers[ring].ring());
         for report in runner.take_reports() {
             if holds_keys && matches!(report, Report::Ready(_)) {
                 hashing::disconnect();

@@ -1,4 +1,4 @@
-//! Drives a [`Function`]: takes messages off its ring and resumes the tasks that they are for.
+//! Drives a [`Function`]: takes messages off its rings and resumes the tasks that they are for.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::future::poll_fn;
@@ -9,14 +9,16 @@ use std::time::Duration;
 
 use serde_json::Value;
 use slab::Slab;
+use vblk_os::Slice;
 use vblk_ring::{Fault, Outcome, Status, ToFunction};
 
 use crate::control::{Locked, NeedsKey, Order, Preview, Question, Report, Update, Updated};
+use crate::delays::Delays;
 use crate::durable::Durability;
 use crate::{Call, Context, Environment, Function, Start, join_all};
 
-/// How many messages are taken before the answers are published. Small, so that the router can
-/// work on one batch while we work on the next.
+/// How many messages are taken off a ring before the answers are published. Small, so that the
+/// router can work on one batch while we work on the next.
 const BATCH: usize = 8;
 const RETRY_WHEN_FULL: Duration = Duration::from_millis(500);
 
@@ -26,7 +28,8 @@ type Task = Pin<Box<dyn Future<Output = ()>>>;
 #[derive(Default)]
 struct Crew {
     idle: RefCell<Vec<usize>>,
-    handed: Cell<Option<(usize, vblk_ring::Call)>>,
+    /// A task, and the call that it is to take, with the ring that brought that.
+    handed: Cell<Option<(usize, (usize, vblk_ring::Call))>>,
 }
 
 /// One incarnation of a function.
@@ -34,14 +37,24 @@ pub struct Runner {
     cx: Context,
     tasks: Slab<Task>,
     crew: Rc<Crew>,
+    delays: Delays,
     /// Makes a task that serves calls, or one that obeys an order.
     new_task: Box<dyn Fn(Option<Order>) -> Result<Task, Fault>>,
 }
 
 impl Runner {
     pub fn new<F: Function>(start: Start, environment: Environment) -> Result<Self, Fault> {
-        let (cx, crew) =
-            (Context::new(environment, F::RELIES_ON_OWN_WRITES_ONLY)?, Rc::<Crew>::default());
+        Self::with_rings::<F>(start, environment, Vec::new())
+    }
+
+    /// For a function that several workers call. `more_rings` follow that of the environment.
+    pub fn with_rings<F: Function>(
+        start: Start,
+        environment: Environment,
+        more_rings: Vec<Slice>,
+    ) -> Result<Self, Fault> {
+        let cx = Context::new(environment, more_rings, F::RELIES_ON_OWN_WRITES_ONLY)?;
+        let crew = Rc::<Crew>::default();
         let opened = Rc::new(OnceCell::<Rc<F>>::new());
         let first = Box::pin(open(cx.clone(), start, opened.clone()));
         let shared = (cx.clone(), crew.clone());
@@ -53,7 +66,7 @@ impl Runner {
                 None => Box::pin(serve(cx, function.clone(), crew)),
             })
         });
-        let mut runner = Self { cx, tasks: Slab::new(), crew, new_task };
+        let mut runner = Self { cx, tasks: Slab::new(), crew, delays: Delays::default(), new_task };
         runner.spawn(first);
         Ok(runner)
     }
@@ -75,29 +88,43 @@ impl Runner {
     pub fn turn(&mut self, now: Duration) -> Result<bool, Fault> {
         self.cx.scheduler().advance(now);
         let mut worked = self.run_ready();
+        let rings = self.cx.0.rings.borrow().count();
+        for ring in 0..rings {
+            worked |= self.take_batch(ring)?;
+        }
+        Ok(worked)
+    }
+
+    /// Returns whether the ring had any message.
+    fn take_batch(&mut self, ring: usize) -> Result<bool, Fault> {
+        let mut worked = false;
         for _ in 0..BATCH {
-            let Some(entry) = self.cx.0.channel.borrow_mut().pop()? else { break };
+            let Some(entry) = self.cx.0.rings.borrow_mut().receive(ring)? else { break };
             match ToFunction::decode(entry)? {
                 ToFunction::Call(call) => {
+                    self.cx.0.rings.borrow_mut().note_call(ring, call.extent.export);
                     let idle = self.crew.idle.borrow_mut().pop();
                     let task = match idle {
                         Some(task) => task,
                         None => self.tasks.insert((self.new_task)(None)?),
                     };
-                    self.crew.handed.set(Some((task, call)));
+                    self.crew.handed.set(Some((task, (ring, call))));
                     self.resume(task);
                 }
                 ToFunction::Routed { ticket, outcome } => {
                     self.cx.scheduler().answer(ticket, Status::Ok, outcome)?;
                 }
                 ToFunction::Delays(delays) => {
-                    self.cx.0.delays.set(Some(delays));
-                    self.cx.0.delayed.notify();
+                    if let Some(merged) = self.delays.merge(ring, delays, self.cx.now()) {
+                        self.cx.0.delays.set(Some(merged));
+                        self.cx.0.delayed.notify();
+                    }
                 }
                 ToFunction::Done { ticket, status } => {
-                    self.cx.0.durability.iter().for_each(|it| it.end(ticket, status));
-                    self.cx.scheduler().answer(ticket, status, Outcome::default())?;
-                    self.cx.0.own_in_flight.update(|count| count - 1);
+                    if self.cx.0.rings.borrow_mut().note_done(ring, ticket)? {
+                        self.cx.0.durability.iter().for_each(|it| it.end(ticket, status));
+                        self.cx.scheduler().answer(ticket, status, Outcome::default())?;
+                    }
                 }
             }
             self.run_ready();
@@ -124,16 +151,17 @@ impl Runner {
         }
     }
 
-    /// Ends a batch. Returns true if the router's doorbell must be rung.
+    /// Ends a batch of a function that has one ring. Returns true if the router's doorbell must be rung.
     #[must_use]
     pub fn publish(&mut self) -> bool {
-        let mut backlog = self.cx.0.backlog.borrow_mut();
-        while backlog.front().is_some_and(|message| self.cx.push(message)) {
-            backlog.pop_front();
-        }
-        let mut channel = self.cx.0.channel.borrow_mut();
-        channel.echo();
-        channel.publish()
+        let mut must_ring = false;
+        self.publish_rings(|_| must_ring = true);
+        must_ring
+    }
+
+    /// Ends a batch, and names each ring whose worker's doorbell must be rung.
+    pub fn publish_rings(&mut self, ring_doorbell: impl FnMut(usize)) {
+        self.cx.0.rings.borrow_mut().publish(ring_doorbell);
     }
 
     /// The core of the worker that has last called.
@@ -148,13 +176,11 @@ impl Runner {
 
     /// Asks the router for a doorbell. Returns false if there is work already.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        let needs_space =
-            self.cx.0.backlog.borrow().front().is_some_and(|next| self.cx.may_send(next));
-        self.cx.0.channel.borrow_mut().prepare_to_sleep(needs_space)
+        self.cx.0.rings.borrow_mut().prepare_to_sleep()
     }
 
     pub fn awake(&mut self) {
-        self.cx.0.channel.borrow_mut().awake();
+        self.cx.0.rings.borrow_mut().awake();
     }
 
     /// When the next turn is due even without a message.
@@ -169,8 +195,12 @@ async fn flush_children<F: Function>(cx: &Context, start: &Start) -> Vec<Result<
     if cx.0.durability.as_ref().is_some_and(Durability::is_all_durable) {
         return Vec::new();
     }
+    let flush = async |child| {
+        cx.check_other_workers_reach(child).await?;
+        cx.flush(child).await
+    };
     loop {
-        let flushes = join_all((0..).zip(&start.children).map(|(child, _)| cx.flush(child))).await;
+        let flushes = join_all((0..).zip(&start.children).map(|(child, _)| flush(child))).await;
         let has_enough = F::NEEDS_ONE_CHILD && flushes.contains(&Ok(()));
         if has_enough || !flushes.iter().any(|flush| flush.is_err_and(Status::is_out_of_space)) {
             return flushes;
@@ -219,9 +249,19 @@ fn failure_to_open(error: &anyhow::Error) -> Report {
     }
 }
 
-async fn update<F: Function>(function: &F, mut update: Update) -> anyhow::Result<Updated> {
+async fn update<F: Function>(
+    cx: &Context,
+    function: &F,
+    mut update: Update,
+) -> anyhow::Result<Updated> {
     let settings = update.settings.take().map(read_settings::<F>).transpose()?;
-    function.update(settings, update).await
+    let withdrawn = update.exports.iter().filter(|(_, name)| name.is_empty());
+    let withdrawn: Vec<_> = withdrawn.flat_map(|(export, _)| u16::try_from(*export)).collect();
+    let updated = function.update(settings, update).await?;
+    if let Updated::Done { .. } = updated {
+        withdrawn.into_iter().for_each(|export| cx.0.rings.borrow_mut().forget_callers(export));
+    }
+    Ok(updated)
 }
 
 async fn serve<F: Function>(cx: Context, function: Rc<F>, crew: Rc<Crew>) {
@@ -231,7 +271,8 @@ async fn serve<F: Function>(cx: Context, function: Rc<F>, crew: Rc<Crew>) {
             Some((task, call)) if task == me => Poll::Ready(call),
             _ => Poll::Pending,
         });
-        let call = Call::new(cx.clone(), call.await);
+        let (ring, call) = call.await;
+        let call = Call::new(cx.clone(), ring, call);
         crew.handed.set(None);
         let reply = function.serve(&call).await;
         call.reply(reply);
@@ -246,7 +287,7 @@ async fn obey<F: Function>(cx: Context, function: Rc<F>, order: Order) {
             Report::Reply { id, result: function.command(&method, params).await.map_err(text) }
         }
         Order::Update(change) => {
-            let result = update(&*function, change).await;
+            let result = update(&cx, &*function, change).await;
             Report::Updated(result.unwrap_or_else(|error| Updated::Refused(text(error))))
         }
         Order::Stop => Report::Stopped(function.stop().await.map_err(text)),

@@ -6,8 +6,8 @@
 //! The router trusts nothing in here: any content gives slots and positions that are in bounds.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use vblk_os::{Slice, Words};
 
@@ -176,14 +176,25 @@ impl Table {
     }
 
     /// [`Flag::Unsaved`] is set after the sums have changed, and taken before they are copied.
+    ///
+    /// A flag that is set already is only read, so that workers do not take its cache line from each other.
     #[inline]
     pub fn set(&self, slot: Slot, flag: Flag) {
-        self.flag(slot, flag).store(1, Release);
+        if let Flag::Unsaved = flag {
+            // With the fence in `take`: either this finds the flag clear, or the copy has the new sums.
+            fence(SeqCst);
+        }
+        let flag = self.flag(slot, flag);
+        if flag.load(Relaxed) == 0 {
+            flag.store(1, Release);
+        }
     }
 
     /// Clears a flag, and returns whether it was set.
     pub fn take(&self, slot: Slot, flag: Flag) -> bool {
-        self.flag(slot, flag).swap(0, AcqRel) != 0
+        let was_set = self.flag(slot, flag).swap(0, AcqRel) != 0;
+        fence(SeqCst);
+        was_set
     }
 
     /// Where in its page the sums of these bytes are. Bytes beyond that page are left out.

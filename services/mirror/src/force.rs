@@ -157,7 +157,7 @@ impl Mirror {
             }
         }
         self.report();
-        drop(self.cx.revoke(self.layout().all()));
+        self.cx.drop_leases(self.layout().all());
         self.record().await?;
         Ok(Value::Null)
     }

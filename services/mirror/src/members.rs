@@ -280,7 +280,7 @@ impl Mirror {
         drop(members);
         self.regions.borrow_mut().abandon_copy();
         self.note_if_alike();
-        drop(self.cx.revoke(self.layout().all()));
+        self.cx.drop_leases(self.layout().all());
         self.report();
         result
     }
@@ -297,7 +297,7 @@ impl Mirror {
             members.list[usize::from(child)].child = Ok(child);
             members.changes += 1;
             self.regions.borrow_mut().mark_bitmap_stale(&self.layout());
-            drop(self.cx.revoke(self.layout().all()));
+            self.cx.drop_leases(self.layout().all());
         }
         self.report();
         // If this fails, the leg is out again or the next request hears of it.

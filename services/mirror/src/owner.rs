@@ -115,7 +115,7 @@ impl Mirror {
     pub(crate) fn yield_leg(&self, child: u8, header: Option<&Header>) -> Status {
         let why = refusal(&self.name, &self.members.borrow().name_of(child), header);
         if self.taken.set(why).is_ok() {
-            drop(self.cx.revoke(self.layout().all()));
+            self.cx.drop_leases(self.layout().all());
             self.report();
         }
         Status::Io

@@ -91,7 +91,7 @@ impl Mirror {
             members.changes += 1;
         }
         self.regions.borrow_mut().change_source(near);
-        drop(self.cx.revoke(self.layout().all()));
+        self.cx.drop_leases(self.layout().all());
         if let Err(status) = self.record().await {
             log::warn!("the headers could not be written: {status}");
         }
@@ -342,7 +342,7 @@ impl Mirror {
         }
         if was_catching_up {
             // Reads may now spread over more legs.
-            drop(self.cx.revoke(self.layout().all()));
+            self.cx.drop_leases(self.layout().all());
         }
         self.update_notes().await;
         self.report();

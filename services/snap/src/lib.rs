@@ -163,7 +163,10 @@ impl Function for Snap {
                 Ok(Reply::Done(outcome.status()))
             }
             (_, Some(outcome)) => Ok(Reply::Done(outcome.status())),
-            (Op::Flush, None) if self.is_committed() => Ok(Reply::Route(Legs::one(0, 0))),
+            (Op::Flush, None) if self.is_committed() => match call.may_route_a_flush() {
+                true => Ok(Reply::Route(Legs::one(0, 0))),
+                false => Ok(self.flush_below().await.into()),
+            },
             (Op::Flush, None) => self.commit().await.map(|()| Reply::Done(Status::Ok)),
             (Op::Discard | Op::Unmap, None) if whole_clusters => self.unmap(call, volume).await,
             (Op::Discard, None) => Ok(Reply::Done(Status::Ok)),

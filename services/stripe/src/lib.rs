@@ -136,7 +136,7 @@ impl Stripe {
             let share = self.layout.get().share(position, call.extent.offset..call.extent.end());
             if call.op == Op::Flush || !share.is_empty() {
                 let len = share.end - share.start;
-                *ticket = Some(self.cx.request(call.op, child, share.start, len));
+                *ticket = Some(call.request(call.op, child, share.start, len));
             }
         }
         let mut worst = Status::Ok;

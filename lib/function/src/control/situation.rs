@@ -27,6 +27,13 @@ pub struct Situation {
     pub sums_bytes: Option<usize>,
     /// For a pool: the volumes to make or grow, with their sizes.
     pub volumes: BTreeMap<String, u64>,
+    /// How many rings it has besides the first. A user's function has none, and is not told so.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub more_rings: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl Situation {
