@@ -144,7 +144,9 @@ fn no_function_maps_guest_ram_or_the_memory_of_another() {
     let mut taken = BTreeSet::new();
     for name in FUNCTIONS {
         let memory = stack.proc(name).shared_memory();
-        let names: Vec<_> = memory.iter().map(|it| it.0.replace("/memfd:vblk-", "")).collect();
+        let mut names: Vec<_> = memory.iter().map(|it| it.0.replace("/memfd:vblk-", "")).collect();
+        // The pool and the mirror have a ring for each worker.
+        names.dedup_by(|one, next| one == next && one == "ring" && name != "secret");
         match name {
             "secret" => assert_eq!(names, ["keep", "lower", "own", "ring", "upper"]),
             "safe" => assert_eq!(names, ["keep", "own", "ring", "sums"]),

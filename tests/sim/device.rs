@@ -245,6 +245,7 @@ pub fn gather(slices: &[Slice]) -> Vec<u8> {
 
 struct Job {
     file: usize,
+    worker: usize,
     token: u32,
     op: Op,
     range: Range<u64>,
@@ -267,6 +268,8 @@ pub struct Devices {
     /// These devices finish nothing but reads.
     pub frozen: Vec<usize>,
     pub rng: Rng,
+    /// The worker that is using them just now.
+    pub worker: usize,
     jobs: Vec<Job>,
 }
 
@@ -279,8 +282,8 @@ impl Devices {
         job.op != Op::Read && self.frozen.contains(&job.file)
     }
 
-    /// May finish one request, chosen at random.
-    pub fn finish_one(&mut self) -> Option<(u32, io::Result<()>)> {
+    /// May finish one request, chosen at random. Its token comes with the worker that it is for.
+    pub fn finish_one(&mut self) -> Option<(usize, u32, io::Result<()>)> {
         let index = self.rng.choice(0..self.jobs.len())?;
         if self.holds_discards && self.jobs[index].op == Op::Discard
             || self.is_frozen(&self.jobs[index])
@@ -292,7 +295,7 @@ impl Devices {
             return None;
         }
         let job = self.jobs.swap_remove(index);
-        Some((job.token, self.all[job.file].execute(&job, &mut self.rng)))
+        Some((job.worker, job.token, self.all[job.file].execute(&job, &mut self.rng)))
     }
 
     /// Holds one write back for longer than a restart takes.
@@ -330,9 +333,22 @@ impl Files for Devices {
         data: impl Iterator<Item = Slice>,
     ) -> Option<io::Result<()>> {
         let (file, data) = (file as usize, data.collect());
+        // The kernel would tell only one of the two of an error, and the other might be answered first.
+        let is_rival =
+            |job: &Job| (job.op, job.file) == (Op::Flush, file) && job.worker != self.worker;
+        assert!(op != Op::Flush || !self.jobs.iter().any(is_rival), "two workers flush one file");
         let straggles = self.stragglers != 0 && self.rng.u8(..self.stragglers) == 0;
         let delay = if straggles { self.rng.u16(..100) } else { (op == Op::Flush).into() };
-        let job = Job { file, token, op, range, data, serial: self.all[file].serial, delay };
+        let job = Job {
+            file,
+            worker: self.worker,
+            token,
+            op,
+            range,
+            data,
+            serial: self.all[file].serial,
+            delay,
+        };
         if self.immediate {
             return Some(self.all[file].execute(&job, &mut self.rng));
         }

@@ -142,7 +142,10 @@ impl World {
         let [offset, len] = [sectors.start, sectors.len()].map(|it| it as u64 * SECTOR);
         let client = Client { id: 0, token };
         let submission = Submission { client, op, offset, len, write_through, volatile: true };
-        self.stack.router.submit(&edge, submission, &mut data.clone());
+        let (worker, mut data) = (self.stack.worker_at(&edge), data.clone());
+        // A disk opens by an order that follows those for all that it sits on.
+        self.stack.take_orders(worker);
+        self.stack.on_worker(worker, |router| router.submit(&edge, submission, &mut data));
     }
 
     fn value(&self, op: Op, sector: usize) -> Value {

@@ -100,7 +100,7 @@ impl Run {
         match self.stack.nodes.get(part).map(|node| node.kind) {
             Some(Kind::File(_)) => self.stack.device_turn(),
             Some(_) => self.stack.node_turn(part, part == self.top, false),
-            None => self.stack.router_turn(),
+            None => self.stack.worker_turn(0),
         };
         if self.clock.is_multiple_of(1000) {
             self.stack.now = self.stack.deadline().unwrap_or(self.stack.now);

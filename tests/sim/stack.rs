@@ -5,6 +5,7 @@
 //! have for them.
 
 mod effects;
+mod workers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -47,6 +48,8 @@ struct Process {
     index: usize,
     generation: Generation,
     runner: Option<Runner>,
+    /// The worker at the end of each of its rings.
+    workers: Vec<usize>,
     /// It has been stopped, and takes no turn.
     is_frozen: bool,
     /// A change has given it other legs, which it may refuse.
@@ -62,9 +65,11 @@ struct Process {
 #[derive(Clone)]
 struct Memory {
     keep: Slice,
-    ring: Slice,
     own: Slice,
-    pools: [Slice; 2],
+    upper: Slice,
+    /// These two are by the position of a worker among those of the node.
+    rings: Vec<Slice>,
+    lowers: Vec<Slice>,
     sums: Slice,
 }
 
@@ -77,7 +82,9 @@ enum Stage {
 
 pub struct Stack {
     pub nodes: Vec<Node>,
+    /// That of the first worker.
     pub router: Router<Devices>,
+    other_workers: Vec<workers::OtherWorker>,
     /// None from a crash until the router's next turn, so that a run can edit the config between.
     pub supervisor: Option<Supervisor>,
     pub record: RecordFile,
@@ -137,6 +144,7 @@ impl Stack {
         Self {
             nodes: Vec::new(),
             router: Router::new(devices),
+            other_workers: Vec::new(),
             supervisor: None,
             record: RecordFile::default(),
             host_name: "here",
@@ -176,6 +184,7 @@ impl Stack {
         }
         self.router = Router::new(devices);
         self.router.lease_capacity = self.lease_capacity;
+        self.make_workers(self.worker_count());
         self.supervisor = None;
         self.stage = Stage::Starting;
         self.record.unwritten = None;
@@ -193,7 +202,7 @@ impl Stack {
         let (boot, seed, name) = (self.boot, self.host_name.into(), self.host_name.into());
         let setup = Setup {
             purpose: Purpose::Serve,
-            host: Host { workers: 1, boot, seed, name, ..Host::default() },
+            host: Host { workers: self.worker_count(), boot, seed, name, ..Host::default() },
             path: "vblk.toml".into(),
             nodes: config,
             record: self.record.stored.clone(),
@@ -279,7 +288,10 @@ impl Stack {
 
     pub fn has_poison(&mut self) -> bool {
         std::mem::take(&mut self.poisoned)
-            || self.router.events.iter().any(|it| matches!(it, vblk_router::Event::Poison { .. }))
+            || self
+                .routers()
+                .flat_map(|router| &router.events)
+                .any(|it| matches!(it, vblk_router::Event::Poison { .. }))
     }
 
     pub fn command(&mut self, node: usize, ticket: Ticket, method: &str, params: Value) {
@@ -289,13 +301,15 @@ impl Stack {
 
     /// Lets the time between two of the watchdog's ticks pass for the supervisor.
     pub fn tick(&mut self) {
-        if self.router.needs_tick() || self.frozen().next().is_some() {
-            self.notify(Notice::NeedsTick { worker: 0 });
-            self.deliver_events();
+        for worker in 0..self.worker_count() {
+            if self.on_worker(worker, |it| it.needs_tick()) || self.frozen().next().is_some() {
+                self.notify(Notice::NeedsTick { worker });
+                self.deliver_events();
+            }
         }
         self.supervisor_now += TICK;
         self.tell_supervisor(Event::Timer);
-        self.router_turn();
+        (0..self.worker_count()).for_each(|worker| _ = self.worker_turn(worker));
     }
 
     fn frozen(&self) -> impl Iterator<Item = NodeId> {
@@ -308,23 +322,28 @@ impl Stack {
 
     pub fn device_turn(&mut self) -> bool {
         let was_busy = self.router.files.is_busy();
-        if let Some((token, result)) = self.router.files.finish_one() {
-            self.router.file_finished(token, result);
+        if let Some((worker, token, result)) = self.router.files.finish_one() {
+            self.on_worker(worker, |router| router.file_finished(token, result));
         }
         was_busy
     }
 
-    /// The supervisor has its turn with the router's.
-    pub fn router_turn(&mut self) -> bool {
-        self.router.quiet_idle_rings();
-        let worked = self.router.poll() || !self.router.events.is_empty();
-        self.router.publish(|_| ());
-        for event in std::mem::take(&mut self.router.events) {
+    /// The supervisor has its turn with each worker's.
+    pub fn worker_turn(&mut self, worker: usize) -> bool {
+        let had_orders = self.take_orders(worker);
+        let (had_messages, events) = self.on_worker(worker, |router| {
+            router.quiet_idle_rings();
+            let had_messages = router.poll();
+            router.publish(|_| ());
+            (had_messages, std::mem::take(&mut router.events))
+        });
+        let worked = had_orders || had_messages || !events.is_empty();
+        for event in events {
             log::info!("{event:?}");
             match event {
                 vblk_router::Event::Hung { node } => {
                     let process = self.process(node);
-                    assert!(process.is_frozen);
+                    assert!(process.is_frozen || process.runner.is_none());
                     process.quick_deaths += 1;
                     self.hangs += 1;
                 }
@@ -363,15 +382,17 @@ impl Stack {
 
     /// `may_fail` says whether a node has a reason not to open, and `has_a_wound` whether any device has.
     pub fn node_turn(&mut self, index: usize, may_fail: bool, has_a_wound: bool) -> bool {
-        let (node, mut worked, mut reports) = (&mut self.nodes[index], false, Vec::new());
-        for process in self.processes.iter_mut().filter(|it| it.index == index && !it.is_frozen) {
-            let Some(runner) = &mut process.runner else { continue };
+        let (mut worked, mut reports) = (false, Vec::new());
+        for position in 0..self.processes.len() {
+            let process = &mut self.processes[position];
+            let takes_a_turn = process.index == index && !process.is_frozen;
+            let Some(runner) = process.runner.as_mut().filter(|_| takes_a_turn) else { continue };
             worked |= runner.turn(self.now).unwrap();
-            if runner.publish() {
-                self.router.rung(process.id);
-            }
+            let said = runner.take_reports();
+            self.publish(position);
+            let (node, process) = (&mut self.nodes[index], &mut self.processes[position]);
             let is_latest = node.id == Some(process.id);
-            for mut report in runner.take_reports() {
+            for mut report in said {
                 match &mut report {
                     Report::Ready(offer) if is_latest => {
                         node.offers.note_ready(offer);

@@ -95,6 +95,8 @@ pub struct World {
     waits: u32,
     /// Kills and power cuts are aimed at the moments after an error or a header.
     aims: bool,
+    /// For each turn that the last worker takes, it lets this many pass. Zero if it is the only one.
+    pub slow_worker_skips: u32,
     pub clock: u64,
     pub tally: Tally,
 }
@@ -152,6 +154,7 @@ impl World {
             waits: [2, 20, 100][rng.usize(..3)],
             aims: rng.bool(),
             changes_legs: rng.u8(..3) == 0,
+            slow_worker_skips: 0,
             clock: 1,
             tally,
             stack,
@@ -287,7 +290,7 @@ impl World {
                 device.full = !device.full;
             }
             17 => self.stack.freeze(self.rng.usize(..self.stack.nodes.len())),
-            18..26 => self.stack.router.abandon_stalled(|_| self.rng.bool()),
+            18..26 => self.stack.on_each_worker(|it| it.abandon_stalled(|_| self.rng.bool())),
             26..66 => self.stack.tick(),
             66..70 => self.change_legs(),
             70..74 => self.scrub(),
@@ -407,19 +410,28 @@ impl World {
 
     /// One part of the system gets a turn.
     pub fn step(&mut self) {
-        let part = self.rng.usize(..self.stack.nodes.len() + 2);
-        self.turn(part);
+        let (nodes, workers) = (self.stack.nodes.len(), self.stack.worker_count());
+        let part = self.rng.usize(..nodes + workers + 1);
+        let is_slow = self.slow_worker_skips > 0 && part == nodes + workers - 1;
+        if !is_slow || self.rng.u32(..=self.slow_worker_skips) == 0 {
+            self.turn(part);
+        }
     }
 
     fn turn(&mut self, part: usize) -> bool {
         self.clock += 1;
-        self.stack.router.begin(self.stack.now);
-        self.stack.router.resume();
+        let now = self.stack.now;
+        self.stack.on_each_worker(|router| {
+            router.begin(now);
+            router.resume();
+        });
         let may_fail = self.excused || (self.wounded && part != self.top);
         let worked = match self.stack.nodes.get(part).map(|node| node.kind) {
             Some(Kind::File(_)) => self.stack.device_turn(),
             Some(_) => self.stack.node_turn(part, may_fail, self.wounded),
-            None => self.stack.router_turn(),
+            None => {
+                self.stack.worker_turn((part - self.stack.nodes.len()) % self.stack.worker_count())
+            }
         };
         self.excused |= self.stack.has_poison();
         while let Some(completion) = self.stack.router.completions.pop() {
@@ -445,9 +457,9 @@ impl World {
     /// Lets all parts work for a moment. Returns false if none had anything to do.
     pub fn advance(&mut self) -> bool {
         (0..8).for_each(|_| self.step());
-        let parts = self.stack.nodes.len() + 1;
+        let parts = self.stack.nodes.len() + self.stack.worker_count();
         let worked = (0..3 * parts).any(|part| self.turn(part % parts));
-        self.stack.router.abandon_stalled(|_| true);
+        self.stack.on_each_worker(|router| router.abandon_stalled(|_| true));
         worked || !self.stack.router.completions.is_empty()
     }
 

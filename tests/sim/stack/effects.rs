@@ -62,7 +62,7 @@ impl Stack {
                 self.router_generation = generation;
                 self.events.push_back(Event::Router(generation, RouterEvent::Launched { pid: 1 }));
             }
-            Effect::TellWorker(_, order) => self.obey(order),
+            Effect::TellWorker(worker, order) => self.tell_worker(worker, order),
 
             Effect::Define(id, spec) => {
                 index_of(&spec.name).into_iter().for_each(|index| self.define(id, index))
@@ -123,9 +123,10 @@ impl Stack {
     fn define(&mut self, id: NodeId, index: usize) {
         let memory = self.spare_memory.pop().unwrap_or_else(|| Memory {
             keep: memory(KEEP_BYTES),
-            ring: memory(CHANNEL_BYTES),
             own: memory(OWN_BYTES),
-            pools: [(); 2].map(|()| memory(POOL_BYTES)),
+            upper: memory(POOL_BYTES),
+            rings: (0..self.worker_count()).map(|_| memory(CHANNEL_BYTES)).collect(),
+            lowers: (0..self.worker_count()).map(|_| memory(POOL_BYTES)).collect(),
             sums: memory(MOST_SUMS),
         });
         memory.keep.zero();
@@ -136,6 +137,7 @@ impl Stack {
             index,
             generation: 0,
             runner: None,
+            workers: Vec::new(),
             is_frozen: false,
             is_on_trial: false,
             has_refused: false,
@@ -157,51 +159,46 @@ impl Stack {
     }
 
     /// Does what a worker does with an order.
-    fn obey(&mut self, order: Order) {
+    pub(super) fn obey(&mut self, worker: usize, order: Order) {
         match order {
-            Order::AddFile { node: id, alignment } => {
+            Order::AddFile { node: id, slot, alignment } => {
                 let Process { index, ref memory, .. } = *self.process(id);
-                let (alignment, bounce) = (alignment.unwrap_or(1), memory.pools[0].clone());
+                let (alignment, bounce) = (alignment.unwrap_or(1), memory.lowers[slot].clone());
                 let files =
                     self.nodes[..index].iter().filter(|it| matches!(it.kind, Kind::File(_)));
                 let device = files.count().try_into().unwrap();
-                self.router.add_file(id, device, alignment as usize, bounce);
+                self.on_worker(worker, |it| it.add_file(id, device, alignment as usize, bounce));
             }
-            Order::Attach { node: id, children, exports, has_sums } => {
+            Order::Attach { node: id, slot, children, exports, has_sums } => {
                 let sums = has_sums.then(|| self.sums_for(id));
                 let changes_data = matches!(self.node(id).kind, Kind::Crypt | Kind::Cache);
-                let Memory { ring, own, pools: [lower, upper], .. } =
-                    self.process(id).memory.clone();
+                let Memory { own, upper, rings, lowers, .. } = self.process(id).memory.clone();
+                let (ring, lower) = (rings[slot].clone(), lowers[slot].clone());
                 let upper = changes_data.then_some(upper);
                 let attachment = Attachment { ring, own, upper, lower, sums, children, exports };
-                self.router.attach(id, attachment).unwrap();
+                self.on_worker(worker, |router| router.attach(id, attachment)).unwrap();
             }
-            Order::Serve { node, boundary, barred } => {
-                self.router.bar(node, barred);
-                self.router.serve(node, boundary);
-            }
+            Order::Serve { node, boundary, barred } => self.on_worker(worker, |router| {
+                router.bar(node, barred);
+                router.serve(node, boundary);
+            }),
             // The router is told of no withdrawal, so that the function has to take its leases back.
             Order::Reshape { node, children, exports, withdrawn: _ } => {
-                self.router.reshape(node, children, exports, &[]);
+                self.on_worker(worker, |router| router.reshape(node, children, exports, &[]));
                 self.notify(Notice::Reshaped { node });
             }
-            Order::Detach { node, crashed } => self.router.detach(node, crashed),
-            Order::Fail { node } => {
-                self.check_failure_has_a_cause(node);
-                self.router.fail(node);
+            Order::Detach { node, crashed } => {
+                self.on_worker(worker, |it| it.detach(node, crashed))
             }
-            Order::Remove { node } => self.router.remove(node),
+            Order::Fail { node } => self.on_worker(worker, |router| router.fail(node)),
+            Order::Remove { node } => self.on_worker(worker, |router| router.remove(node)),
             Order::Tick { mut awaited } => {
                 // A process that runs gets to answer first, as a tick is long.
-                for process in &mut self.processes {
-                    if !process.is_frozen && process.runner.as_mut().is_some_and(Runner::publish) {
-                        self.router.rung(process.id);
-                    }
-                }
+                (0..self.processes.len()).for_each(|process| self.publish(process));
                 // The core watches neither an idle process nor a first start, so a run that has
                 // frozen one would never come to rest.
                 awaited.extend(self.frozen());
-                self.router.tick(&awaited, |_| ());
+                self.on_worker(worker, |router| router.tick(&awaited, |_| ()));
             }
             Order::OpenDisk { node, .. } => self.notify(Notice::Opened { node, result: Ok(()) }),
             Order::CloseDisk { node } => self.notify(Notice::Closed { node, result: Ok(()) }),
@@ -215,7 +212,7 @@ impl Stack {
 
     /// The supervisor may give up on a function only if that has refused to start, has been
     /// replaced, or has a child that does not serve it.
-    fn check_failure_has_a_cause(&self, id: NodeId) {
+    pub(super) fn check_failure_has_a_cause(&self, id: NodeId) {
         let Some(process) = self.processes.iter().find(|it| it.id == id) else { return };
         let node = &self.nodes[process.index];
         // A mirror may still be on the legs that it had before a change.
@@ -251,7 +248,9 @@ impl Stack {
         let may_abandon = node.kind == Kind::Mirror && timeout.is_none_or(|it| it < 3600);
         let (kind, secret) = (node.kind, key.map(|_| Zeroizing::new(node.secret.clone())));
 
+        let workers = self.supervisor.as_ref().unwrap().workers_of(id).to_vec();
         let process = self.process(id);
+        process.workers = workers;
         assert!(process.runner.is_none(), "{} has two processes", start.name);
         process.generation = generation;
         process.is_frozen = false;
@@ -259,26 +258,27 @@ impl Stack {
         process.has_refused = false;
         process.health = Health::Ok;
         process.cause = None;
-        process.memory.ring.zero();
+        process.memory.rings.iter().for_each(Slice::zero);
         // Requests that a mirror has abandoned may still use its predecessor's.
         if may_abandon {
             process.memory.own = memory(OWN_BYTES);
         }
-        let Memory { keep, ring, own, pools: [lower, upper], sums } = process.memory.clone();
+        let Memory { keep, own, upper, rings, lowers, sums } = process.memory.clone();
+        let (ring, more_rings) = (rings[0].clone(), rings[1..][..situation.more_rings].to_vec());
         let changes_data = start.transforms;
-        let pools = changes_data.then_some((upper, lower));
+        let pools = changes_data.then_some((upper, lowers[0].clone()));
         let (sums, random) =
             (remembered.situation.sums_bytes.map(|len| sums.slice(0, len)), fastrand::fill);
         let environment = Environment { remembered, ring, own, pools, keep, sums, secret, random };
-        let runner = match kind {
-            Kind::Crypt => Runner::new::<vblk_crypt::Crypt>(start, environment),
-            Kind::Snap => Runner::new::<vblk_snap::Snap>(start, environment),
-            Kind::Slice => Runner::new::<vblk_slice::Slice>(start, environment),
-            Kind::Stripe => Runner::new::<vblk_stripe::Stripe>(start, environment),
-            Kind::Cache => Runner::new::<vblk_cache::Cache>(start, environment),
-            _ => Runner::new::<vblk_mirror::Mirror>(start, environment),
+        let new_runner = match kind {
+            Kind::Crypt => Runner::with_rings::<vblk_crypt::Crypt>,
+            Kind::Snap => Runner::with_rings::<vblk_snap::Snap>,
+            Kind::Slice => Runner::with_rings::<vblk_slice::Slice>,
+            Kind::Stripe => Runner::with_rings::<vblk_stripe::Stripe>,
+            Kind::Cache => Runner::with_rings::<vblk_cache::Cache>,
+            _ => Runner::with_rings::<vblk_mirror::Mirror>,
         };
-        process.runner = Some(runner.unwrap());
+        process.runner = Some(new_runner(start, environment, more_rings).unwrap());
         let launched = ProcessEvent::Launched { pid: Some(2), program, changes_data, echoes: true };
         self.events.push_back(Event::Process(id, generation, launched));
     }

@@ -34,22 +34,26 @@ pub struct Pinned {
     path: OwnedFd,
     /// The open file that has the locks. Every router gets a handle to this one.
     locked: Option<File>,
-    /// The reading end of the last [`Locked::fence`].
-    fence: Option<OwnedFd>,
+    /// The reading end of each [`Locked::fence`] that may still be open.
+    fences: Vec<OwnedFd>,
     /// Open since before the first write, so it is told of every write-back that failed.
     witness: Option<File>,
 }
 
 impl Pinned {
-    /// Whether the router that was last given the file can still have I/O on it.
+    /// Whether a router that was given the file can still have I/O on it.
     pub fn is_in_use(&self) -> bool {
-        self.fence.as_ref().is_some_and(|fence| rustix::io::read(fence, &mut [0]) != Ok(0))
+        self.fences.iter().any(is_open)
     }
+}
+
+fn is_open(fence: &OwnedFd) -> bool {
+    rustix::io::read(fence, &mut [0]) != Ok(0)
 }
 
 pub fn pin(path: &Path) -> io::Result<Pinned> {
     let path = fs::open(path, OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty())?;
-    Ok(Pinned { path, locked: None, fence: None, witness: None })
+    Ok(Pinned { path, locked: None, fences: Vec::new(), witness: None })
 }
 
 /// Fails with `WouldBlock` if another program, or a dead stack's I/O, holds the file, and with
@@ -66,7 +70,8 @@ pub fn open(pinned: &mut Pinned, writes: bool) -> io::Result<Locked> {
     }
     let size = file.seek(SeekFrom::End(0))?;
     let (ours, fence) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-    pinned.fence = Some(ours);
+    pinned.fences.retain(is_open);
+    pinned.fences.push(ours);
     Ok(Locked { file, size, fence: Some(fence) })
 }
 

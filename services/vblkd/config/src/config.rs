@@ -12,6 +12,8 @@ pub struct Config {
     /// Its main file.
     pub path: PathBuf,
     pub run_dir: PathBuf,
+    /// How many workers the router is to have, if not one for each core.
+    pub workers: Option<usize>,
     /// Children come before their parents; otherwise in the order of the files.
     pub nodes: Vec<Node>,
     /// The kinds of layer that it was read with, for reading it again.
@@ -27,7 +29,15 @@ impl Config {
         let mut by_name: Vec<_> = (0..nodes.len()).collect();
         by_name.sort_by_key(|&node| &nodes[node].name);
         let sources = Sources::default();
-        Self { path: PathBuf::new(), run_dir: PathBuf::new(), nodes, kinds: &[], by_name, sources }
+        Self {
+            path: PathBuf::new(),
+            run_dir: PathBuf::new(),
+            workers: None,
+            nodes,
+            kinds: &[],
+            by_name,
+            sources,
+        }
     }
 
     /// The index in [`Config::nodes`] of the node with this name.
@@ -45,7 +55,8 @@ impl Config {
 /// Comments and spelling do not count.
 impl PartialEq for Config {
     fn eq(&self, other: &Self) -> bool {
-        (&self.path, &self.run_dir, &self.nodes) == (&other.path, &other.run_dir, &other.nodes)
+        (&self.path, &self.run_dir, self.workers, &self.nodes)
+            == (&other.path, &other.run_dir, other.workers, &other.nodes)
     }
 }
 
@@ -54,6 +65,7 @@ impl std::fmt::Debug for Config {
         f.debug_struct("Config")
             .field("path", &self.path)
             .field("run_dir", &self.run_dir)
+            .field("workers", &self.workers)
             .field("nodes", &self.nodes)
             .finish_non_exhaustive()
     }

@@ -36,7 +36,8 @@ pub(crate) fn check_kind(entry: &Entry, layers: &[LayerKind]) -> Result<(), Faul
         Err(Fault::new(span, format!("unknown kind {}", quote(key)))
             .help(suggest(key, "kinds", &kinds)))
     } else {
-        let help = suggest(key, "keys that go above the first [KIND.NAME]", &["run_dir"]);
+        let help =
+            suggest(key, "keys that go above the first [KIND.NAME]", &crate::source::TOP_KEYS);
         Err(Fault::new(span, format!("unknown key {}", quote(key))).help(help))
     }
 }

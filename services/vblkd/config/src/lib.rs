@@ -41,6 +41,7 @@ pub use name::check_name;
 pub use paths::Home;
 pub use pci::parse_pci_address;
 pub use size::{format_size, parse_size};
+pub use source::MAX_WORKERS;
 pub use source::Source;
 pub use sources::{MAIN, Sources};
 pub use table::{Entry, Table};

@@ -48,8 +48,15 @@ impl Sources {
         let Linked { mut nodes, declared, by_name } = declarations.link(kinds)?;
         writers::mark(&mut nodes, &declared);
         let path = self.home.config.clone();
-        let config =
-            Config { path, run_dir, nodes, kinds: self.kinds, by_name, sources: self.clone() };
+        let config = Config {
+            path,
+            run_dir,
+            workers: main.workers,
+            nodes,
+            kinds: self.kinds,
+            by_name,
+            sources: self.clone(),
+        };
         writers::check(&config, &declared)?;
         claims::check(&config, &declared)?;
         // A `run_dir` that is given has been checked already, where its line can be shown.

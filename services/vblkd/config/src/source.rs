@@ -19,12 +19,18 @@ use crate::paths::Home;
 use crate::table::{Entry, Table, entries};
 use crate::text::{self, Text};
 
+/// The most workers that a router has.
+pub const MAX_WORKERS: usize = 16;
+/// The keys that go above the first table of the main file.
+pub(crate) const TOP_KEYS: [&str; 2] = ["run_dir", "workers"];
+
 /// The main file of a config, or one of its fragments.
 #[derive(Debug)]
 pub struct Source {
     pub(crate) file: Arc<Text>,
     /// Only the main file has one, given or by default.
     pub(crate) run_dir: Option<PathBuf>,
+    pub(crate) workers: Option<usize>,
     /// In the order of the file.
     pub(crate) nodes: Vec<Declaration>,
     pub(crate) additions: Vec<Addition>,
@@ -85,16 +91,21 @@ impl Parser<'_> {
         top: &[Entry],
         is_main: bool,
     ) -> Result<Source, Fault> {
-        let run_dir = match (is_main, top.iter().find(|entry| entry.key == "run_dir")) {
-            (true, given) => Some(self.home.checked_run_dir(given)?),
-            (false, None) => None,
-            (false, Some(entry)) => {
-                return Err(Fault::new(&entry.key_span, "a fragment cannot set `run_dir`")
-                    .help(format!("move it to {}", self.home.config.display())));
-            }
+        if let Some(entry) = top.iter().find(|entry| !is_main && TOP_KEYS.contains(&entry.key)) {
+            return Err(entry
+                .key_fault(format!("a fragment cannot set `{}`", entry.key))
+                .help(format!("move it to {}", self.home.config.display())));
+        }
+        let given = |key| top.iter().find(|entry| entry.key == key);
+        let run_dir = is_main.then(|| self.home.checked_run_dir(given("run_dir"))).transpose()?;
+        let workers = given("workers").map(|entry| entry.number(1..=MAX_WORKERS)).transpose()?;
+        let mut source = Source {
+            file: file.clone(),
+            run_dir,
+            workers,
+            nodes: Vec::new(),
+            additions: Vec::new(),
         };
-        let mut source =
-            Source { file: file.clone(), run_dir, nodes: Vec::new(), additions: Vec::new() };
         for table in tables(top, self.layers)? {
             if !is_main && let Some(addition) = self.addition(&table)? {
                 source.additions.push(addition);
@@ -139,7 +150,7 @@ impl Parser<'_> {
 /// Every `[KIND.NAME]`, in the order of the file.
 fn tables<'a>(top: &[Entry<'a>], layers: &[LayerKind]) -> Result<Vec<Table<'a>>, Fault> {
     let mut tables = Vec::new();
-    for kind in top.iter().filter(|entry| entry.key != "run_dir") {
+    for kind in top.iter().filter(|entry| !TOP_KEYS.contains(&entry.key)) {
         kinds::check_kind(kind, layers)?;
         let unnamed = || {
             Fault::new(&kind.key_span, format!("a {} needs a name", kind.key))
@@ -201,7 +212,7 @@ impl Source {
             let on = node.on.iter().map(|(text, _)| text.as_str()).collect();
             (&node.name, &node.kind, on, node.read_only)
         }
-        self.run_dir == other.run_dir
+        (&self.run_dir, self.workers) == (&other.run_dir, other.workers)
             && self.nodes.iter().map(meaning).eq(other.nodes.iter().map(meaning))
             && self.added_volumes().eq(other.added_volumes())
     }

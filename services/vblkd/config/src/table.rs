@@ -173,7 +173,9 @@ impl<'a> Table<'a> {
             return Ok(());
         };
         let help = match entry.key {
-            "run_dir" => "move `run_dir` above the first table".into(),
+            key if crate::source::TOP_KEYS.contains(&key) => {
+                format!("move `{key}` above the first table")
+            }
             key => suggest(key, &format!("keys of a {}", self.kind), keys),
         };
         let message = format!("unknown key {} in [{}.{}]", quote(entry.key), self.kind, self.name);

@@ -54,6 +54,18 @@ struct State {
     blamed: Vec<usize>,
 }
 
+impl State {
+    fn forget_router(&mut self, poller: &Poller) {
+        if let Some(old) = self.router.take() {
+            if !old.has_crashed {
+                self.crashes_in_a_row = 0;
+            }
+            old.end(poller);
+        }
+        self.outboxes = Outboxes::default();
+    }
+}
+
 struct Shared {
     state: Mutex<State>,
     link_has_ended: Condvar,
@@ -97,18 +109,18 @@ impl Keeper {
     /// end of a link for each of its workers.
     pub fn new_router(&self, generation: u64, workers: usize) -> io::Result<Vec<OwnedFd>> {
         let mut state = self.0.lock();
-        if let Some(old) = state.router.take() {
-            if !old.has_crashed {
-                state.crashes_in_a_row = 0;
-            }
-            old.end(&self.0.poller);
-        }
-        state.outboxes = Outboxes::default();
+        state.forget_router(&self.0.poller);
         state.routers += 1;
         let (router, ends) = Router::start(&self.0, &mut state, generation, workers)?;
         state.router = Some(router);
         self.0.bell.ring();
         Ok(ends)
+    }
+
+    /// Forgets the last router, which must have exited or been killed. Until the next one, an
+    /// endpoint can move to another worker with all of its clients.
+    pub fn forget_router(&self) {
+        self.0.lock().forget_router(&self.0.poller);
     }
 
     /// Says that the last router died by its own hand, or was killed because it hung. Returns the
@@ -134,6 +146,12 @@ impl Keeper {
             return state.store.move_endpoint(endpoint, worker, &state.outboxes);
         }
         state.accept(endpoint, &self.0);
+    }
+
+    /// Does for a known endpoint what [`Self::listen`] would.
+    pub fn move_endpoint(&self, endpoint: u64, worker: usize) {
+        let state = &mut *self.0.lock();
+        state.store.move_endpoint(endpoint, worker, &state.outboxes);
     }
 
     /// Closes an endpoint's listener, and drops its clients' connections and deposits.

@@ -1,5 +1,6 @@
 //! What the supervisor and a router worker say to each other. Nodes go by their slot in
-//! the supervisor's graph, and each belongs to one worker. Only a driver can serve several.
+//! the supervisor's graph, and most belong to one worker. A drive can have several, and so can a pool
+//! with all that is below it. An order's `slot` is the worker's position among those of its node.
 
 pub mod keeper;
 pub mod pulse;
@@ -15,7 +16,7 @@ use vblk_router::{Edge, Event, Share};
 /// Processes of two releases work together only if this is equal. It stands for all that passes
 /// between them, on links and rings, in keeps and in front ends' deposits, so it moves on with any change to that which
 /// an older process would not understand.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The first message to a router. It comes with the memory of the counters and of traces, then a link for
 /// each worker after the first, then each worker's link to the keeper, and then what the first worker needs to serve the schemes, if there are any.
@@ -28,15 +29,18 @@ pub struct Boot {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Order {
-    /// Comes with the file, and its fence if it has one. `alignment` is set for direct I/O.
+    /// Comes with the file, and its fence if it has one. `alignment` is set for direct I/O. A
+    /// worker that has the file already goes on with the handles that it has.
     AddFile {
         node: usize,
+        slot: usize,
         alignment: Option<u32>,
     },
     /// Comes with our doorbell, the function's, the ring, the own pool and the lower pool; and
     /// the table of sums if it `has_sums`, or else the upper pool if it changes data.
     Attach {
         node: usize,
+        slot: usize,
         children: Vec<Option<Edge>>,
         exports: usize,
         has_sums: bool,

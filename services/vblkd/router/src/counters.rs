@@ -2,7 +2,11 @@
 //!
 //! Even reading a page of that memory makes the system allocate it. So the few words that every
 //! node needs lie apart from its histograms, and a histogram is touched only once it has a request.
+//!
+//! A node has a *slot* for each of its workers, so that no two write the same cache line, and a
+//! reader adds those up. Most nodes have one worker, and touch only their first slot.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -22,9 +26,12 @@ const TALLIES: usize = 2;
 const CALLS: usize = 14;
 const ERRORS: usize = 15;
 const WAITED: usize = 16;
+/// In the first slot only: the last slot that is in use.
+const LAST_SLOT: usize = 17;
 const COUNT_WORDS: usize = 24;
 const HISTOGRAM_WORDS: usize = Class::ALL.len() * BUCKETS;
-/// The memory is a row of blocks. Each has the counts of this many nodes, and then their histograms.
+/// The memory has a row of blocks for each slot. A block has the counts of this many nodes, and then
+/// their histograms.
 const BLOCK_NODES: usize = 64;
 const BLOCK_WORDS: usize = BLOCK_NODES * (COUNT_WORDS + HISTOGRAM_WORDS);
 
@@ -122,9 +129,15 @@ pub struct Flow {
     pub latency: Histogram,
 }
 
-pub struct Counters(Words);
+pub struct Counters {
+    words: Words,
+    /// How many words each slot has, for all nodes.
+    slot_words: usize,
+    /// By node: the slot that this worker counts in, if that is not the first.
+    own_slots: Vec<u8>,
+}
 
-/// For a word that only one worker writes, there is no need to lock the bus.
+/// Only one worker writes each word, so there is no need to lock the bus.
 #[inline]
 fn add(word: &AtomicU64, n: u64) {
     word.store(word.load(Relaxed).wrapping_add(n), Relaxed);
@@ -136,45 +149,91 @@ pub(crate) fn nanoseconds(time: Duration) -> u64 {
 }
 
 impl Counters {
+    /// The memory for one slot of each node.
     pub const fn bytes_for(nodes: usize) -> usize {
         nodes.div_ceil(BLOCK_NODES) * BLOCK_WORDS * size_of::<u64>()
     }
 
+    /// For a router that has one worker.
     pub fn new(memory: Slice) -> Self {
-        Self(memory.into_words())
+        Self::for_workers(memory, 1)
     }
 
+    /// `memory` has [`Self::bytes_for`] once for each worker.
+    pub fn for_workers(memory: Slice, workers: usize) -> Self {
+        let slot_words = memory.len() / size_of::<u64>() / workers;
+        Self { words: memory.into_words(), slot_words, own_slots: Vec::new() }
+    }
+
+    /// Says where this worker stands among those of a node that it is about to serve.
+    pub fn set_slot(&mut self, node: usize, slot: usize) {
+        if slot > 0 {
+            self.own_slots.resize(self.own_slots.len().max(node + 1), 0);
+            self.counts(node, 0)[LAST_SLOT].fetch_max(slot as u64, Relaxed);
+        }
+        if let Some(own) = self.own_slots.get_mut(node) {
+            *own = slot.try_into().expect("a router has few workers");
+        }
+    }
+
+    #[inline]
+    fn own_slot(&self, node: usize) -> usize {
+        self.own_slots.get(node).map_or(0, |slot| usize::from(*slot))
+    }
+
+    fn slots(&self, node: usize) -> Range<usize> {
+        let last = usize::try_from(self.counts(node, 0)[LAST_SLOT].load(Relaxed)).unwrap_or(0);
+        0..last.saturating_add(1).min(self.words.as_ref().len() / self.slot_words)
+    }
+
+    #[inline]
+    fn block(&self, node: usize, slot: usize) -> &[AtomicU64] {
+        &self.words.as_ref()[slot * self.slot_words + node / BLOCK_NODES * BLOCK_WORDS..]
+    }
+
+    #[inline]
+    fn counts(&self, node: usize, slot: usize) -> &[AtomicU64] {
+        &self.block(node, slot)[node % BLOCK_NODES * COUNT_WORDS..][..COUNT_WORDS]
+    }
+
+    /// The counts that this worker writes.
     #[inline]
     fn of(&self, node: usize) -> &[AtomicU64] {
-        let start = node / BLOCK_NODES * BLOCK_WORDS + node % BLOCK_NODES * COUNT_WORDS;
-        &self.0.as_ref()[start..][..COUNT_WORDS]
+        self.counts(node, self.own_slot(node))
+    }
+
+    fn total(&self, node: usize, word: usize) -> u64 {
+        let each = self.slots(node).map(|slot| self.counts(node, slot)[word].load(Relaxed));
+        each.fold(0, u64::wrapping_add)
     }
 
     #[inline]
-    fn histogram(&self, node: usize, class: Class) -> &[AtomicU64] {
-        let block = node / BLOCK_NODES * BLOCK_WORDS + BLOCK_NODES * COUNT_WORDS;
-        let start = block + node % BLOCK_NODES * HISTOGRAM_WORDS + class as usize * BUCKETS;
-        &self.0.as_ref()[start..][..BUCKETS]
+    fn histogram(&self, node: usize, slot: usize, class: Class) -> &[AtomicU64] {
+        let start = node % BLOCK_NODES * HISTOGRAM_WORDS + class as usize * BUCKETS;
+        &self.block(node, slot)[BLOCK_NODES * COUNT_WORDS + start..][..BUCKETS]
     }
 
-    /// A histogram's buckets, or none if it cannot have counted anything.
-    fn used_histogram(&self, node: usize, class: Class) -> &[AtomicU64] {
-        if self.tally(node, class).requests == 0 { &[] } else { self.histogram(node, class) }
+    /// A node's histograms, but for those that cannot have counted anything.
+    fn used_histograms(&self, node: usize, class: Class) -> impl Iterator<Item = &[AtomicU64]> {
+        let is_used =
+            move |slot: &usize| self.counts(node, *slot)[class.tally()].load(Relaxed) != 0;
+        self.slots(node).filter(is_used).map(move |slot| self.histogram(node, slot, class))
     }
 
     pub fn clear(&self, node: usize) {
         for class in Class::ALL {
-            self.used_histogram(node, class).iter().for_each(|word| word.store(0, Relaxed));
+            self.used_histograms(node, class).flatten().for_each(|word| word.store(0, Relaxed));
         }
-        self.of(node).iter().for_each(|word| word.store(0, Relaxed));
+        let counts = self.slots(node).flat_map(|slot| self.counts(node, slot));
+        counts.for_each(|word| word.store(0, Relaxed));
     }
 
     pub fn add_calls(&self, node: usize, calls: u64) {
-        self.of(node)[CALLS].fetch_add(calls, Relaxed);
+        add(&self.of(node)[CALLS], calls);
     }
 
     pub fn calls(&self, node: usize) -> u64 {
-        self.of(node)[CALLS].load(Relaxed)
+        self.total(node, CALLS)
     }
 
     /// Counts a request to a disk, as it is answered.
@@ -186,18 +245,17 @@ impl Counters {
             return add(&words[ERRORS], 1);
         }
         let time = nanoseconds(now.saturating_sub(visit.arrived));
-        self.count_arrival(visit.disk, class, visit.len, false);
+        self.count_arrival(visit.disk, class, visit.len);
         add(&words[class.tally() + 2], time);
-        add(&self.histogram(visit.disk, class)[bucket(time)], 1);
+        self.count_sample(visit.disk, class, time, 1);
         add(&words[WAITED], nanoseconds(visit.waited));
     }
 
-    /// `is_shared` says that other workers may count for this node too.
     #[inline]
-    pub(crate) fn count_arrival(&self, node: usize, class: Class, len: u64, is_shared: bool) {
+    pub(crate) fn count_arrival(&self, node: usize, class: Class, len: u64) {
         let bytes = if class == Class::Flush { 0 } else { len };
         for (word, n) in self.of(node)[class.tally()..].iter().zip([1, bytes]) {
-            if is_shared { _ = word.fetch_add(n, Relaxed) } else { add(word, n) }
+            add(word, n);
         }
     }
 
@@ -207,31 +265,33 @@ impl Counters {
     }
 
     /// Counts a time that stands for those of `weight` requests.
+    #[inline]
     pub(crate) fn count_sample(&self, node: usize, class: Class, time: u64, weight: u32) {
-        self.histogram(node, class)[bucket(time)].fetch_add(weight.into(), Relaxed);
+        add(&self.histogram(node, self.own_slot(node), class)[bucket(time)], weight.into());
     }
 
     fn tally(&self, node: usize, class: Class) -> Tally {
-        let word = |at: usize| self.of(node)[class.tally() + at].load(Relaxed);
+        let word = |at: usize| self.total(node, class.tally() + at);
         Tally { requests: word(0), bytes: word(1), nanoseconds: word(2) }
     }
 
     pub fn usage(&self, disk: usize, since: u64) -> Usage {
         let [read, write, flush, zero] = Class::ALL.map(|class| self.tally(disk, class));
-        let [errors, waited_nanoseconds] =
-            [ERRORS, WAITED].map(|at| self.of(disk)[at].load(Relaxed));
+        let [errors, waited_nanoseconds] = [ERRORS, WAITED].map(|at| self.total(disk, at));
         Usage { since, read, write, flush, zero, errors, waited_nanoseconds }
     }
 
     pub fn traffic(&self, node: usize) -> Traffic {
-        let words = self.of(node);
         let [read, write, flush, zero] = Class::ALL.map(|class| {
             let Tally { requests, bytes, .. } = self.tally(node, class);
-            let counts = self.used_histogram(node, class).iter().map(|it| it.load(Relaxed));
-            Flow { requests, bytes, latency: Histogram::of_buckets(counts) }
+            let read = |words: &[AtomicU64]| {
+                Histogram::of_buckets(words.iter().map(|it| it.load(Relaxed)))
+            };
+            let latency =
+                self.used_histograms(node, class).map(read).reduce(|sum, it| sum.plus(&it));
+            Flow { requests, bytes, latency: latency.unwrap_or_default() }
         });
-        let [lease_hits, lease_misses] =
-            [LEASE_HITS, LEASE_MISSES].map(|at| words[at].load(Relaxed));
+        let [lease_hits, lease_misses] = [LEASE_HITS, LEASE_MISSES].map(|at| self.total(node, at));
         Traffic { read, write, flush, zero, lease_hits, lease_misses }
     }
 }
@@ -257,14 +317,35 @@ mod tests {
     }
 
     #[test]
-    fn no_two_nodes_share_a_word() {
+    fn no_two_nodes_or_workers_share_a_cache_line() {
         const FEW: usize = 2 * BLOCK_NODES + 1;
-        let counters = Counters::new(Slice::anonymous(Counters::bytes_for(FEW)).unwrap());
-        for node in 0..FEW {
-            let histograms = Class::ALL.iter().flat_map(|class| counters.histogram(node, *class));
-            for word in counters.of(node).iter().chain(histograms) {
+        let counters =
+            Counters::for_workers(Slice::anonymous(2 * Counters::bytes_for(FEW)).unwrap(), 2);
+        let mut owners = std::collections::BTreeMap::new();
+        for (node, slot) in (0..FEW).flat_map(|node| [(node, 0), (node, 1)]) {
+            let histograms =
+                Class::ALL.iter().flat_map(|class| counters.histogram(node, slot, *class));
+            for word in counters.counts(node, slot).iter().chain(histograms) {
                 assert_eq!(word.swap(1, Relaxed), 0, "node {node}");
+                let owner = owners.entry(word.as_ptr().addr() / 64).or_insert((node, slot));
+                assert_eq!(*owner, (node, slot));
             }
         }
+    }
+
+    #[test]
+    fn a_reader_adds_up_and_clears_what_each_worker_has_counted() {
+        let memory = Slice::anonymous(2 * Counters::bytes_for(8)).unwrap();
+        let [reader, first, mut second] =
+            [(); 3].map(|()| Counters::for_workers(memory.clone(), 2));
+        second.set_slot(7, 1);
+        for (worker, len) in [(&first, 512), (&second, 4096)] {
+            worker.count_arrival(7, Class::Read, len);
+            worker.count_sample(7, Class::Read, 1000, 1);
+        }
+        let Flow { requests, bytes, latency } = reader.traffic(7).read;
+        assert_eq!((requests, bytes, latency.below(2000)), (2, 4608, 2));
+        reader.clear(7);
+        assert!(reader.words.as_ref().iter().all(|word| word.load(Relaxed) == 0));
     }
 }

@@ -299,7 +299,7 @@ impl<F: Files> Router<F> {
             && function.checker.as_ref().is_none_or(|it| it.verifies_read(request, &self.lists))
         {
             if let Some(meters) = &self.meters {
-                meters.counters.count_arrival(edge.node, Class::Read, len, false);
+                meters.counters.count_arrival(edge.node, Class::Read, len);
             }
             return true;
         }

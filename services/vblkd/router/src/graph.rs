@@ -10,7 +10,8 @@ impl<F: Files> Router<F> {
     /// Serves `node` from a file whose buffers must be multiples of `alignment`. `bounce` is
     /// [`crate::POOL_BYTES`] of memory for those that it cannot use.
     pub fn add_file(&mut self, node: usize, number: u32, alignment: usize, bounce: Slice) {
-        let file = Node::File(Box::new(File::new(number, alignment, bounce)));
+        let failure = self.peers.flag_of(node);
+        let file = Node::File(Box::new(File::new(number, alignment, bounce, failure)));
         if let Node::Awaited(awaited) = self.nodes.replace(node, file) {
             awaited.parked.into_iter().for_each(|id| self.arrive(id));
             self.settle();

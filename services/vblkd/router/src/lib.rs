@@ -33,6 +33,7 @@ mod messages;
 mod meters;
 mod node;
 mod overdue;
+mod peers;
 mod poison;
 mod polling;
 mod processes;
@@ -58,6 +59,7 @@ pub use gate::{Share, Visit};
 pub use histogram::Histogram;
 pub use meters::Meters;
 pub use node::{Attachment, Files, Loan, Room};
+pub use peers::Peers;
 pub use ring::PATIENCE;
 pub use trace::{Place, Span, Traces};
 
@@ -147,6 +149,8 @@ pub struct Router<F> {
     pub meters: Option<Meters>,
     /// The core that the worker runs on, for the owner to keep up to date.
     pub core: Option<usize>,
+    /// The same for all workers of one process. Set before the first node is added.
+    pub peers: Peers,
     nodes: Nodes,
     active: ActiveRings,
     quiet: QuietRings,
@@ -177,6 +181,7 @@ impl<F: Files> Router<F> {
             lease_capacity: lease::CAPACITY,
             meters: None,
             core: None,
+            peers: Peers::default(),
             nodes: Nodes::default(),
             active: ActiveRings::new(),
             quiet: QuietRings::default(),

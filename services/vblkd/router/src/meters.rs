@@ -110,9 +110,7 @@ impl Meters {
         let is_part = matches!(node, Node::Disk(_))
             || matches!(request.parent, Parent::PieceOf(whole) if is_here(whole));
         if !is_part {
-            // Other workers may have a ring to the same driver.
-            let is_shared = matches!(node, Node::Driver(_));
-            self.counters.count_arrival(request.node, class, request.extent.len, is_shared);
+            self.counters.count_arrival(request.node, class, request.extent.len);
         }
         let mark = match request.parent {
             Parent::Client { .. } => mark_of_visit(),

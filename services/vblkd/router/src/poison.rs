@@ -8,10 +8,15 @@
 //! function's other disks. A suspect's second trial follows its first at once, so that there is a
 //! verdict long before the supervisor would give up on the function. And after a verdict, what
 //! the other disks have waiting is served before that disk's next trial.
+//!
+//! Where several workers call one function, they take turns at their trials. Otherwise one worker's
+//! poison would be held against the suspect that another has on trial.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
+use crate::peers::Flag;
 use crate::request::{Id, Request, Requests, Stage};
 
 /// How many crashes make a request a suspect, and how many make it poison.
@@ -35,9 +40,45 @@ pub(crate) struct Trials {
     /// That export's other suspects, and how many requests must end before their trials.
     postponed: Vec<Id>,
     ahead: usize,
+    /// Shared by all workers that have the function, and set while it is the turn of one.
+    turn: Arc<Flag>,
+    has_turn: bool,
+}
+
+impl Drop for Trials {
+    fn drop(&mut self) {
+        self.end_turn();
+    }
 }
 
 impl Trials {
+    pub fn new(turn: Arc<Flag>) -> Self {
+        Self {
+            current: Trial::None,
+            poisoned: None,
+            postponed: Vec::new(),
+            ahead: 0,
+            turn,
+            has_turn: false,
+        }
+    }
+
+    pub fn is_suspect(request: &Request) -> bool {
+        request.crashes >= SUSPECT
+    }
+
+    /// Returns false if it is another worker's turn.
+    pub fn take_turn(&mut self) -> bool {
+        self.has_turn = self.has_turn || self.turn.set();
+        self.has_turn
+    }
+
+    pub fn end_turn(&mut self) {
+        if std::mem::take(&mut self.has_turn) {
+            self.turn.clear();
+        }
+    }
+
     /// Whether a request may go on. One that may not is given to [`Self::park`].
     #[inline]
     pub fn admits(&mut self, id: Id, crashes: u8) -> bool {

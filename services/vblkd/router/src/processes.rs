@@ -10,7 +10,8 @@ use vblk_sums::Table;
 use crate::checker::Checker;
 use crate::lease::Leases;
 use crate::node::{Availability, Driver, Function, Node};
-use crate::request::{Id, Request, Stage};
+use crate::poison::Trials;
+use crate::request::{Id, Request, Requests, Stage};
 use crate::ring::{Pulse, Ring};
 use crate::{Attachment, Edge, Event, Files, Router};
 
@@ -21,6 +22,13 @@ pub(crate) struct Watchdog {
     watched: usize,
     /// The nodes that had an unanswered ping at the last tick.
     pinged: BTreeSet<usize>,
+    /// The functions that have suspects here, and whether each still waits for its turn at trials.
+    with_suspects: BTreeMap<usize, bool>,
+}
+
+fn has_suspects(requests: &Requests, node: usize) -> bool {
+    requests.count_at(node) > 0
+        && requests.iter().any(|(_, it)| it.node == node && Trials::is_suspect(it))
 }
 
 impl<F: Files> Router<F> {
@@ -32,6 +40,7 @@ impl<F: Files> Router<F> {
         let ring = Ring::new(index, ring, true)?;
         let leases = Leases::new(exports, self.lease_capacity);
         let mut function = Function::new(own, upper, lower, checker, leases);
+        function.trials = Trials::new(self.peers.flag_of(index));
         if let Node::Function(predecessor) = self.nodes.get_mut(index) {
             assert!(!predecessor.is_fencing, "its predecessor is fenced");
             function.trials = std::mem::take(&mut predecessor.trials);
@@ -72,9 +81,38 @@ impl<F: Files> Router<F> {
     /// Its calls will not cross multiples of `boundary`, unless that is zero.
     pub fn serve(&mut self, index: usize, boundary: u64) {
         if let Some(process) = self.nodes.get_mut(index).process().filter(|it| it.ring.is_some()) {
-            process.availability = Availability::Serving;
             process.boundary = boundary;
-            self.replay(index);
+            self.serve_in_turn(index);
+        }
+    }
+
+    /// Leaves a function paused if it has suspects here, and another worker is trying its own.
+    fn serve_in_turn(&mut self, index: usize) {
+        let node = self.nodes.get_mut(index);
+        if let Node::Function(function) = node
+            && has_suspects(&self.requests, index)
+        {
+            let must_wait = !function.trials.take_turn();
+            self.watchdog.with_suspects.insert(index, must_wait);
+            if must_wait {
+                return;
+            }
+        }
+        node.process().expect("it is attached").availability = Availability::Serving;
+        self.replay(index);
+    }
+
+    /// Gives up the turns at trials that are not needed any more, and takes those that are free.
+    fn pass_on_turns(&mut self) {
+        for (index, is_waiting) in std::mem::take(&mut self.watchdog.with_suspects) {
+            let Node::Function(function) = self.nodes.get_mut(index) else { continue };
+            if is_waiting {
+                self.serve_in_turn(index);
+            } else if has_suspects(&self.requests, index) {
+                self.watchdog.with_suspects.insert(index, false);
+            } else {
+                function.trials.end_turn();
+            }
         }
     }
 
@@ -145,6 +183,7 @@ impl<F: Files> Router<F> {
         process.availability = Availability::Paused;
         self.watchdog.watched -= usize::from(ring.answers_pings);
         self.watchdog.pinged.remove(&index);
+        self.watchdog.with_suspects.entry(index).and_modify(|is_waiting| *is_waiting = false);
         self.active.retain(|active| *active != index);
         self.loans.retain(|loan| loan.node != index);
 
@@ -187,12 +226,15 @@ impl<F: Files> Router<F> {
     #[inline]
     pub fn needs_tick(&self) -> bool {
         let is_busy = self.requests.len() > self.stalled.len() + self.gates.waiting();
-        (is_busy && self.watchdog.watched > 0) || !self.watchdog.pinged.is_empty()
+        (is_busy && self.watchdog.watched > 0)
+            || !self.watchdog.pinged.is_empty()
+            || !self.watchdog.with_suspects.is_empty()
     }
 
     /// Pings each process that has requests or is `awaited`, and names it for its doorbell.
     /// Detaches those that have not answered in time.
     pub fn tick(&mut self, awaited: &[usize], mut ring_doorbell: impl FnMut(usize)) {
+        self.pass_on_turns();
         self.report_delays(&mut ring_doorbell);
         // The nodes to look at, and whether each has work.
         let pinged = std::mem::take(&mut self.watchdog.pinged);

@@ -1,5 +1,5 @@
 //! The router's process. Each worker is one thread that ties a router to front ends, files
-//! and doorbells, and shares nothing with the others.
+//! and doorbells. It shares nothing with the others but a flag for each node: see [`Peers`].
 //!
 //! This file has a worker's loop. A turn costs only what is busy: front ends that have been idle
 //! for a while are left asleep ([`fronts`]), and so are the rings of idle processes.
@@ -27,7 +27,7 @@ use vblk_os::sandbox::{self, Policy};
 use vblk_os::{FileIo, Interest, Link, Pace, Pacer, Poller, Ready, process, shm};
 use vblk_protocol::{Boot, Notice};
 use vblk_ring::Awaited;
-use vblk_router::{Completion, Counters, Event, Meters, Traces};
+use vblk_router::{Completion, Counters, Event, Meters, Peers, Traces};
 
 use bells::Bells;
 use disks::Draining;
@@ -64,9 +64,11 @@ pub fn run() -> anyhow::Result<()> {
     let mut to_keeper = handles.split_off(boot.workers + 1).into_iter();
     let others = handles.split_off(2);
     let (built, confined) = (Barrier::new(boot.workers), Barrier::new(boot.workers));
+    let peers = Peers::default();
     let work = |link, keeper, number: usize, schemes: Vec<OwnedFd>| {
         let is_first = number == 0;
         let result = Worker::new(number, &boot, link, keeper, &handles).and_then(|mut worker| {
+            worker.core.router.peers = peers.clone();
             if !schemes.is_empty() {
                 worker.open_schemes(schemes, boot.of_a_drive).context("the schemes are gone")?;
             }
@@ -133,7 +135,7 @@ impl Worker {
             poller.add(completions, FILES, Interest::Level)?;
         }
         let mut core = Core::new(files, poller, Rc::new(keeper));
-        let counters = Counters::new(shm::map(&memory[0])?);
+        let counters = Counters::for_workers(shm::map(&memory[0])?, boot.workers);
         let traces = Traces::new(shm::map(&memory[1])?);
         core.router.meters = Some(Meters::new(counters, traces, number, vblk_os::now));
         Ok(Self {

@@ -52,7 +52,9 @@ impl Worker {
         let handles = Handles(handles.map(Vec::into_iter));
         let router = &mut self.core.router;
         match order {
-            Order::AddFile { node, alignment } => {
+            Order::AddFile { node, .. } if router.file_of(node).is_some() => {}
+            Order::AddFile { node, slot, alignment } => {
+                self.count_in_slot(node, slot);
                 let result = self.add_file(node, alignment, handles);
                 self.pause_on_failure(node, result);
             }
@@ -60,11 +62,13 @@ impl Worker {
                 router.file_of(node).into_iter().for_each(|file| router.files.0.grown(file, size))
             }
 
-            Order::Attach { node, children, exports, has_sums } => {
+            Order::Attach { node, slot, children, exports, has_sums } => {
+                self.count_in_slot(node, slot);
                 let result = self.attach_function(node, children, exports, has_sums, handles);
                 self.pause_on_failure(node, result);
             }
             Order::AttachDriver { node, seat, echoes } => {
+                self.count_in_slot(node, seat.ring);
                 let result = self.attach_driver(node, seat, echoes, handles);
                 self.pause_on_failure(node, result);
             }
@@ -92,6 +96,7 @@ impl Worker {
 
             Order::SetDisk { node, edge, nodes, share } => {
                 self.lacking.remove(&node);
+                router.meters.iter_mut().for_each(|meters| meters.counters.set_slot(node, 0));
                 match (nodes.len() > 1).then(|| Slice::anonymous(POOL_BYTES)).transpose() {
                     Ok(copies) => router.set_disk(node, edge, nodes, share, copies),
                     Err(error) => self.put_off_disk(node, &error),
@@ -126,6 +131,10 @@ impl Worker {
             Order::Unseal { question } => self.unseal(question),
         }
         Ok(())
+    }
+
+    fn count_in_slot(&mut self, node: usize, slot: usize) {
+        self.core.router.meters.iter_mut().for_each(|meters| meters.counters.set_slot(node, slot));
     }
 
     /// Makes requests to a node wait until the supervisor has tried it again.

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::num::NonZero;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
@@ -26,10 +26,11 @@ pub const HYPERVISOR_SCHEME: &str = "vdisk";
 pub const ROOT_SCHEME: &str = "disk.vblk-root";
 
 /// How many workers a router has. One thread serves a scheme, and so every disk in it.
-pub(crate) static WORKERS: LazyLock<usize> = LazyLock::new(|| {
-    let most = if scheme::SUPPORTED { 1 } else { 16 };
-    std::thread::available_parallelism().map_or(1, NonZero::get).min(most)
-});
+pub(crate) fn workers(config: &Config) -> usize {
+    let most = if scheme::SUPPORTED { 1 } else { vblk_config::MAX_WORKERS };
+    let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+    config.workers.unwrap_or_else(cores).min(most)
+}
 
 /// What a run of the supervisor is for. Nodes go by their position in the config.
 #[derive(Clone, Debug)]
@@ -171,7 +172,7 @@ fn new_core(config: &Config, job: &Job, record_path: Option<&Path>) -> anyhow::R
     Supervisor::new(Setup {
         purpose: job.purpose(),
         host: Host {
-            workers: *WORKERS,
+            workers: workers(config),
             boot: process::boot_id().context("the machine's boot id cannot be read")?,
             seed: [machine, real_path.as_os_str().as_bytes()].join(&0),
             name: format!("{}:{}", executor::host_name(), config.path.display()),

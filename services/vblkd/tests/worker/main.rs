@@ -105,9 +105,9 @@ fn router_without_handles_says_so_refuses_new_clients_and_serves_on() {
     rig.limit_handles(Some(3));
 
     let file = rig.file.as_fd();
-    rig.tell(&Order::AddFile { node: 10, alignment: None }, &[file]);
+    rig.tell(&Order::AddFile { node: 10, slot: 0, alignment: None }, &[file]);
     rig.tell(
-        &Order::Attach { node: 11, children: Vec::new(), exports: 1, has_sums: false },
+        &Order::Attach { node: 11, slot: 0, children: Vec::new(), exports: 1, has_sums: false },
         &[file; 5],
     );
     let program = Some(vblk_protocol::Program { len: 8, is_stopped: false });

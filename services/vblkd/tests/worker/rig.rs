@@ -112,7 +112,7 @@ impl Rig {
     }
 
     pub fn add_file(&self) {
-        self.tell(&Order::AddFile { node: FILE, alignment: None }, &[self.file.as_fd()]);
+        self.tell(&Order::AddFile { node: FILE, slot: 0, alignment: None }, &[self.file.as_fd()]);
     }
 
     pub fn tell(&self, order: &Order, handles: &[BorrowedFd]) {

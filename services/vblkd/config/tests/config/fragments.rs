@@ -75,6 +75,7 @@ fn errors_name_the_fragment_and_the_other_party() {
     refused("[snap.a.volumes]\ntwo = '1G'", 1, &["no file defines a pool"]);
     refused("[snap.pool]\nwhen_full = 'fail'", 1, &["has no `on`"]);
     refused("run_dir = '/run/x'", 1, &["a fragment cannot set `run_dir`"]);
+    refused("workers = 2", 1, &["a fragment cannot set `workers`"]);
     refused("[file.two]\npath = 'vblk.d/x.toml'", 2, &["the name of a fragment"]);
     refused("[file.two]\npath = 'vblk.d'", 2, &["the folder of the config's fragments"]);
 }

@@ -17,6 +17,7 @@ fn misspelt_key_or_kind_gets_a_suggestion() {
     refused(&format!("{DISK}read-only = true"), 3, &["did you mean `read_only`?"]);
     refused(&format!("{DISK}colour = 1"), 3, &["keys of a disk are: on, vhost_user"]);
     refused("[Disks.x]", 1, &["unknown kind", "did you mean `disk`?"]);
+    refused(&format!("workers = 0\n{DISK}"), 1, &["workers", "16"]);
     refused("rundir = 'r'", 1, &["did you mean `run_dir`?"]);
     refused(&format!("{DISK}run_dir = 'r'"), 3, &["above the first table"]);
 }

@@ -5,6 +5,7 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use vblk_os::Slice;
@@ -14,6 +15,7 @@ use super::parts::Plan;
 use crate::Event;
 use crate::buffers::BufferPool;
 use crate::data::{Data, Lists};
+use crate::peers::Flag;
 use crate::request::{Id, Request};
 
 /// The least time between two reports of a file's errors.
@@ -78,7 +80,8 @@ pub(crate) enum Progress {
 pub(crate) struct File {
     /// Among the [`Files`].
     pub number: u32,
-    pub has_failed: bool,
+    /// Shared by all workers that have the file, as only one of them may be told of a loss.
+    pub failure: Arc<Flag>,
     /// For data that cannot be used in place.
     pub bounce: BufferPool,
     /// The low address bits that a buffer must not have.
@@ -98,10 +101,10 @@ fn has_zeros(slice: &Slice) -> bool {
 }
 
 impl File {
-    pub fn new(number: u32, alignment: usize, bounce: Slice) -> Self {
+    pub fn new(number: u32, alignment: usize, bounce: Slice, failure: Arc<Flag>) -> Self {
         Self {
             number,
-            has_failed: false,
+            failure,
             bounce: BufferPool::new(bounce),
             misaligned: alignment - 1,
             quiet_until: Duration::ZERO,
@@ -136,7 +139,7 @@ impl File {
     ) -> bool {
         let len = request.extent.len;
         let data = || lists.slices(&request.data, len);
-        !self.has_failed
+        !self.failure.is_set()
             && self.can_use_in_place(request, lists)
             && files.read_at_once(self.number, offset..offset + len, data())
             && (!data().any(|it| has_zeros(&it)) || files.is_whole(self.number))
@@ -197,7 +200,7 @@ impl File {
         }
         std::mem::swap(&mut self.flushing, &mut self.next_flush);
         let first = *self.flushing.first()?;
-        let result = match self.has_failed {
+        let result = match self.failure.is_set() {
             true => Err(ErrorKind::Other.into()),
             false => files.submit(self.number, first, Op::Flush, 0..0, std::iter::empty())?,
         };
@@ -236,7 +239,7 @@ impl File {
         }
         match result {
             // Also what was in flight at the failure: it may have met the loss.
-            _ if self.has_failed => Status::Io,
+            _ if self.failure.is_set() => Status::Io,
             Ok(()) => Status::Ok,
             Err(error) => self.judge_error(request, &error, now, events),
         }
@@ -258,7 +261,7 @@ impl File {
                 ErrorKind::UnexpectedEof => "the file has been cut short".into(),
                 _ => format!("a flush failed, so writes may be lost: {error}"),
             };
-            self.has_failed = true;
+            self.failure.set();
             events.push(Event::Failed { node, reason });
         } else if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
             return Status::Full;

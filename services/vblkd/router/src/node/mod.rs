@@ -51,7 +51,7 @@ impl Node {
         match self {
             Self::Vacant => Availability::Failed,
             Self::Awaited(process) => process.availability,
-            Self::File(file) => unless(file.has_failed),
+            Self::File(file) => unless(file.failure.is_set()),
             Self::Disk(disk) => unless(disk.has_failed),
             Self::Function(function) => function.process.availability,
             Self::Driver(driver) => driver.process.availability,
@@ -63,7 +63,7 @@ impl Node {
         match self {
             Self::Vacant => {}
             Self::Awaited(process) => process.availability = Availability::Failed,
-            Self::File(file) => file.has_failed = true,
+            Self::File(file) => _ = file.failure.set(),
             Self::Disk(disk) => disk.has_failed = true,
             Self::Function(function) => function.process.availability = Availability::Failed,
             Self::Driver(driver) => driver.process.availability = Availability::Failed,

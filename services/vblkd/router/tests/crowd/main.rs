@@ -2,6 +2,7 @@
 
 mod poison;
 mod quiet;
+mod workers;
 
 use std::io;
 use std::ops::Range;

@@ -82,3 +82,29 @@ fn a_disk_that_keeps_hanging_a_pool_is_set_aside_and_the_others_are_served_meanw
         assert_eq!(rig.router.events[0], Event::Hung { node: POOL });
     });
 }
+
+#[test]
+fn poison_on_one_worker_is_not_held_against_a_request_on_another() {
+    for bad in 0..2 {
+        let mut rigs = [Rig::new(), Rig::new()];
+        rigs[1].router.peers = rigs[0].router.peers.clone();
+        for (worker, rig) in rigs.iter_mut().enumerate() {
+            rig.router.pause(POOL);
+            rig.read(POOL, if worker == bad { BAD } else { 0 }, 0);
+        }
+        let start = |rig: &mut Rig| rig.start(POOL, EXPORTS.into(), Vec::new());
+        let mut pools = rigs.each_mut().map(start);
+        for _ in 0..10 {
+            // The pool gets to the good request only if the poison has not reached it.
+            if serve(&mut rigs[bad], &mut pools[bad]) {
+                rigs.iter_mut().for_each(|rig| rig.router.detach(POOL, true));
+                pools = rigs.each_mut().map(start);
+            } else {
+                serve(&mut rigs[1 - bad], &mut pools[1 - bad]);
+                rigs.iter_mut().for_each(|rig| rig.router.tick(&[], |_| ()));
+            }
+        }
+        let statuses = [bad, 1 - bad].map(|worker| rigs[worker].router.completions[0].status);
+        assert_eq!(statuses, [Status::Io, Status::Ok]);
+    }
+}

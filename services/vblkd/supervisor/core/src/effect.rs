@@ -70,6 +70,11 @@ pub enum Effect {
         uuid: u128,
         worker: usize,
     },
+    /// Comes between two routers. The next one hands the disk's clients to this worker.
+    MoveDisk {
+        node: NodeId,
+        worker: usize,
+    },
     /// The disk's config is there to stay, so what that has overruled can be forgotten.
     CommitDisk(NodeId),
     CloseEndpoints(NodeId),
@@ -172,6 +177,10 @@ pub struct FileOpening {
     pub has_header: bool,
     /// It has not been open in this run.
     pub is_first: bool,
+    /// A worker of the present router could not take it. The others may have it, and be using it.
+    pub is_offered_again: bool,
+    /// How many workers are to be given it.
+    pub workers: usize,
     pub expected: Option<ExpectedFile>,
 }
 

@@ -109,7 +109,7 @@ pub struct Facts {
     pub refresh: Refresh,
     /// One for each change that is working on it. Only one of those alters its spec.
     pub terms: Vec<Terms>,
-    /// One, unless it is a drive, whose rings go by their position here.
+    /// One, unless it is a drive, a pool or below a pool. A process's rings go by their position here.
     pub workers: Vec<usize>,
     /// The exports that must stay for its sake.
     pub holds: Vec<Edge>,
@@ -119,8 +119,8 @@ pub struct Facts {
     pub health: (Health, String),
     pub health_log: LogLimit,
     pub sight: Sight,
-    /// For a file or a driver: the router has found it out of space.
-    pub lacks_space: bool,
+    /// For a file or a driver: how many workers have found it out of space.
+    pub lacks_space: usize,
     /// For a file: it is on storage that other hosts can reach.
     pub is_shared: bool,
     /// For a remote: how it stands with its server.

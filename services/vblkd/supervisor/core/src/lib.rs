@@ -7,7 +7,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | this one | Hands each event to whom it concerns, and moves everything on until nothing can |
-//! | `change`, `restart`, `shutdown`, `router` | Whatever takes several nodes and several steps |
+//! | `change`, `restart`, `shutdown`, `router`, `moves` | Whatever takes several nodes and several steps |
 //! | `nodes` | Brings nodes into being, drives them, and takes them away |
 //! | `role` | The state machine of one file, process or disk |
 //! | `stack` | What all of those work on: the `graph`, the `facts` about each node and the `record` |
@@ -20,6 +20,7 @@ mod effect;
 mod event;
 mod facts;
 mod graph;
+mod moves;
 mod nodes;
 mod record;
 mod restart;
@@ -137,6 +138,16 @@ impl Supervisor {
 
     pub fn graph(&self) -> &Graph {
         &self.nodes.stack.graph
+    }
+
+    /// How many workers each router has.
+    pub fn workers(&self) -> usize {
+        self.nodes.stack.host.workers
+    }
+
+    /// The workers that serve a node.
+    pub fn workers_of(&self, node: NodeId) -> &[usize] {
+        &self.nodes.stack.facts[node].workers
     }
 
     pub fn record(&self) -> &Record {

@@ -249,7 +249,10 @@ impl Nodes {
                     "io_uring is not available ({reason}), so each read and sync holds up the other disks of its worker"
                 );
                 self.with(node, |_, stack| {
-                    log::warn!("{}: {detail}", stack.title(node));
+                    // Each of its workers says so.
+                    if stack.facts[node].health.1 != detail {
+                        log::warn!("{}: {detail}", stack.title(node));
+                    }
                     stack.set_health(node, Health::Ok, detail);
                 });
             }
@@ -278,7 +281,12 @@ impl Nodes {
                 self.with(node, |_, stack| log::warn!("{}: {what}", stack.title(node)))
             }
             RouterEvent::Full { node, full } => self.with(node, |_, stack| {
-                stack.facts[node].lacks_space = full;
+                let count = &mut stack.facts[node].lacks_space;
+                *count = if full { *count + 1 } else { count.saturating_sub(1) };
+                // Only the first worker to find it full, and the last to find room, bring news.
+                if *count != usize::from(full) {
+                    return;
+                }
                 match (stack.may_log_health(node), full) {
                     (true, true) => log::warn!("{}: {}: {OUT_OF_SPACE}", stack.title(node), Health::Full),
                     (true, false) => log::info!("{}: it has space again", stack.title(node)),
@@ -306,7 +314,7 @@ impl Nodes {
             !urgent.is_empty() && self.stack.graph.wanted().len() > urgent.len() + MANY_NODES;
         for node in self.stack.graph.all().collect::<Vec<_>>() {
             self.stack.facts[node].is_urgent = urgent.contains(&node);
-            self.stack.facts[node].lacks_space = false;
+            self.stack.facts[node].lacks_space = 0;
             match self.removals.get(&node) {
                 Some(Removal::InRouter(_)) => self.await_workers(node, 0),
                 Some(Removal::Releasing | Removal::Released) => {}

@@ -7,6 +7,7 @@ use vblk_protocol::Notice;
 
 use crate::effect::Effect;
 use crate::event::{Death, Generation, RouterEvent};
+use crate::moves;
 use crate::nodes::Nodes;
 use crate::role::{Deaths, Disk, LONGEST_PAUSE, Program, Programs, Retry};
 use crate::stack::Note;
@@ -20,7 +21,7 @@ enum State {
     Running {
         pid: u32,
     },
-    /// It has been killed: for hanging, or else for an upgrade.
+    /// It has been killed: for hanging, or else for an upgrade or so that nodes can move.
     Ending {
         has_hung: bool,
     },
@@ -61,7 +62,13 @@ impl Router {
     }
 
     pub fn drive(&mut self, nodes: &mut Nodes) {
+        if self.pid().is_some() && !nodes.stack.moved.is_empty() {
+            log::info!("the router: restarting, so that some disks move to another worker");
+            self.deaths.total += 1;
+            self.kill(nodes, false);
+        }
         if self.deadline().is_some_and(|until| nodes.stack.now.elapsed >= until) {
+            moves::precede_a_router(&mut nodes.stack);
             self.generation = nodes.stack.unique();
             let program = self.programs.current.clone();
             nodes.stack.effects.push(Effect::LaunchRouter(self.generation, program));
@@ -86,7 +93,7 @@ impl Router {
                 self.state = State::Running { pid };
                 self.retry = Retry::default();
                 self.deaths.serving_since = Some(now);
-                nodes.stack.has_router = true;
+                nodes.stack.has_router = nodes.stack.moved.is_empty();
                 nodes.stack.locks_released = now;
                 nodes.wake_all();
             }

@@ -3,7 +3,7 @@
 //! Roles do not call each other, or the changes. They read each other's [`Facts`], and leave a
 //! [`Note`] for what somebody else has to act on.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -106,6 +106,8 @@ pub struct Stack {
     pub purpose: Purpose,
     pub now: Now,
     pub has_router: bool,
+    /// The nodes that have another worker than under the present router, which has to be replaced.
+    pub moved: BTreeSet<NodeId>,
     pub is_stopping: bool,
     /// When a router or a node last ended, whose locks may linger for a moment.
     pub locks_released: Duration,
@@ -182,8 +184,13 @@ impl Stack {
 
     /// Tells each of a node's workers. Without a router nothing is lost: the next is told all.
     pub fn tell_router(&mut self, node: NodeId, order: impl Fn() -> Order) {
-        let workers = self.facts[node].workers.iter().filter(|_| self.has_router);
-        self.effects.extend(workers.map(|worker| Effect::TellWorker(*worker, order())));
+        self.tell_each_worker(node, |_| order());
+    }
+
+    /// The same, where the order depends on the worker's position among those of the node.
+    pub fn tell_each_worker(&mut self, node: NodeId, order: impl Fn(usize) -> Order) {
+        let workers = self.facts[node].workers.iter().enumerate().filter(|_| self.has_router);
+        self.effects.extend(workers.map(|(slot, worker)| Effect::TellWorker(*worker, order(slot))));
     }
 
     /// Prints a line about a node. A change that concerns the node passes it on too.

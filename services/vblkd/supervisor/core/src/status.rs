@@ -199,7 +199,7 @@ fn health(
                 ),
             )
         }
-        _ if facts.lacks_space => (Health::Full, OUT_OF_SPACE.into()),
+        _ if facts.lacks_space > 0 => (Health::Full, OUT_OF_SPACE.into()),
         _ if !failed.is_empty() && *own == Health::Ok => {
             (Health::Degraded, format!("{} failed", failed.join(", ")))
         }

@@ -117,14 +117,14 @@ fn parse<T: DeserializeOwned>(params: &Value, key: &str) -> Result<T, Error> {
 }
 
 impl Server {
-    pub(crate) fn new(config: Arc<Config>, executor: Handle) -> io::Result<Self> {
+    pub(crate) fn new(config: Arc<Config>, executor: Handle, workers: usize) -> io::Result<Self> {
         Ok(Self {
             configs: Arc::new(Configs::new(config)),
             locks: Arc::default(),
             executor,
             patience: None,
             key_files: Arc::default(),
-            tracer: Arc::new(trace::Tracer::new()?),
+            tracer: Arc::new(trace::Tracer::new(workers)?),
         })
     }
 

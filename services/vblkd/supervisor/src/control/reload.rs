@@ -23,8 +23,14 @@ impl Server {
                 Reading::MustWait(names) => drop(self.locks.take(names)),
             }
         };
-        if proposal.after.run_dir != proposal.before.run_dir {
-            let message = "`run_dir` cannot change while the stack is up; nothing was changed";
+        let (before, after) = (&proposal.before, &proposal.after);
+        let fixed = [
+            ("run_dir", after.run_dir != before.run_dir),
+            ("workers", after.workers != before.workers),
+        ];
+        if let Some((key, _)) = fixed.into_iter().find(|(_, has_changed)| *has_changed) {
+            let message =
+                format!("`{key}` cannot change while the stack is up; nothing was changed");
             return Err(Error::failed(message));
         }
         let change = Change { force, overwrite, is_reload: true, ..Change::of(&proposal) };

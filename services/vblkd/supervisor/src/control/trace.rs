@@ -12,7 +12,6 @@ use vblk_os::shm;
 use vblk_router::{Class, Place, Span, Traces};
 
 use super::{Caller, Error, Server, find, parse};
-use crate::run::WORKERS;
 
 const MAX_SECONDS: f64 = 60.0;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
@@ -49,8 +48,8 @@ pub(crate) struct Tracer {
 }
 
 impl Tracer {
-    pub fn new() -> io::Result<Self> {
-        let memory = shm::create("vblk-traces", Traces::bytes_for(*WORKERS))?;
+    pub fn new(workers: usize) -> io::Result<Self> {
+        let memory = shm::create("vblk-traces", Traces::bytes_for(workers))?;
         Ok(Self { memory: memory.into(), last: Mutex::new(0) })
     }
 }

@@ -56,7 +56,7 @@ use self::router::Router;
 use crate::console::say;
 use crate::control::Server;
 use crate::keys::Passphrase;
-use crate::run::{Job, WORKERS};
+use crate::run::Job;
 use crate::{keys, record};
 
 /// How long the end of a run waits for children to exit and for files to close.
@@ -133,8 +133,9 @@ impl Executor {
     ) -> anyhow::Result<Self> {
         threads::prepare()?;
         let (handle, calls) = Handle::new();
-        let memory = shm::create("vblk-counters", Counters::bytes_for(MAX_IDS))?;
-        let counters = Counters::new(shm::map(&memory)?);
+        let workers = core.workers();
+        let memory = shm::create("vblk-counters", workers * Counters::bytes_for(MAX_IDS))?;
+        let counters = Counters::for_workers(shm::map(&memory)?, workers);
         let for_hangs = handle.clone();
         let surroundings = Surroundings {
             config: config.clone(),
@@ -145,7 +146,7 @@ impl Executor {
             })?,
             boot: vblk_os::process::boot_id()?,
         };
-        let server = Server::new(config, handle.clone())?;
+        let server = Server::new(config, handle.clone(), workers)?;
         let schemes = schemes::start(&job, handle.clone(), server.clone());
         let mut executor = Self {
             core,
@@ -264,7 +265,7 @@ impl Executor {
 
             Effect::LaunchRouter(generation, program) => {
                 let of_a_drive = matches!(self.job, Job::ServeDrive { .. });
-                let boot = Boot { workers: *WORKERS, of_a_drive };
+                let boot = Boot { workers: self.core.workers(), of_a_drive };
                 let memory = vec![self.counters.0.clone(), self.server.tracer.memory.clone()];
                 router::launch(
                     self.handle(),
@@ -327,6 +328,10 @@ impl Executor {
 
             Effect::PrepareDisk { node, spec, on, uuid, worker } => {
                 self.disk(node)?.0.prepare(spec, on, uuid, worker)
+            }
+            Effect::MoveDisk { node, worker } => {
+                self.surroundings.keeper.forget_router();
+                self.disk(node)?.0.move_endpoints(worker);
             }
             Effect::CommitDisk(node) => self.disk(node)?.0.commit(),
             Effect::CloseEndpoints(node) => {
@@ -391,9 +396,11 @@ impl Executor {
         let mut ring =
             |node, ring: usize| Some(std::mem::take(self.process(node)?.for_router.get_mut(ring)?));
         match order {
-            Order::Attach { node, .. } => ring(*node, 0),
+            Order::Attach { node, slot, .. } => ring(*node, *slot),
             Order::AttachDriver { node, seat, .. } => ring(*node, seat.ring),
-            Order::AddFile { node, .. } => Some(std::mem::take(&mut self.file(*node)?.for_router)),
+            Order::AddFile { node, .. } => {
+                Some(self.file(*node)?.for_router.pop().unwrap_or_default())
+            }
             Order::OpenDisk { node, endpoints, .. } => {
                 let open = self.disk(*node)?.0.endpoints.iter();
                 *endpoints =

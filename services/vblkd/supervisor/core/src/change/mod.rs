@@ -32,6 +32,7 @@ use crate::effect::{Checks, Effect};
 use crate::event::Ticket;
 use crate::facts::{Goal, Terms};
 use crate::graph::{NodeId, Spec, layout};
+use crate::moves;
 use crate::nodes::Nodes;
 use crate::record::{Amendment, Record, Waiter};
 use crate::stack::{Asker, Note};
@@ -95,6 +96,8 @@ pub struct Underway {
     pub locks: Locks,
     /// The disks and endpoints that it closes.
     closing: Vec<Entrance>,
+    /// Some nodes that it keeps need another worker.
+    has_moves: bool,
     survey: Option<Survey>,
     rollout: Option<Rollout>,
     /// The node that has been sent its command.
@@ -154,6 +157,7 @@ impl Underway {
             deadline: now + PATIENCE,
             locks: Locks::default(),
             closing: Vec::new(),
+            has_moves: false,
             survey: None,
             rollout: None,
             commanded: None,
@@ -226,7 +230,13 @@ impl Underway {
 
     fn next_stage(&mut self, nodes: &mut Nodes) {
         let stage = match (&self.stage, &mut self.rollout) {
-            (Stage::Checking, _) => Stage::AwaitingRouter,
+            (Stage::Checking, _) => {
+                // A move takes a new router, which would know nothing of an earlier survey.
+                if let Some(Ok(plan)) = self.has_moves.then(|| self.plan(nodes)) {
+                    moves::make(&mut nodes.stack, plan.moves);
+                }
+                Stage::AwaitingRouter
+            }
             (Stage::AwaitingRouter, _) => {
                 let asks = !self.closing.is_empty();
                 self.survey = asks.then(|| Survey::ask(&mut nodes.stack, &self.closing));
@@ -300,6 +310,7 @@ impl Underway {
             let checks =
                 vet::vet(&nodes.stack, &self.change, &plan).map_err(|it| format!("{it:#}"))?;
             self.locks = locks;
+            self.has_moves = !plan.moves.is_empty();
             Ok(Some(self.add_closing(nodes, &plan, checks)))
         });
         match admitted {

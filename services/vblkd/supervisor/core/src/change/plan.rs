@@ -9,7 +9,9 @@ use anyhow::{Context as _, ensure};
 use vblk_config::{Disk, Kind, MAX_NODES};
 
 use super::edits::{Edits, Link, by_name};
+use crate::graph::layout::Rivals;
 use crate::graph::{Graph, NodeId, Presence, Spec, layout};
+use crate::moves;
 use crate::stack::Stack;
 
 pub struct Plan {
@@ -20,6 +22,8 @@ pub struct Plan {
     /// The kept nodes whose spec differs, and those that were leaving and now stay.
     pub altered: BTreeSet<NodeId>,
     pub leaving: BTreeSet<NodeId>,
+    /// The kept nodes that need another worker, each with that worker.
+    pub moves: Vec<(NodeId, usize)>,
 }
 
 impl Plan {
@@ -34,17 +38,20 @@ impl Plan {
         loop {
             let mut plan = Planner::new(stack, edits, &replaced, spared).run()?;
             let had = |node| (!plan.added.contains_key(&node)).then(|| &*stack.facts[node].workers);
-            let mut workers = layout::workers(&plan.graph, stack.host.workers, had);
+            let mut workers = layout::workers(&plan.graph, stack.host.workers, had, Rivals::Stay);
             // A node's leases belong to one worker, so it can only start over on another.
             let must_move = |node: &NodeId| had(*node).is_some_and(|had| had != workers[*node]);
-            let moved: Vec<_> = plan.graph.wanted().iter().copied().filter(must_move).collect();
-            if moved.is_empty() {
+            let moving = plan.graph.wanted().iter().copied().filter(must_move);
+            let (movable, others): (Vec<_>, Vec<_>) =
+                moving.partition(|it| moves::is_movable(stack, *it));
+            if others.is_empty() {
+                plan.moves = movable.into_iter().map(|node| (node, workers[node][0])).collect();
                 for (node, own) in &mut plan.added {
                     *own = std::mem::take(&mut workers[*node]);
                 }
                 return Ok(plan);
             }
-            replaced.extend(moved);
+            replaced.extend(others);
         }
     }
 
@@ -80,6 +87,7 @@ impl<'a> Planner<'a> {
             graph: stack.graph.clone(),
             added: BTreeMap::new(),
             altered: BTreeSet::new(),
+            moves: Vec::new(),
             leaving: BTreeSet::new(),
         };
         let spared = spared.iter().map(|node| (&**name(*node), *node)).collect();

@@ -18,6 +18,7 @@ use super::plan::Plan;
 use crate::effect::Effect;
 use crate::facts::{Facts, Goal, Phase, Terms};
 use crate::graph::{Edge, Graph, NodeId, Presence, Spec, layout};
+use crate::moves;
 use crate::nodes::Nodes;
 use crate::record::serials;
 use crate::role::Role;
@@ -62,7 +63,7 @@ impl Rollout {
         terms: Terms,
         scope: Scope,
     ) -> Self {
-        let Plan { graph, added, altered, leaving } = plan;
+        let Plan { graph, added, altered, leaving, moves } = plan;
         for &node in &altered {
             let stack = &mut nodes.stack;
             // The spec that is being undone is what it may have failed on. It has to go on by that
@@ -80,6 +81,7 @@ impl Rollout {
         let old = std::mem::replace(&mut nodes.stack.graph, graph);
         let edited: BTreeSet<_> = added.keys().chain(&altered).copied().collect();
         define(nodes, &old, added);
+        moves::make(&mut nodes.stack, moves);
 
         let stack = &mut nodes.stack;
         let graph = &stack.graph;
@@ -105,10 +107,11 @@ impl Rollout {
         if scope == Scope::Everything {
             pending.extend(graph.wanted());
         }
+        let mut reweighted = Vec::new();
         for (disk, share) in layout::shares(graph) {
-            if std::mem::replace(&mut stack.facts[disk].share, share) != share {
-                pending.insert(disk);
-            }
+            let old = std::mem::replace(&mut stack.facts[disk].share, share);
+            pending.extend((old != share).then_some(disk));
+            reweighted.extend((old.weight != share.weight).then_some(disk));
         }
 
         let mut concerned = BTreeMap::new();
@@ -127,6 +130,7 @@ impl Rollout {
                 geometry.fresh = false;
             }
         }
+        moves::point_out_rivals_apart(stack, &reweighted);
         let leaving = leaving.into_iter().map(|node| (node, stack.facts[node].birth)).collect();
         // So that they hold their old children.
         altered.into_iter().for_each(|node| nodes.publish(node));

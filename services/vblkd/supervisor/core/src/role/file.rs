@@ -50,6 +50,10 @@ pub struct File {
     /// Set once it has been open.
     geometry: Option<Geometry>,
     mark: Option<Mark>,
+    /// Some worker of the present router could not take it.
+    is_offered_again: bool,
+    /// The opening that is under way was meant for a router that has ended.
+    is_opening_in_vain: bool,
 }
 
 fn config(stack: &Stack, node: NodeId) -> vblk_config::File {
@@ -60,7 +64,16 @@ fn config(stack: &Stack, node: NodeId) -> vblk_config::File {
 impl File {
     pub fn new(node: NodeId) -> Self {
         let state = State::Waiting { until: Duration::ZERO };
-        Self { node, state, retry: Retry::default(), given_up: None, geometry: None, mark: None }
+        Self {
+            node,
+            state,
+            retry: Retry::default(),
+            given_up: None,
+            geometry: None,
+            mark: None,
+            is_offered_again: false,
+            is_opening_in_vain: false,
+        }
     }
 
     pub fn phase(&self) -> Phase {
@@ -114,6 +127,9 @@ impl File {
 
     pub fn hear(&mut self, stack: &mut Stack, event: NodeEvent) {
         match (event, &self.state) {
+            (NodeEvent::FileOpened(Ok(_)), State::Opening { .. }) if self.is_opening_in_vain => {
+                self.state = State::Waiting { until: Duration::ZERO };
+            }
             (NodeEvent::FileOpened(result), State::Opening { .. }) => {
                 let refused = |error| Obstacle::Refused(format!("{error:#}"));
                 if let Err(obstacle) = result.and_then(|it| self.opened(stack, it).map_err(refused))
@@ -153,8 +169,11 @@ impl File {
             making,
             has_header: stack.graph.has_header(node),
             is_first,
+            is_offered_again: self.is_offered_again,
+            workers: stack.facts[node].workers.len(),
             expected: (is_first && !may_be_anything).then(expect).flatten(),
         };
+        self.is_opening_in_vain = false;
         stack.effects.push(Effect::OpenFile(node, opening.into()));
         self.state = State::Opening { deadline: stack.now.elapsed + PATIENCE };
         stack.wake(node);
@@ -182,7 +201,11 @@ impl File {
         };
         self.serve(stack, geometry, file.mark)?;
         stack.facts[node].is_shared |= file.is_shared;
-        stack.tell_router(node, || Order::AddFile { node, alignment: file.alignment });
+        stack.tell_each_worker(node, |slot| Order::AddFile {
+            node,
+            slot,
+            alignment: file.alignment,
+        });
         self.retry = Retry::default();
         self.state = State::Open;
         if self.given_up.take().is_some() {
@@ -290,11 +313,15 @@ impl File {
 
     pub fn router_lacks(&mut self, stack: &mut Stack, reason: String) {
         if self.phase() == Phase::Up {
+            self.is_offered_again = true;
             self.not_opened(stack, Obstacle::Shortage(reason));
         }
     }
 
     pub fn router_has_ended(&mut self) {
+        // An opening that has not waited for this router's I/O must not count for the next router.
+        let is_unfenced = std::mem::take(&mut self.is_offered_again) && self.is_starting();
+        self.is_opening_in_vain |= is_unfenced;
         if self.phase() == Phase::Up {
             self.state = State::Waiting { until: Duration::ZERO };
         }

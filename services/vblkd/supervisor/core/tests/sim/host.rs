@@ -33,8 +33,8 @@ enum Work {
     Deliver(Event),
     /// The same, unless the node with this birth has been released.
     ForNode(NodeId, u64, Event),
-    RouterTakes(Order),
-    Fence(NodeId),
+    WorkerTakes(usize, Order),
+    Fence(usize, NodeId),
     ProcessOpens(NodeId),
     ProcessTakes(NodeId, ToProcess),
     Exit(NodeId, Generation),
@@ -56,6 +56,8 @@ struct Node {
     process: Option<Process>,
     /// For a disk: no change can take it back any more.
     is_committed: bool,
+    /// For a disk that has had a client: the worker that the keeper gives its clients to.
+    worker: Option<usize>,
     /// Its process has been killed or has hung, at some time.
     was_struck: bool,
     launches: u32,
@@ -73,7 +75,8 @@ pub struct Host {
     nodes: BTreeMap<NodeId, Node>,
     /// The lengths of files and the sizes of volumes, by name. They outlive their nodes.
     pub sizes: BTreeMap<String, u64>,
-    router: Option<(Generation, Router)>,
+    /// With each of its workers.
+    router: Option<(Generation, Vec<Router>)>,
     has_lost_a_router: bool,
     /// The disks that have a client.
     clients: BTreeSet<NodeId>,
@@ -148,9 +151,9 @@ impl Host {
         );
     }
 
-    fn notify(&mut self, notice: Notice) {
+    fn notify(&mut self, worker: usize, notice: Notice) {
         let event = Event::Router(self.router.as_ref().unwrap().0, RouterEvent::Notice(notice));
-        self.later(Channel::FromRouter, Work::Deliver(event));
+        self.later(Channel::FromWorker(worker), Work::Deliver(event));
     }
 
     pub fn step(&mut self, event: Event) {
@@ -195,15 +198,25 @@ impl Host {
                 let event = match self.happens("failed forks", 4) {
                     true => RouterEvent::NotLaunched(Obstacle::Shortage("no fork".into())),
                     false => {
-                        self.router = Some((generation, Router::default()));
+                        let workers = (0..self.core.workers()).map(|_| Router::default());
+                        self.router = Some((generation, workers.collect()));
                         RouterEvent::Launched { pid: 1 }
                     }
                 };
-                self.later(Channel::FromRouter, Work::Deliver(Event::Router(generation, event)));
+                self.later(Channel::FromWorker(0), Work::Deliver(Event::Router(generation, event)));
             }
             Effect::KillRouter => self.kill_router(),
-            Effect::TellWorker(_, order) if self.router.is_some() => {
-                self.later(Channel::ToRouter, Work::RouterTakes(order))
+            Effect::TellWorker(worker, order) if self.router.is_some() => {
+                self.later(Channel::ToWorker(worker), Work::WorkerTakes(worker, order))
+            }
+            Effect::MoveDisk { node, worker } => {
+                assert!(self.router.is_none(), "a disk moves under a router");
+                self.nodes.get_mut(&node).unwrap().worker = Some(worker);
+                self.count("disks that moved");
+            }
+            Effect::EquipDisk { node, worker } => {
+                let known = self.nodes.get_mut(&node).unwrap().worker.replace(worker);
+                assert!(known.is_none_or(|it| it == worker), "{node} has left its clients behind");
             }
             Effect::Define(node, spec) => {
                 self.last_number += 1;
@@ -213,6 +226,7 @@ impl Host {
                     birth,
                     process: None,
                     is_committed: false,
+                    worker: None,
                     was_struck: false,
                     launches: 0,
                 };
@@ -291,6 +305,9 @@ impl Host {
     fn launch(&mut self, node: NodeId, generation: Generation, what: Launched) {
         let Launched::Function { start, remembered, .. } = what else { unreachable!() };
         assert!(self.nodes[&node].process.is_none(), "{node} has two processes");
+        let has_io =
+            |it: &Router| it.nodes.get(&node).is_some_and(|it| it.is_attached || it.is_fencing);
+        assert!(!self.workers().iter().any(has_io), "{node} is not fenced on every worker");
         if self.happens("failed forks", 6) {
             return self.say(
                 node,
@@ -338,15 +355,33 @@ impl Host {
     fn kill_router(&mut self) {
         if let Some((generation, _)) = self.router.take() {
             self.has_lost_a_router = true;
-            self.schedule.clear(Channel::ToRouter);
+            for worker in 0..self.core.workers() {
+                self.schedule.clear(Channel::ToWorker(worker));
+            }
+            // All that it has said is read before its death is told.
+            for worker in 1..self.core.workers() {
+                for work in self.schedule.clear(Channel::FromWorker(worker)) {
+                    self.later(Channel::FromWorker(0), work);
+                }
+            }
             let death = Death { how: "killed".into(), crashed: false };
             let exited = RouterEvent::Exited {
                 death,
                 busy: Vec::from_iter(self.clients.clone()),
                 blamed: None,
             };
-            self.later(Channel::FromRouter, Work::Deliver(Event::Router(generation, exited)));
+            self.later(Channel::FromWorker(0), Work::Deliver(Event::Router(generation, exited)));
         }
+    }
+
+    /// None while there is no router.
+    fn workers(&self) -> &[Router] {
+        self.router.as_ref().map_or(&[], |(_, workers)| workers)
+    }
+
+    /// What a disk's worker knows of it.
+    fn in_router(&self, disk: NodeId) -> Option<&crate::router::Node> {
+        self.workers().iter().find_map(|worker| worker.nodes.get(&disk))
     }
 
     fn work(&mut self, work: Work) {
@@ -357,12 +392,14 @@ impl Host {
                     self.step(event);
                 }
             }
-            Work::RouterTakes(order) => self.router_takes(order),
-            Work::Fence(node) => {
-                let state =
-                    self.router.as_mut().and_then(|(_, router)| router.nodes.get_mut(&node));
+            Work::WorkerTakes(worker, order) => self.worker_takes(worker, order),
+            Work::Fence(worker, node) => {
+                let state = self
+                    .router
+                    .as_mut()
+                    .and_then(|(_, router)| router[worker].nodes.get_mut(&node));
                 if state.is_some_and(|state| std::mem::take(&mut state.is_fencing)) {
-                    self.notify(Notice::Router(vblk_router::Event::Fenced { node }));
+                    self.notify(worker, Notice::Router(vblk_router::Event::Fenced { node }));
                 }
             }
             Work::ProcessOpens(node) => self.process_takes(node, None),
@@ -377,7 +414,7 @@ impl Host {
         }
     }
 
-    fn router_takes(&mut self, order: Order) {
+    fn worker_takes(&mut self, worker: usize, order: Order) {
         let is_setup =
             matches!(order, Order::AddFile { .. } | Order::Attach { .. } | Order::SetDisk { .. });
         let lacks = is_setup && self.happens("lacks in the router", 40);
@@ -395,7 +432,7 @@ impl Host {
                         .and_then(|it| it.process.as_ref())
                         .is_some_and(|it| it.is_hung)
                 };
-                let router = &mut self.router.as_mut().unwrap().1;
+                let router = &mut self.router.as_mut().unwrap().1[worker];
                 fencing.extend(
                     awaited
                         .iter()
@@ -405,15 +442,19 @@ impl Host {
                 );
                 fencing.iter().for_each(|node| router.detach(*node));
                 fencing.iter().for_each(|&node| {
-                    self.notify(Notice::Router(vblk_router::Event::Hung { node }))
+                    self.notify(worker, Notice::Router(vblk_router::Event::Hung { node }))
                 });
             }
             _ => {}
         }
-        if let Some(notice) = self.router.as_mut().unwrap().1.obey(order, &self.clients, lacks) {
-            self.notify(notice);
+        if let Some(notice) =
+            self.router.as_mut().unwrap().1[worker].obey(order, &self.clients, lacks)
+        {
+            self.notify(worker, notice);
         }
-        fencing.into_iter().for_each(|node| self.later(Channel::ToRouter, Work::Fence(node)));
+        fencing
+            .into_iter()
+            .for_each(|node| self.later(Channel::ToWorker(worker), Work::Fence(worker, node)));
     }
 
     /// Without an order, the process opens.
@@ -452,9 +493,7 @@ impl Host {
                 let graph = self.core.graph();
                 let is_on_it =
                     |it: &Node| it.spec.on.iter().any(|edge| graph.edge_name(*edge) == volume);
-                let router = self.router.as_ref().map(|(_, router)| &router.nodes);
-                let is_open =
-                    |node| router.and_then(|it| it.get(node)).is_some_and(|it| it.open.is_some());
+                let is_open = |node: &NodeId| self.shown(*node).is_some();
                 assert!(
                     !self.nodes.iter().any(|(node, it)| is_open(node) && is_on_it(it)),
                     "a rollback under a disk"
@@ -489,14 +528,14 @@ impl Host {
     /// A client connects to a disk, or leaves it.
     pub fn move_a_client(&mut self) {
         let Some((&disk, state)) = self.rng.choice(&self.nodes) else { return };
-        let lets_in = |(_, router): &(_, Router)| {
+        let lets_in = |router: &Router| {
             router.nodes.get(&disk).is_some_and(|it| it.open.is_some())
                 && router.seals.iter().all(|it| it.0 != disk)
         };
         if !self.clients.remove(&disk)
             && state.is_committed
             && self.core.is_up(disk)
-            && self.router.as_ref().is_some_and(lets_in)
+            && self.workers().iter().any(lets_in)
         {
             self.clients.insert(disk);
         }
@@ -518,9 +557,9 @@ impl Host {
                 "router kills"
             }
             (1, _, &Some((generation, _))) if self.faults == Faults::Any => {
-                self.schedule.held.insert(Channel::ToRouter);
+                self.schedule.held.insert(Channel::ToWorker(self.rng.usize(..self.core.workers())));
                 let hung = Work::Deliver(Event::Router(generation, RouterEvent::Hung));
-                self.schedule.add(Channel::FromRouter, self.now + Duration::from_secs(4), hung);
+                self.schedule.add(Channel::FromWorker(0), self.now + Duration::from_secs(4), hung);
                 "router hangs"
             }
             (2, Some(process), _) => {
@@ -559,18 +598,28 @@ impl Host {
 
     /// The size that the router shows to a disk's clients.
     pub fn shown(&self, disk: NodeId) -> Option<u64> {
-        self.router.as_ref()?.1.nodes.get(&disk)?.open
+        self.in_router(disk)?.open
     }
 
     /// Nothing is left over or under way, and no timer runs.
     pub fn check_at_rest(&self) {
-        let (graph, router) = (self.core.graph(), &self.router.as_ref().unwrap().1);
+        let graph = self.core.graph();
         let wanted = BTreeSet::from_iter(graph.wanted().iter().copied());
         assert_eq!(BTreeSet::from_iter(graph.all()), wanted, "the graph");
         assert_eq!(BTreeSet::from_iter(self.nodes.keys().copied()), wanted, "the executor");
-        assert_eq!(BTreeSet::from_iter(router.nodes.keys().copied()), wanted, "the router");
-        assert_eq!((router.seals.len(), self.core.deadline()), (0, None));
-        for (node, state) in &router.nodes {
+        assert_eq!((self.workers().len(), self.core.deadline()), (self.core.workers(), None));
+        for (number, worker) in self.workers().iter().enumerate() {
+            let own = wanted.iter().filter(|node| self.core.workers_of(**node).contains(&number));
+            assert!(worker.nodes.keys().eq(own) && worker.seals.is_empty(), "worker {number}");
+            let disks =
+                worker.nodes.iter().filter(|(_, it)| it.open.is_some()).map(|(node, _)| *node);
+            let needed = graph.below(disks);
+            assert!(
+                needed.iter().all(|it| worker.nodes.contains_key(it)),
+                "worker {number} lacks a node"
+            );
+        }
+        for (node, state) in self.workers().iter().flat_map(|worker| &worker.nodes) {
             assert!(
                 !state.has_failed && (state.is_serving || state.open.is_some()),
                 "{node}: {state:?}"

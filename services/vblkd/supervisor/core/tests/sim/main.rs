@@ -34,10 +34,11 @@ fn seeds() -> Range<u64> {
 fn run(seed: u64) -> Tally {
     let mut rng = Rng::with_seed(seed);
     let faults = [Faults::None, Faults::SecondStack, Faults::Any, Faults::Any][rng.usize(..4)];
+    let workers = [1, 2, 3][usize::try_from(seed % 3).unwrap()];
     let mut operator = Operator::new(rng.fork(), faults);
     let core = Supervisor::new(Setup {
         purpose: Purpose::Serve,
-        host: Machine { workers: 1, ..Machine::default() },
+        host: Machine { workers, ..Machine::default() },
         path: "/vblk.toml".into(),
         nodes: operator.config.clone(),
         record: Record::default(),
@@ -105,6 +106,7 @@ fn each_change_happens_whole_or_not_at_all_whatever_fails() {
         "late answers",
         "frozen files",
         "updates",
+        "disks that moved",
     ] {
         assert!(seeds().count() < 100 || tally.contains_key(what), "never happened: {what}");
     }

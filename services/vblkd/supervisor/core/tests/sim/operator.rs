@@ -68,6 +68,14 @@ fn mirror(edits: &mut Edits, stack: u8, third: Option<&str>) {
             legs.push(name);
         }
     }
+    // Only one worker can reach this leg, so the pool's disks have to move there.
+    let (near, far) = (format!("near{stack}"), format!("far{stack}"));
+    edits.nodes.extend([(near.clone(), None), (far.clone(), None)]);
+    if third == Some("far") {
+        file(edits, &near, 1 << 40);
+        set(edits, &far, Kind::Layer(Layer { kind: "cache", ..Layer::default() }), &[near]);
+        legs.push(far);
+    }
     let layer = Layer {
         kind: "mirror",
         header: Header::Store,
@@ -127,6 +135,10 @@ impl Operator {
             6 => {
                 tenant(edits, stack, number, None);
                 tenant(edits, stack, number + 1, Some(shape));
+            }
+            // A move restarts the router, which the first stack would notice.
+            7 if self.faults != Faults::SecondStack && self.rng.u8(..3) == 0 => {
+                mirror(edits, stack, Some("far"))
             }
             7 | 8 => mirror(
                 edits,

@@ -1,4 +1,4 @@
-//! What a router knows of its nodes. It asserts what the real one relies on.
+//! What one of a router's workers knows of its nodes. It asserts what the real one relies on.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,6 +26,8 @@ pub struct Router {
     pub seals: BTreeSet<(NodeId, u64)>,
     /// The disks whose last `SetDisk` lacked memory.
     lacking: BTreeSet<NodeId>,
+    /// The functions whose home is another worker. That one alone may have some of their children.
+    guests: BTreeSet<NodeId>,
 }
 
 impl Router {
@@ -38,6 +40,8 @@ impl Router {
     ) -> Option<Notice> {
         match order {
             Order::AddFile { node, .. }
+                if self.nodes.get(&node).is_some_and(|it| it.is_serving) => {}
+            Order::AddFile { node, .. }
             | Order::Attach { node, .. }
             | Order::SetDisk { node, .. }
                 if lacks =>
@@ -49,12 +53,15 @@ impl Router {
             Order::AddFile { node, .. } => {
                 self.nodes.insert(node, Node { is_serving: true, exports: 1, ..Node::default() });
             }
-            Order::Attach { node, children, exports, .. } => {
+            Order::Attach { node, slot, children, exports, .. } => {
                 let old = self.nodes.get(&node);
                 assert!(
                     old.is_none_or(|it| !it.is_attached && !it.is_fencing),
                     "{node} is not fenced"
                 );
+                if slot > 0 {
+                    self.guests.insert(node);
+                }
                 let children = self.check_edges(node, children);
                 self.nodes
                     .insert(node, Node { is_attached: true, exports, children, ..Node::default() });
@@ -83,6 +90,7 @@ impl Router {
                 let has_failed = self.nodes.get(&node).is_some_and(|it| it.has_failed);
                 assert!(user.is_none() || has_failed, "{node} is removed under {user:?}");
                 self.nodes.remove(&node);
+                self.guests.remove(&node);
                 return Some(Notice::Router(Event::Removed { node }));
             }
             Order::SetDisk { node, nodes, .. } => {
@@ -129,8 +137,10 @@ impl Router {
     fn check_edges(&self, user: NodeId, edges: Vec<Option<Edge>>) -> Vec<Edge> {
         let edges: Vec<_> = edges.into_iter().flatten().collect();
         for edge in &edges {
-            let child =
-                self.nodes.get(&edge.node).unwrap_or_else(|| panic!("{user} sits on nothing"));
+            let Some(child) = self.nodes.get(&edge.node) else {
+                assert!(self.guests.contains(&user), "{user} sits on nothing");
+                continue;
+            };
             assert!(usize::from(edge.export) < child.exports, "{user} has an unknown export");
             let is_same = |other: &Edge| (other.node, other.export) == (edge.node, edge.export);
             let other = self.nodes.iter().find(|(node, it)| **node != user && it.uses(is_same));

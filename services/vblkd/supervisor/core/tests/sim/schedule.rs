@@ -7,8 +7,9 @@ use vblk_supervisor_core::{Generation, NodeId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Channel {
-    ToRouter,
-    FromRouter,
+    ToWorker(usize),
+    /// The first also has the news of the router's process.
+    FromWorker(usize),
     Process(Generation),
     /// The exit of a process, which follows a kill unless it is stuck in the kernel.
     Exit(Generation),

@@ -177,8 +177,16 @@ impl Disk {
         });
     }
 
+    pub fn move_endpoints(&self, worker: usize) {
+        for (number, _) in &self.endpoints {
+            self.surroundings.keeper.move_endpoint(*number, worker);
+        }
+    }
+
     /// Precedes each [`Order::OpenDisk`].
     pub fn equip(&mut self, router: &Router, worker: usize) {
+        // Endpoints that were being made when the disk moved have yet to follow it.
+        self.move_endpoints(worker);
         self.worker = Some(worker);
         self.send_classifier(router);
         for (order, handle) in self.claim.restore(self.address.node) {

@@ -26,8 +26,8 @@ use super::threads::Lane;
 pub struct File {
     pub address: Address,
     lane: Lane<Store>,
-    /// The file and its fence, from when it is opened until the router is given them.
-    pub for_router: Vec<Shared>,
+    /// The file and its fence, once for each worker that has yet to be given them.
+    pub for_router: Vec<Vec<Shared>>,
 }
 
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl File {
         self.lane.run(move |store| {
             drop(unused);
             let (result, handles) = match store.open(&opening) {
-                Ok((file, handles)) => (Ok(file), handles),
+                Ok((file, handles)) => (Ok(file), vec![handles; opening.workers]),
                 Err(obstacle) => (Err(obstacle), Vec::new()),
             };
             // A file that is refused is left to the tools that mend it.
@@ -145,7 +145,7 @@ impl Store {
         let path = config.path.display();
         self.path.clone_from(&config.path);
         // A dead router's write must not land on top of its successor's, however long it takes.
-        if self.pinned.as_ref().is_some_and(Pinned::is_in_use) {
+        if !opening.is_offered_again && self.pinned.as_ref().is_some_and(Pinned::is_in_use) {
             return Err(Obstacle::Fenced);
         }
         self.make_if_missing(opening).map_err(obstacle)?;

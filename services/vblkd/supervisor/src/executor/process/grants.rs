@@ -160,10 +160,20 @@ fn function(
     routers.extend(rings.iter().chain([&lower]).chain(&sums).chain(&upper).cloned());
     process.for_router = vec![routers];
 
+    let own = rings[1].clone();
     handles.extend(for_untrusted(rings)?.into_iter().chain([keep]));
     // One that only maps addresses gets no data: its lower buffers are for the router's copies.
     handles.extend(for_untrusted(upper.map(|upper| [upper, lower]).into_iter().flatten())?);
-    handles.extend(sums);
+    handles.extend(sums.clone());
+    // Only a function that leaves the data alone has more rings, and each worker makes its own copies.
+    for _ in 0..remembered.situation.more_rings {
+        let [bells, mut workers] = doorbells()?;
+        let ring = memory("vblk-ring", CHANNEL_BYTES)?;
+        workers.extend([ring.clone(), own.clone(), memory("vblk-lower", POOL_BYTES)?]);
+        workers.extend(sums.clone());
+        process.for_router.push(workers);
+        handles.extend(bells.into_iter().chain(for_untrusted([ring])?));
+    }
     handles.extend(key.into_iter().map(Arc::new));
     let changes_data = start.transforms;
     Ok(Grant {

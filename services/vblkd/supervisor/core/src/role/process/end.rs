@@ -1,6 +1,6 @@
 //! The ways in which a process ends, and whether another follows it.
 //!
-//! A successor starts only when its predecessor has exited and the router has *fenced* it, that
+//! A successor starts only when its predecessor has exited and each worker has *fenced* it, that
 //! is, has seen all I/O that it caused finish. Nothing here waits for either, so a process that is
 //! stuck in the kernel holds up only its own node.
 
@@ -22,11 +22,11 @@ impl Process {
     pub(super) fn end(&mut self, stack: &mut Stack, crashed: bool, then: State) {
         let node = self.node;
         let is_function = self.given.take().is_some_and(|given| !given.spec.on.is_empty());
-        let (awaits_exit, awaits_router) = match self.state {
-            State::Fencing { awaits_exit, awaits_router, .. } => (awaits_exit, awaits_router),
+        let (awaits_exit, awaited_workers) = match self.state {
+            State::Fencing { awaits_exit, awaited_workers, .. } => (awaits_exit, awaited_workers),
             State::Launching => {
                 stack.effects.push(Effect::Kill(node));
-                (true, false)
+                (true, 0)
             }
             State::Opening
             | State::Unreached(_)
@@ -36,29 +36,30 @@ impl Process {
             | State::Stopping => {
                 stack.effects.push(Effect::Kill(node));
                 stack.tell_router(node, || Order::Detach { node, crashed });
-                (true, is_function && stack.has_router)
+                let is_fenced = is_function && stack.has_router;
+                (true, if is_fenced { stack.facts[node].workers.len() } else { 0 })
             }
-            _ => (false, false),
+            _ => (false, 0),
         };
         self.pid = None;
         self.readings.progress = None;
         self.commands.process_has_ended(stack, node);
-        self.state = State::Fencing { awaits_exit, awaits_router, then: then.into() };
+        self.state = State::Fencing { awaits_exit, awaited_workers, then: then.into() };
         self.finish_fencing();
     }
 
-    /// The router has seen all I/O of the last process finish, or will never have had any.
+    /// One worker has seen all I/O of the last process finish, or will never have had any.
     pub fn fenced(&mut self) {
-        if let State::Fencing { awaits_router, .. } = &mut self.state {
-            *awaits_router = false;
+        if let State::Fencing { awaited_workers, .. } = &mut self.state {
+            *awaited_workers = awaited_workers.saturating_sub(1);
             self.finish_fencing();
         }
     }
 
     pub(super) fn finish_fencing(&mut self) {
         // The router fences a node that has stopped when it removes it.
-        if let State::Fencing { awaits_exit: false, awaits_router, then } = &mut self.state
-            && (!*awaits_router || **then == State::Stopped)
+        if let State::Fencing { awaits_exit: false, awaited_workers, then } = &mut self.state
+            && (*awaited_workers == 0 || **then == State::Stopped)
         {
             self.state = std::mem::replace(then, State::Stopped);
         }
@@ -187,6 +188,9 @@ impl Process {
             self.deaths.total += u64::from(self.pid.is_some());
             self.replace(stack);
         }
-        self.fenced();
+        if let State::Fencing { awaited_workers, .. } = &mut self.state {
+            *awaited_workers = 0;
+            self.finish_fencing();
+        }
     }
 }

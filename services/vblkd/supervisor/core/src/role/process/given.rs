@@ -198,6 +198,7 @@ impl Given {
             key_name,
             sums_bytes: self.spec.layer().and_then(|layer| layer.sums_bytes),
             volumes: self.volumes.clone(),
+            more_rings: facts.workers.len() - 1,
         }
     }
 

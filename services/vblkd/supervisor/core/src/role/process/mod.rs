@@ -51,7 +51,8 @@ enum State {
     /// The process has ended or been killed, and the node is in the state `then` once that is safe.
     Fencing {
         awaits_exit: bool,
-        awaits_router: bool,
+        /// How many workers have yet to see all of its I/O finish.
+        awaited_workers: usize,
         then: Box<State>,
     },
     /// For a key file to be made, or a passphrase to be typed.

@@ -84,8 +84,9 @@ impl Process {
         } else {
             let exports = given.exports.len();
             let has_sums = given.spec.layer().is_some_and(|it| it.sums_bytes.is_some());
-            let attach = || Order::Attach { node, children: given.grants(), exports, has_sums };
-            stack.tell_router(node, attach);
+            let attach =
+                |slot| Order::Attach { node, slot, children: given.grants(), exports, has_sums };
+            stack.tell_each_worker(node, attach);
         }
         self.state = State::Opening;
     }
