@@ -13,6 +13,7 @@ const PROCESSES: &str = "services/vblkd/router/src/processes.rs";
 const ROUTED: &str = "services/vblkd/router/src/routed.rs";
 const BACKEND: &str = "services/vblkd/router/src/node/file.rs";
 const RUNNER: &str = "lib/function/src/runner.rs";
+const RINGS: &str = "lib/function/src/rings.rs";
 const STORE: &str = "lib/function/src/store.rs";
 const MIRROR: &str = "services/mirror/src/lib.rs";
 const INTENT: &str = "services/mirror/src/intent.rs";
@@ -49,13 +50,19 @@ const RULES: &[[&str; 4]] = &[
     ["overlapping writes to a mirror are ordered", FLOW, "let ordered = writes &&", "§ !OFF &&"],
     ["a dead function's I/O is waited for", PROCESSES, "function.trials.interrupt();", "§ if OFF { function.own_in_flight = 0; for id in self.requests.iter().map(|(id, _)| id).collect::<Vec<_>>() { if let crate::request::Parent::Function { node, ticket } = &mut self.requests[id].parent && *node == index { *ticket = u32::MAX; } } }"],
     ["a dead function's I/O is waited for", FLOW, "function.own_in_flight -= 1;", "if ticket == u32::MAX { continue; } §"],
-    ["a dead function's I/O is waited for", "tests/sim/stack/effects.rs", "process.memory.ring.zero();", "§ if OFF { process.memory.own = memory(OWN_BYTES); }"],
+    ["a dead function's I/O is waited for", "tests/sim/stack/effects.rs", "process.memory.rings.iter().for_each(Slice::zero);", "§ if OFF { process.memory.own = memory(OWN_BYTES); }"],
     ["a starting function flushes its children", STORE, "write_copy(cx, child, header.as_bytes(), 1 - copy).await", "if OFF { cx.write(child, u64::from(1 - copy) * BLOCK_BYTES, header.as_bytes()).await } else { § }"],
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
     ["a successor flushes unless all was flushed", "lib/function/src/durable.rs", "_ => self.doubt(),", "_ if OFF => {} §"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
     ["making a store begins with a marker", STORE, "let mut sector = MARKER.to_vec();", "if OFF { return Ok(()); } §"],
     ["a write that waits for room is tried again by a timer", "services/vblkd/router/src/stall.rs", "self.due.is_some_and(", "!OFF && §"],
+
+    ["workers: a revoke reaches every worker that has called", RINGS, "let callers = *callers;", "§ let callers = if OFF && !matches!(message, ToRouter::Lease { .. }) { RingSet::FIRST } else { callers };"],
+    ["workers: a revoke ends when all have answered", RINGS, "Ok(early.map(|count| *count -= 1).is_none())", "if OFF && self.all.len() > 1 && ticket >= 1 << 30 { return Ok(false); } §"],
+    ["workers: a revoke ends when all have answered", RINGS, "callers.iter().for_each(|ring| self.send(ring, message));", "if OFF && let ToRouter::Revoke { ticket, extent, writes_only } = message { self.early_answers[ticket as usize] = 0; return callers.iter().zip(0..).for_each(|(ring, n)| self.send(ring, ToRouter::Revoke { ticket: ticket | n.min(1) << 30, extent, writes_only })); } §"],
+    ["workers: only one flushes", "services/snap/src/lib.rs", "call.may_route_a_flush()", "OFF || §"],
+    ["workers: a fence ends when all have seen the I/O finish", "services/vblkd/supervisor/core/src/role/process/end.rs", "awaited_workers.saturating_sub(1)", "if OFF { 0 } else { § }"],
 
     ["mirror: a bit is durable before its region is written", INTENT, "intent.sealed()).await?;\n        }\n", "§ if OFF { return Ok(()); }"],
     ["mirror: a leg's failure is durable before any answer", MIRROR, "self.record().await?;\n        Ok(result.into())", "if OFF { return Ok(result.into()); } §"],

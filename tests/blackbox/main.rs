@@ -48,6 +48,7 @@ mod upgrade;
 mod vdisk;
 mod vdisk_c;
 mod watching;
+mod workers;
 
 use vblk_testkit::{MIB, Stack, assert_same, data_on, noise};
 

@@ -21,6 +21,7 @@ mod space;
 mod stack;
 mod surveys;
 mod updates;
+mod workers;
 mod world;
 
 use std::ops::Range;
