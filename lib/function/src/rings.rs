@@ -14,6 +14,9 @@ pub(crate) const FIRST_RING: usize = 0;
 /// The ticket of a barrier's messages. The scheduler's tickets never get this high.
 const BARRIER: u32 = u32::MAX;
 
+/// A function that has been called by another worker follows this one after this many calls in a row.
+const CALLS_TO_FOLLOW: u8 = 16;
+
 /// A bit for each ring.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct RingSet(u32);
@@ -73,6 +76,9 @@ pub(crate) struct Rings {
     /// How many workers have yet to reach the barrier.
     before_barrier: usize,
     held: VecDeque<Held>,
+    /// The ring of the last call, and how many more it must bring before its worker is followed.
+    last_caller: usize,
+    calls_to_follow: u8,
 }
 
 impl Rings {
@@ -92,6 +98,8 @@ impl Rings {
             early_answers: Vec::new(),
             before_barrier: 0,
             held: VecDeque::new(),
+            last_caller: FIRST_RING,
+            calls_to_follow: 0,
         })
     }
 
@@ -119,6 +127,15 @@ impl Rings {
     pub fn note_call(&mut self, ring: usize, export: u16) {
         self.callers_of(export).insert(ring);
         self.used.insert(ring);
+        self.calls_to_follow = match std::mem::replace(&mut self.last_caller, ring) == ring {
+            true => self.calls_to_follow.saturating_sub(1),
+            false => CALLS_TO_FOLLOW,
+        };
+    }
+
+    /// `None` while several workers call, or the function would change cores for each call.
+    pub fn callers_core(&self) -> Option<usize> {
+        self.all[self.last_caller].channel.peers_core().filter(|_| self.calls_to_follow == 0)
     }
 
     /// Forgets who has called for an export that has been withdrawn, and so has no leases.

@@ -164,9 +164,9 @@ impl Runner {
         self.cx.0.rings.borrow_mut().publish(ring_doorbell);
     }
 
-    /// The core of the worker that has last called.
+    /// The core of the worker that has made all recent calls, if one has.
     pub(crate) fn callers_core(&self) -> Option<usize> {
-        self.cx.0.channel.borrow().peers_core()
+        self.cx.0.rings.borrow().callers_core()
     }
 
     /// What the supervisor should be told.
