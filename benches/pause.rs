@@ -23,7 +23,7 @@ struct Args {
     #[arg(long, default_value_t = 15)]
     kills: usize,
     /// Where the images go; they take about 5 GiB
-    #[arg(long, default_value = "/dev/shm")]
+    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
     dir: PathBuf,
     /// Cargo passes this
     #[arg(long, hide = true)]

@@ -21,14 +21,14 @@ fn compare(cell: &str, peer: &str, clients: [&mut Vhost; 2]) {
 
 fn main() {
     let ((address, _reserved), vblk) = (reserve_port(), env!("CARGO_BIN_EXE_vblk"));
-    let (shm, port) = (Path::new("/dev/shm"), address.port());
+    let (folder, port) = (Path::new(env!("CARGO_TARGET_TMPDIR")), address.port());
     let mut local = Stack::new_in(
-        shm,
+        folder,
         vblk,
         "file.a = { path = 'a.img', size = '512M' }\ndisk.web = { on = 'a', vhost_user = 'web.vhost' }",
     );
     let mut mirror = Stack::new_in(
-        shm,
+        folder,
         vblk,
         &format!(
             "file.a = {{ path = 'a.img', size = {} }}

@@ -17,9 +17,8 @@ use vblk_testkit::{KIB, MIB, Op, Stack, Vhost};
 
 const VBLK: &str = env!("CARGO_BIN_EXE_vblk");
 const SIZE: usize = 256 * MIB;
-/// A name, where the file is, and whether it is opened with O_DIRECT.
-const BACKENDS: [(&str, &str, bool); 2] =
-    [("tmpfs", "/dev/shm", false), ("O_DIRECT", env!("CARGO_TARGET_TMPDIR"), true)];
+/// A name, and whether the file is opened with O_DIRECT.
+const BACKENDS: [(&str, bool); 2] = [("cached", false), ("direct", true)];
 
 struct Instantly;
 
@@ -133,9 +132,9 @@ fn traces() {
 }
 
 /// Two disks on slices of one file.
-fn two_disks(folder: &str, direct: bool) -> (Stack, [Vhost; 2]) {
+fn two_disks(direct: bool) -> (Stack, [Vhost; 2]) {
     let mut stack = Stack::new_in(
-        Path::new(folder),
+        Path::new(env!("CARGO_TARGET_TMPDIR")),
         VBLK,
         &format!(
             "file.a = {{ path = 'a.img', size = '512M', direct = {direct} }}
@@ -195,7 +194,7 @@ fn limits() {
         ("iops = 50000", (4 * KIB, 32), 50_000.0),
         ("bandwidth = '200M'", (128 * KIB, 32), 1600.0),
     ] {
-        let (stack, [mut client, _]) = two_disks("/dev/shm", false);
+        let (stack, [mut client, _]) = two_disks(false);
         change(&stack, &format!("disk.x.{limit}"));
         let ended = drive(&mut client, load, 12.0);
         let by = |time| ended.partition_point(|it| it.0 < time);
@@ -215,8 +214,8 @@ fn weights() {
     println!(
         "| Backend | Load of each | Without weights | With 1:3 | Total, with to without |\n|---|---|--:|--:|--:|"
     );
-    for (name, folder, direct) in BACKENDS {
-        let (stack, mut clients) = two_disks(folder, direct);
+    for (name, direct) in BACKENDS {
+        let (stack, mut clients) = two_disks(direct);
         for load in [(4 * KIB, 32), (4 * KIB, 64), (128 * KIB, 32)] {
             let [mut plain, mut weighted, mut totals] = [(); 3].map(|()| Rounds::default());
             for _ in 0..5 {
@@ -243,8 +242,8 @@ fn weights() {
 
 fn neighbour() {
     println!("| Backend | Flood | Alone | Beside it | With equal weights |\n|---|---|--:|--:|--:|");
-    for (name, folder, direct) in BACKENDS {
-        let (stack, mut clients) = two_disks(folder, direct);
+    for (name, direct) in BACKENDS {
+        let (stack, mut clients) = two_disks(direct);
         for len in [4 * KIB, 128 * KIB] {
             let mut rounds = [(); 3].map(|()| Rounds::default());
             for _ in 0..5 {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use vblk_nvmed_core::{Request, Run, Volume};
 use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, Words, shm};
-use vblk_ring::{Channel, Entry, Fault, Segment, Side, Status, ToDriver, ToRouter};
+use vblk_ring::{Awaited, Channel, Entry, Fault, Segment, Side, Status, ToDriver, ToRouter};
 
 use crate::hardware::{Hardware, Queue};
 use crate::regions::{Regions, View};
@@ -121,7 +121,8 @@ pub fn run(work: Work, poller: Poller) -> anyhow::Result<()> {
         let channel = Channel::new(shm::map(&port.ring)?.into_words(), Side::Function)?;
         rings.push(Ring { port, channel, backlog: VecDeque::new(), runs: Vec::new() });
     }
-    let (mut regions, mut pacer, mut ready) = (regions.view(), Pacer::default(), Vec::new());
+    let (mut regions, mut ready) = (regions.view(), Vec::new());
+    let mut pacer = Pacer::awaiting(Awaited::Answer);
     let mut volumes = volumes.view();
     for turn in 0usize.. {
         let (now, mut worked) = (pacer.begin(), false);

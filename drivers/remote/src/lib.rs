@@ -33,7 +33,7 @@ use vblk_function::Offer;
 use vblk_function::control::{DriverOrder, Order, Report, Update, Updated};
 use vblk_os::sandbox::{self, Policy};
 use vblk_os::{Doorbell, Interest, Link, Pace, Pacer, process, shm};
-use vblk_ring::{Channel, Side, ToDriver, ToRouter};
+use vblk_ring::{Awaited, Channel, Side, ToDriver, ToRouter};
 
 use engine::Engine;
 use keep::Keep;
@@ -148,7 +148,8 @@ fn serve(site: &Rc<Site>, dialer: impl Dialer, handles: [OwnedFd; 5]) -> anyhow:
     site.poller.borrow().add(&site.link, LINK, Interest::Level)?;
     site.poller.borrow().add(&bell, BELL, Interest::Bell)?;
     let mut engine = Engine::new(site.clone(), dialer, Keep::new(&shm::map(keep)?))?;
-    let (mut pacer, mut ready, mut answers) = (Pacer::default(), Vec::new(), VecDeque::new());
+    let mut pacer = Pacer::awaiting(Awaited::Answer);
+    let (mut ready, mut answers) = (Vec::new(), VecDeque::new());
     loop {
         site.begin(pacer.begin());
         let mut worked = false;

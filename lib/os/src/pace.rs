@@ -64,6 +64,13 @@ impl Default for Pacer {
 }
 
 impl Pacer {
+    /// For a loop that mostly waits for one kind of thing.
+    pub fn awaiting(awaited: Awaited) -> Self {
+        let mut pacer = Self::default();
+        pacer.awaits(awaited);
+        pacer
+    }
+
     /// Begins a turn, and returns the time.
     pub fn begin(&mut self) -> Duration {
         self.turn = now();

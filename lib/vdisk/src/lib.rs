@@ -27,7 +27,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use vblk_os::{Doorbell, Interest, Pace, Pacer, Poller, Ready, Words, shm};
-use vblk_ring::{Channel, Extent, Segment, Side, ToDriver, ToRouter};
+use vblk_ring::{Awaited, Channel, Extent, Segment, Side, ToDriver, ToRouter};
 
 pub use blocking::{SCRATCH_OFFSET, status_to_result};
 pub use handshake::{Connection, Geometry, Greeting, POOL_BYTES, Refusal, VERSION};
@@ -97,7 +97,7 @@ impl Client {
             server: rung.try_clone()?.into(),
             in_flight: 0,
             is_hung_up: false,
-            pacer: Pacer::default(),
+            pacer: Pacer::awaiting(Awaited::Answer),
             poller,
             ready: Vec::new(),
             connection,

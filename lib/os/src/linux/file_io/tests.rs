@@ -78,6 +78,28 @@ fn every_engine_scatters_zeroes_and_finds_holes() {
 }
 
 #[test]
+fn a_buffered_write_lands_whole_however_its_buffers_are_cut() {
+    let (mut io, file) = (FileIo::new().unwrap(), file_on_disk(2 * MIB));
+    io.add(file.try_clone().unwrap().into(), None).unwrap();
+    let (buffer, mut rng) = (Slice::anonymous(1 << 20).unwrap(), fastrand::Rng::with_seed(1));
+    for _ in 0..200 {
+        let (mut pieces, mut len) = (Vec::new(), 0);
+        for _ in 0..rng.usize(1..6) {
+            let piece = [1, 512, 30_000, 65_535, 65_536, 65_537, 200_000][rng.usize(..7)];
+            pieces.push(buffer.slice(len, piece));
+            len += piece;
+        }
+        let (mut expected, mut stored) = (vec![0; len], vec![0; len]);
+        rng.fill(&mut expected);
+        buffer.write(0, &expected);
+        let start = rng.u64(..MIB);
+        run(&mut io, Op::Write, start..start + len as u64, &pieces).unwrap();
+        file.read_exact_at(&mut stored, start).unwrap();
+        assert!(stored == expected);
+    }
+}
+
+#[test]
 fn ring_refuses_to_open_a_file() {
     // Without io_uring there is no ring to escape through.
     let Ok(mut ring) = Ring::new() else {

@@ -94,7 +94,7 @@ pub(crate) struct File {
     next_flush: Vec<Id>,
 }
 
-/// Samples one word of each sector, and the last byte: a mapping pads a file's last page with zeros.
+/// Samples one word of each sector, and the last byte, since a file can be cut inside a sector.
 fn has_zeros(slice: &Slice) -> bool {
     (0..slice.len()).step_by(512).any(|at| slice.len() - at < 8 || slice.load::<u64>(at) == 0)
         || slice.len().checked_sub(1).is_some_and(|last| slice.load::<u8>(last) == 0)
