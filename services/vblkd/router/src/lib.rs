@@ -201,7 +201,12 @@ impl<F: Files> Router<F> {
 
     /// Whether no request is in flight.
     pub fn is_empty(&self) -> bool {
-        self.requests.len() == 0
+        self.request_count() == 0
+    }
+
+    /// How many requests are under way. A client's is counted again for each leg.
+    pub fn request_count(&self) -> usize {
+        self.requests.len()
     }
 
     /// How many requests have been passed to this node's process.

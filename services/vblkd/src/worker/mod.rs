@@ -47,6 +47,9 @@ const FIRST_BELL: u64 = 3;
 const CLOSER: u32 = u32::MAX;
 /// A process that has been called may want the core for this long.
 const CALLEE_RUNS_FOR: Duration = Duration::from_millis(1);
+/// A worker with this many requests under way keeps its core to itself, for this long.
+const CROWD: usize = 8;
+const CROWDED_FOR: Duration = Duration::from_millis(5);
 const TIDY_EVERY: Duration = Duration::from_millis(1);
 /// How long a turn may take messages. After a takeover each disk waits for a few, so one to a turn
 /// would let the disks that are back keep the others out. A longer time would stall the busy ones.
@@ -113,6 +116,7 @@ struct Worker {
     /// When this turn began.
     now: Duration,
     last_call: Duration,
+    crowded_until: Duration,
     last_tidied: Duration,
     finished: Vec<(u32, io::Result<()>)>,
     tick_is_coming: bool,
@@ -153,6 +157,7 @@ impl Worker {
             pacer: Pacer::default(),
             now: Duration::ZERO,
             last_call: Duration::ZERO,
+            crowded_until: Duration::ZERO,
             last_tidied: Duration::ZERO,
             finished: Vec::new(),
             tick_is_coming: false,
@@ -166,7 +171,7 @@ impl Worker {
             self.now = self.pacer.begin();
             self.core.keeper.beat();
             self.core.router.begin(self.now);
-            self.core.router.core = vblk_os::current_core();
+            self.core.router.core = self.core_to_share();
             let more_may_wait = self.take_events(&mut ready)?;
             let worked = self.turn()? || more_may_wait;
             self.core.router.quiet_idle_rings();
@@ -189,6 +194,15 @@ impl Worker {
                 Pace::Sleep => self.sleep(&mut ready)?,
             }
         }
+    }
+
+    /// The core on which functions should run their short calls. A worker that has many requests
+    /// under way needs all of its own, and has other work while a function wakes elsewhere.
+    fn core_to_share(&mut self) -> Option<usize> {
+        if self.core.router.request_count() >= CROWD {
+            self.crowded_until = self.now + CROWDED_FOR;
+        }
+        vblk_os::current_core().filter(|_| self.now >= self.crowded_until)
     }
 
     /// Does what takes a look at every waiting request or every front end that is awake, and so is
