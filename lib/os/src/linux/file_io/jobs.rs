@@ -22,7 +22,7 @@ use super::transfer::Transfer;
 const DEPTH: u32 = 256;
 /// A drive sees nothing of a batch until the kernel has prepared all of it. So direct requests go
 /// this many to a turn, or a quarter of those in flight, and the drive works while we do.
-const FIRST_BATCH: u32 = 4;
+const FIRST_BATCH: u32 = 8;
 
 pub(super) struct Job {
     pub file: u32,
