@@ -382,7 +382,9 @@ println!("with the stack down");
         assert_says(&refusal(&stack, "unlimited"), &[&group, "chown"]);
         chown(&group, Some(1000), None).unwrap();
         assert_says(&refusal(&stack, "8192"), &["limit is 8192 KiB", "ulimit -l", "LimitMEMLOCK"]);
-        // Enough for the driver's own pool, and for no other.
+        assert_says(&refusal(&stack, "16384"), &["`workers`"]);
+        // Enough for the driver's own pool for one worker, and for no other.
+        stack.set("workers = 1");
         stack.up_with(&mut as_user(&stack, "16384"));
         fill(&stack, 1);
         assert_filled(&stack, 1);

@@ -349,7 +349,7 @@ impl World {
             {
                 false
             }
-            (Command::RollBack(_), Err(error))
+            (Command::Make(_) | Command::RollBack(_), Err(error))
                 if error.contains("in time") && self.kills_often() =>
             {
                 false

@@ -21,6 +21,8 @@ const FOR_A_DEVICE_WITH_EAGER_CLIENTS: Duration = Duration::from_micros(200);
 /// A wait that has taken this many times its limit shows that polling would not have paid, even
 /// with the time of the wake-up taken off.
 const HOPELESS: u32 = 3;
+/// Clients count as eager while the backoff of waits for work is no higher than this.
+const EAGER_BACKOFF: u8 = 1;
 const MOST_SKIPPED: u8 = 127;
 /// A turn of the polling loop that takes this long has lost the core for a time slice.
 const PREEMPTED: Duration = Duration::from_millis(1);
@@ -40,7 +42,7 @@ pub enum Awaited {
 /// How polling has gone for one kind of wait.
 #[derive(Clone, Copy, Debug, Default)]
 struct Record {
-    /// How many waits were skipped after the last one that was polled in vain. Zero after a success.
+    /// How many waits were skipped after the last one that was polled in vain. A success halves it.
     backoff: u8,
     left_to_skip: u8,
 }
@@ -79,7 +81,7 @@ impl Spin {
     }
 
     fn begin_wait(&self, now: Duration) -> Wait {
-        let has_eager_clients = self.records[Awaited::Work as usize].backoff <= 1;
+        let has_eager_clients = self.records[Awaited::Work as usize].backoff <= EAGER_BACKOFF;
         let limit = match self.awaited {
             Awaited::Work => FOR_WORK,
             Awaited::Answer => FOR_AN_ANSWER,
@@ -102,6 +104,8 @@ impl Spin {
             record.left_to_skip = record.backoff;
         } else if now.saturating_sub(wait.since) < HOPELESS * wait.limit {
             record.left_to_skip -= 1;
+        } else {
+            record.backoff = record.backoff.max(EAGER_BACKOFF + 1);
         }
     }
 

@@ -79,6 +79,9 @@ impl Snap {
                 "pool {pool:?} has no volume {name}, and makes none in the place of one that had data; \
                  mend the name or bring the pool back as it was, or else `vblk forget {pool}` has it made"
             )),
+            None if provided.lacks_space => Err(format!(
+                "pool {pool:?} has no volume {name}, and can make none: what it sits on is out of space"
+            )),
             None => Err(format!("pool {pool:?} has no volume {name}")),
         }
     }

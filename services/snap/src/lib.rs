@@ -27,7 +27,6 @@ mod survey;
 mod update;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::pin::{Pin, pin};
 
@@ -143,10 +142,10 @@ impl Function for Snap {
     const RELIES_ON_OWN_WRITES_ONLY: bool = true;
 
     async fn open(cx: Context, start: Start, settings: Settings) -> anyhow::Result<(Self, Offer)> {
-        match open::open(cx.clone(), &start, &settings, &cx.situation().volumes).await {
+        match open::open(cx.clone(), &start, &settings, open::Space::Unknown).await {
             Err(error) if error.downcast_ref() == Some(&Error::Starved) => {
                 ::log::warn!("no volume can be made or grown: what it sits on is out of space");
-                open::open(cx.clone(), &start, &settings, &BTreeMap::new()).await
+                open::open(cx.clone(), &start, &settings, open::Space::Lacking).await
             }
             opened => opened,
         }

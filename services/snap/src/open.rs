@@ -2,7 +2,6 @@
 //! A pool that has all of them is opened without a single write.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 
 use anyhow::{Context as _, ensure};
 use vblk_function::control::Making;
@@ -19,6 +18,13 @@ use crate::{Error, Settings, Snap};
 
 const CLUSTER_SIZE: u32 = 64 << 10;
 const READ_AHEAD: usize = 32;
+/// Whether an earlier try has found no space below the pool. If so, no volume is made or grown.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Space {
+    Unknown,
+    Lacking,
+}
+
 /// A full pool would otherwise warn of each of thousands of volumes.
 const MAX_WARNINGS: usize = 16;
 /// No log of any release changes more blocks than this.
@@ -28,7 +34,7 @@ pub async fn open(
     cx: Context,
     start: &Start,
     settings: &Settings,
-    volumes: &BTreeMap<String, u64>,
+    space: Space,
 ) -> anyhow::Result<(Snap, Offer)> {
     let is_far = cx.situation().standing(0).is_far;
     if start.children.iter().any(|child| child.geometry.is_err()) && !is_far {
@@ -96,8 +102,10 @@ pub async fn open(
     directory.context("its list of volumes cannot be read")?;
     snap.replay(suspect_log).await.context("its log cannot be replayed")?;
     let mut provided = Provided::nothing(&cx.remembered().exports);
-    if !snap.read_only && (start.making != Making::Never || cx.situation().is_reloaded) {
-        snap.provide(volumes, &mut provided).await?;
+    provided.lacks_space = space == Space::Lacking;
+    let may_make = start.making != Making::Never || cx.situation().is_reloaded;
+    if may_make && !snap.read_only && !provided.lacks_space {
+        snap.provide(&cx.situation().volumes, &mut provided).await?;
     }
     // The volumes that are there can still be used.
     provided.failures.iter().take(MAX_WARNINGS).for_each(|failure| log::warn!("{failure}"));

@@ -27,6 +27,8 @@ pub struct Provided<'a> {
     pub made: Vec<String>,
     /// What could not be done, and why.
     pub failures: Vec<String>,
+    /// Nothing was tried, because there is no space below the pool.
+    pub lacks_space: bool,
 }
 
 impl<'a> Provided<'a> {
@@ -36,6 +38,7 @@ impl<'a> Provided<'a> {
             new: BTreeSet::new(),
             made: Vec::new(),
             failures: Vec::new(),
+            lacks_space: false,
         }
     }
 }

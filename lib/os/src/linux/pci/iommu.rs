@@ -78,7 +78,8 @@ impl Iommu {
         match self.limit.filter(|limit| *limit < needed && error.kind() == ErrorKind::OutOfMemory) {
             Some(limit) => io::Error::other(format!(
                 "DMA needs at least {} KiB of locked memory, and the limit is {} KiB: raise it with \
-                 `ulimit -l unlimited`, or LimitMEMLOCK=infinity in the systemd unit",
+                 `ulimit -l unlimited`, or LimitMEMLOCK=infinity in the systemd unit. \
+                 A config with fewer `workers` needs less",
                 needed >> 10,
                 limit >> 10
             )),
