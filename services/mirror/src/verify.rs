@@ -70,6 +70,9 @@ impl Mirror {
         purpose: Purpose<'_>,
     ) -> Verdict {
         let in_sync = self.legs_in_sync();
+        // A leg that is put out during the reads takes its excuse for a difference along.
+        let region = self.layout().regions_of(window).start;
+        let had_an_excuse = self.may_differ(region);
         let is_wanted = |child: &u8| match purpose {
             _ if *child == in_sync[0] => true,
             Purpose::Read(failed) => *child == failed,
@@ -100,7 +103,7 @@ impl Mirror {
             window,
             versions,
             findings,
-            may_differ: self.may_differ(self.layout().regions_of(window).start),
+            may_differ: had_an_excuse || self.may_differ(region),
             failed: Vec::new(),
             is_repaired: false,
             result: Ok(()),
