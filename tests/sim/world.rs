@@ -14,7 +14,7 @@ use crate::config::Kind;
 use crate::device::SECTOR;
 use crate::guest::{Guest, HOT};
 use crate::model::{Model, Value};
-use crate::snapshots::Snapshots;
+use crate::snapshots::{DIED, Snapshots};
 use crate::stack::{CHECK, RELOAD, SCRUB, Stack};
 
 /// Enough for a map of two levels with the smallest clusters.
@@ -433,13 +433,19 @@ impl World {
                 self.stack.worker_turn((part - self.stack.nodes.len()) % self.stack.worker_count())
             }
         };
-        self.excused |= self.stack.has_poison();
+        self.excused |= self.stack.has_poison() || self.has_given_up_on_a_node();
         while let Some(completion) = self.stack.router.completions.pop() {
             self.complete(completion);
         }
         self.hear_replies();
         self.watch_the_pool_grow();
         worked
+    }
+
+    /// Whether a rollback has met both a death and its deadline, which fails the nodes that are late.
+    fn has_given_up_on_a_node(&self) -> bool {
+        let mut errors = self.stack.replies.iter().filter_map(|(_, reply)| reply.as_ref().err());
+        errors.any(|error| error.contains(DIED) && error.contains("has not followed in time"))
     }
 
     fn hear_replies(&mut self) {

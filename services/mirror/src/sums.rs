@@ -299,15 +299,21 @@ impl Mirror {
         }
         self.confirm_tenure_if_due().await?;
         self.record().await?;
+        // A leg misses the page if it is away at either end of the write.
+        self.note_page_missed(page);
         let result =
             self.on_every_leg(async |leg| self.write_page_to(leg, page, content).await).await;
+        self.note_page_missed(page);
+        result
+    }
+
+    fn note_page_missed(&self, page: u64) {
         let (members, mut regions) = (self.members.borrow(), self.regions.borrow_mut());
         for region in self.regions_of_page(page) {
             if regions.intent[region] {
                 members.away().for_each(|child| regions.mark_missed(child, region..region + 1));
             }
         }
-        result
     }
 
     async fn write_page_to(&self, child: u8, page: u64, content: &Page) -> Result<(), Status> {

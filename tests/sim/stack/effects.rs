@@ -81,7 +81,10 @@ impl Stack {
                 {
                     node.offers.note_update(update, node.kind == Kind::Snap && node.is_far);
                 }
-                self.process(id).runner.as_mut().unwrap().order(order).unwrap();
+                // The supervisor may not have heard yet that the process has died.
+                if let Some(runner) = &mut self.process(id).runner {
+                    runner.order(order).unwrap();
+                }
             }
             Effect::FindOwner { node, .. } => {
                 self.answer(node, NodeEvent::OwnerFound(Whereabouts::Unknown, Vec::new()))

@@ -61,7 +61,7 @@ impl Stack {
         };
         let graph = supervisor.graph();
         let export = vblk_supervisor_core::Edge { node: edge.node, export: edge.export.into() };
-        let user = graph.users(export).first().copied();
+        let user = graph.all_users(edge.node).find(|it| graph.spec(*it).on.contains(&export));
         supervisor.workers_of(user.unwrap_or(edge.node))[0]
     }
 
