@@ -35,7 +35,7 @@ pub fn goals(rows: &[Row]) -> String {
             let is_missed = Some(ratio) < goal(row.medium, row.layers, row.cell);
             Some(if is_missed { format!("**{ratio:.2}**") } else { format!("{ratio:.2}") })
         };
-        let ratios: Vec<_> = USUAL.iter().map(|it| ratio(&it).unwrap_or("-".into())).collect();
+        let ratios: Vec<_> = USUAL.iter().map(|it| ratio(it).unwrap_or("-".into())).collect();
         let pairs: Vec<_> = ratios.chunks(2).map(|pair| pair.join("/")).collect();
         let Row { medium, layers, .. } = stack[0];
         writeln!(table, "| {}, {} | {} |", layers.name(), medium.name(), pairs.join(" | "))

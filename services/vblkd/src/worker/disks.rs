@@ -68,7 +68,6 @@ impl Worker {
         port.core.inherited.set(inherited);
         let opened = open(&mut port);
         hang_up_on(port.inherit().clients, &port);
-        drop(port);
         let front_end = opened.inspect_err(|_| self.fronts.free_number(place.id))?;
         self.fronts.insert(place, front_end, self.now);
         if endpoint.is_some() {
