@@ -113,8 +113,11 @@ fn a_leg_that_only_one_worker_can_reach_gathers_the_disks_and_cuts_no_client_off
 fn a_weight_restarts_nothing_and_gathers_the_disks_with_the_next_router() {
     let stack = up(TWO_DISKS);
     let (loads, before) = (start_loads(&stack), PROCESSES.map(|node| stack.pid(node)));
-    let changes = reload(&stack, "disk.two.weight = 300");
-    assert_says(&changes["notes"].to_string(), &["another worker", "vblk restart router"]);
+    let changes = reload(&stack, "disk.one.weight = 300");
+    assert_says(&changes["notes"][0].to_string(), &["disk \\\"one", "another worker"]);
+    for command in ["create three --pool pool --size 1M --set weight=5", "set three weight=7"] {
+        assert_says(&stack.run(&format!("disk {command}")).ok(), &["vblk restart router"]);
+    }
     advance(&loads);
     assert_eq!(PROCESSES.map(|node| stack.pid(node)), before);
 

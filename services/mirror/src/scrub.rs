@@ -129,7 +129,11 @@ impl Mirror {
 
     fn begin_scrub(&self, remedy: Remedy) -> anyhow::Result<()> {
         self.purpose_of(&remedy)?;
-        ensure!(!self.can_copy(), "its legs differ until it has resynced");
+        ensure!(
+            !self.can_copy(),
+            "its legs may differ until it has resynced; run `vblk mirror wait {}` first",
+            self.name
+        );
         let members = self.members.borrow();
         let flawless =
             members.list.iter().map(|it| (it.name.clone(), it.rot.healed_bytes)).collect();

@@ -61,6 +61,9 @@ pub fn precede_a_router(stack: &mut Stack) {
 /// Says so if any of these disks, whose weights have changed, has rivals on another worker.
 pub fn point_out_rivals_apart(stack: &mut Stack, disks: &[NodeId]) {
     let contest_of = |node: NodeId| stack.facts[node].share.weight.map(|(contest, _)| contest);
+    // The last disk of a contest stands for it, and that should be one whose config has a weight.
+    let mut disks = disks.to_vec();
+    disks.sort_by_key(|it| stack.graph.spec(*it).disk().is_some_and(|disk| disk.weight.is_some()));
     let mut changed: BTreeMap<_, _> =
         disks.iter().filter_map(|it| Some((contest_of(*it)?, *it))).collect();
     let mut apart = Vec::new();

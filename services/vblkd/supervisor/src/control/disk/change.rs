@@ -71,9 +71,9 @@ impl Server {
         }
         let folder = Folder::of(&proposal.before);
         let draft = folder.draft(&name, new.text())?;
-        self.submit_and_then(proposal, || draft.rename_to(new.path()))?;
+        let notes = self.submit_and_then(proposal, || draft.rename_to(new.path()))?;
         folder.sync()?;
-        self.outcome(&name, true, Vec::new())
+        self.outcome(&name, true, notes)
     }
 
     /// The stack follows the file, because a volume that has grown cannot shrink again.

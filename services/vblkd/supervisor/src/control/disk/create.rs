@@ -93,8 +93,8 @@ impl Server {
 
         let pool = Pool { server: self, name: &request.pool };
         let plan = plan(&config, &pool, &request)?;
-        self.carry_out(name, &pool, &plan, files)?;
-        let outcome = self.outcome(name, true, plan.notes)?;
+        let stacks_notes = self.carry_out(name, &pool, &plan, files)?;
+        let outcome = self.outcome(name, true, [plan.notes, stacks_notes].concat())?;
         // Only the open disk tells what block size its store needs.
         if let Some(block) = outcome.disk.block_size.filter(|it| plan.size % u64::from(*it) != 0) {
             self.remove_disk(name, &pool)?;
@@ -129,7 +129,13 @@ impl Server {
     }
 
     /// Makes the disk, or leaves nothing of it.
-    fn carry_out(&self, name: &str, pool: &Pool, plan: &Plan, files: Sources) -> Result<(), Error> {
+    fn carry_out(
+        &self,
+        name: &str,
+        pool: &Pool,
+        plan: &Plan,
+        files: Sources,
+    ) -> Result<Vec<String>, Error> {
         let is_first_fragment = files.iter().nth(1).is_none();
         let (proposal, _) = self.configs.propose(name, Some(plan.fragment.clone()), files)?;
         // From here on, a volume of this name is this command's own.
@@ -159,7 +165,10 @@ impl Server {
             folder.sync()?;
             self.submit(Change::of(&proposal))
         };
-        let Err(error) = make() else { return proposal.commit() };
+        let error = match make() {
+            Ok(changes) => return proposal.commit().map(|()| changes.notes),
+            Err(error) => error,
+        };
         let withdrawn = if path.exists() { folder::rename(path, &intent.path) } else { Ok(()) };
         drop(proposal);
         match withdrawn.and_then(|()| self.settle(&intent)) {

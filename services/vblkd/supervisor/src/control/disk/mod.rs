@@ -127,19 +127,20 @@ impl Server {
     }
 
     /// Has the stack make a change, and then the folder. If the folder cannot, the stack goes back.
+    /// Returns what the stack has to say of the change.
     fn submit_and_then(
         &self,
         proposal: Proposal,
         rename: impl FnOnce() -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        self.submit(Change::of(&proposal))?;
+    ) -> Result<Vec<String>, Error> {
+        let changes = self.submit(Change::of(&proposal))?;
         let renamed = rename();
         if renamed.is_ok()
             || self.submit(Change::between(&proposal.after, &proposal.before)).is_err()
         {
             proposal.commit()?;
         }
-        renamed
+        renamed.map(|()| changes.notes)
     }
 
     fn outcome(&self, name: &str, changed: bool, notes: Vec<String>) -> Result<Outcome, Error> {
