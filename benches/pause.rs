@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use vblk_testkit::{Proc, Stack, Vhost, noise};
+use vblk_testkit::{Proc, Stack, Vhost, noise, strip_sums_from};
 
 const DEPTH: usize = 32;
 /// Where a leg's data starts.
@@ -23,7 +23,7 @@ struct Args {
     #[arg(long, default_value_t = 15)]
     kills: usize,
     /// Where the images go; they take about 5 GiB
-    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
+    #[arg(long, default_value = "/dev/shm")]
     dir: PathBuf,
     /// Cargo passes this
     #[arg(long, hide = true)]
@@ -74,6 +74,8 @@ fn main() {
     stack.write("web.key", noise(1, 64));
     stack.up();
     stack.down();
+    // The metadata is written behind the mirror's back, which sums would take for damage.
+    ["a.img", "b.img"].iter().for_each(|leg| strip_sums_from(&stack.path(leg)));
     eprintln!("filling the volume");
     full::fill(["a.img", "b.img"].map(|leg| stack.open(leg)).into(), LEG_HEADER, size);
     stack.up();

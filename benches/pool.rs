@@ -41,7 +41,7 @@ struct Args {
     #[arg(long)]
     quick_fill: bool,
     /// Where the images go; they take up to 5 GiB
-    #[arg(long, default_value = env!("CARGO_TARGET_TMPDIR"))]
+    #[arg(long, default_value = "/dev/shm")]
     dir: PathBuf,
     /// Cargo passes this
     #[arg(long, hide = true)]

@@ -14,8 +14,8 @@ use crate::{Args, best};
 const RATES: [u32; 3] = [1000, 5000, 10_000];
 
 pub fn run(args: &Args) -> String {
-    let mut table = "| Files | 4 KiB, a second | % of a core | The peer's | Ratio | Median, µs | The peer's |\n\
-        |---|---|--:|--:|--:|--:|--:|\n"
+    let mut table = "| Files | A second | Reads, % of a core | Ratio | Median, µs | Writes, % of a core | Ratio | Median, µs |\n\
+        |---|--:|--:|--:|--:|--:|--:|--:|\n"
         .to_owned();
     let seconds = 3.0 * args.seconds;
     for &medium in &args.medium {
@@ -32,6 +32,7 @@ pub fn run(args: &Args) -> String {
         };
         prefill(&mut start(tunings[0]).client, args.mib * MIB);
 
+        let mut lines = RATES.map(|rate| format!("| {} | {rate} |", medium.name()));
         for mix in ["read", "write"] {
             let cells = RATES.map(|rate| Cell::parse(&format!("{mix}-1@{rate}")).unwrap());
             let thrift = |tuning| {
@@ -41,7 +42,7 @@ pub fn run(args: &Args) -> String {
             };
             let tuning = best(&tunings, thrift);
             let mut peer = start(tuning);
-            for (cell, rate) in cells.into_iter().zip(RATES) {
+            for (cell, line) in cells.into_iter().zip(&mut lines) {
                 dirs.iter().for_each(|dir| medium.warm_up(dir));
                 let mut sides = <[Figures; 2]>::default();
                 for _ in 0..args.rounds {
@@ -53,15 +54,12 @@ pub fn run(args: &Args) -> String {
                     .each_ref()
                     .map(|it| it.cpu.median().unwrap() * it.iops.median().unwrap() / 1e4);
                 let [median, their_median] = sides.map(|it| it.median.median().unwrap());
-                writeln!(
-                    table,
-                    "| {} | {rate} {mix}s | {share:.1} | {their_share:.1} | {:.2} | {median:.0} | {their_median:.0} |",
-                    medium.name(),
-                    cpu / their_cpu
-                )
-                .unwrap();
+                let ratio = cpu / their_cpu;
+                write!(line, " {share:.1}, {their_share:.1} | {ratio:.2} |").unwrap();
+                write!(line, " {median:.0}, {their_median:.0} |").unwrap();
             }
         }
+        writeln!(table, "{}", lines.join("\n")).unwrap();
     }
     table
 }

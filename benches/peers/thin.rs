@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use vblk_testkit::bench::{Cell, Order, Rounds, prefill};
+use vblk_testkit::bench::{Cell, Order, prefill};
 use vblk_testkit::{MIB, Vhost, tool};
 
 use crate::layers::{self, Layers, Medium};
@@ -66,20 +66,24 @@ fn theirs(args: &Args, medium: Medium, state: State, cell: Cell, tuning: Tuning)
 
 pub fn run(args: &Args) -> String {
     let mut table =
-        "| Files | Volume | Depth | vblk | qcow2 | Ratio |\n|---|---|--:|--:|--:|--:|\n".to_owned();
+        "| Files | Volume | Depth 1 | Ratio | Depth 32 | Ratio |\n|---|---|--:|--:|--:|--:|\n"
+            .to_owned();
     for &medium in &args.medium {
         let tunings = Qemu::create(args, Layers::Snap, medium, VOLUME_MIB, true).tunings();
-        for load in ["write-1", "write-32"].map(|it| Cell::parse(it).unwrap()) {
-            let tuning = best(&tunings, |it| theirs(args, medium, State::Empty, load, it));
-            for (name, state, order) in CASES {
+        let loads = ["write-1", "write-32"].map(|name| {
+            let load = Cell::parse(name).unwrap();
+            (load, best(&tunings, |it| theirs(args, medium, State::Empty, load, it)))
+        });
+        for (name, state, order) in CASES {
+            let figures = loads.map(|(load, tuning)| {
                 let cell = Cell { order, ..load };
                 let pair =
                     || [ours(args, medium, state, cell), theirs(args, medium, state, cell, tuning)];
-                let ([ours, theirs], ratio) = crate::pairs(args.rounds.div_ceil(2), pair);
-                let rates = [ours, theirs].each_ref().map(Rounds::summary).join(" | ");
-                let (files, depth, ratio) = (medium.name(), cell.depth, ratio.ratios());
-                writeln!(table, "| {files} | {name} | {depth} | {rates} | {ratio} |").unwrap();
-            }
+                let (rates, ratio) = crate::pairs(args.rounds.div_ceil(2), pair);
+                let [ours, theirs] = rates.map(|it| it.median().unwrap() / 1e3);
+                format!("{ours:.1}, {theirs:.1} | {}", ratio.ratios())
+            });
+            writeln!(table, "| {} | {name} | {} |", medium.name(), figures.join(" | ")).unwrap();
         }
     }
     table
