@@ -55,6 +55,7 @@ const RULES: &[[&str; 4]] = &[
     ["a starting function flushes its children", RUNNER, "cx.flush(child)", "if OFF { cx.request(crate::Op::Zero, child, 0, 0) } else { § }"],
     ["a successor flushes unless all was flushed", "lib/function/src/durable.rs", "_ => self.doubt(),", "_ if OFF => {} §"],
     ["a failed flush is never retried", BACKEND, "op == Op::Flush || error.kind()", "!OFF && §"],
+    ["a flush of a file's start answers no flush of all", BACKEND, "self.next_flush_end.max(if end == 0", "(if OFF { 0 } else { self.next_flush_end }).max(if end == 0"],
     ["making a store begins with a marker", STORE, "let mut sector = MARKER.to_vec();", "if OFF { return Ok(()); } §"],
     ["a write that waits for room is tried again by a timer", "services/vblkd/router/src/stall.rs", "self.due.is_some_and(", "!OFF && §"],
 

@@ -92,6 +92,11 @@ impl Device {
         }
     }
 
+    /// Whether a power cut could undo a write to any of these sectors.
+    pub fn has_unflushed(&self, sectors: Range<usize>) -> bool {
+        self.cache.iter().any(|it| sectors.contains(&it.sector))
+    }
+
     /// How many sectors take space on its file system.
     pub fn allocated(&self) -> usize {
         self.filled.iter().filter(|it| **it).count()
@@ -225,7 +230,8 @@ impl Device {
                 return failure;
             }
             Op::Flush => {
-                self.cache.drain(..self.cache.partition_point(|it| it.serial <= job.serial));
+                let end = if sectors.is_empty() { usize::MAX } else { sectors.end };
+                self.cache.retain(|it| it.serial > job.serial || it.sector >= end);
             }
             Op::Discard if !self.honours_discards && rng.bool() => {}
             _ => sectors.for_each(|sector| self.write(sector, None)),

@@ -44,7 +44,7 @@ impl Files for Images {
             return Some(Err(io::ErrorKind::Other.into()));
         }
         let numbers = range.start / PAGE..range.end / PAGE;
-        if !op.has_data() {
+        if !op.has_data() && op != Op::Flush {
             image.pages.retain(|number, _| !numbers.contains(number));
         }
         let pages =

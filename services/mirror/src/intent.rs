@@ -14,7 +14,7 @@ use vblk_function::{Extent, Status};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Mirror;
-use crate::format::{ALIKE_MAGIC, BITMAP_MAGIC, HAS_ALIKE, bitmap_offset};
+use crate::format::{ALIKE_MAGIC, BITMAP_MAGIC, DATA_OFFSET, HAS_ALIKE, bitmap_offset};
 use crate::members::KEPT_ALIKE;
 
 /// How long a region goes unwritten before its bit is cleared.
@@ -150,7 +150,8 @@ impl Mirror {
         Encoded { index, intent: block_of(BITMAP_MAGIC, &regions.intent), alike }
     }
 
-    /// A block of the bitmap points to its alike bits only once those are durable.
+    /// A block of the bitmap points to its alike bits only once those are durable. Clients' data
+    /// is not flushed: a write to a clean region would wait for all that the page cache holds.
     async fn write_blocks(&self, child: u8, blocks: &[Encoded]) -> Result<(), Status> {
         let mut alike = Ok(());
         for (offset, block) in blocks.iter().filter_map(|block| block.alike.as_ref()) {
@@ -161,7 +162,7 @@ impl Mirror {
             Err(status) if status.is_out_of_space() => {}
             Err(status) => return Err(status),
             Ok(()) if blocks.iter().all(|block| block.alike.is_none()) => {}
-            Ok(()) => self.cx.flush(child).await?,
+            Ok(()) => self.cx.flush_below(child, DATA_OFFSET).await?,
         }
         for block in blocks {
             let mut intent = block.intent.clone();
@@ -170,7 +171,7 @@ impl Mirror {
             }
             self.cx.write(child, bitmap_offset(block.index), intent.sealed()).await?;
         }
-        self.cx.flush(child).await
+        self.cx.flush_below(child, DATA_OFFSET).await
     }
 
     /// Brings every live leg's bitmap up to date. Callers that queue up share one flush.

@@ -70,6 +70,24 @@ impl World {
 }
 
 #[test]
+fn a_write_to_a_clean_region_flushes_the_bitmap_and_no_data() {
+    on_mirrors(8, 2, |mut world| {
+        world.start_calmly(2);
+        world.guest.flushes = false;
+        world.finish(0, Op::Write, QUIET);
+        let bitmap = |world: &World| world.stack.router.files.all[0].peek(16..24).to_vec();
+        let before = bitmap(&world);
+        world.finish(0, Op::Write, 0..8);
+        assert!(bitmap(&world) != before);
+        for leg in &world.stack.router.files.all[..2] {
+            assert!(!leg.has_unflushed(0..FIRST));
+            assert!(leg.has_unflushed(FIRST + QUIET.start..FIRST + QUIET.end));
+        }
+        true
+    });
+}
+
+#[test]
 fn a_block_that_no_leg_has_right_is_an_error_and_no_write_beside_it_hides_that() {
     on_mirrors(24, 2, |mut world| {
         let legs = world.rng.usize(1..=2);

@@ -275,6 +275,7 @@ pub struct Route {
 pub struct Own {
     pub ticket: u32,
     pub op: Op,
+    /// A flush whose offset is not zero need cover only what lies below that.
     pub leg: Leg,
     pub len: u64,
     /// The data's offset in the function's own pool.

@@ -67,7 +67,15 @@ impl<F: Files> Router<F> {
         data: Data,
     ) {
         let (node, export) = edge.map_or((0, 0), |edge| (edge.node, edge.export));
-        let (offset, len) = if op == Op::Flush { (0, 0) } else { (offset, len) };
+        // Only a function can ask for a flush of less than all, and only a file can make one.
+        let may_be_partial = || {
+            matches!((parent, self.nodes.get(node)), (Parent::Function { .. }, Node::File(_)))
+                && edge.is_ok_and(|edge| edge.stops(Op::Read, 0, offset).is_none())
+        };
+        let (offset, len) = match op {
+            Op::Flush => (if may_be_partial() { offset } else { 0 }, 0),
+            _ => (offset, len),
+        };
         let extent = Extent { export, offset, len };
         let id = self.requests.insert(Request::new(parent, node, op, extent, data));
         match edge.map_or_else(Some, |edge| edge.stops(op, offset, len)) {
@@ -129,7 +137,7 @@ impl<F: Files> Router<F> {
         match node {
             Node::Vacant | Node::Awaited(_) => self.end(id, Status::Io),
             Node::File(file) if request.op == Op::Flush => {
-                file.queue_flush(id);
+                file.queue_flush(id, request.extent.offset);
                 if let Some((first, result)) = file.start_flush(&mut self.files) {
                     self.take_file_result(first, result);
                 }

@@ -288,7 +288,11 @@ impl Transfer {
                     .rw_flags(flags)
                     .build()
             }
-            Step::Sync => opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build(),
+            // A length of zero is the whole file.
+            Step::Sync => opcode::Fsync::new(file)
+                .len(self.left.try_into().unwrap_or(0))
+                .flags(types::FsyncFlags::DATASYNC)
+                .build(),
             Step::DiscardByRing => {
                 // The length goes in `addr3`, which is where the command's own bytes start.
                 let mut command = [0; 16];

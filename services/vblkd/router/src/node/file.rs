@@ -33,6 +33,7 @@ pub struct Room {
 /// The system's side of file I/O.
 pub trait Files {
     /// Returns the result, or `None` if `Router::file_finished` will be told it with `token`.
+    /// A flush is for the whole file if its range is empty. Otherwise the range begins at zero.
     fn submit(
         &mut self,
         file: u32,
@@ -92,6 +93,8 @@ pub(crate) struct File {
     /// are the requests that it answers, and those that came too late for it.
     flushing: Vec<Id>,
     next_flush: Vec<Id>,
+    /// The next flush must cover all below this offset, which is `u64::MAX` for the whole file.
+    next_flush_end: u64,
 }
 
 /// Samples one word of each sector, and the last byte, since a file can be cut inside a sector.
@@ -110,6 +113,7 @@ impl File {
             quiet_until: Duration::ZERO,
             flushing: Vec::new(),
             next_flush: Vec::new(),
+            next_flush_end: 0,
         }
     }
 
@@ -187,9 +191,10 @@ impl File {
         Status::Ok
     }
 
-    /// Has a request wait for the next flush that starts.
-    pub fn queue_flush(&mut self, id: Id) {
+    /// Has a request wait for the next flush that starts. An `end` of zero is that of the file.
+    pub fn queue_flush(&mut self, id: Id, end: u64) {
         self.next_flush.push(id);
+        self.next_flush_end = self.next_flush_end.max(if end == 0 { u64::MAX } else { end });
     }
 
     /// Starts a flush, if one is wanted and none is running. If it ends at once, returns the
@@ -200,9 +205,11 @@ impl File {
         }
         std::mem::swap(&mut self.flushing, &mut self.next_flush);
         let first = *self.flushing.first()?;
+        let end = std::mem::take(&mut self.next_flush_end);
+        let range = 0..if end == u64::MAX { 0 } else { end };
         let result = match self.failure.is_set() {
             true => Err(ErrorKind::Other.into()),
-            false => files.submit(self.number, first, Op::Flush, 0..0, std::iter::empty())?,
+            false => files.submit(self.number, first, Op::Flush, range, std::iter::empty())?,
         };
         Some((first, result))
     }
