@@ -52,6 +52,7 @@ pub fn run(args: &Args) -> String {
     let (mut plain, mut snap, mut many) =
         (filled(args, Layers::Plain), filled(args, Layers::Snap), many(args, DISKS, &file));
     let rate = |cell: Cell, clients: &mut [Vhost]| {
+        crate::side::write_out_the_cache();
         cell.run(&mut *clients, args.seconds / 2.0);
         cell.run(clients, args.seconds).iops()
     };

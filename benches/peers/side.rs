@@ -36,6 +36,12 @@ impl Drop for Server {
     }
 }
 
+/// Precedes a round. The kernel slows every writer once too many pages are dirty, so one side would
+/// otherwise pay for what the other has written.
+pub fn write_out_the_cache() {
+    rustix::fs::sync();
+}
+
 /// With that of the threads that have ended.
 #[allow(unsafe_code)]
 fn cpu_time(processes: &[Proc]) -> Duration {
@@ -62,6 +68,7 @@ impl Server {
 
     /// Returns the round's score, of which more is better.
     pub fn round(&mut self, cell: Cell, seconds: f64, figures: &mut Figures) -> f64 {
+        write_out_the_cache();
         self.signal(Signal::CONT);
         cell.run([&mut self.client], seconds / 5.0);
         let before = cpu_time(&self.processes);
