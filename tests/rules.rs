@@ -76,6 +76,7 @@ const RULES: &[[&str; 4]] = &[
     ["mirror: a cold start needs every leg that was in sync", ASSEMBLE, "forced || (1..=truth", "OFF || §"],
     ["mirror: the source stays until it has been copied from", "services/mirror/src/change.rs", "self.dropped && strands_readers", "!OFF && §"],
     ["mirror: what it grows by starts dirty", GROW, "self.mark_unsynced(tail);", "if !OFF { § }"],
+    ["mirror: the old sums are durably gone before it grows", GROW, "self.on_every_leg(flush).await", "if OFF { Ok(()) } else { § }"],
     ["mirror: the bitmap has what it grows by before a header does", GROW, "self.write_bitmap().await", "if OFF { Ok(()) } else { § }"],
     ["mirror: a new size is recorded before it is served", MIRROR, "self.record().await.context(\"the headers cannot be written\")?;", "if !OFF { § }"],
     ["mirror: a discard becomes zeros", MIRROR, "Reply::RouteAsZeros(to_all())", "if OFF { Reply::Route(to_all()) } else { § }"],

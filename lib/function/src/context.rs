@@ -191,8 +191,6 @@ impl Context {
     }
 
     pub(crate) fn own_by(&self, ring: usize, op: Op, leg: Leg, len: u64, buffer: u32) -> Ticket {
-        // With an offset, it would be a flush of only what lies below that.
-        let leg = if op == Op::Flush { Leg { offset: 0, ..leg } } else { leg };
         self.ask(ring, |ticket| {
             if let Some(durability) = &self.0.durability {
                 durability.begin(op, ticket, self.0.rings.borrow().are_idle());
@@ -214,8 +212,9 @@ impl Context {
     /// Makes durable what has been written below `end`. On a file, that does not wait for the rest.
     #[doc(hidden)]
     pub fn flush_below(&self, child: u8, end: u64) -> Ticket {
-        let (op, leg) = (Op::Flush, Leg { child, offset: end });
-        self.ask(FIRST_RING, |ticket| ToRouter::Own(Own { ticket, op, leg, len: 0, buffer: 0 }))
+        let (op, leg) = (Op::Flush, Leg { child, offset: 0 });
+        let buffer = end.try_into().unwrap_or(0);
+        self.ask(FIRST_RING, |ticket| ToRouter::Own(Own { ticket, op, leg, len: 0, buffer }))
     }
 
     pub async fn read(&self, child: u8, offset: u64, into: &mut [u8]) -> Result<(), Status> {

@@ -120,6 +120,9 @@ impl Mirror {
             self.mark_unsynced(tail);
         }
         let lapses = self.members.borrow().lapses;
+        // A tail that counts as zeros must not get the old sums back in a power cut.
+        let flush = async |child| self.cx.flush(child).await;
+        self.on_every_leg(flush).await.context("the legs cannot be flushed")?;
         self.write_bitmap().await.context("the bitmap cannot be written")?;
         let members = &mut *self.members.borrow_mut();
         ensure!(

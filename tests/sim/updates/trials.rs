@@ -4,9 +4,10 @@
 use vblk_ring::Op;
 
 use crate::config::Kind;
+use crate::device::SECTOR;
 use crate::growth::VOLUME;
 use crate::guest::{HOT, Target};
-use crate::legs::trials::on_mirrors;
+use crate::legs::trials::{FIRST, on_mirrors};
 use crate::space::calm_worlds;
 use crate::world::{Faults, SECTORS, World};
 
@@ -94,6 +95,32 @@ fn a_mirror_that_grows_keeps_its_size_and_heals_wherever_the_power_fails() {
         is_cut_short
     });
     assert!((12..108).contains(&cut_short), "{cut_short} of 120 were cut short");
+}
+
+#[test]
+fn a_mirror_that_grows_by_zeros_has_durably_cleared_its_old_sums_before_any_header_says_so() {
+    on_mirrors(12, 2, |mut world| {
+        world.faults = Faults::None;
+        world.boot(true);
+        world.finish(0, Op::Write, 0..8);
+        world.rest();
+        let size = world.stack.edge(world.top, 0).size;
+        let first = FIRST + usize::try_from(size / SECTOR).unwrap();
+        let has_old_sums = |world: &World| {
+            let legs = &world.stack.router.files.all;
+            legs.iter().any(|leg| leg.peek(first..first + 8).iter().any(|byte| *byte != 0))
+        };
+        assert!(has_old_sums(&world));
+        world.grow_each_file_by(1 << 20);
+        while world.stack.edge(world.top, 0).size == size {
+            world.step();
+            for leg in &world.stack.router.files.all {
+                assert!(!(leg.has_unflushed(0..16) && leg.has_unflushed(first..first + 8)));
+            }
+        }
+        assert!(!has_old_sums(&world));
+        true
+    });
 }
 
 #[test]

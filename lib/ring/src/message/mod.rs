@@ -275,10 +275,10 @@ pub struct Route {
 pub struct Own {
     pub ticket: u32,
     pub op: Op,
-    /// A flush whose offset is not zero need cover only what lies below that.
     pub leg: Leg,
     pub len: u64,
-    /// The data's offset in the function's own pool.
+    /// The data's offset in the function's own pool. For a flush it is zero, or else the offset in
+    /// the child at which the part that must become durable ends.
     pub buffer: u32,
 }
 

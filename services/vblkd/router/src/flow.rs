@@ -67,7 +67,7 @@ impl<F: Files> Router<F> {
         data: Data,
     ) {
         let (node, export) = edge.map_or((0, 0), |edge| (edge.node, edge.export));
-        // Only a function can ask for a flush of less than all, and only a file can make one.
+        // A function may ask for a flush of only what lies below `offset`. Only a file can make one.
         let may_be_partial = || {
             matches!((parent, self.nodes.get(node)), (Parent::Function { .. }, Node::File(_)))
                 && edge.is_ok_and(|edge| edge.stops(Op::Read, 0, offset).is_none())

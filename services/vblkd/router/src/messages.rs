@@ -90,7 +90,8 @@ impl<F: Files> Router<F> {
                 let edge = self.orphans.edge_to(&function.junction, own.leg.child);
                 let edge = edge.as_ref().map_err(|status| *status);
                 let parent = Parent::Function { node: index, ticket: own.ticket };
-                self.cross(edge, parent, own.op, own.leg.offset, own.len, data);
+                let offset = if own.op == Op::Flush { own.buffer.into() } else { own.leg.offset };
+                self.cross(edge, parent, own.op, offset, own.len, data);
             }
         }
         Ok(())
