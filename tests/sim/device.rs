@@ -271,6 +271,7 @@ pub struct Devices {
     pub stragglers: u8,
     /// No discard finishes while this is set.
     pub holds_discards: bool,
+    pub holds_flushes: bool,
     /// These devices finish nothing but reads.
     pub frozen: Vec<usize>,
     pub rng: Rng,
@@ -292,6 +293,7 @@ impl Devices {
     pub fn finish_one(&mut self) -> Option<(usize, u32, io::Result<()>)> {
         let index = self.rng.choice(0..self.jobs.len())?;
         if self.holds_discards && self.jobs[index].op == Op::Discard
+            || self.holds_flushes && self.jobs[index].op == Op::Flush
             || self.is_frozen(&self.jobs[index])
         {
             return None;

@@ -88,6 +88,32 @@ fn a_write_to_a_clean_region_flushes_the_bitmap_and_no_data() {
 }
 
 #[test]
+fn a_guests_flush_that_shares_a_turn_with_the_bitmaps_covers_the_data() {
+    on_mirrors(8, 2, |mut world| {
+        world.start_calmly(2);
+        world.guest.flushes = false;
+        world.stack.router.files.immediate = false;
+        // The first flush keeps the guest's second and the bitmap's waiting.
+        world.stack.router.files.holds_flushes = true;
+        for (op, sectors) in
+            [(Op::Flush, 0..0), (Op::Write, QUIET), (Op::Flush, 0..0), (Op::Write, 0..8)]
+        {
+            world.submit(Target::Volume(0), op, sectors);
+            (0..2000).for_each(|_| world.step());
+        }
+        let has_unflushed = |world: &World| {
+            let legs = &world.stack.router.files.all[..2];
+            legs.iter().any(|leg| leg.has_unflushed(FIRST + QUIET.start..FIRST + QUIET.end))
+        };
+        assert!(has_unflushed(&world));
+        world.stack.router.files.holds_flushes = false;
+        world.run_until(|world| world.guest.requests.is_empty());
+        assert!(!has_unflushed(&world));
+        true
+    });
+}
+
+#[test]
 fn a_block_that_no_leg_has_right_is_an_error_and_no_write_beside_it_hides_that() {
     on_mirrors(24, 2, |mut world| {
         let legs = world.rng.usize(1..=2);
